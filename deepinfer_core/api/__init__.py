@@ -1,0 +1,80 @@
+"""What a plugin programs against. Importing it does not import torch."""
+
+from deepinfer_core.api.attention import (
+    AttentionBackend,
+    DenseAttention,
+    DenseAttentionSpec,
+    Rotary,
+)
+from deepinfer_core.api.backends import Backends
+from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
+from deepinfer_core.api.constraint import Constraint, ConstraintEngine, Matcher, Vocabulary
+from deepinfer_core.api.engine import Engine
+from deepinfer_core.api.errors import RequestError, SettingsError, StartupError
+from deepinfer_core.api.gemm import Dispatch, Experts, Gemm, Layer, Mixture, MlpWeights, Weight
+from deepinfer_core.api.hooks import Command, Offer, Target, hookimpl
+from deepinfer_core.api.layer_ops import LayerOps
+from deepinfer_core.api.model import Architecture, BuildContext, Hidden, Model, TensorSpec, Weights
+from deepinfer_core.api.params import SamplingParams
+from deepinfer_core.api.platform import Memory, Platform
+from deepinfer_core.api.prompt import ChatFormat, Media, Message, Prompt, Reply, ReplyParser
+from deepinfer_core.api.record import Options
+from deepinfer_core.api.results import Output, Result, Update
+from deepinfer_core.api.sampler import Draws, Sampler, SamplingNeeds, SamplingTable, Scores
+from deepinfer_core.api.settings import Settings
+
+__all__ = [
+    "Architecture",
+    "AttentionBackend",
+    "Backends",
+    "Batch",
+    "BuildContext",
+    "ChatFormat",
+    "Command",
+    "Constraint",
+    "ConstraintEngine",
+    "DenseAttention",
+    "DenseAttentionSpec",
+    "Dispatch",
+    "Draws",
+    "Engine",
+    "Experts",
+    "Gemm",
+    "Hidden",
+    "Layer",
+    "LayerOps",
+    "Matcher",
+    "Media",
+    "Memory",
+    "Message",
+    "Mixture",
+    "MlpWeights",
+    "Model",
+    "Offer",
+    "Options",
+    "Output",
+    "Platform",
+    "Prompt",
+    "PromptChunk",
+    "Reply",
+    "ReplyParser",
+    "RequestError",
+    "Result",
+    "Rotary",
+    "Sampler",
+    "SamplingNeeds",
+    "SamplingParams",
+    "SamplingTable",
+    "Scores",
+    "Settings",
+    "SettingsError",
+    "StartupError",
+    "StateSpec",
+    "Target",
+    "TensorSpec",
+    "Update",
+    "Vocabulary",
+    "Weight",
+    "Weights",
+    "hookimpl",
+]

@@ -1,0 +1,62 @@
+"""Attention over the cache. The backend owns the cache's layout."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from deepinfer_core.api.batch import Batch, StateSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class DenseAttentionSpec:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """What happens to each query and key head before attention: an optional RMS norm, then RoPE."""
+
+    table: Tensor
+    """[positions, head_dim] float32: cosines, then sines. Channel i pairs with i + head_dim / 2."""
+    query_gain: Tensor | None = None
+    key_gain: Tensor | None = None
+    eps: float = 0.0
+
+
+class DenseAttention(ABC):
+    """Causal grouped-query attention, for all the layers of one model.
+
+    RoPE is done here, not by the layer ops, so that it can share a pass with the cache write.
+    """
+
+    page_size: int
+    cache: StateSpec
+    """One layer's keys and values."""
+
+    def plan(self, batch: Batch) -> Any:
+        """Work out, once a step, whatever `attend` needs to know of the batch."""
+        return batch
+
+    @abstractmethod
+    def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
+        """Rotate queries and keys, cache keys and values, and return the queries.
+
+        `qkv` is [T, heads + 2 * kv_heads, head_dim], and may be overwritten.
+        """
+
+    @abstractmethod
+    def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
+        """Return [T, heads, head_dim]: each query's attention to the keys up to its position."""
+
+
+class AttentionBackend(ABC):
+    @abstractmethod
+    def dense(self, spec: DenseAttentionSpec) -> DenseAttention: ...

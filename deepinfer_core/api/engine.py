@@ -1,0 +1,55 @@
+"""The engine as commands, servers and benchmarks drive it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from deepinfer_core.api.params import SamplingParams
+from deepinfer_core.api.prompt import Message, Prompt
+from deepinfer_core.api.results import Update
+from deepinfer_core.api.settings import Settings
+
+
+class Engine(Protocol):
+    """One thread at a time may call it."""
+
+    @property
+    def settings(self) -> Settings:
+        """The settings in force, with every automatic value filled in."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything left to do or to report."""
+
+    @property
+    def has_chat_format(self) -> bool: ...
+
+    def encode(self, prompt: str | Sequence[int]) -> Prompt:
+        """Make a prompt of text or of token ids, or raise `RequestError`."""
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        """Make a prompt in the model's chat format, or raise `RequestError`."""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return what a token spells, which need not be whole characters."""
+
+    def submit(self, prompt: Prompt, params: SamplingParams, *, stream: bool = False) -> int:
+        """Queue a request and return its id, or raise `RequestError`."""
+
+    def step(self) -> list[Update]:
+        """Run one step. Each submitted request gets exactly one update with a result."""
+
+    def abort(self, request_id: int) -> None:
+        """End a request, if it is still open. The next step reports what it had produced."""
+
+    def stats(self) -> dict[str, int]: ...
+
+    def close(self) -> None:
+        """Give back the memory and end any helper processes."""

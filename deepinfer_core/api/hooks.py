@@ -1,0 +1,112 @@
+"""The hooks. A plugin is a module in the entry-point group `deepinfer` that implements some.
+
+Hooks run once, at start-up, and return offers. The engine takes the offer that the user named, or
+else the usable one of the highest priority, and from then on calls the built object directly. An
+implementation names only the arguments that it wants. Importing a plugin must be cheap and must
+work without its hardware: import torch and vendor libraries inside the hooks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import pluggy
+
+from deepinfer_core.api.attention import AttentionBackend
+from deepinfer_core.api.constraint import ConstraintEngine, Vocabulary
+from deepinfer_core.api.gemm import Dispatch, Gemm
+from deepinfer_core.api.layer_ops import LayerOps
+from deepinfer_core.api.model import Architecture
+from deepinfer_core.api.platform import Platform
+from deepinfer_core.api.record import Options
+from deepinfer_core.api.sampler import Sampler
+from deepinfer_core.api.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
+
+hookspec = pluggy.HookspecMarker("deepinfer")
+hookimpl = pluggy.HookimplMarker("deepinfer")
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class Offer(Generic[T_co]):
+    name: str
+    build: Callable[[], T_co]
+    _: KW_ONLY
+    priority: int = 0
+    """The reference offers have 0. One below 0 is taken only by name."""
+    unsupported: str | None = None
+    """Why it cannot be used here."""
+    batch_invariant: bool = False
+    """A token's result has the same bits whatever else is in the batch."""
+    capturable: bool = False
+    """A decode step never waits for the device, and its shapes do not depend on device values."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a backend would have to run, and on what."""
+
+    settings: Settings
+    platform: Platform
+    dtype: torch.dtype
+    features: frozenset[str]
+    """See `Architecture.features`."""
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    run: Callable[..., Any]
+    """A function with Typer's annotations, or a `typer.Typer` of subcommands."""
+
+
+class HookSpecs:
+    @hookspec
+    def deepinfer_options(self) -> type[Options]:
+        """Return the schema of this plugin's `[plugins.NAME]` table."""
+
+    @hookspec
+    def deepinfer_platform(self, settings: Settings) -> Iterable[Offer[Platform]]:
+        """Offer kinds of device, named as `accelerator` would name them."""
+
+    @hookspec
+    def deepinfer_model(
+        self, settings: Settings, config: Mapping[str, Any]
+    ) -> Iterable[Offer[Architecture]]:
+        """Offer architectures, named as in the `architectures` of `config`, the config.json."""
+
+    @hookspec
+    def deepinfer_attention(self, target: Target) -> Iterable[Offer[AttentionBackend]]:
+        """Offer attention and cache writes."""
+
+    @hookspec
+    def deepinfer_gemm(self, target: Target) -> Iterable[Offer[Gemm]]:
+        """Offer linear and grouped products."""
+
+    @hookspec
+    def deepinfer_dispatch(self, target: Target) -> Iterable[Offer[Dispatch]]:
+        """Offer ways to take tokens to their experts and back."""
+
+    @hookspec
+    def deepinfer_layer_ops(self, target: Target) -> Iterable[Offer[LayerOps]]:
+        """Offer norms, routers and the like."""
+
+    @hookspec
+    def deepinfer_sampler(self, target: Target) -> Iterable[Offer[Sampler]]:
+        """Offer penalties, masks, the draw and log-probabilities."""
+
+    @hookspec
+    def deepinfer_constraint_engine(
+        self, settings: Settings, vocabulary: Vocabulary
+    ) -> Iterable[Offer[ConstraintEngine]]:
+        """Offer constraint engines. The chosen one is built at start-up, and should be lazy."""
+
+    @hookspec
+    def deepinfer_command(self) -> Iterable[Command]:
+        """Add subcommands to `deepinfer`."""

@@ -1,0 +1,110 @@
+"""A model: first as its config describes it, then with its weights."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from deepinfer_core.api.backends import Backends
+from deepinfer_core.api.batch import Batch, StateSpec
+from deepinfer_core.api.errors import RequestError
+from deepinfer_core.api.platform import Platform
+from deepinfer_core.api.prompt import ChatFormat, Media
+from deepinfer_core.api.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor that the checkpoint must hold."""
+
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    """The safetensors type that it is stored and kept in. None: stored as any float type, and
+    kept in the engine's."""
+    on_host: bool = False
+    """It stays out of the device's memory."""
+
+
+class Weights(Protocol):
+    """The tensors that an architecture listed, already checked against the checkpoint."""
+
+    def load(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
+        """Read tensors into one new device tensor, joined along their first axis.
+
+        `dtype` overrides the type that they are kept in. FP8 and E8M0 come as uint8.
+        """
+
+    def map(self, name: str) -> Tensor:
+        """Return a read-only host tensor that is backed by the checkpoint's file."""
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    settings: Settings
+    platform: Platform
+    dtype: torch.dtype
+    backends: Backends
+    weights: Weights
+    folder: Path
+    """Holds the checkpoint's config and tokenizer."""
+    max_model_len: int
+    rollback: int
+    """How far a sequence may have run past a position that it then goes on from."""
+
+
+@dataclass(frozen=True)
+class Hidden:
+    final: Tensor
+    """[outputs, d] The input of the head, for `Batch.outputs`."""
+    taps: tuple[Tensor, ...] = ()
+    """[tokens of `tapped`, d] The input of each layer that was asked for."""
+    tapped: Batch | None = None
+    """The batch, less any tokens that replay skipped."""
+
+
+class Model(ABC):
+    page_size: int
+    state: Mapping[str, StateSpec]
+
+    @abstractmethod
+    def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:
+        """Run one step, writing its state. It must not wait for the device."""
+
+    @abstractmethod
+    def embed(self, token_ids: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return [rows, vocabulary] float32."""
+
+    def encode_media(self, media: Media) -> Tensor:
+        """Return the [media.length, d] vectors of a span."""
+        raise RequestError("this model takes only text")
+
+
+class Architecture(ABC):
+    """Made from config.json alone, so that a model can be refused before it is downloaded."""
+
+    vocab_size: int
+    max_positions: int
+    features: frozenset[str]
+    """What the backends must provide, such as dense_attention or experts."""
+    native_dtype: Literal["bfloat16"] | None = None
+    """Set if rounding is part of the model, so that `dtype = "auto"` keeps it on every platform."""
+
+    @abstractmethod
+    def tensors(self) -> Mapping[str, TensorSpec]: ...
+
+    @abstractmethod
+    def build(self, context: BuildContext) -> Model: ...
+
+    def chat_format(self, folder: Path) -> ChatFormat | None:
+        """Return the model's own format. None: use the checkpoint's Jinja template, if any."""
+        return None

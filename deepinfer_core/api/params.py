@@ -1,0 +1,101 @@
+"""What a request asks of the sampler."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from deepinfer_core.api.record import Options
+
+MAX_CHOICES = 16_384
+MAX_BIASED_TOKENS = 4_096
+MAX_STOP_TOKENS = 1_024
+MAX_STOP_STRINGS = 1_024
+MAX_STOP_LENGTH = 4_096
+
+CONSTRAINT_KINDS = ("regex", "json_schema", "ebnf", "choice")
+
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Bias = Annotated[float, Field(ge=-1e30, le=1e30)]
+
+
+class SamplingParams(Options):
+    """How to continue a prompt. The defaults sample from the model's own distribution."""
+
+    max_tokens: PositiveInt | None = None
+    """The most tokens to generate. Default: until an end token or the context limit."""
+    min_tokens: NonNegativeInt = 0
+    """Neither an end token nor a stop string ends the output before this many tokens."""
+    temperature: float = Field(1.0, ge=0, le=1e30)
+    """Divides the logits. 0 always takes the likeliest token."""
+    top_p: float = Field(1.0, ge=0, le=1)
+    """Keep the fewest likeliest tokens that hold this much probability, and at least one."""
+    top_k: int = Field(0, ge=-1)
+    """Keep this many of the likeliest tokens. 0 or -1 keeps all."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Keep tokens that are at least this many times as likely as the likeliest."""
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    """Fixes the random draws. Default: one is drawn, and returned with the result."""
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    """The number of outputs."""
+    stop: tuple[StopString, ...] = Field((), max_length=MAX_STOP_STRINGS)
+    """Strings that end the output. They are left out of its text."""
+    stop_token_ids: tuple[NonNegativeInt, ...] = Field((), max_length=MAX_STOP_TOKENS)
+    """Tokens that end the output, besides the model's own end tokens."""
+    ignore_eos: bool = False
+    """Go on past the model's end tokens."""
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtracted from the logit of each token that the output already holds."""
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtracted from a token's logit once for each time that the output holds it."""
+    repetition_penalty: float = Field(1.0, ge=1e-6, le=1e6)
+    """Divides positive and multiplies negative logits of tokens in the prompt or the output."""
+    logit_bias: dict[NonNegativeInt, Bias] = Field({}, max_length=MAX_BIASED_TOKENS)
+    """Added to the logits of these token ids."""
+    logprobs: int | None = Field(None, ge=-1)
+    """Report this many of the likeliest tokens at each output position. -1 reports all."""
+    prompt_logprobs: int | None = Field(None, ge=-1)
+    """Score each prompt token, and report this many of the likeliest beside it. -1 reports all."""
+    regex: str | None = None
+    """The output matches this regular expression."""
+    json_schema: dict[str, Any] | bool | str | None = None
+    """The output is JSON that this schema accepts: a dict, its text, or a pydantic model."""
+    ebnf: str | None = None
+    """The output is a sentence of this grammar."""
+    choice: tuple[str, ...] | None = None
+    """The output is one of these strings."""
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _accept_one_or_none(cls, value: Any) -> Any:
+        if value is None:
+            return ()
+        return (value,) if isinstance(value, str | int) else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _accept_none(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _accept_model(cls, value: Any) -> Any:
+        if isinstance(value, type) and issubclass(value, BaseModel):
+            return value.model_json_schema()
+        return value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            )
+        given = [kind for kind in CONSTRAINT_KINDS if getattr(self, kind) is not None]
+        if len(given) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}")
+        return self
+
+    @property
+    def constrained(self) -> bool:
+        return any(getattr(self, kind) is not None for kind in CONSTRAINT_KINDS)

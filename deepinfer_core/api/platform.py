@@ -1,0 +1,70 @@
+"""A kind of device: everything that the engine would otherwise ask of `torch.cuda`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Memory:
+    total: int
+    free: int
+
+
+class Platform(ABC):
+    """The defaults suit a device that runs each operation as it is called."""
+
+    device: torch.device
+    description: str
+    """The chip, as a benchmark report would name it."""
+
+    default_dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    default_max_num_seqs: int = 256
+    default_max_num_batched_tokens: int = 8192
+    default_kv_cache_tokens: int | None = None
+    """None: the device's memory is the engine's to fill."""
+    supports_graphs: bool = False
+
+    @abstractmethod
+    def memory(self) -> Memory: ...
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        """Run `work`, and return the most bytes that it held at once."""
+        work()
+        return 0
+
+    def activate(self) -> AbstractContextManager[object]:
+        """Return the context in which all device work runs. It may be entered many times."""
+        return nullcontext()
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Queue a copy of a host tensor to the device, without waiting for earlier work."""
+        return tensor.to(self.device)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Queue copies to the host. The function returned waits for them, and no later work."""
+        copies = [tensor.to("cpu", copy=True) for tensor in tensors]
+        return lambda: copies
+
+    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Record the device work of `work` without running it, and return what replays it.
+
+        `work` has run before with the same shapes. Each replay may overwrite the last one's result.
+        """
+        return work
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all queued work."""
+
+    def close(self) -> None:  # noqa: B027
+        """Hand cached memory back to the system."""

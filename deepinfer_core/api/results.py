@@ -1,0 +1,51 @@
+"""What comes back from a request."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from deepinfer_core.api.prompt import ToolCall
+
+
+@dataclass
+class Output:
+    """One continuation of a prompt or, in a stream, what is new in it.
+
+    Log-probabilities are the model's own, before temperature, penalties and masks.
+    """
+
+    index: int = 0
+    """Which of the request's `n` outputs this is."""
+    text: str = ""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    """Includes the end token, which `text` does not."""
+    token_logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] | None = None
+    """For each token, the `logprobs` likeliest in falling order. None unless asked for."""
+    finish_reason: str | None = None
+    """An open set: stop, length, tool_calls, abort. None while a stream goes on."""
+
+
+@dataclass
+class Result:
+    prompt_token_ids: list[int] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, float] | None] | None = None
+    """For each prompt token but the first: itself and the likeliest. None unless asked for."""
+    num_cached_tokens: int = 0
+    seed: int | None = None
+    error: str | None = None
+    """Why the request was refused. It then has no outputs."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """News of one request from one step."""
+
+    request_id: int
+    delta: Output | None = None
+    """What is new in one output. Only streamed requests get these."""
+    result: Result | None = None
+    """Set in the request's last update."""

@@ -1,0 +1,79 @@
+"""The engine's settings: the keys of deepinfer.toml, the arguments of `LLM`, and the flags."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeVar
+
+from pydantic import ConfigDict, Field, PositiveInt, ValidationError
+
+from deepinfer_core.api.errors import SettingsError
+from deepinfer_core.api.record import Options, explain
+
+DEFAULT_MODEL = "deepseek-ai/DeepSeek-V4.1-Flash-1017"
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+class PluginSettings(Options):
+    """The `[plugins]` table. Every key but `enabled` is the table of the plugin of that name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    enabled: tuple[str, ...] | None = None
+    """The plugins to load. Omitted: all that are installed."""
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    def options(self, plugin: str, schema: type[OptionsT]) -> OptionsT:
+        """Return a plugin's table, checked against its schema."""
+        try:
+            return schema.model_validate(self.tables.get(plugin, {}))
+        except ValidationError as error:
+            raise SettingsError(explain(error, under=f"plugins.{plugin}")) from None
+
+
+class BackendNames(Options):
+    """The `[backends]` table. Where a name is omitted, the best offer is taken."""
+
+    attention: str | None = None
+    gemm: str | None = None
+    dispatch: str | None = None
+    layer_ops: str | None = None
+    sampler: str | None = None
+
+
+class Settings(Options):
+    model: str = Field(DEFAULT_MODEL, min_length=1)
+    """A Hugging Face Hub name or a folder."""
+    accelerator: str = "auto"
+    """auto, cpu, nvidia, or the name of another plugin's platform."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The type of weights and activations. float32 also turns off all quantisation."""
+    batch_invariant: bool = False
+    """Give a request the same bits however it is batched, cached or speculated."""
+    async_scheduling: bool = True
+    """Prepare the next step while the device runs this one."""
+    enable_prefix_caching: bool = True
+    """Reuse the state of a prompt's beginning that was computed before."""
+    swa_replay: Literal["exact", "bounded", "off"] = "exact"
+    """How much of a prompt the sliding-window decoder layers run on. bounded is approximate."""
+    swa_replay_tokens: PositiveInt = 140
+    """The suffix that bounded replay keeps."""
+    max_model_len: int | None = Field(None, ge=2)
+    """The most tokens of a prompt and its output. Default: all that model and cache allow."""
+    max_num_seqs: PositiveInt | None = None
+    """The most sequences that run at once. Default: the platform's."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """The most tokens in one step. Default: the platform's."""
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    """The share of an accelerator's memory that the engine may fill."""
+    kv_cache_tokens: PositiveInt | None = None
+    """The size of the paged cache, rounded up to whole pages. Default: from free memory."""
+    enforce_eager: bool = False
+    """Never capture graphs."""
+    load_format: Literal["safetensors", "dummy"] = "safetensors"
+    """dummy makes up random weights, and needs only config.json."""
+    plugins: PluginSettings = PluginSettings()
+    backends: BackendNames = BackendNames()
