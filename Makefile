@@ -1,0 +1,29 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: run test lint install
+
+# The old answers are removed, because a job with a complete output has nothing left to do.
+run: install
+	@mkdir -p build && rm -f build/answers.jsonl
+	$(BIN)/deepinfer batch --model $(MODEL) --temperature 0 --max-tokens 64 \
+		-i examples/prompts.jsonl -o build/answers.jsonl
+	@$(BIN)/python examples/show_answers.py build/answers.jsonl
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+$(INSTALLED): requirements-dev.txt $(wildcard pyproject.toml */pyproject.toml plugins/*/pyproject.toml)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -r requirements-dev.txt
+	touch $@
