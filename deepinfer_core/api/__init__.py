@@ -19,9 +19,23 @@ from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Memory, Platform
 from deepinfer_core.api.prompt import ChatFormat, Media, Message, Prompt, Reply, ReplyParser
 from deepinfer_core.api.record import Options
+from deepinfer_core.api.residual import (
+    Engram,
+    EngramSpec,
+    HyperConnection,
+    HyperConnectionSpec,
+    Residual,
+)
 from deepinfer_core.api.results import Output, Result, Update
 from deepinfer_core.api.sampler import Draws, Sampler, SamplingNeeds, SamplingTable, Scores
 from deepinfer_core.api.settings import Settings
+from deepinfer_core.api.sparse_attention import (
+    GlobalCache,
+    Selection,
+    SparseAttention,
+    SparseAttentionSpec,
+    WindowLayer,
+)
 
 __all__ = [
     "Architecture",
@@ -38,9 +52,14 @@ __all__ = [
     "Dispatch",
     "Draws",
     "Engine",
+    "Engram",
+    "EngramSpec",
     "Experts",
     "Gemm",
+    "GlobalCache",
     "Hidden",
+    "HyperConnection",
+    "HyperConnectionSpec",
     "Layer",
     "LayerOps",
     "Matcher",
@@ -59,6 +78,7 @@ __all__ = [
     "Reply",
     "ReplyParser",
     "RequestError",
+    "Residual",
     "Result",
     "Rotary",
     "Sampler",
@@ -66,8 +86,11 @@ __all__ = [
     "SamplingParams",
     "SamplingTable",
     "Scores",
+    "Selection",
     "Settings",
     "SettingsError",
+    "SparseAttention",
+    "SparseAttentionSpec",
     "StartupError",
     "StateSpec",
     "Target",
@@ -76,5 +99,6 @@ __all__ = [
     "Vocabulary",
     "Weight",
     "Weights",
+    "WindowLayer",
     "hookimpl",
 ]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from deepinfer_core.api.batch import Batch, StateSpec
+from deepinfer_core.api.errors import lacks
+from deepinfer_core.api.sparse_attention import SparseAttention, SparseAttentionSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,3 +62,7 @@ class DenseAttention(ABC):
 class AttentionBackend(ABC):
     @abstractmethod
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention: ...
+
+    def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
+        """Needed for the feature `sparse_attention`."""
+        raise lacks(self, "sparse attention")

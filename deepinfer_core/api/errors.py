@@ -24,3 +24,8 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     if close := difflib.get_close_matches(name, choices, n=1):
         return f"did you mean {close[0]!r}?"
     return f"choose from: {', '.join(choices) or '(none)'}"
+
+
+def lacks(backend: object, operation: str) -> StartupError:
+    """Return the error of a backend that was asked for an optional operation."""
+    return StartupError(f"{type(backend).__name__} has no {operation}, which this model needs")

@@ -7,17 +7,28 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from deepinfer_core.api.errors import lacks
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
 Layer = Callable[["Tensor"], "Tensor"]
-"""Maps [T, in] to [T, out], each row by itself."""
+"""Maps [T, in] to [T, out], each row by itself. The input may be a slice of wider rows."""
 
 
 @dataclass(frozen=True)
 class Weight:
-    """An [out, in] matrix, or a stack of them, as checkpoints store it. A backend may reuse it."""
+    """An [out, in] matrix, or a stack of them, as checkpoints store it. A backend may reuse it.
+
+    Two formats come with the feature `quantized_weights`. Both tensors are then uint8, `in` is a
+    multiple of 32, and a scale byte b multiplies its values by 2 ** (b - 127):
+
+    - fp8: E4M3 data [out, in], and scales [ceil(out / 32), in / 32], one for each 32 x 32 tile.
+    - fp4: E2M1 data [out, in / 2], the even column in the low nibble, and scales [out, in / 32].
+
+    A product with either takes bfloat16, and first quantises it as `LayerOps.quantize(x, "fp8")`.
+    """
 
     data: Tensor
     format: Literal["plain", "fp8", "fp4"] = "plain"
@@ -26,11 +37,18 @@ class Weight:
 
 @dataclass(frozen=True)
 class MlpWeights:
-    """down(silu(gate x) * up x)"""
+    """down(silu(gate x) * up x)
+
+    With quantised weights rounding is part of the model: each of the three products is rounded to
+    bfloat16, and so, once, is the float32 activation, after an expert's weight has multiplied it.
+    """
 
     gate_up: Weight
     """The gate's rows, then the up projection's."""
     down: Weight
+    limit: float | None = None
+    """Before the activation, the gate is cut to at most this, and `up` to within plus or minus
+    this. It comes with the feature `swiglu_limit`."""
 
 
 class Experts(Protocol):
@@ -55,6 +73,14 @@ class Gemm(ABC):
     @abstractmethod
     def experts(self, weights: MlpWeights) -> Experts:
         """`weights` are stacks, one matrix for each expert."""
+
+    def block_diagonal(self, weight: Weight, groups: int) -> Layer:
+        """Map [T, groups * in] to [T, out]: the g-th share of the rows takes the g-th of x.
+
+        `weight` is plain or fp8, and `out / groups` is a multiple of 32. Needed for the feature
+        `block_diagonal`.
+        """
+        raise lacks(self, "block-diagonal product")
 
 
 class Mixture(Protocol):

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
+
+from deepinfer_core.api.errors import lacks
+from deepinfer_core.api.residual import Engram, EngramSpec, HyperConnection, HyperConnectionSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,7 +17,7 @@ class LayerOps(ABC):
 
     @abstractmethod
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        """Normalise each row of [T, d]."""
+        """Normalise each row of [T, d], which may be a slice of wider rows."""
 
     @abstractmethod
     def add_rms_norm(
@@ -28,3 +31,44 @@ class LayerOps(ABC):
 
         Experts come in falling order, and ties go to the lowest index.
         """
+
+    def route_biased(
+        self, logits: Tensor, top_k: int, biases: Tensor, is_media: Tensor | None, *, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """Like `route`, by the scores `sqrt(softplus(logits))`. Needed for `biased_routing`.
+
+        `logits` is [T, experts] and `biases` [2, experts], both float32. Experts are ranked by
+        score plus bias: the second bias where the bool [T] `is_media` is set, else the first. An
+        expert's weight is `scale * score / (sum of the chosen scores + 1e-20)`, with no bias. Ids
+        are in range even for a row of NaN.
+        """
+        raise lacks(self, "biased router")
+
+    def quantize(
+        self, x: Tensor, format: Literal["fp8", "fp4", "fp4_e4m3"]
+    ) -> tuple[Tensor, Tensor]:
+        """Return the codes and scales, both uint8, of bfloat16 [T, d]. For `quantized_weights`.
+
+        Each run of channels has a scale s, from its largest magnitude a. A code is x / s, clamped
+        to the type's range and rounded to nearest, ties to even, keeping the sign of a zero. E2M1
+        codes go two to a byte, the even channel in the low nibble. up(z) is the least power of two
+        that is at least z, and E8M0 stores it as its exponent plus 127.
+
+            format    run  codes  scale
+            fp8       32   E4M3   E8M0: up(max(a, 1e-4) * (1 / 448))
+            fp4       32   E2M1   E8M0: up(max(a, 6 * 2 ** -126) * (1 / 6))
+            fp4_e4m3  16   E2M1   E4M3: max(a, 6 * 2 ** -9) / 6, at most 448, rounded to nearest
+        """
+        raise lacks(self, "quantisers")
+
+    def hyper_connection(self, spec: HyperConnectionSpec) -> HyperConnection:
+        """Needed, with `collapse`, for the feature `hyper_connections`."""
+        raise lacks(self, "hyper-connections")
+
+    def collapse(self, streams: Tensor, weights: Tensor) -> Tensor:
+        """Return [T, d]: the sum of [T, n, d] streams, in order, by float32 [T, n] weights."""
+        raise lacks(self, "hyper-connections")
+
+    def engram(self, spec: EngramSpec) -> Engram:
+        """Needed for the feature `engram`."""
+        raise lacks(self, "Engram")
