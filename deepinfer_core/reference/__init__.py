@@ -1,0 +1,19 @@
+"""Plain PyTorch behind every interface: the CPU's default, and each kernel's oracle.
+
+A backend may subclass these and override only what it can do better.
+"""
+
+from deepinfer_core.reference.attention import ReferenceAttention, ReferenceDenseAttention
+from deepinfer_core.reference.dispatch import LocalDispatch
+from deepinfer_core.reference.gemm import ReferenceGemm
+from deepinfer_core.reference.layer_ops import ReferenceLayerOps
+from deepinfer_core.reference.sampler import ReferenceSampler
+
+__all__ = [
+    "LocalDispatch",
+    "ReferenceAttention",
+    "ReferenceDenseAttention",
+    "ReferenceGemm",
+    "ReferenceLayerOps",
+    "ReferenceSampler",
+]

@@ -1,0 +1,43 @@
+"""Float32 products on the CPU, with weights packed once for oneDNN.
+
+A BLAS repacks the weight in every call. With the few rows of a decode step, that costs about as
+much as the product itself.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import Layer, Target, Weight
+from deepinfer_core.reference.gemm import ReferenceGemm
+from deepinfer_core.reference.invariant import TILE_ROWS, by_tiles
+
+
+def why_unsupported(target: Target) -> str | None:
+    if target.platform.device.type != "cpu":
+        return "runs only on the CPU"
+    if target.dtype != torch.float32:
+        return "supports only float32"
+    if not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
+        return "this build of PyTorch has no oneDNN"
+    return None
+
+
+class OneDnnGemm(ReferenceGemm):
+    def linear(
+        self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+    ) -> Layer:
+        packed = weight.data
+        if packed.dim() != 2 or weight.format != "plain":
+            return super().linear(weight, bias=bias, out_dtype=out_dtype)
+        if not weight.borrowed:
+            packed = torch.ops.mkldnn._reorder_linear_weight(packed, TILE_ROWS)
+
+        def product(x: Tensor) -> Tensor:
+            y: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+            return y
+
+        return partial(by_tiles, product) if self.invariant else product

@@ -1,0 +1,51 @@
+"""The CPU."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from deepinfer_core.api import Memory, Platform, Settings
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+class CpuPlatform(Platform):
+    # Few CPUs multiply bfloat16 as fast as float32.
+    default_dtype = "float32"
+    default_max_num_seqs = 64
+    default_max_num_batched_tokens = 1024
+    default_kv_cache_tokens = 16_384
+
+    def __init__(self, settings: Settings) -> None:
+        self.device = torch.device("cpu")
+        self._one_thread = settings.batch_invariant
+        threads = 1 if self._one_thread else torch.get_num_threads()
+        self.description = f"{platform.machine()} CPU, threads: {threads}"
+
+    def memory(self) -> Memory:
+        system = psutil.virtual_memory()
+        # A container's limit is not in the system's figures. Without one, the file says "max".
+        with suppress(OSError, ValueError):
+            limit = int((CGROUP / "memory.max").read_text())
+            left = limit - psutil.Process().memory_info().rss
+            return Memory(min(system.total, limit), min(system.available, left))
+        return Memory(system.total, system.available)
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        if not self._one_thread or threads == 1:
+            yield
+            return
+        # How a reduction is split between threads depends on the size of the batch.
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)

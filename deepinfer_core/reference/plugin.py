@@ -1,0 +1,74 @@
+"""The reference backends register through the same hooks as any others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+from deepinfer_core.api import (
+    AttentionBackend,
+    Dispatch,
+    Gemm,
+    LayerOps,
+    Offer,
+    Platform,
+    Sampler,
+    Settings,
+    Target,
+    hookimpl,
+)
+from deepinfer_core.reference import (
+    LocalDispatch,
+    ReferenceAttention,
+    ReferenceGemm,
+    ReferenceLayerOps,
+    ReferenceSampler,
+    onednn,
+)
+from deepinfer_core.reference.platform import CpuPlatform
+
+T = TypeVar("T")
+
+
+def _reference(target: Target, build: Callable[[], T], *, capturable: bool = False) -> Offer[T]:
+    # On an accelerator, PyTorch picks how to split a reduction by the size of the batch.
+    on_cpu = target.platform.device.type == "cpu"
+    return Offer("reference", build, batch_invariant=on_cpu, capturable=capturable)
+
+
+@hookimpl
+def deepinfer_platform(settings: Settings) -> Iterator[Offer[Platform]]:
+    yield Offer("cpu", partial(CpuPlatform, settings))
+
+
+@hookimpl
+def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
+    yield _reference(target, partial(ReferenceAttention, target))
+
+
+@hookimpl
+def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
+    yield _reference(target, partial(ReferenceGemm, target))
+    yield Offer(
+        "onednn",
+        partial(onednn.OneDnnGemm, target),
+        priority=1,
+        unsupported=onednn.why_unsupported(target),
+        batch_invariant=True,
+    )
+
+
+@hookimpl
+def deepinfer_dispatch() -> Iterator[Offer[Dispatch]]:
+    yield Offer("reference", LocalDispatch, batch_invariant=True, capturable=True)
+
+
+@hookimpl
+def deepinfer_layer_ops(target: Target) -> Iterator[Offer[LayerOps]]:
+    yield _reference(target, partial(ReferenceLayerOps, target), capturable=True)
+
+
+@hookimpl
+def deepinfer_sampler(target: Target) -> Iterator[Offer[Sampler]]:
+    yield _reference(target, ReferenceSampler, capturable=True)

@@ -1,0 +1,156 @@
+"""Finds plugins, and chooses among their offers. Each engine has a registry of its own."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
+from types import ModuleType
+from typing import Any, Literal
+
+import pluggy
+
+from deepinfer_core.api import Command, Offer, SettingsError, StartupError
+from deepinfer_core.api.errors import nearest
+from deepinfer_core.api.hooks import HookSpecs
+from deepinfer_core.api.record import Options
+from deepinfer_core.api.settings import PluginSettings
+
+logger = logging.getLogger("deepinfer")
+
+GROUP = "deepinfer"
+BUILT_INS = ("deepinfer_core.reference.plugin", "deepinfer_core.models.plugin")
+
+
+@dataclass
+class PluginStatus:
+    name: str
+    version: str
+    state: Literal["loaded", "disabled", "broken"]
+    detail: str | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    kind: str
+    offer: Offer[Any] | None
+    passed_over: dict[str, str]
+    """The reason against each of the other offers."""
+
+    @property
+    def chosen(self) -> str | None:
+        return self.offer.name if self.offer else None
+
+
+class Registry:
+    """A plugin that the user named loads or stops start-up. Any other that breaks is left out."""
+
+    def __init__(self, settings: PluginSettings) -> None:
+        self._manager = pluggy.PluginManager(GROUP)
+        self._manager.add_hookspecs(HookSpecs)
+        self._statuses: dict[str, PluginStatus] = {}
+        self._named = set(settings.tables if settings.enabled is None else settings.enabled)
+
+        installed = {point.name: point for point in entry_points(group=GROUP)}
+        for name in sorted(self._named - installed.keys()):
+            raise SettingsError(f"plugin {name!r} is not installed; {nearest(name, installed)}")
+        for name, point in sorted(installed.items()):
+            version = point.dist.version if point.dist else ""
+            self._statuses[name] = PluginStatus(name, version, "disabled")
+            if settings.enabled is None or name in settings.enabled:
+                self._load(point)
+        for name in settings.tables:
+            if name not in installed:
+                raise SettingsError(f"plugins.{name}: no such plugin; {nearest(name, installed)}")
+            if (plugin := self._manager.get_plugin(name)) is not None:
+                schema = getattr(plugin, "deepinfer_options", lambda: Options)()
+                settings.options(name, schema)
+
+    @property
+    def plugins(self) -> list[PluginStatus]:
+        return list(self._statuses.values())
+
+    def commands(self) -> list[Command]:
+        return self._call("deepinfer_command")
+
+    def choose(
+        self, kind: str, *, name: str | None = None, invariant: bool = False, **arguments: Any
+    ) -> Choice:
+        """Pick from one hook's offers: the one named, or else the best that can be used."""
+        # The built-ins import torch, so they wait until an engine needs them.
+        for module in BUILT_INS:
+            if not self._manager.has_plugin(module):
+                self._manager.register(import_module(module), module)
+        offers: list[Offer[Any]] = self._call(f"deepinfer_{kind}", **arguments)
+        offers.sort(key=lambda offer: (-offer.priority, offer.name))
+
+        chosen, passed_over = None, {}
+        for offer in offers:
+            if reason := _objection(offer, name, invariant, chosen):
+                passed_over.setdefault(offer.name, reason)
+            else:
+                chosen = offer
+        if name is not None and chosen is None:
+            raise self._unavailable(kind, name, passed_over)
+        return Choice(kind, chosen, passed_over)
+
+    def _load(self, point: EntryPoint) -> None:
+        try:
+            plugin: ModuleType = point.load()
+            self._manager.register(plugin, point.name)
+            self._manager.check_pending()
+        except Exception as error:
+            self._drop(point.name, error)
+        else:
+            self._statuses[point.name].state = "loaded"
+
+    def _call(self, hook: str, **arguments: Any) -> list[Any]:
+        """Call each implementation by itself, so that a failure is laid at its plugin's door."""
+        results: list[Any] = []
+        for implementation in getattr(self._manager.hook, hook).get_hookimpls():
+            try:
+                wanted = {name: arguments[name] for name in implementation.argnames}
+                results += list(implementation.function(**wanted) or ())
+            except Exception as error:
+                if isinstance(error, StartupError) or implementation.plugin_name in BUILT_INS:
+                    raise
+                self._drop(implementation.plugin_name, error)
+        return results
+
+    def _drop(self, name: str, error: Exception) -> None:
+        status = self._statuses[name]
+        status.state, status.detail = "broken", f"{type(error).__name__}: {error}"
+        if name in self._named:
+            raise StartupError(_describe_broken([status])) from error
+        if self._manager.has_plugin(name):
+            self._manager.unregister(name=name)
+        logger.warning("%s; going on without it", _describe_broken([status]))
+
+    def _unavailable(self, kind: str, name: str, passed_over: dict[str, str]) -> StartupError:
+        label = kind.replace("_", " ")
+        if name in passed_over:
+            return StartupError(f"{label} {name!r} cannot be used: {passed_over[name]}")
+        message = f"no plugin offers the {label} {name!r}; {nearest(name, passed_over)}"
+        if broken := [status for status in self.plugins if status.state == "broken"]:
+            message += f" ({_describe_broken(broken)})"
+        return StartupError(message)
+
+
+def _objection(
+    offer: Offer[Any], name: str | None, invariant: bool, chosen: Offer[Any] | None
+) -> str | None:
+    if offer.unsupported:
+        return offer.unsupported
+    if invariant and not offer.batch_invariant:
+        return "is not batch-invariant"
+    if name is not None and offer.name != name:
+        return f"{name} was named"
+    if name is None and offer.priority < 0:
+        return "is taken only by name"
+    return f"{chosen.name} ranks higher" if chosen else None
+
+
+def _describe_broken(statuses: Iterable[PluginStatus]) -> str:
+    return "; ".join(f"plugin {status.name!r} is broken: {status.detail}" for status in statuses)
