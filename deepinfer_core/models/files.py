@@ -1,0 +1,31 @@
+"""Reading a checkpoint's small files, so that every failure names the file."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from deepinfer_core.api import StartupError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8 text") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or an empty one if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return value

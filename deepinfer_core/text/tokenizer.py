@@ -1,0 +1,163 @@
+"""A checkpoint's tokenizer.json: text to ids, and each id to its bytes."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from deepinfer_core.api import RequestError, StartupError
+from deepinfer_core.models.files import read_json, read_text
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+        self.backend = backend
+        self.config = config
+        """tokenizer_config.json."""
+        self.named_tokens = {
+            key: spelling
+            for key, token in config.items()
+            if key.endswith("_token") and (spelling := _content(token))
+        }
+        """The spellings of bos_token, eos_token and the like."""
+        backend.no_truncation()
+        backend.no_padding()
+        self._mark_special_tokens()
+        self.special_tokens = {
+            token_id: token
+            for token_id, token in backend.get_added_tokens_decoder().items()
+            if token.special
+        }
+        end = self.named_tokens.get("eos_token")
+        self.end_token_id = self.token_id(end) if end else None
+        self._spell, strips = _read_decoder(backend)
+        self.strips_first_space = strips
+        """Encoding puts a space before a text's first word, which decoding must take away."""
+        self._bytes = dict.fromkeys(self.special_tokens, b"")
+
+    @classmethod
+    def load(cls, folder: Path) -> Tokenizer | None:
+        """Return None if the folder has no tokenizer.json."""
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            return None
+        text = read_text(path)
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing narrower.
+            raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
+        older = read_json(folder / "special_tokens_map.json")
+        return cls(backend, older | read_json(folder / "tokenizer_config.json"))
+
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of a raw prompt, with any start token that the tokenizer adds."""
+        return encode_with(self.backend, text, add_special_tokens=True)
+
+    def token_id(self, spelling: str) -> int | None:
+        token_id: int | None = self.backend.token_to_id(spelling)
+        return token_id
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return what a token adds to the text: nothing, if it is special or unused."""
+        try:
+            return self._bytes[token_id]
+        except KeyError:
+            token = self.backend.id_to_token(token_id)
+            spelling = self._bytes[token_id] = b"" if token is None else self._spell(token)
+            return spelling
+
+    def spellings(self, size: int) -> list[bytes]:
+        return [self.token_bytes(token_id) for token_id in range(size)]
+
+    def _mark_special_tokens(self) -> None:
+        """Make special the tokens that only the config calls so."""
+        spellings = list(self.named_tokens.values())
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            if isinstance(listed := self.config.get(key), list):
+                spellings += filter(None, map(_content, listed))
+        added = {token.content: token for token in self.backend.get_added_tokens_decoder().values()}
+        self.backend.add_special_tokens(
+            [
+                added.get(spelling, spelling)
+                for spelling in spellings
+                if self.token_id(spelling) is not None
+                and not (spelling in added and added[spelling].special)
+            ]
+        )
+
+
+def encode_with(backend: tokenizers.Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        code = ord(text[error.start])
+        raise RequestError(f"the text holds a lone surrogate, U+{code:04X}") from None
+    try:
+        # Unlike `encode`, this skips the offsets and lets other threads run.
+        (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    except Exception as error:
+        raise RequestError(f"the tokenizer cannot encode the text: {error}") from None
+    ids: list[int] = encoding.ids
+    return ids
+
+
+def _content(token: object) -> str | None:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+def _read_decoder(backend: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], bool]:
+    """Return what spells a token in bytes, and whether a text's first space is dropped.
+
+    The library decodes only to whole strings, in which part of a character is already lost.
+    """
+    if backend.decoder is None:
+        return lambda token: b" " + token.encode(), True
+    decoder = json.loads(backend.decoder.__getstate__())
+    replacements = []
+    byte_level = byte_fallback = strips = False
+    for step in decoder.get("decoders", [decoder]):
+        match step:
+            case {"type": "ByteLevel"}:
+                byte_level = True
+            case {"type": "ByteFallback"}:
+                byte_fallback = True
+            case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                replacements.append((old, new))
+            case {"type": "Metaspace", "replacement": old, "prepend_scheme": scheme}:
+                replacements.append((old, " "))
+                strips = scheme != "never"
+            case {"type": "Strip", "content": " ", "start": 0 | 1 as start, "stop": 0}:
+                strips = bool(start)
+            case {"type": "Fuse"}:
+                pass
+            case _:
+                raise StartupError(f"tokenizer.json: the decoder {step} is not supported")
+
+    def spell(token: str) -> bytes:
+        for old, new in replacements:
+            token = token.replace(old, new)
+        if byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        if byte_level and _BYTE_OF.keys() >= set(token):
+            return bytes(map(_BYTE_OF.__getitem__, token))
+        return token.encode()
+
+    return spell, strips
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)).difference(visible))
+    return {chr(b): b for b in visible} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
