@@ -8,6 +8,7 @@ from deepinfer_core.reference.dispatch import LocalDispatch
 from deepinfer_core.reference.gemm import ReferenceGemm
 from deepinfer_core.reference.layer_ops import ReferenceLayerOps
 from deepinfer_core.reference.sampler import ReferenceSampler
+from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
 
 __all__ = [
     "LocalDispatch",
@@ -16,4 +17,5 @@ __all__ = [
     "ReferenceGemm",
     "ReferenceLayerOps",
     "ReferenceSampler",
+    "ReferenceSparseAttention",
 ]

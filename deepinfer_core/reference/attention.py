@@ -16,10 +16,13 @@ from deepinfer_core.api import (
     DenseAttention,
     DenseAttentionSpec,
     Rotary,
+    SparseAttention,
+    SparseAttentionSpec,
     StateSpec,
     Target,
 )
 from deepinfer_core.reference.layer_ops import normalize
+from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
 
 # Invariant mode fixes the shape of every product: this many tokens by this many keys.
 FIXED_TOKENS = 8
@@ -57,6 +60,9 @@ class ReferenceAttention(AttentionBackend):
 
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
         return ReferenceDenseAttention(spec, self.target)
+
+    def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
+        return ReferenceSparseAttention(spec)
 
 
 class ReferenceDenseAttention(DenseAttention):

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, Target, Weight
 from deepinfer_core.reference.invariant import matmul, silu
+from deepinfer_core.reference.quantize import round_to, weight_values
 
 
 class ReferenceGemm(Gemm):
-    """`mlp` and `experts` are made of `linear`, so overriding that one changes all three."""
+    """The other products are made of `linear`, so overriding that one changes them all."""
 
     def __init__(self, target: Target) -> None:
         self.invariant = target.settings.batch_invariant
@@ -21,7 +22,8 @@ class ReferenceGemm(Gemm):
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:
         def run(x: Tensor) -> Tensor:
-            y = matmul(x, weight.data, invariant=self.invariant)
+            inputs = x if weight.format == "plain" else round_to(x, "fp8")
+            y = matmul(inputs, weight_values(weight), invariant=self.invariant)
             return (y if bias is None else y + bias).to(out_dtype or x.dtype)
 
         return run
@@ -47,14 +49,28 @@ class ReferenceGemm(Gemm):
 
         return run
 
+    def block_diagonal(self, weight: Weight, groups: int) -> Layer:
+        scales = None if weight.scales is None else weight.scales.unflatten(0, (groups, -1))
+        stack = replace(weight, data=weight.data.unflatten(0, (groups, -1)), scales=scales)
+        blocks = [self.linear(_pick(stack, group)) for group in range(groups)]
+
+        def run(x: Tensor) -> Tensor:
+            parts = zip(blocks, x.chunk(groups, dim=1), strict=True)
+            return torch.cat([block(part.contiguous()) for block, part in parts], dim=1)
+
+        return run
+
 
 class _Mlp:
     def __init__(self, gemm: Gemm, weights: MlpWeights) -> None:
         self._gate_up = gemm.linear(weights.gate_up)
         self._down = gemm.linear(weights.down)
+        self._limit = weights.limit
 
     def __call__(self, x: Tensor, factors: Tensor | None = None) -> Tensor:
         gate, up = self._gate_up(x).float().chunk(2, dim=-1)
+        if self._limit is not None:
+            gate, up = gate.clamp(max=self._limit), up.clamp(-self._limit, self._limit)
         activation = silu(gate) * up
         if factors is not None:
             activation *= factors
@@ -62,8 +78,9 @@ class _Mlp:
 
 
 def _one_expert(stacks: MlpWeights, index: int) -> MlpWeights:
-    def pick(stack: Weight) -> Weight:
-        scales = None if stack.scales is None else stack.scales[index]
-        return replace(stack, data=stack.data[index], scales=scales)
+    return replace(stacks, gate_up=_pick(stacks.gate_up, index), down=_pick(stacks.down, index))
 
-    return replace(stacks, gate_up=pick(stacks.gate_up), down=pick(stacks.down))
+
+def _pick(stack: Weight, index: int) -> Weight:
+    scales = None if stack.scales is None else stack.scales[index]
+    return replace(stack, data=stack.data[index], scales=scales)

@@ -1,12 +1,25 @@
-"""Norms and the router."""
+"""Norms and routers."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import LayerOps, Target
-from deepinfer_core.reference.invariant import top_indices
+from deepinfer_core.api import (
+    Engram,
+    EngramSpec,
+    HyperConnection,
+    HyperConnectionSpec,
+    LayerOps,
+    Target,
+)
+from deepinfer_core.reference.invariant import softplus, top_indices
+from deepinfer_core.reference.quantize import Format, quantize
+from deepinfer_core.reference.residual import (
+    ReferenceEngram,
+    ReferenceHyperConnection,
+    weighted_sum,
+)
 
 
 def normalize(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -33,3 +46,23 @@ class ReferenceLayerOps(LayerOps):
         masses = torch.exp(logits - logits.amax(dim=-1, keepdim=True))
         chosen = masses.gather(1, ids)
         return ids.int(), chosen / (chosen if renormalize else masses).sum(dim=-1, keepdim=True)
+
+    def route_biased(
+        self, logits: Tensor, top_k: int, biases: Tensor, is_media: Tensor | None, *, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        scores = softplus(logits).sqrt()
+        ids = top_indices(scores + biases[0 if is_media is None else is_media.long()], top_k)
+        chosen = scores.gather(1, ids)
+        return ids.int(), chosen / (chosen.sum(dim=-1, keepdim=True) + 1e-20) * scale
+
+    def quantize(self, x: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+        return quantize(x, format)
+
+    def hyper_connection(self, spec: HyperConnectionSpec) -> HyperConnection:
+        return ReferenceHyperConnection(spec, self, invariant=self.target.settings.batch_invariant)
+
+    def collapse(self, streams: Tensor, weights: Tensor) -> Tensor:
+        return weighted_sum(streams, weights[..., None]).to(streams.dtype)
+
+    def engram(self, spec: EngramSpec) -> Engram:
+        return ReferenceEngram(spec)

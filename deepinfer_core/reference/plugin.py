@@ -66,7 +66,9 @@ def deepinfer_dispatch() -> Iterator[Offer[Dispatch]]:
 
 @hookimpl
 def deepinfer_layer_ops(target: Target) -> Iterator[Offer[LayerOps]]:
-    yield _reference(target, partial(ReferenceLayerOps, target), capturable=True)
+    # Engram's rows are read by the host.
+    capturable = "engram" not in target.features
+    yield _reference(target, partial(ReferenceLayerOps, target), capturable=capturable)
 
 
 @hookimpl
