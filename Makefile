@@ -23,7 +23,10 @@ lint: install
 
 install: $(INSTALLED)
 
+# Where torch brings no Triton of its own, the kernels are tested on the oldest that they support.
 $(INSTALLED): requirements-dev.txt $(wildcard pyproject.toml */pyproject.toml plugins/*/pyproject.toml)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install $$(grep '^torch==' requirements-dev.txt)
+	$(BIN)/pip show -qq triton || $(BIN)/pip install 'triton==3.6.0; sys_platform == "linux"'
 	$(BIN)/pip install -r requirements-dev.txt
 	touch $@

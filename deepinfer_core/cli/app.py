@@ -1,0 +1,145 @@
+"""Puts the commands together, and turns whatever ends one into an exit status."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from deepinfer_core.api import Command, RequestError, Settings, StartupError
+from deepinfer_core.cli.batch import batch
+from deepinfer_core.cli.flags import with_flags
+from deepinfer_core.cli.generate import generate
+from deepinfer_core.cli.plugins import plugins
+from deepinfer_core.config import load_settings
+from deepinfer_core.registry import Registry
+
+BUILT_IN = [Command("generate", generate), Command("batch", batch), Command("plugins", plugins)]
+USER_ERROR = 2
+CRASH = 70  # EX_SOFTWARE. Python's own 1 would read as "the job ran, and a row failed".
+INTERRUPTED = 130
+
+# Typer exports only a subclass, and takes the class itself from click or from its own copy of it.
+UsageError: Any = typer.BadParameter.__base__
+
+log = logging.getLogger("deepinfer")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    args = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    with _logging_to_stderr():
+        try:
+            command = typer.main.get_command(_assemble(args[0]))
+            status = command.main(args, "deepinfer", standalone_mode=False)
+        except (StartupError, RequestError) as error:
+            log.error("%s", error)
+            return USER_ERROR
+        except UsageError as error:
+            if message := error.format_message():  # Empty where a group has shown its help.
+                log.error("%s", message)
+            return USER_ERROR
+        except (KeyboardInterrupt, typer.Abort):
+            return INTERRUPTED
+        except Exception:
+            traceback.print_exc()
+            return CRASH
+    return status if isinstance(status, int) else 0
+
+
+def _assemble(first_argument: str) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,  # Rich's tables cut long flags short at 80 columns.
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_deepinfer)
+    for command in BUILT_IN:
+        _add(app, command)
+    taken = {command.name for command in BUILT_IN}
+    if first_argument in {*taken, "--version"}:
+        return app
+    for command in _plugin_commands():
+        try:
+            if command.name in taken:
+                raise ValueError("another command has that name")
+            # One function that Typer cannot convert would take the whole app with it.
+            typer.main.get_command(_add(typer.Typer(), command))
+        except Exception as error:
+            log.warning("a plugin's command %r is left out: %s", command.name, error)
+        else:
+            _add(app, command)
+            taken.add(command.name)
+    return app
+
+
+def _plugin_commands() -> list[Command]:
+    try:
+        registry = Registry(load_settings(None, {}).plugins)
+    except StartupError as error:
+        # Help must work all the same, and the command's own flags may yet mend the settings.
+        log.warning("%s", error)
+        registry = Registry(Settings().plugins)
+    return registry.commands()
+
+
+def _add(app: typer.Typer, command: Command) -> typer.Typer:
+    if isinstance(command.run, typer.Typer):
+        app.add_typer(_group_with_flags(command.run), name=command.name)
+    else:
+        app.command(command.name)(with_flags(command.run))
+    return app
+
+
+def _group_with_flags(group: typer.Typer) -> typer.Typer:
+    group = copy(group)
+    group.registered_commands = [copy(info) for info in group.registered_commands]
+    group.registered_groups = [copy(info) for info in group.registered_groups]
+    for command in group.registered_commands:
+        if command.callback:
+            command.callback = with_flags(command.callback)
+    for subgroup in group.registered_groups:
+        if subgroup.typer_instance:
+            subgroup.typer_instance = _group_with_flags(subgroup.typer_instance)
+    return group
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"deepinfer {version('deepinfer')}")
+        raise typer.Exit
+
+
+def _deepinfer(
+    _: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Batch inference for large language models."""
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        # Looked up each time: a progress bar swaps sys.stderr to keep lines above itself.
+        print(level + self.format(record), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    handler, level = _StderrHandler(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -1,0 +1,216 @@
+"""From an OpenAI request body to a prompt and sampling parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from deepinfer_core.api import Engine, Message, Prompt, RequestError, SamplingParams
+from deepinfer_core.api.errors import nearest
+from deepinfer_core.api.params import CONSTRAINT_KINDS
+from deepinfer_core.api.record import explain
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+
+_SAMPLING = frozenset(SamplingParams.model_fields)
+# These label a request for OpenAI's bookkeeping, and have no bearing on its answer.
+_LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
+# Features that we lack, with the value that asks for nothing, which clients often spell out.
+_UNSUPPORTED: dict[str, Any] = {
+    "audio": None,
+    "best_of": 1,
+    "function_call": "none",
+    "functions": [],
+    "modalities": ["text"],
+    "prediction": None,
+    "reasoning_effort": None,
+    "store": False,
+    "stream": False,
+    "stream_options": None,
+    "suffix": "",
+    "verbosity": None,
+    "web_search_options": None,
+}
+_SHARED = _SAMPLING.union(
+    _LABELS,
+    _UNSUPPORTED,
+    ["max_completion_tokens", "top_logprobs", "response_format", "return_token_ids", "echo"],
+)
+_CHAT_ONLY = {"messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
+_FIELDS = {CHAT: _SHARED | _CHAT_ONLY, COMPLETIONS: _SHARED | {"prompt"}}
+_JSON_TYPES = {bool: "true or false", int: "an integer", list: "a list", dict: "an object"}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A checked body. It has either `prompt` or `messages`."""
+
+    params: SamplingParams
+    prompt: str | list[int] = ""
+    messages: list[Message] | None = None
+    tools: list[Mapping[str, Any]] | None = None
+    template_options: Mapping[str, Any] | None = None
+    echo: bool = False
+    score_only: bool = False
+    """Echo with `max_tokens` 0. The engine makes one token, and the response leaves it out."""
+    token_ids: bool = False
+    """The response includes the token ids of the prompt and of each output."""
+
+    def encode(self, engine: Engine) -> Prompt:
+        if self.messages is None:
+            return engine.encode(self.prompt)
+        return engine.encode_chat(self.messages, tools=self.tools, options=self.template_options)
+
+
+class RequestParser:
+    """Checks bodies. What one leaves out, or sets to null, comes from the defaults given here."""
+
+    def __init__(self, defaults: SamplingParams, *, token_ids: bool = False) -> None:
+        self._defaults = defaults
+        self._default_fields = defaults.model_dump(exclude_unset=True)
+        self._token_ids = token_ids
+
+    def parse(self, url: str, body: Mapping[str, Any]) -> Request:
+        """Return the request, or raise `RequestError` for anything that cannot be honoured."""
+        body = {key: value for key, value in body.items() if value is not None}
+        _check_fields(url, body)
+        echo = _get(body, "echo", bool) or False
+        sampling = _sampling_fields(body)
+        score_only = echo and sampling.get("max_tokens") == 0
+        if score_only:
+            sampling["max_tokens"] = 1
+        params = self._params(sampling)
+        token_ids = _get(body, "return_token_ids", bool)
+        if token_ids is None:
+            token_ids = self._token_ids
+        if url == COMPLETIONS:
+            if echo and params.logprobs is not None and params.prompt_logprobs is None:
+                params = params.model_copy(update={"prompt_logprobs": params.logprobs})
+            prompt = _prompt(body)
+            return Request(params, prompt, echo=echo, score_only=score_only, token_ids=token_ids)
+        if echo:
+            raise RequestError("echo needs a prompt, not messages")
+        if not (messages := _objects(body, "messages")):
+            raise RequestError("messages is missing or empty")
+        options = _get(body, "chat_template_kwargs", dict)
+        return Request(
+            params,
+            messages=messages,
+            tools=_tools(body),
+            template_options=options,
+            token_ids=token_ids,
+        )
+
+    def _params(self, fields: dict[str, Any]) -> SamplingParams:
+        if not fields:
+            return self._defaults
+        defaults = self._default_fields
+        if not fields.keys().isdisjoint(CONSTRAINT_KINDS):
+            defaults = defaults | dict.fromkeys(CONSTRAINT_KINDS)
+        try:
+            return SamplingParams.model_validate(defaults | fields)
+        except ValidationError as error:
+            raise RequestError(explain(error)) from None
+
+
+def _check_fields(url: str, body: Mapping[str, Any]) -> None:
+    if url not in _FIELDS:
+        raise RequestError(f"the url {url!r} is not supported; use {CHAT} or {COMPLETIONS}")
+    for key, value in body.items():
+        if key not in _FIELDS[url]:
+            if key == "prompt" or key in _CHAT_ONLY:
+                wanted = "messages" if url == CHAT else "prompt"
+                raise RequestError(f"{key} does not go with {url}, which takes {wanted}")
+            valid = _FIELDS[url].difference(_UNSUPPORTED)
+            raise RequestError(f"unknown field {key!r}; {nearest(key, valid)}")
+        if key in _UNSUPPORTED and value != _UNSUPPORTED[key]:
+            if key == "reasoning_effort":
+                raise RequestError(f"{key} is not supported; use the model's chat_template_kwargs")
+            raise RequestError(f"{key} is not supported")
+
+
+def _sampling_fields(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what the body says about sampling, under the names of `SamplingParams`."""
+    fields = {key: value for key, value in body.items() if key in _SAMPLING}
+    limit = _get(body, "max_completion_tokens", int)
+    if limit is not None and fields.setdefault("max_tokens", limit) != limit:
+        raise RequestError("max_tokens and max_completion_tokens differ; give only one")
+    # `logprobs` is a switch in chat bodies, and a count everywhere else.
+    top = _get(body, "top_logprobs", int)
+    if fields.get("logprobs") is True:
+        fields["logprobs"] = top or 0
+    elif top:
+        raise RequestError('top_logprobs needs "logprobs": true')
+    elif fields.get("logprobs") is False:
+        fields["logprobs"] = None
+    if (response_format := _get(body, "response_format", dict)) is not None:
+        schema = _schema(response_format)
+        if schema is not None and "json_schema" in fields:
+            raise RequestError("give only one of response_format and json_schema")
+        fields.setdefault("json_schema", schema)
+    return fields
+
+
+def _schema(response_format: Mapping[str, Any]) -> Any:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object", "schema": dict() as schema}:
+            return schema
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as schema}}:
+            return schema
+        case {"type": "json_schema"}:
+            raise RequestError("response_format.json_schema.schema must be a JSON schema")
+    raise RequestError("response_format.type must be text, json_object or json_schema")
+
+
+def _prompt(body: Mapping[str, Any]) -> str | list[int]:
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise RequestError(f"prompt holds {len(prompt)} prompts; give each its own request")
+        prompt = prompt[0]
+    if isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
+        return prompt
+    raise RequestError("prompt must be text or a list of token ids")
+
+
+def _tools(body: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
+    tools, choice = _objects(body, "tools"), body.get("tool_choice", "auto")
+    if choice not in ("auto", "none"):
+        raise RequestError('tool_choice can only be "auto" or "none": a call cannot be forced')
+    if not tools or choice == "none":
+        return None
+    if _get(body, "parallel_tool_calls", bool) is False:
+        raise RequestError("parallel_tool_calls cannot be turned off")
+    for tool in tools:
+        match tool:
+            case {"function": {"strict": True}}:
+                raise RequestError("strict tools are not supported: arguments are not constrained")
+            case {"type": "function", "function": {"name": str()}}:
+                pass
+            case _:
+                raise RequestError('a tool is {"type": "function", "function": {"name": ...}}')
+    return tools
+
+
+def _objects(body: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:
+    items = _get(body, key, list) or []
+    if not all(isinstance(item, dict) for item in items):
+        raise RequestError(f"{key} must be a list of objects")
+    return items
+
+
+def _get(body: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
+    value = body.get(key)
+    if value is None or type(value) is kind:
+        return value
+    raise RequestError(f"{key} must be {_JSON_TYPES[kind]}")

@@ -1,0 +1,154 @@
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deepinfer_core.api import Settings, SettingsError
+from deepinfer_core.config import assignment, load_settings, merge
+
+
+@pytest.fixture(autouse=True)
+def bare_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("DEEPINFER_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "deepinfer.toml"
+
+
+def refusal(config=None, **overrides):
+    with pytest.raises(SettingsError) as caught:
+        load_settings(config, overrides)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_nothing_given_is_the_defaults():
+    loaded = load_settings(None, {"model": None})
+    assert loaded == Settings()
+    assert not loaded.model_fields_set
+
+
+def test_argument_beats_variable_beats_file(file, monkeypatch):
+    file.write_text("max_num_seqs = 1\nmax_model_len = 10\nkv_cache_tokens = 100")
+    monkeypatch.setenv("DEEPINFER_MAX_NUM_SEQS", "2")
+    monkeypatch.setenv("DEEPINFER_MAX_MODEL_LEN", "20")
+    monkeypatch.setenv("DEEPINFER_KV_CACHE_TOKENS", "")
+    loaded = load_settings(None, {"max_num_seqs": 3})
+    assert (loaded.max_num_seqs, loaded.max_model_len, loaded.kv_cache_tokens) == (3, 20, 100)
+
+
+def test_a_named_file_replaces_the_default_one(file, tmp_path):
+    file.write_text("max_num_seqs = 1")
+    (tmp_path / "other.toml").write_text("max_model_len = 7")
+    loaded = load_settings("other.toml", {})
+    assert (loaded.max_num_seqs, loaded.max_model_len) == (None, 7)
+
+
+def test_tables_merge_at_every_depth(file, monkeypatch):
+    file.write_text('[plugins.a]\nx = 1\ny = 1\nz = 1\n[backends]\ngemm = "g"')
+    monkeypatch.setenv("DEEPINFER_PLUGINS__A__Y", "two")
+    monkeypatch.setenv("DEEPINFER_PLUGINS__ENABLED", "a, b")
+    overrides = {
+        "plugins": {"a": {"z": 3}},
+        "backends": Settings(backends={"sampler": "s"}).backends,
+    }
+    loaded = load_settings(None, overrides)
+    assert loaded.plugins.tables == {"a": {"x": 1, "y": "two", "z": 3}}
+    assert loaded.plugins.enabled == ("a", "b")
+    assert (loaded.backends.gemm, loaded.backends.sampler) == ("g", "s")
+
+
+def test_the_model_folder_variable(file, tmp_path, monkeypatch):
+    file.write_text('model = "from/file"')
+    monkeypatch.setenv("DEEPINFER_HF_MODEL_DIR", str(tmp_path))
+    assert load_settings(None, {}).model == str(tmp_path)
+    monkeypatch.setenv("DEEPINFER_HF_MODEL_DIR", "no/folder")
+    assert refusal() == "DEEPINFER_HF_MODEL_DIR: 'no/folder' is not a folder"
+    assert load_settings(None, {"model": "given"}).model == "given"
+    monkeypatch.setenv("DEEPINFER_MODEL", "a/b")
+    assert load_settings(None, {}).model == "a/b"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_editors_save_them(file, encoding, newline):
+    file.write_bytes(f'model = "modèle"{newline}max_num_seqs = 4{newline}'.encode(encoding))
+    assert load_settings(None, {}) == Settings(model="modèle", max_num_seqs=4)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b"max_num_seq = 1", "unknown key 'max_num_seq'; did you mean 'max_num_seqs'?"),
+        (b"[backends]\ngem = 'x'", "backends: unknown key 'gem'; did you mean 'gemm'?"),
+        (b"max_num_seqs = 0", "max_num_seqs: Input should be greater than 0"),
+        (b"\nmodel = bare", "line 2"),
+        (b"\nmodel = 'mod\xe8le'", "line 2 is not Unicode"),
+        (b"a = " + b"[" * 5000, "nested too deeply"),
+        (b"#" * (2 << 20), "larger than the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_faulty_file_is_named(file, content, expected):
+    file.write_bytes(content)
+    message = refusal(dtype="float32")
+    assert message.startswith("deepinfer.toml: ")
+    assert expected in message
+
+
+def test_a_missing_file_is_named():
+    assert refusal("absent.toml") == "absent.toml: No such file or directory"
+
+
+def test_a_faulty_variable_is_named_unless_an_argument_replaces_it(monkeypatch):
+    monkeypatch.setenv("DEEPINFER_BATCH_INVARIANT", "perhaps")
+    assert refusal().startswith("DEEPINFER_BATCH_INVARIANT: batch_invariant: ")
+    assert load_settings(None, {"batch_invariant": True}).batch_invariant
+
+
+def test_a_faulty_argument_is_named():
+    assert refusal(dtyp="float32") == "arguments: unknown key 'dtyp'; did you mean 'dtype'?"
+
+
+def test_a_misspelt_variable_is_refused_and_a_foreign_one_is_not(monkeypatch, caplog):
+    monkeypatch.setenv("DEEPINFER_SERVICE_HOST", "set by a cluster")
+    assert load_settings(None, {}) == Settings()
+    assert "DEEPINFER_SERVICE_HOST" in caplog.text
+    monkeypatch.setenv("DEEPINFER_ACCELERATER", "cpu")
+    assert "did you mean DEEPINFER_ACCELERATOR?" in refusal()
+
+
+def test_assignments_are_text_unless_they_are_lists_tables_or_quoted():
+    assert assignment("--set", ["a", "b"], "007") == {"a": {"b": "007"}}
+    assert assignment("--set", ["a"], '[1, "x"]') == {"a": [1, "x"]}
+    assert assignment("--set", ["a"], '"[x"') == {"a": "[x"}
+    with pytest.raises(SettingsError, match="not a key"):
+        assignment("--set", ["a", ""], "1")
+
+
+tables = st.dictionaries(
+    st.sampled_from("abc"),
+    st.recursive(st.integers(0, 3), lambda inner: st.dictionaries(st.sampled_from("abc"), inner)),
+)
+
+
+def leaves(table, path=()):
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(tables, tables)
+def test_merging_keeps_every_later_value_and_changes_neither_table(earlier, later):
+    before = repr((earlier, later))
+    merged = set(leaves(merge([earlier, later])))
+    assert set(leaves(later)) <= merged <= {*leaves(earlier), *leaves(later)}
+    assert repr((earlier, later)) == before

@@ -1,0 +1,173 @@
+"""Plugins are found by their pyproject.toml, so a new one is checked without being listed here."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from email import message_from_string
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parent.parent
+PLUGINS = sorted(
+    project.parent
+    for pattern in ("deepinfer_*/pyproject.toml", "plugins/*/pyproject.toml")
+    for project in ROOT.glob(pattern)
+)
+LITTER = ("__pycache__", "build", "*.egg-info", ".*")
+PUBLIC_TO_PLUGINS = {"api", "reference", "testing", "LLM", "SamplingParams"}
+
+each_plugin = pytest.mark.parametrize("folder", PLUGINS, ids=lambda folder: folder.name)
+
+
+def pyproject(folder):
+    return tomllib.loads((folder / "pyproject.toml").read_text())
+
+
+def name_of(folder):
+    return pyproject(folder)["project"]["name"]
+
+
+def package_of(folder):
+    [package] = pyproject(folder)["tool"]["setuptools"]["package-dir"]
+    return package
+
+
+def sources(folder):
+    """Return the package's files, relative to its folder."""
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return [
+        path
+        for path in files
+        if path.name not in ("pyproject.toml", "README.md")
+        and not any(Path(part).match(skip) for part in path.parts for skip in (*LITTER, "tests"))
+    ]
+
+
+def imports(folder):
+    for path in sources(folder):
+        if path.suffix == ".py":
+            for node in ast.walk(ast.parse((folder / path).read_text())):
+                if isinstance(node, ast.Import):
+                    yield from ((path, alias.name.split(".")) for alias in node.names)
+                elif isinstance(node, ast.ImportFrom) and not node.level:
+                    yield from ((path, [*node.module.split("."), a.name]) for a in node.names)
+
+
+def ours(requirements):
+    return [r for r in map(Requirement, requirements) if r.name.startswith("deepinfer")]
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A copy to build in, since setuptools leaves files beside the sources."""
+    copy = tmp_path_factory.mktemp("a checkout")
+    for folder in {ROOT / "deepinfer_core", ROOT / "plugins", *PLUGINS}:
+        if folder.parent == ROOT:
+            shutil.copytree(folder, copy / folder.name, ignore=shutil.ignore_patterns(*LITTER))
+    for file in ROOT.iterdir():
+        if file.is_file():
+            shutil.copy(file, copy)
+    return copy
+
+
+def build(folder, out):
+    """Call the backend as pip does. Return the resolver's metadata, and the wheel."""
+    system = pyproject(folder)["build-system"]
+    script = f"""
+import sys
+sys.path[:0] = {system.get("backend-path", [])}
+import {system["build-backend"]} as backend
+out = sys.argv[1]
+info = backend.prepare_metadata_for_build_wheel(out)
+backend.build_wheel(out, metadata_directory=out + "/" + info)
+"""
+    done = subprocess.run([sys.executable, "-Pc", script, out], cwd=folder, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    [metadata], [wheel] = out.glob("*.dist-info/METADATA"), out.glob("*.whl")
+    return metadata.read_text(), zipfile.Path(wheel)
+
+
+def requirements(metadata):
+    return ours(message_from_string(metadata).get_all("Requires-Dist"))
+
+
+def contents(wheel):
+    return {name for name in wheel.root.namelist() if ".dist-info" not in name and name[-1] != "/"}
+
+
+def test_the_core_resolves_plugins_by_folder_and_its_wheel_holds_no_path(checkout, tmp_path):
+    metadata, wheel = build(checkout, tmp_path)
+    folders = {name_of(f): (checkout / f.relative_to(ROOT)).as_uri() for f in PLUGINS}
+    assert requirements(metadata)
+    for requirement in requirements(metadata):
+        assert requirement.url == folders[requirement.name]
+        assert "extra" in str(requirement.marker)
+
+    [info] = (path for path in wheel.iterdir() if path.name.endswith(".dist-info"))
+    built = requirements((info / "METADATA").read_text())
+    assert len(built) == len(requirements(metadata))
+    assert not any(requirement.url for requirement in built)
+    assert contents(wheel) == {f"deepinfer_core/{p}" for p in sources(checkout / "deepinfer_core")}
+
+
+@each_plugin
+def test_a_plugins_wheel_holds_its_whole_folder(checkout, folder, tmp_path):
+    folder = checkout / folder.relative_to(ROOT)
+    _, wheel = build(folder, tmp_path)
+    assert contents(wheel) == {f"{package_of(folder)}/{path}" for path in sources(folder)}
+
+
+def test_no_index_can_satisfy_one_of_our_pins():
+    versions = {name_of(f): pyproject(f)["project"]["version"] for f in [ROOT, *PLUGINS]}
+    for folder in [ROOT, *PLUGINS]:
+        project = pyproject(folder)["project"]
+        for group in [project["dependencies"], *project.get("optional-dependencies", {}).values()]:
+            for requirement in ours(group):
+                assert "+" in versions[requirement.name]
+                assert str(requirement.specifier) == f"=={versions[requirement.name]}"
+
+
+def test_an_extra_names_every_plugin_that_it_needs():
+    """Only the root's pins are rewritten, so pip would ask an index for one that it left out."""
+    needs = {name_of(f): ours(pyproject(f)["project"]["dependencies"]) for f in PLUGINS}
+    root = pyproject(ROOT)
+    extras = {
+        extra: {requirement.name for requirement in ours(group)}
+        for extra, group in root["project"]["optional-dependencies"].items()
+    }
+    for names in extras.values():
+        assert {need.name for name in names for need in needs[name]} <= {"deepinfer", *names}
+        assert names <= extras["all"]
+    for folder in PLUGINS:
+        if name_of(folder) in extras["all"]:
+            path = folder.relative_to(ROOT).as_posix()
+            assert root["tool"]["uv"]["sources"][name_of(folder)]["path"] == path
+            assert f"-e ./{path}" in (ROOT / "requirements-dev.txt").read_text()
+
+
+def test_the_core_imports_no_plugin():
+    packages = {package_of(folder) for folder in PLUGINS}
+    assert not [
+        (path, name) for path, name in imports(ROOT / "deepinfer_core") if name[0] in packages
+    ]
+
+
+@each_plugin
+def test_a_plugin_imports_only_the_public_core_and_the_plugins_that_it_depends_on(folder):
+    declared = {
+        name_of(folder),
+        *(r.name for r in ours(pyproject(folder)["project"]["dependencies"])),
+    }
+    strangers = {package_of(other) for other in PLUGINS if name_of(other) not in declared}
+    private = [
+        f"{path}: {'.'.join(name)}"
+        for path, name in imports(folder)
+        if name[0] in strangers
+        or (name[0] == "deepinfer_core" and not PUBLIC_TO_PLUGINS.issuperset(name[1:2]))
+    ]
+    assert not private
