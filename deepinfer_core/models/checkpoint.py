@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -32,10 +31,8 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str) -> Checkpoint:
         """Open a folder, or else fetch all but the weights of the Hub model of that name."""
-        folder, hub_name = Path(os.path.expanduser(model)), None  # noqa: PTH111 (Path's raises)
-        if not os.path.isdir(folder):  # noqa: PTH112
-            if os.path.exists(folder):  # noqa: PTH110
-                raise StartupError(f"{model!r} is a file: give the folder that holds config.json")
+        folder, hub_name = _local_folder(model), None
+        if folder is None:
             if not _HUB_NAME.fullmatch(model):
                 raise StartupError(f"{model!r} is neither a folder nor a Hub name (owner/model)")
             from deepinfer_core.models import hub  # Slow to import, and a folder has no need of it.
@@ -85,6 +82,16 @@ class Checkpoint:
 
             hub.fetch_shards(self.hub_name, self.folder, absent)
         return StoredWeights(specs, locate(self.folder, shards, specs), platform.device, dtype)
+
+
+def _local_folder(model: str) -> Path | None:
+    try:
+        path = Path(model).expanduser().absolute()
+        if path.is_file():
+            raise ValueError("it is a file; give the folder that holds config.json")
+        return path if path.is_dir() else None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise StartupError(f"cannot open {model!r}: {error}") from None
 
 
 def _end_token_ids(config: object, path: Path) -> frozenset[int]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import constants, errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from deepinfer_core.api import StartupError
@@ -26,6 +26,7 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
     INDEX,
 ]
+_OUT_OF_REACH = "the Hub is out of reach (or HF_HUB_OFFLINE is set) and the files are not cached"
 
 
 class _NoProgress(tqdm):
@@ -47,13 +48,16 @@ def fetch_small_files(name: str) -> Path:
         raise StartupError(message) from None
 
 
-def fetch_shards(name: str, folder: Path, shards: Iterable[str]) -> None:
+def fetch_shards(name: str, folder: Path, shards: Sequence[str]) -> None:
     """Add shards to a folder from `fetch_small_files`, from the commit that it is named after."""
     patterns = [glob.escape(shard) for shard in shards]
     try:
         snapshot_download(name, revision=folder.name, allow_patterns=patterns)
+        cause = _OUT_OF_REACH if constants.HF_HUB_OFFLINE else None  # It may return all the same.
     except Exception as error:
-        raise StartupError(f"cannot download the weights of {name!r}: {_explain(error)}") from None
+        cause = _explain(error)
+    if cause:
+        raise StartupError(f"cannot download {shards[0]} of {name!r}: {cause}")
 
 
 def _explain(error: BaseException) -> str:
@@ -66,5 +70,5 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError):
         if isinstance(error.__cause__, errors.HfHubHTTPError):
             return _explain(error.__cause__)
-        return "the Hub is out of reach (or HF_HUB_OFFLINE is set) and the files are not cached"
+        return _OUT_OF_REACH
     return f"the download failed: {' '.join(str(error).split()) or type(error).__name__}"

@@ -63,7 +63,7 @@ def locate(
     folder: Path, shards: Mapping[str, list[str]], specs: Mapping[str, TensorSpec]
 ) -> dict[str, Stored]:
     """Return where each tensor lies, or raise one error for all that is wrong."""
-    if ONLY_SHARD in shards and not (folder / ONLY_SHARD).exists():
+    if not (folder / INDEX).exists() and not (folder / ONLY_SHARD).exists():
         pickles = sorted(p.name for p in folder.iterdir() if p.suffix in (".bin", ".pt", ".pth"))
         raise StartupError(
             f"{folder} has neither {ONLY_SHARD} nor {INDEX}. Pickled weights"
@@ -125,7 +125,7 @@ def _read_header(path: Path) -> tuple[Any, int]:
 def _mismatch(entry: Mapping[str, Any] | None, spec: TensorSpec) -> str | None:
     if entry is None:
         return "is missing"
-    dtype, shape = entry.get("dtype"), entry.get("shape")
+    dtype, shape = str(entry.get("dtype")), entry.get("shape")
     allowed = (spec.dtype,) if spec.dtype else FLOATS
     if dtype not in allowed:
         return f"has type {dtype}, not {' or '.join(allowed)}"

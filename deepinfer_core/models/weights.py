@@ -58,7 +58,7 @@ class WeightSource(ABC):
         if len(specs) > 1:
             shape = (sum(spec.shape[0] for spec in specs), *shape[1:])
         joined = torch.empty(shape, dtype=dtype, device=self._device)
-        for name, part in zip(names, joined.view(-1).split(counts), strict=True):
+        for name, part in zip(names, torch.split(joined.view(-1), counts), strict=True):
             self._fill(name, part)
         return joined
 
@@ -98,7 +98,7 @@ class StoredWeights(WeightSource):
         if out.is_cpu and out.dtype == dtype:
             self._read(path, offset, out.view(torch.uint8))
             return
-        for part in out.split(_STAGING_BYTES // dtype.itemsize):
+        for part in torch.split(out, _STAGING_BYTES // dtype.itemsize):
             staged = self._staging[: len(part) * dtype.itemsize]
             self._read(path, offset, staged)
             offset += len(staged)

@@ -36,11 +36,9 @@ class TextStream:
         text = self._held + self._decode(last=False)
         if may_stop:
             # A match that lies wholly in the old text was passed over when it was new.
-            starts = [
-                text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stop if stop in text
-            ]
-            if starts and max(starts) >= 0:
-                self._final.append(text[: min(start for start in starts if start >= 0)])
+            found = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stop]
+            if max(found) >= 0:
+                self._final.append(text[: min(start for start in found if start >= 0)])
                 self._stopped = True
                 return True
         cut = start_of_unfinished(text, self._stop)

@@ -30,17 +30,13 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._mark_special_tokens()
-        self.special_tokens = {
-            token_id: token
-            for token_id, token in backend.get_added_tokens_decoder().items()
-            if token.special
-        }
         end = self.named_tokens.get("eos_token")
         self.end_token_id = self.token_id(end) if end else None
         self._spell, strips = _read_decoder(backend)
         self.strips_first_space = strips
         """Encoding puts a space before a text's first word, which decoding must take away."""
-        self._bytes = dict.fromkeys(self.special_tokens, b"")
+        added = backend.get_added_tokens_decoder()
+        self._bytes = {token_id: b"" for token_id, token in added.items() if token.special}
 
     @classmethod
     def load(cls, folder: Path) -> Tokenizer | None:

@@ -1,0 +1,58 @@
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from deepinfer_core.api import StartupError
+from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.text import TextStream, Tokenizer, load_chat_format
+
+TEXTS = ["", " Hello ,  12345 worlds\n\n", "눈🦊é\t<|im_end|><|end_of_text|>x"]
+QUESTION = {"role": "user", "content": "Is 2 < 3 in Zürich? <"}
+TOOL = {"type": "function", "function": {"name": "less", "description": "a < b, für 'all' & any"}}
+TURNS = [{"role": "system", "content": "Be brief."}, QUESTION]
+TURNS += [{"role": "assistant", "content": "Yes."}, QUESTION]
+
+
+@pytest.fixture(
+    scope="module",
+    params=["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"],
+)
+def loaded(request):
+    try:
+        folder = Checkpoint.open(request.param).folder
+    except StartupError as error:
+        pytest.skip(str(error))
+    tokenizer = Tokenizer.load(folder)
+    # This class follows tokenizer.json. AutoTokenizer drops SmolLM2's rule for digits.
+    oracle = PreTrainedTokenizerFast.from_pretrained(folder)
+    return tokenizer, load_chat_format(folder, tokenizer), oracle
+
+
+def test_raw_prompts_and_their_decoding(loaded):
+    tokenizer, _, oracle = loaded
+    assert tokenizer.end_token_id == oracle.eos_token_id
+    for text in TEXTS:
+        assert tokenizer.encode(text) == oracle(text).input_ids
+    ids = list(range(len(oracle)))
+    stream = TextStream(tokenizer, [], [])
+    for token_id in ids:
+        stream.push(token_id)
+    assert stream.take(last=True) == oracle.decode(
+        ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("messages", "tools", "options"),
+    [
+        ([{"role": "user", "content": "Hi"}], None, {}),
+        (TURNS, None, {}),
+        ([QUESTION], [TOOL], {"controls": {"citations": True}, "documents": [{"text": "It is."}]}),
+    ],
+)
+def test_chat_prompts(loaded, messages, tools, options):
+    _, chat, oracle = loaded
+    prompt = chat.encode(messages, tools=tools, options=options)
+    assert prompt.token_ids == oracle.apply_chat_template(
+        messages, tools=tools, add_generation_prompt=True, return_dict=False, **options
+    )
+    assert prompt.reply_parser is None

@@ -1,0 +1,90 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deepinfer_core.text import TextStream
+
+seeded = settings(derandomize=True, deadline=None, max_examples=300)
+
+
+def run(tokenizer, ids, *, stop=(), context=(), take_at=None, min_tokens=0):
+    """Return the pieces taken, and how many tokens it took to stop, if it did."""
+    stream, pieces, count = TextStream(tokenizer, stop, context), [], None
+    for i, token_id in enumerate(ids):
+        if stream.push(token_id, may_stop=i >= min_tokens):
+            count = i + 1
+            break
+        if take_at is None or i in take_at:
+            pieces.append(stream.take(last=False))
+    return [*pieces, stream.take(last=True)], count
+
+
+def test_the_start_of_a_stop_string_is_withheld_until_it_is_settled(byte_tokenizer):
+    ids = byte_tokenizer.encode("go END!")
+    assert run(byte_tokenizer, ids, stop=["END!"]) == (["go", " ", "", ""], 4)
+    assert run(byte_tokenizer, ids[:3], stop=["END!"]) == (["go", " ", "", "END"], None)
+
+
+def test_a_stop_character_is_found_across_byte_tokens(byte_tokenizer):
+    assert run(byte_tokenizer, byte_tokenizer.encode("a終b"), stop=["終"]) == (["a", "", "", ""], 4)
+
+
+def test_tokens_after_a_stop_add_nothing(byte_tokenizer):
+    stream = TextStream(byte_tokenizer, [";"], [])
+    assert [stream.push(i) for i in byte_tokenizer.encode("a;cd")] == [False, True, True, True]
+    assert stream.take(last=True) == "a"
+
+
+def test_characters_arrive_whole(byte_tokenizer, piece_tokenizer):
+    for tokenizer in (byte_tokenizer, piece_tokenizer):
+        ids = tokenizer.encode("눈🦊é")[-9:]
+        assert run(tokenizer, ids)[0] == ["", "", "눈", "", "", "", "🦊", "", "é", ""]
+
+
+def test_a_first_words_space_is_kept_only_after_a_prompt_with_text(piece_tokenizer):
+    start, *words = piece_tokenizer.encode("ab ab")
+    assert run(piece_tokenizer, words, context=[start])[0] == ["ab", " ab", ""]
+    assert run(piece_tokenizer, words, context=[start, *words])[0] == [" ab", " ab", ""]
+
+
+@seeded
+@given(st.lists(st.integers(0, 280), max_size=30), st.sets(st.integers(0, 30)), st.booleans())
+def test_any_tokens_give_the_librarys_full_decode(byte_tokenizer, ids, take_at, watching):
+    stop = ["never written"] if watching else []
+    pieces, _ = run(byte_tokenizer, ids, stop=stop, take_at=take_at)
+    assert "".join(pieces) == byte_tokenizer.backend.decode(ids, skip_special_tokens=True)
+
+
+@seeded
+@given(st.text("ab 終\n"))
+def test_sentencepiece_gives_the_librarys_full_decode(piece_tokenizer, text):
+    ids = piece_tokenizer.encode(text)
+    assert "".join(run(piece_tokenizer, ids)[0]) == piece_tokenizer.backend.decode(ids)
+
+
+@seeded
+@given(
+    st.text("ab終", max_size=20),
+    st.lists(st.text("ab終", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.sets(st.integers(0, 30)),
+    st.integers(0, 8),
+)
+def test_stopping_equals_a_search_of_the_whole_text(byte_tokenizer, text, stop, take_at, least):
+    ids = byte_tokenizer.encode(text)
+
+    def whole_characters(count):
+        return b"".join(map(byte_tokenizer.token_bytes, ids[:count])).decode(errors="ignore")
+
+    expected = text, None
+    for count in range(least + 1, len(ids) + 1):
+        old, new = whole_characters(count - 1), whole_characters(count)
+        starts = [
+            start
+            for start in range(len(new))
+            for string in stop
+            if new.startswith(string, start) and start + len(string) > len(old)
+        ]
+        if starts:
+            expected = new[: starts[0]], count
+            break
+    pieces, count = run(byte_tokenizer, ids, stop=stop, take_at=take_at, min_tokens=least)
+    assert ("".join(pieces), count) == expected
