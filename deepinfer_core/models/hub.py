@@ -67,7 +67,7 @@ def _explain(error: BaseException) -> str:
         return "the Hub has no such model (if it is private, run `hf auth login`)"
     if isinstance(error, errors.HfHubHTTPError):
         return f"the Hub answered with HTTP status {error.response.status_code}"
-    if isinstance(error, errors.LocalEntryNotFoundError):
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
         if isinstance(error.__cause__, errors.HfHubHTTPError):
             return _explain(error.__cause__)
         return _OUT_OF_REACH
