@@ -9,6 +9,7 @@ from deepinfer_core.api.attention import (
 from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
 from deepinfer_core.api.constraint import Constraint, ConstraintEngine, Matcher, Vocabulary
+from deepinfer_core.api.draft_stages import DraftStages
 from deepinfer_core.api.engine import Engine
 from deepinfer_core.api.errors import RequestError, SettingsError, StartupError
 from deepinfer_core.api.gemm import Dispatch, Experts, Gemm, Layer, Mixture, MlpWeights, Weight
@@ -50,6 +51,7 @@ __all__ = [
     "DenseAttention",
     "DenseAttentionSpec",
     "Dispatch",
+    "DraftStages",
     "Draws",
     "Engine",
     "Engram",

@@ -40,6 +40,8 @@ class PromptChunk:
     snapshot, or the prompt's end. Work that cannot reach that point may be skipped. 0 if every
     position's output is used."""
     prompt_length: int
+    floor: int = 0
+    """The sequence's per-sequence state holds nothing before this position."""
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class Weight:
     data: Tensor
     format: Literal["plain", "fp8", "fp4"] = "plain"
     scales: Tensor | None = None
+    borrowed: bool = False
+    """The model goes on using `data`, so a backend must not change it, and should not copy it."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,10 @@ class Gemm(ABC):
 
 class Mixture(Protocol):
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        """Return [T, d]: a token's experts summed in float32 in slot order, then the shared one."""
+        """Return [T, d]: a token's experts summed in float32 in slot order, then the shared one.
+
+        T may be 0: a rank with no tokens still serves the others'.
+        """
 
 
 class Dispatch(ABC):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, StateSpec
+from deepinfer_core.api.draft_stages import DraftStages
 from deepinfer_core.api.errors import RequestError
 from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.prompt import ChatFormat, Media
@@ -87,6 +88,10 @@ class Model(ABC):
     def encode_media(self, media: Media) -> Tensor:
         """Return the [media.length, d] vectors of a span."""
         raise RequestError("this model takes only text")
+
+    def draft_stages(self) -> DraftStages | None:
+        """Load the checkpoint's own drafting layers, if it has any. Call it once, at start-up."""
+        return None
 
 
 class Architecture(ABC):

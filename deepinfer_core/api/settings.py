@@ -61,6 +61,8 @@ class Settings(Options):
     """How much of a prompt the sliding-window decoder layers run on. bounded is approximate."""
     swa_replay_tokens: PositiveInt = 140
     """The suffix that bounded replay keeps."""
+    quantize_attention_output: bool = True
+    """Turn off for DeepSeek-V4.1-Flash's September release, which its files do not tell apart."""
     max_model_len: int | None = Field(None, ge=2)
     """The most tokens of a prompt and its output. Default: all that model and cache allow."""
     max_num_seqs: PositiveInt | None = None

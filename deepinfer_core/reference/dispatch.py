@@ -21,6 +21,8 @@ class LocalDispatch(Dispatch):
         experts = gemm.experts(load(range(num_experts)))
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+            if not len(x):
+                return x
             outputs = experts(x, expert_ids, weights)
             return self.combine(outputs, None if shared is None else shared(x))
 
