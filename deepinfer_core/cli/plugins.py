@@ -17,7 +17,7 @@ def plugins(
     settings: Settings,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
-    """Show what is installed and, given a model, which backends it would get and why."""
+    """Show what is installed, what would be chosen, and why."""
     from deepinfer_core.engine.startup import survey
 
     found = survey(settings, with_model="model" in settings.model_fields_set)

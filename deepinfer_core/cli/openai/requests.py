@@ -198,7 +198,9 @@ def _tools(body: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
             case {"type": "function", "function": {"name": str()}}:
                 pass
             case _:
-                raise RequestError('a tool is {"type": "function", "function": {"name": ...}}')
+                raise RequestError(
+                    'each of tools is {"type": "function", "function": {"name": ...}}'
+                )
     return tools
 
 

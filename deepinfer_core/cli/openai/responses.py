@@ -22,7 +22,7 @@ class Responder:
         self._model = engine.settings.model
         # Log-probabilities spell the same tokens over and over; the vocabulary bounds both caches.
         self._bytes = functools.cache(engine.token_bytes)
-        self._text = functools.cache(lambda token: _spell(engine.token_bytes(token)))
+        self._text = functools.cache(lambda token: _spell(token, engine.token_bytes(token)))
 
     def body(self, request: Request, result: Result, name: str) -> Json:
         """Return the response to a request that was not refused. `name` goes into its id."""
@@ -165,9 +165,9 @@ def _floored(logprob: float) -> float:
     return logprob if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
 
 
-def _spell(data: bytes) -> str:
-    """Part of a character is written as OpenAI writes it, so that such tokens stay distinct."""
+def _spell(token: int, data: bytes) -> str:
+    """Tokens that spell nothing, or part of a character, must still be told apart."""
     try:
-        return data.decode()
+        return data.decode() or f"token_id:{token}"
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
