@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import logging
 import sys
@@ -34,6 +35,8 @@ def generate(
 ) -> None:
     """Stream one reply."""
     text = _read(prompt)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     as_json = as_json or params.logprobs is not None or params.prompt_logprobs is not None
 
     from deepinfer_core.engine.startup import start_engine

@@ -31,6 +31,7 @@ def respond(batch, parrots):
     [
         ({"max_completion_tokens": 5}, {"max_tokens": 5}),
         ({"stop": "x", "logit_bias": {"7": -100}}, {"stop": ("x",), "logit_bias": {7: -100}}),
+        ({"max_completion_tokens": 5.0, "top_k": 2.0}, {"max_tokens": 5, "top_k": 2}),
         ({"logprobs": True}, {"logprobs": 0}),
         ({"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
         ({"logprobs": 2}, {"logprobs": 2}),
@@ -68,7 +69,7 @@ def test_a_body_can_replace_or_lift_a_default():
         ({"top_logprobs": 2}, "top_logprobs needs"),
         ({"echo": True}, "echo needs a prompt"),
         ({"prompt": "a"}, "prompt does not go with /v1/chat/completions"),
-        ({"messages": "hi"}, "messages must be a list"),
+        ({"messages": "hi"}, "messages: Input should be a valid list"),
         ({"messages": []}, "messages is missing or empty"),
         ({"tools": [TOOL], "tool_choice": "required"}, "cannot be forced"),
         ({"tools": [TOOL], "parallel_tool_calls": False}, "parallel_tool_calls"),

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from deepinfer_core.api import Engine, Message, Prompt, RequestError, SamplingParams
 from deepinfer_core.api.errors import nearest
@@ -42,7 +42,8 @@ _SHARED = _SAMPLING.union(
 )
 _CHAT_ONLY = {"messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
 _FIELDS = {CHAT: _SHARED | _CHAT_ONLY, COMPLETIONS: _SHARED | {"prompt"}}
-_JSON_TYPES = {bool: "true or false", int: "an integer", list: "a list", dict: "an object"}
+# As lenient as `SamplingParams`: a table with gaps exports its whole numbers as 48.0.
+_CONVERT = {kind: TypeAdapter(kind).validate_python for kind in (bool, int, list, dict)}
 
 T = TypeVar("T")
 
@@ -215,4 +216,7 @@ def _get(body: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
     value = body.get(key)
     if value is None or type(value) is kind:
         return value
-    raise RequestError(f"{key} must be {_JSON_TYPES[kind]}")
+    try:
+        return cast(T, _CONVERT[kind](value))
+    except ValidationError as error:
+        raise RequestError(explain(error, under=key)) from None
