@@ -1,1 +1,162 @@
-class LLM: ...
+"""The `LLM` class: the engine, for a Python program that has its prompts at hand."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any, Self
+
+from deepinfer_core.api import (
+    Engine,
+    Message,
+    Output,
+    Prompt,
+    RequestError,
+    Result,
+    SamplingParams,
+    Update,
+)
+from deepinfer_core.config import load_settings
+
+PromptInput = str | Sequence[int]
+ParamsInput = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. Use it from one thread at a time.
+
+    `settings` are the keys of deepinfer.toml, and `config` is the path of such a file.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        config: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> None:
+        if model is not None:
+            settings["model"] = os.fspath(model)
+        loaded = load_settings(config, settings)
+        # Imported late, because it brings in torch.
+        from deepinfer_core.engine.startup import start_engine
+
+        self._engine = start_engine(loaded)
+        self._streams: dict[int, deque[Update]] = {}
+
+    @property
+    def engine(self) -> Engine:
+        """The engine itself, for a program that drives the steps instead of calling this class."""
+        return self._engine
+
+    def generate(
+        self, prompts: PromptInput | Iterable[PromptInput], params: ParamsInput = None
+    ) -> list[Result]:
+        """Continue one prompt or many, each text or token ids. Results come in their order."""
+        many: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+        if many and isinstance(many[0], Integral):
+            many = [many]
+        return self._run(self._engine.encode, many, params)
+
+    def chat(
+        self,
+        conversations: Sequence[Message] | Iterable[Sequence[Message]],
+        params: ParamsInput = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        """Reply to one conversation or many, each a list of OpenAI-style messages."""
+        if isinstance(conversations, str | Mapping):
+            raise TypeError("a conversation is a list of messages, each with a role and a content")
+        many: list[Any] = list(conversations)
+        if many and isinstance(many[0], Mapping):
+            many = [many]
+        encode = partial(self._engine.encode_chat, tools=tools, options=chat_template_kwargs)
+        return self._run(encode, many, params)
+
+    def stream(
+        self, prompt: PromptInput | Sequence[Message], params: SamplingParams | None = None
+    ) -> Iterator[Output]:
+        """Yield what is new in the outputs of one prompt or conversation, as it is made.
+
+        A refused request raises `ValueError`. Closing the iterator aborts the request.
+        """
+        given: Any = prompt
+        is_chat = isinstance(given, Sequence) and len(given) > 0 and isinstance(given[0], Mapping)
+        encoded = self._engine.encode_chat(given) if is_chat else self._engine.encode(given)
+        request_id = self._engine.submit(encoded, _one_each(params, 1)[0], stream=True)
+        inbox = self._streams[request_id] = deque()
+        try:
+            while True:
+                while not inbox:
+                    self._step()
+                update = inbox.popleft()
+                if update.delta:
+                    yield update.delta
+                if update.result:
+                    if update.result.error:
+                        raise RequestError(update.result.error)
+                    return
+        finally:
+            del self._streams[request_id]
+            self._engine.abort(request_id)
+
+    def stats(self) -> dict[str, int]:
+        """Return the counters since start-up, and the present use of the cache."""
+        return self._engine.stats()
+
+    def close(self) -> None:
+        """Give back the memory of the weights and the cache."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self, encode: Callable[[Any], Prompt], inputs: list[Any], params: ParamsInput
+    ) -> list[Result]:
+        unsent = enumerate(zip(inputs, _one_each(params, len(inputs)), strict=True))
+        results: dict[int, Result] = {}
+        index_of: dict[int, int] = {}
+        try:
+            while len(results) < len(inputs):
+                # A share at a time, so that the device works while the rest is tokenised.
+                share = self._engine.settings.max_num_seqs
+                for index, (given, its_params) in itertools.islice(unsent, share):
+                    try:
+                        index_of[self._engine.submit(encode(given), its_params)] = index
+                    except RequestError as error:
+                        results[index] = Result(error=str(error))
+                for update in self._step():
+                    if update.result and update.request_id in index_of:
+                        results[index_of.pop(update.request_id)] = update.result
+        finally:
+            for request_id in index_of:
+                self._engine.abort(request_id)
+        return [results[index] for index in range(len(inputs))]
+
+    def _step(self) -> list[Update]:
+        """Step the engine, keeping the updates of any open stream for it."""
+        updates = self._engine.step()
+        for update in updates:
+            if update.request_id in self._streams:
+                self._streams[update.request_id].append(update)
+        return updates
+
+
+def _one_each(params: ParamsInput, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not all(isinstance(each, SamplingParams) for each in params):
+        raise TypeError("params must be a SamplingParams, or a list with one for each prompt")
+    if len(params) != count:
+        raise ValueError(f"there are {len(params)} SamplingParams for {count} prompts")
+    return params

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,8 +38,7 @@ class SamplingTable:
     """[rows, entries] int64. The entry's token cannot be drawn for a position before this one."""
 
 
-@dataclass(frozen=True)
-class SamplingNeeds:
+class SamplingNeeds(NamedTuple):
     """Which stages any sequence of a step uses. A stage leaves the others' logits as they are."""
 
     penalties: bool = False

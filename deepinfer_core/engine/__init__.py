@@ -1,0 +1,1 @@
+"""The step: schedule, run, record. Start reading at `engine.py`."""

@@ -1,0 +1,221 @@
+"""The engine: requests go in, steps run, updates come out."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, abc
+from typing import Any
+
+import torch
+
+from deepinfer_core.api import Message, Platform, Prompt, SamplingParams, Settings, Update
+from deepinfer_core.engine.constraints import Constraints
+from deepinfer_core.engine.intake import Intake
+from deepinfer_core.engine.request import Generation, Request
+from deepinfer_core.engine.runner import Runner, Sampled
+from deepinfer_core.engine.scheduler import Scheduler
+from deepinfer_core.engine.sequence import Sequence
+
+COUNTERS = (
+    "steps",
+    "prompt_tokens",
+    "generated_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
+    "rebalances",
+)
+
+
+class LocalEngine:
+    """Implements `api.Engine` in this process."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        platform: Platform,
+        intake: Intake,
+        runner: Runner,
+        constraints: Constraints,
+    ) -> None:
+        self.settings = settings
+        self._platform = platform
+        self._intake = intake
+        self._runner = runner
+        self._constraints = constraints
+        self._scheduler = Scheduler(intake.capacity, prefix_caching=settings.enable_prefix_caching)
+        self._ids = itertools.count()
+        self._requests: dict[int, Request] = {}
+        self._generations: dict[Sequence, Generation] = {}
+        self._in_flight: Sampled | None = None
+        self._updates: list[Update] = []
+        self._counts = Counter(dict.fromkeys(COUNTERS, 0))
+        self._closed = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self._updates)
+
+    @property
+    def has_chat_format(self) -> bool:
+        return self._intake.chat_format is not None
+
+    def encode(self, prompt: str | abc.Sequence[int]) -> Prompt:
+        return self._intake.encode(prompt)
+
+    def encode_chat(
+        self,
+        messages: abc.Sequence[Message],
+        *,
+        tools: abc.Sequence[abc.Mapping[str, Any]] | None = None,
+        options: abc.Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        return self._intake.encode_chat(messages, tools, options)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        tokenizer = self._intake.tokenizer
+        return tokenizer.token_bytes(token_id) if tokenizer else b""
+
+    def submit(self, prompt: Prompt, params: SamplingParams, *, stream: bool = False) -> int:
+        if self._closed:
+            raise RuntimeError("the engine is closed")
+        self._intake.check(prompt, params)
+        request = Request(
+            next(self._ids),
+            prompt,
+            params,
+            stream=stream,
+            max_length=self._intake.capacity.max_length,
+            end_tokens=self._intake.end_tokens,
+            tokenizer=self._intake.tokenizer,
+        )
+        if params.constrained:
+            self._constraints.compile(request)
+        else:
+            self._queue(request)
+        self._requests[request.id] = request
+        self._generations.update((each.sequence, each) for each in request.generations)
+        self._counts["prompt_tokens"] += len(prompt.token_ids)
+        return request.id
+
+    def abort(self, request_id: int) -> None:
+        if request := self._requests.get(request_id):
+            for generation in request.generations:
+                if generation.sequence in self._generations:
+                    self._finish(generation, "abort")
+
+    def step(self) -> list[Update]:
+        try:
+            with self._platform.activate(), torch.inference_mode():
+                self._step()
+        except BaseException:
+            self._start_over()
+            raise
+        updates, self._updates = self._updates, []
+        return updates
+
+    def stats(self) -> dict[str, int]:
+        scheduler, graphs = self._scheduler, self._runner.graphs
+        return dict(self._counts) | {
+            "preemptions": scheduler.preemptions,
+            "cached_tokens": scheduler.cached_tokens,
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting),
+            "free_pages": scheduler.pool.free,
+            "total_pages": scheduler.pool.size,
+            "graph_replays": graphs.replays if graphs else 0,
+        }
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        for request_id in list(self._requests):
+            self.abort(request_id)
+        self._in_flight = None
+        self._constraints.close()
+        self._platform.synchronize()
+        self._runner.close()
+        self._platform.close()
+
+    def _step(self) -> None:
+        idle = not (self._scheduler.running or self._scheduler.waiting)
+        for request, error in self._constraints.compiled(idle=idle):
+            if error is None:
+                self._queue(request)
+            else:
+                self._refuse(request, error)
+
+        # The device starts on this step as soon as it ends the last one. Meanwhile the host
+        # records the last step's tokens, which the masks for this step's draw depend on.
+        launched = self._runner.forward(self._scheduler.schedule())
+        self._record()
+        if launched:
+            self._counts["steps"] += 1
+            masks = self._constraints.masks(launched.drawing)
+            self._in_flight = self._runner.sample(launched, masks)
+            if not self.settings.async_scheduling:
+                self._record()
+
+    def _record(self) -> None:
+        sampled, self._in_flight = self._in_flight, None
+        if sampled is None:
+            return
+        token_ids, logprobs = sampled.wait()
+        for sequence, position, scores in sampled.reports.prompt:
+            generation = self._generations.get(sequence)
+            if generation and generation.request.prompt_logprobs:
+                generation.request.prompt_logprobs[position] = scores
+
+        top, recorded = sampled.reports.top, 0
+        for sequence, token_id, logprob in zip(sampled.drawing, token_ids, logprobs, strict=False):
+            generation = self._generations.get(sequence)
+            if generation is None:
+                continue  # It ended while this step was on its way.
+            if not self._constraints.advance(sequence, token_id):
+                self._refuse(generation.request, "the constraint allows no further token")
+                continue
+            recorded += 1
+            finish_reason = generation.add(token_id, logprob, top.get(sequence))
+            self._scheduler.record(sequence)
+            if finish_reason:
+                self._finish(generation, finish_reason)
+            elif generation.request.stream:
+                self._updates.append(Update(generation.request.id, generation.flush(None)))
+        self._counts["generated_tokens"] += recorded
+
+    def _queue(self, request: Request) -> None:
+        for generation in request.generations:
+            self._scheduler.add(generation.sequence)
+
+    def _finish(self, generation: Generation, finish_reason: str) -> None:
+        request = generation.request
+        self._retire(generation)
+        delta = generation.flush(finish_reason)
+        if request.stream:
+            self._updates.append(Update(request.id, delta))
+        request.unfinished -= 1
+        if not request.unfinished:
+            del self._requests[request.id]
+            self._updates.append(Update(request.id, result=request.result()))
+
+    def _refuse(self, request: Request, error: str) -> None:
+        for generation in request.generations:
+            self._retire(generation)
+        del self._requests[request.id]
+        self._updates.append(Update(request.id, result=request.refusal(error)))
+
+    def _retire(self, generation: Generation) -> None:
+        self._generations.pop(generation.sequence, None)
+        self._scheduler.remove(generation.sequence)
+        self._constraints.forget(generation.request, generation.sequence)
+
+    def _start_over(self) -> None:
+        """Recompute every sequence from the host's tokens, after a step was cut short.
+
+        Ctrl-C can leave pages in the prefix cache that were promised and never written.
+        """
+        self._in_flight = None
+        self._scheduler.reset()
+        for request in self._requests.values():
+            if request.prompt_logprobs and None in request.prompt_logprobs[1:]:
+                request.generations[0].sequence.scores_prompt = True

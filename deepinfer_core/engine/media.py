@@ -1,0 +1,42 @@
+"""Puts the vectors of images and the like into the prompt chunks that cover them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import Batch, Model
+from deepinfer_core.engine.rows import DeviceRows
+from deepinfer_core.engine.sequence import Plan
+
+
+class MediaVectors:
+    def __init__(self, model: Model, rows: DeviceRows) -> None:
+        self._model, self._rows = model, rows
+        # What the last step used: a chunk that ended inside a span goes on in the next.
+        self._encoded: dict[bytes, Tensor] = {}
+
+    def add(self, batch: Batch, plan: Plan) -> Batch:
+        earlier, self._encoded = self._encoded, {}
+        tokens: list[int] = []
+        vectors = []
+        offset = batch.num_decode_tokens
+        for sequence, chunk, *_ in plan.prefills:
+            for media in sequence.media:
+                first = max(media.start, chunk.start)
+                end = min(media.start + media.length, chunk.start + chunk.length)
+                if first >= end:
+                    continue
+                if media.digest not in earlier:
+                    earlier[media.digest] = self._model.encode_media(media)
+                self._encoded[media.digest] = span = earlier[media.digest]
+                vectors.append(span[first - media.start : end - media.start])
+                tokens += range(offset + first - chunk.start, offset + end - chunk.start)
+            offset += chunk.length
+        if not tokens:
+            return batch
+        return replace(
+            batch, media_tokens=self._rows.upload(tokens), media_vectors=torch.cat(vectors)
+        )

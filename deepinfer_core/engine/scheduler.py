@@ -1,0 +1,181 @@
+"""Decides what each step runs, within one budget of tokens and the pages of the cache."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from deepinfer_core.api import PromptChunk
+from deepinfer_core.engine.pages import PagePool
+from deepinfer_core.engine.prefix import Hit, PrefixCache
+from deepinfer_core.engine.sequence import Plan, Prefill, Sequence
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    """At least `max_num_seqs`, so that every running sequence can decode in every step."""
+    max_model_len: int
+    page_size: int
+    num_pages: int
+    num_snapshots: int = 0
+
+    @property
+    def max_length(self) -> int:
+        """The longest that a sequence can grow. Its last token takes no place in the cache."""
+        return min(self.max_model_len, self.num_pages * self.page_size + 1)
+
+    @property
+    def num_rows(self) -> int:
+        """Row 0 belongs to padding."""
+        return 1 + self.max_num_seqs
+
+    @property
+    def snapshot_slots(self) -> range:
+        return range(self.num_rows, self.num_rows + self.num_snapshots)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the newest sequence gives way and recomputes.
+
+    It plans from what has been launched, not from what has come back, so it can run a step ahead
+    of the device. A row or page may be given away while a queued step still uses it: the device
+    reaches the new owner's work later.
+    """
+
+    def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
+        self.capacity = capacity
+        self.preemptions = 0
+        self.cached_tokens = 0
+        # Ordered sets, so that an abort is quick however long the queue.
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}
+        self._prefix_caching = prefix_caching
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all that the device holds, and send the running sequences back to wait."""
+        capacity = self.capacity
+        for sequence in self.running:
+            sequence.row, sequence.pages = 0, []
+        self.waiting, self.running = OrderedDict(self.running) | self.waiting, {}
+        self.pool = PagePool(capacity.num_pages)
+        self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
+        self._prefixes = None
+        if self._prefix_caching:
+            self._prefixes = PrefixCache(self.pool, capacity.page_size, capacity.snapshot_slots)
+
+    def add(self, sequence: Sequence) -> None:
+        assert len(sequence.tokens) < sequence.max_length <= self.capacity.max_length
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self._release(sequence)
+        else:
+            self.waiting.pop(sequence, None)
+
+    def record(self, sequence: Sequence) -> None:
+        """Take note that the host has appended a step's tokens to a sequence."""
+        if self._prefixes and sequence.row:
+            self._prefixes.share(sequence, len(sequence.tokens) - 1)
+
+    def schedule(self) -> Plan:
+        plan = Plan(saves=self._prefixes.take_snapshots() if self._prefixes else [])
+        preemptions = self.preemptions
+        prefilling = self._schedule_decodes(plan)
+
+        budget = self.capacity.max_num_batched_tokens - len(plan.decodes)
+        for sequence in prefilling:
+            if budget and sequence.row:
+                budget -= self._schedule_chunk(sequence, budget, plan)
+        # A preempted sequence may have a token on its way, and must not start again without it.
+        while budget and self.preemptions == preemptions and (admitted := self._admit(plan)):
+            budget -= self._schedule_chunk(admitted, budget, plan)
+        return plan
+
+    def _schedule_decodes(self, plan: Plan) -> list[Sequence]:
+        """Give a token to each sequence that decodes, and return those that do not yet."""
+        prefilling = []
+        page_size = self.capacity.page_size
+        for sequence in list(self.running):
+            if not sequence.row:
+                break  # It was preempted, as were all after it.
+            if sequence.launched < sequence.prefill_end:
+                prefilling.append(sequence)
+            elif sequence.launched + 1 < sequence.max_length and (
+                sequence.launched < len(sequence.pages) * page_size or self._grow(sequence, plan)
+            ):
+                sequence.launched += 1
+                plan.decodes.append(sequence)
+        return prefilling
+
+    def _grow(self, sequence: Sequence, plan: Plan) -> bool:
+        """Add a page, preempting newer sequences for it. False if the sequence itself gave way."""
+        while not self.pool.free:
+            newest = next(reversed(self.running))
+            self._release(newest)
+            self.waiting[newest] = None
+            self.waiting.move_to_end(newest, last=False)
+            self.preemptions += 1
+            if newest is sequence:
+                return False
+        page = self.pool.take()
+        plan.new_pages.append((sequence.row, len(sequence.pages), page))
+        sequence.pages.append(page)
+        return True
+
+    def _admit(self, plan: Plan) -> Sequence | None:
+        """Start the oldest waiting sequence, if there is room for all the tokens that it has.
+
+        Taking every page at once means that two half-read prompts cannot block each other.
+        """
+        if not (self.waiting and self._free_rows):
+            return None
+        sequence = next(iter(self.waiting))
+        hit = self._prefixes.find(sequence) if self._prefixes else Hit()
+        if hit is None:
+            return None
+        pages = self.pool.acquire(self.capacity.pages_for(len(sequence.tokens)), found=hit.pages)
+        if pages is None:
+            return None
+
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        sequence.row = self._free_rows.pop()
+        sequence.pages = pages
+        sequence.shared_pages = len(hit.pages)
+        sequence.launched = len(hit.pages) * self.capacity.page_size
+        sequence.prefill_end = len(sequence.tokens)
+        sequence.snapshot_lengths = hit.snapshot_lengths
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.launched
+            self.cached_tokens += sequence.launched
+
+        plan.admitted.append((sequence, sequence.launched))
+        plan.new_pages += [(sequence.row, index, page) for index, page in enumerate(pages)]
+        if hit.snapshot_slot is not None:
+            plan.restores.append((hit.snapshot_slot, sequence.row))
+        return sequence
+
+    def _schedule_chunk(self, sequence: Sequence, budget: int, plan: Plan) -> int:
+        start, scores = sequence.launched, sequence.scores_prompt
+        stop = next((at for at in sequence.snapshot_lengths if at > start), sequence.prefill_end)
+        sequence.launched = end = min(stop, start + budget)
+        if end >= sequence.prompt_length:
+            sequence.scores_prompt = False
+        if self._prefixes:
+            self._prefixes.share(sequence, end)
+        chunk = PromptChunk(start, end - start, 0 if scores else stop, sequence.prompt_length)
+        plan.prefills.append(Prefill(sequence, chunk, end == sequence.prefill_end, scores))
+        return chunk.length
+
+    def _release(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        self.pool.release(sequence.pages)
+        self._free_rows.append(sequence.row)
+        sequence.row, sequence.pages = 0, []

@@ -1,0 +1,64 @@
+"""Chooses the platform, the architecture and the backends that some settings call for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from deepinfer_core.api import Architecture, Backends, Platform, Settings, StartupError, Target
+from deepinfer_core.registry import Choice, Registry
+
+
+class Selection:
+    """Takes the choices in the order in which each depends on the last, and keeps the reasons."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.registry = Registry(settings.plugins)
+        self.choices: list[Choice] = []
+        named = None if settings.accelerator == "auto" else settings.accelerator
+        self.platform: Platform = build(self.choose("platform", name=named, settings=settings))
+
+    def choose(self, kind: str, **arguments: Any) -> Choice:
+        self.choices.append(self.registry.choose(kind, **arguments))
+        return self.choices[-1]
+
+    def architecture(self, config: Mapping[str, Any]) -> Architecture:
+        names = config.get("architectures")
+        if not (isinstance(names, list) and names and isinstance(names[0], str)):
+            raise StartupError('config.json names no architecture under "architectures"')
+        choice = self.registry.choose("model", name=names[0], settings=self.settings, config=config)
+        self.choices.append(Choice(choice.kind, choice.offer, passed_over={}))
+        architecture: Architecture = build(choice)
+        return architecture
+
+    def target(self, features: frozenset[str], native_dtype: str | None = None) -> Target:
+        dtype: str = self.settings.dtype
+        if dtype == "auto":
+            dtype = native_dtype or self.platform.default_dtype
+        return Target(self.settings, self.platform, getattr(torch, dtype), features)
+
+    def backend_choices(self, target: Target) -> list[Choice]:
+        return [
+            self.choose(
+                kind.name,
+                name=getattr(self.settings.backends, kind.name),
+                invariant=self.settings.batch_invariant,
+                target=target,
+            )
+            for kind in fields(Backends)
+        ]
+
+
+def build(choice: Choice) -> Any:
+    if choice.offer is None:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in choice.passed_over.items())
+        raise StartupError(f"no {choice.kind} can be used here ({reasons})")
+    return choice.offer.build()
+
+
+def build_backends(choices: list[Choice]) -> Backends:
+    return Backends(**{choice.kind: build(choice) for choice in choices})

@@ -1,0 +1,80 @@
+"""The records that the scheduler and the runner share. None holds a tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from deepinfer_core.api import Media, PromptChunk, SamplingNeeds, SamplingParams
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How one sequence draws its tokens."""
+
+    params: SamplingParams
+    stream: int
+    end_tokens: frozenset[int]
+    needs: SamplingNeeds
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One of a request's `n` continuations."""
+
+    tokens: list[int]
+    """The prompt, then the outputs that the host has seen. Only its `Generation` appends."""
+    prompt_length: int
+    max_length: int
+    sampling: Sampling
+    media: tuple[Media, ...] = ()
+
+    # Only the scheduler changes the rest.
+    scores_prompt: bool = False
+    """Its prompt's log-probabilities are still to be computed."""
+    cached_tokens: int | None = None
+    """The length of its prefix hit when it first ran."""
+    row: int = 0
+    """0 while it waits."""
+    pages: list[int] = field(default_factory=list)
+    launched: int = 0
+    """How many positions have been handed to the device, which may not have reached them yet."""
+    prefill_end: int = 0
+    """How many tokens it had when it was admitted. After those, it decodes."""
+    page_keys: list[bytes] = field(default_factory=list)
+    shared_pages: int = 0
+    """How many of its pages have been offered to other sequences."""
+    snapshot_lengths: list[int] = field(default_factory=list)
+    """Where its prefill stops for a snapshot, in rising order."""
+
+
+class Prefill(NamedTuple):
+    sequence: Sequence
+    chunk: PromptChunk
+    draws: bool
+    """It ends the prefill, so a token is drawn after it."""
+    scores: bool
+
+
+@dataclass
+class Plan:
+    """One step's work, in the order in which the device does it."""
+
+    saves: list[tuple[int, int]] = field(default_factory=list)
+    """Per-sequence state to copy from a row to a snapshot slot."""
+    restores: list[tuple[int, int]] = field(default_factory=list)
+    """The same, from a slot to a row."""
+    admitted: list[tuple[Sequence, int]] = field(default_factory=list)
+    """Each with the position that it starts from."""
+    new_pages: list[tuple[int, int, int]] = field(default_factory=list)
+    """Row, index in its page table, page."""
+    decodes: list[Sequence] = field(default_factory=list)
+    prefills: list[Prefill] = field(default_factory=list)
+
+    @property
+    def runs_model(self) -> bool:
+        return bool(self.decodes or self.prefills)
+
+    @property
+    def drawing(self) -> list[Sequence]:
+        return self.decodes + [prefill.sequence for prefill in self.prefills if prefill.draws]

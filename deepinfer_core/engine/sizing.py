@@ -1,0 +1,112 @@
+"""Works out how much the engine can hold at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from deepinfer_core.api import (
+    Model,
+    Platform,
+    SamplingNeeds,
+    SamplingParams,
+    Settings,
+    SettingsError,
+    StartupError,
+)
+from deepinfer_core.engine.runner import Runner
+from deepinfer_core.engine.scheduler import Capacity, Scheduler
+from deepinfer_core.engine.sequence import Sampling, Sequence
+
+SNAPSHOTS_PER_SEQUENCE = 2
+MIN_SNAPSHOTS = 16
+# Where the cache shares memory with everything else, its default takes no more than this of it.
+SHARED_MEMORY_FRACTION = 0.5
+
+
+def context_limit(settings: Settings, max_positions: int) -> int:
+    if (settings.max_model_len or 0) > max_positions:
+        raise SettingsError(
+            f"max_model_len is {settings.max_model_len:,}, "
+            f"but the model has only {max_positions:,} positions"
+        )
+    return settings.max_model_len or max_positions
+
+
+def size_engine(
+    settings: Settings,
+    platform: Platform,
+    model: Model,
+    max_model_len: int,
+    make_runner: Callable[[Capacity], Runner],
+) -> Capacity:
+    """Fill in the limits that the user left open. A default yields to any value that was given."""
+    seqs = settings.max_num_seqs or platform.default_max_num_seqs
+    tokens = settings.max_num_batched_tokens or max(platform.default_max_num_batched_tokens, seqs)
+    capacity = Capacity(min(seqs, tokens), tokens, max_model_len, model.page_size, num_pages=0)
+    if settings.enable_prefix_caching and not all(spec.paged for spec in model.state.values()):
+        snapshots = max(SNAPSHOTS_PER_SEQUENCE * capacity.max_num_seqs, MIN_SNAPSHOTS)
+        capacity = replace(capacity, num_snapshots=snapshots)
+
+    page_bytes = max(_state_bytes(model, paged=True), 1)
+    fixed_bytes = _state_bytes(model, paged=False) * capacity.snapshot_slots.stop
+    fixed_bytes += 4 * capacity.num_rows * max_model_len  # The history.
+
+    def pages_in(size: float) -> int:
+        return max(0, int(size - fixed_bytes) // page_bytes - 1)
+
+    useful = capacity.max_num_seqs * capacity.pages_for(max_model_len)
+    required = capacity.pages_for(settings.kv_cache_tokens or settings.max_model_len or 1)
+    if settings.kv_cache_tokens:
+        pages = min(required, pages_in(platform.memory().free))
+    elif platform.default_kv_cache_tokens:
+        wanted = max(min(capacity.pages_for(platform.default_kv_cache_tokens), useful), required)
+        pages = min(wanted, pages_in(platform.memory().free * SHARED_MEMORY_FRACTION))
+    else:
+        # Twice: graphs keep their scratch memory apart from that of the steps that run directly.
+        scratch = 2 * _largest_step(platform, capacity, make_runner)
+        memory = platform.memory()
+        spare = memory.free - (1 - settings.gpu_memory_utilization) * memory.total
+        pages = min(useful, pages_in(spare - scratch))
+    if pages < required:
+        raise StartupError(
+            f"a cache of {required * model.page_size:,} tokens needs "
+            f"{(required * page_bytes + fixed_bytes) / 1e9:.2f} GB, and beside the weights there "
+            f"is room for {pages * model.page_size:,} tokens; lower kv_cache_tokens, max_model_len "
+            "or max_num_seqs, or raise gpu_memory_utilization"
+        )
+    capacity = replace(capacity, num_pages=pages)
+    return replace(capacity, max_model_len=settings.max_model_len or capacity.max_length)
+
+
+def _state_bytes(model: Model, *, paged: bool) -> int:
+    specs = [spec for spec in model.state.values() if spec.paged == paged]
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+
+
+def _largest_step(
+    platform: Platform, capacity: Capacity, make_runner: Callable[[Capacity], Runner]
+) -> int:
+    """Measure the scratch memory of a real step with all the tokens and sequences it may have."""
+    seqs = capacity.max_num_seqs
+    length = min(capacity.max_num_batched_tokens // seqs, capacity.max_model_len - 1)
+    trial = replace(
+        capacity,
+        max_model_len=length + 1,
+        num_pages=seqs * capacity.pages_for(length),
+        num_snapshots=0,
+    )
+    scheduler, runner = Scheduler(trial, prefix_caching=False), make_runner(trial)
+    sampling = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds(noise=True))
+    for _ in range(seqs):
+        scheduler.add(Sequence([0] * length, length, length + 1, sampling))
+
+    def step() -> None:
+        launched = runner.forward(scheduler.schedule())
+        assert launched
+        runner.sample(launched, None).wait()
+
+    peak = platform.peak_memory(step)
+    runner.close()
+    return peak

@@ -1,0 +1,147 @@
+"""From settings to a running engine."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from deepinfer_core.api import BuildContext, ConstraintEngine, Engine, Settings, Vocabulary
+from deepinfer_core.engine.constraints import Constraints
+from deepinfer_core.engine.engine import LocalEngine
+from deepinfer_core.engine.intake import Intake
+from deepinfer_core.engine.runner import Runner
+from deepinfer_core.engine.selection import Selection, build, build_backends
+from deepinfer_core.engine.sizing import context_limit, size_engine
+from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.registry import Choice, PluginStatus
+from deepinfer_core.text import Tokenizer, load_chat_format
+
+logger = logging.getLogger("deepinfer")
+
+# When the host learns of a token, the device may be two steps further.
+STEPS_IN_FLIGHT = 2
+ORDINARY_FEATURES = frozenset({"dense_attention", "experts"})
+
+
+def start_engine(settings: Settings) -> Engine:
+    selection = Selection(settings)
+    platform = selection.platform
+    _warn_of_unused_accelerator(selection)
+    checkpoint = Checkpoint.open(settings.model)
+    architecture = selection.architecture(checkpoint.config)
+    vocab_size = architecture.vocab_size
+    max_model_len = context_limit(settings, architecture.max_positions)
+    target = selection.target(architecture.features, architecture.native_dtype)
+    choices = selection.backend_choices(target)
+    capturable = all(choice.offer and choice.offer.capturable for choice in choices)
+    graphs = platform.supports_graphs and capturable and not settings.enforce_eager
+
+    tokenizer = Tokenizer.load(checkpoint.folder)
+    end_tokens = _end_tokens(checkpoint, tokenizer, vocab_size)
+    with platform.activate(), torch.inference_mode():
+        backends = build_backends(choices)
+        weights = checkpoint.weights(
+            architecture.tensors(),
+            platform=platform,
+            dtype=target.dtype,
+            dummy=settings.load_format == "dummy",
+        )
+        model = architecture.build(
+            BuildContext(
+                settings=settings,
+                platform=platform,
+                dtype=target.dtype,
+                backends=backends,
+                weights=weights,
+                folder=checkpoint.folder,
+                max_model_len=max_model_len,
+                rollback=STEPS_IN_FLIGHT,
+            )
+        )
+        make_runner = partial(
+            Runner, model, backends.sampler, platform, vocab_size=vocab_size, graphs=graphs
+        )
+        capacity = size_engine(settings, platform, model, max_model_len, make_runner)
+        runner = make_runner(capacity)
+
+    chat_format = architecture.chat_format(checkpoint.folder)
+    if chat_format is None and tokenizer is not None:
+        chat_format = load_chat_format(checkpoint.folder, tokenizer)
+    constraint_engine = _constraint_engine(selection, tokenizer, vocab_size, end_tokens)
+    resolved = settings.model_copy(
+        update={
+            "accelerator": selection.choices[0].chosen,
+            "dtype": str(target.dtype).removeprefix("torch."),
+            "max_model_len": capacity.max_model_len,
+            "max_num_seqs": capacity.max_num_seqs,
+            "max_num_batched_tokens": capacity.max_num_batched_tokens,
+            "kv_cache_tokens": capacity.num_pages * capacity.page_size,
+            "enforce_eager": not graphs,
+        }
+    )
+    logger.info(
+        "%s on %s, in %s; cache of %s tokens; graphs %s; %s",
+        settings.model,
+        platform.description,
+        resolved.dtype,
+        f"{resolved.kv_cache_tokens:,}",
+        "on" if graphs else "off",
+        ", ".join(f"{choice.kind}={choice.chosen}" for choice in choices),
+    )
+    intake = Intake(tokenizer, chat_format, end_tokens, vocab_size, capacity)
+    constraints = Constraints(constraint_engine, vocab_size)
+    return LocalEngine(resolved, platform, intake, runner, constraints)
+
+
+@dataclass(frozen=True)
+class Survey:
+    plugins: list[PluginStatus]
+    choices: list[Choice]
+
+
+def survey(settings: Settings, *, with_model: bool) -> Survey:
+    """Say what `start_engine` would choose, without loading any weights."""
+    selection = Selection(settings)
+    if with_model:
+        architecture = selection.architecture(Checkpoint.open(settings.model).config)
+        target = selection.target(architecture.features, architecture.native_dtype)
+    else:
+        target = selection.target(ORDINARY_FEATURES)
+    selection.backend_choices(target)
+    return Survey(selection.registry.plugins, selection.choices)
+
+
+def _end_tokens(
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int
+) -> frozenset[int]:
+    named = checkpoint.end_token_ids | {tokenizer.end_token_id if tokenizer else None}
+    return frozenset(token for token in named if token is not None and 0 <= token < vocab_size)
+
+
+def _constraint_engine(
+    selection: Selection, tokenizer: Tokenizer | None, vocab_size: int, end_tokens: frozenset[int]
+) -> ConstraintEngine | None:
+    if tokenizer is None:
+        return None
+    vocabulary = Vocabulary(vocab_size, partial(tokenizer.spellings, vocab_size), end_tokens)
+    choice = selection.choose(
+        "constraint_engine", settings=selection.settings, vocabulary=vocabulary
+    )
+    return build(choice) if choice.offer else None
+
+
+def _warn_of_unused_accelerator(selection: Selection) -> None:
+    if selection.settings.accelerator != "auto" or selection.platform.device.type != "cpu":
+        return
+    # A CPU build of PyTorch does not see the card, but its driver shows.
+    if torch.accelerator.is_available() or any(Path("/dev").glob("nvidia[0-9]*")):
+        reasons = selection.choices[0].passed_over
+        why = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+        logger.warning(
+            "running on the CPU although this machine has a GPU (%s)",
+            why or 'no plugin drives it; for NVIDIA, pip install ".[nvidia]" in a clone',
+        )

@@ -1,0 +1,83 @@
+"""Dense attention through the cache, under each way in which the engine may cut up sequences."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import AttentionBackend, DenseAttentionSpec, Rotary
+from deepinfer_core.testing.kit import Cache, Kit, Suite, shapes
+
+
+@dataclass(frozen=True)
+class _Step:
+    runs: list[tuple[int, int]]
+    decodes: int = 0
+    padding: int = 0
+
+
+def _ragged_steps(length: int) -> list[_Step]:
+    """Bring rows 1 to 3 to `length`, 70 and 9 tokens by chunks, decodes, drafts and padding."""
+    return [
+        _Step([(1, length - 50), (3, 1)]),
+        _Step([(3, 1), (1, 37), (2, 63)], decodes=1),
+        _Step([(2, 1), (1, 1), (3, 1)], decodes=3, padding=1),
+        _Step([(1, 6), (3, 2), (2, 1)], decodes=3, padding=3),
+        _Step([(1, 1)], decodes=1),
+        _Step([(1, 5), (2, 5), (3, 4)], decodes=2),
+    ]
+
+
+class DenseAttentionSuite(Suite):
+    @shapes(
+        small=[(6, 2, 32, 150), (2, 2, 16, 70)],
+        real=[(32, 8, 128, 5000), (16, 8, 64, 700), (9, 3, 64, 700), (28, 4, 128, 700)],
+    )
+    def test_dense_attention(self, kit: Kit, shape: tuple[int, int, int, int]) -> None:
+        heads, kv_heads, head_dim, length = shape
+        spec = DenseAttentionSpec(heads, kv_heads, head_dim, scale=2 * head_dim**-0.5)
+        lengths = {1: length, 2: 70, 3: 9}
+        inputs = {row: kit.random(n, heads + 2 * kv_heads, head_dim) for row, n in lengths.items()}
+        angles = kit.random(length, head_dim // 2, scale=3, dtype=torch.float32)
+        table = torch.cat([angles.cos(), angles.sin()], dim=1)
+        gains = 1 + kit.random(2, head_dim, scale=0.2)
+        whole = [_Step(list(lengths.items()))]
+
+        for rotary in (Rotary(table), Rotary(table, gains[0], gains[1], eps=1e-6)):
+            expected = _run(kit, kit.reference.attention, spec, rotary, inputs, whole)
+            at_once = _run(kit, kit.backends.attention, spec, rotary, inputs, whole)
+            ragged = _run(kit, kit.backends.attention, spec, rotary, inputs, _ragged_steps(length))
+            kit.assert_close(at_once, expected)
+            kit.assert_close(ragged, expected)
+            assert not kit.invariant or torch.equal(ragged, at_once)
+
+
+def _run(
+    kit: Kit,
+    backend: AttentionBackend,
+    spec: DenseAttentionSpec,
+    rotary: Rotary,
+    inputs: dict[int, Tensor],
+    steps: list[_Step],
+) -> Tensor:
+    """Return the outputs of all the sequences, one after the other."""
+    attention = backend.dense(spec)
+    length = max(len(qkv) for qkv in inputs.values())
+    cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=3, length=length)
+    unread = dict(inputs)
+    outputs: dict[int, list[Tensor]] = {row: [] for row in inputs}
+    for step in steps:
+        pieces = []
+        for row, count in step.runs:
+            pieces.append(unread[row][:count])
+            unread[row] = unread[row][count:]
+        pieces.append(pieces[0].new_full((step.padding, *pieces[0].shape[1:]), torch.nan))
+
+        batch = cache.batch(step.runs, decodes=step.decodes, padding=step.padding)
+        queries = attention.store(torch.cat(pieces), rotary, batch.state["kv"], batch)
+        out = attention.attend(queries, batch.state["kv"], attention.plan(batch)).flatten(1)
+        for (row, _), piece in zip(step.runs, out.split([len(p) for p in pieces]), strict=False):
+            outputs[row].append(piece)
+    return torch.cat([piece for pieces in outputs.values() for piece in pieces])

@@ -1,0 +1,72 @@
+"""Products with plain weights, and the mixture of experts that dispatch makes of them."""
+
+from __future__ import annotations
+
+import torch
+
+from deepinfer_core.api import MlpWeights, Weight
+from deepinfer_core.testing.kit import Kit, Suite, shapes
+
+# Backends change kernels and tiles with the number of rows.
+ROW_COUNTS = (1, 3, 16, 17, 48, 100, 131, 256, 600, 2100)
+
+
+def _fewer_rows(rows: int) -> list[int]:
+    return [count for count in ROW_COUNTS if count < rows]
+
+
+def _mlp_weights(kit: Kit, d: int, width: int, *stack: int) -> list[MlpWeights]:
+    """Return two copies, since a backend may repack its own in place."""
+    gate_up = kit.random(*stack, 2 * width, d, scale=d**-0.5)
+    down = kit.random(*stack, d, width, scale=width**-0.5)
+    return [MlpWeights(Weight(gate_up.clone()), Weight(down.clone())) for _ in range(2)]
+
+
+class GemmSuite(Suite):
+    @shapes(
+        small=[(35, 72, 96), (131, 51, 40)],
+        real=[(4200, 6144, 4096), (4200, 4096, 14336), (300, 49155, 1024), (4200, 32, 1024)],
+    )
+    def test_linear(self, kit: Kit, shape: tuple[int, int, int]) -> None:
+        rows, out, width = shape
+        x, weight, bias = kit.random(rows, width), kit.random(out, width), kit.random(out)
+        for options in ({}, {"bias": bias}, {"out_dtype": torch.float32}):
+            ours = kit.backends.gemm.linear(Weight(weight.clone()), **options)
+            expected = kit.reference.gemm.linear(Weight(weight), **options)(x)
+            for count in (rows, *_fewer_rows(rows)):
+                kit.assert_close(ours(x[:count]), expected[:count])
+            kit.assert_rowwise(ours, [x], _fewer_rows(rows))
+            assert ours(x[:0]).shape == (0, out)
+
+    @shapes(small=[(35, 64, 88)], real=[(4200, 4096, 14336), (700, 576, 1536)])
+    def test_mlp(self, kit: Kit, shape: tuple[int, int, int]) -> None:
+        rows, d, width = shape
+        x, (weights, copy) = kit.random(rows, d), _mlp_weights(kit, d, width)
+        ours, expected = kit.backends.gemm.mlp(weights), kit.reference.gemm.mlp(copy)(x)
+        for count in (rows, *_fewer_rows(rows)):
+            kit.assert_close(ours(x[:count]), expected[:count])
+        kit.assert_rowwise(ours, [x], _fewer_rows(rows))
+        assert ours(x[:0]).shape == (0, d)
+
+    @shapes(small=[(35, 64, 48, 7, 3)], real=[(4200, 1024, 512, 32, 8), (700, 2048, 768, 128, 8)])
+    def test_mixture_of_experts(self, kit: Kit, shape: tuple[int, int, int, int, int]) -> None:
+        rows, d, width, experts, k = shape
+        weights, copy = _mlp_weights(kit, d, width, experts)
+        # Every token takes expert 1, and none takes expert 2.
+        scores = kit.random(rows, experts, dtype=torch.float32)
+        scores[:, 1], scores[:, 2] = 9, -9
+        ids = scores.topk(k).indices.int().flip(1)
+        inputs = kit.random(rows, d), ids, kit.random(rows, k, dtype=torch.float32).sigmoid()
+
+        for shared in (None, torch.neg):
+            ours = kit.backends.dispatch.mixture(
+                experts, lambda _: weights, gemm=kit.backends.gemm, shared=shared
+            )
+            expected = kit.reference.dispatch.mixture(
+                experts, lambda _: copy, gemm=kit.reference.gemm, shared=shared
+            )(*inputs)
+            for count in (rows, *_fewer_rows(rows)):
+                kit.assert_close(ours(*(tensor[:count] for tensor in inputs)), expected[:count])
+            assert ours(*(tensor[:0] for tensor in inputs)).shape == (0, d)
+            weights = MlpWeights(Weight(copy.gate_up.data.clone()), Weight(copy.down.data.clone()))
+        kit.assert_rowwise(ours, inputs, _fewer_rows(rows))

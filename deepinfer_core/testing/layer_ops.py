@@ -1,0 +1,50 @@
+"""Norms and the router."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.testing.kit import Kit, Suite, shapes
+
+
+class LayerOpsSuite(Suite):
+    @shapes(small=[(9, 72)], real=[(300, 4096), (300, 576)])
+    def test_rms_norm(self, kit: Kit, shape: tuple[int, int]) -> None:
+        x, gain = kit.random(*shape, scale=0.01), kit.random(shape[1])
+
+        def ours(x: Tensor) -> Tensor:
+            return kit.backends.layer_ops.rms_norm(x, gain, 1e-4)
+
+        kit.assert_close(ours(x), kit.reference.layer_ops.rms_norm(x, gain, 1e-4))
+        kit.assert_rowwise(ours, [x], [1, 7])
+
+    @shapes(small=[(9, 72)], real=[(300, 4096), (300, 576)])
+    def test_add_rms_norm(self, kit: Kit, shape: tuple[int, int]) -> None:
+        inputs = kit.random(*shape), kit.random(*shape)
+        gain = kit.random(shape[1], dtype=torch.float32)
+
+        def ours(x: Tensor, residual: Tensor) -> Tensor:
+            both = kit.backends.layer_ops.add_rms_norm(x, residual, gain, 1e-5, scale=0.22)
+            return torch.stack(both, dim=1)
+
+        expected = kit.reference.layer_ops.add_rms_norm(*inputs, gain, 1e-5, scale=0.22)
+        kit.assert_close(ours(*(tensor.clone() for tensor in inputs)), torch.stack(expected, dim=1))
+        kit.assert_rowwise(ours, inputs, [1, 7])
+
+    @shapes(small=[(21, 6, 3), (5, 40, 8)], real=[(3000, 32, 8), (300, 128, 8)])
+    def test_route(self, kit: Kit, shape: tuple[int, int, int]) -> None:
+        rows, experts, k = shape
+        # Rounded, so that ties are common.
+        logits = kit.random(rows, experts, scale=2, dtype=torch.float32).round()
+        route = kit.backends.layer_ops.route
+        for renormalize in (False, True):
+            ids, weights = route(logits, k, renormalize=renormalize)
+            expected = kit.reference.layer_ops.route(logits, k, renormalize=renormalize)
+            torch.testing.assert_close((ids, weights), expected, rtol=1e-5, atol=0)
+        kit.assert_rowwise(lambda logits: route(logits, k, renormalize=True)[1], [logits], [1, 4])
+
+    def test_route_keeps_padding_in_range(self, kit: Kit) -> None:
+        logits = torch.tensor([[torch.nan] * 6, [-torch.nan] * 6, [-torch.inf] * 6])
+        ids, _ = kit.backends.layer_ops.route(logits.to(kit.device), 3, renormalize=True)
+        assert all(len(set(row) & set(range(6))) == 3 for row in ids.tolist())

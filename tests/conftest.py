@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.plugins import write_entry_point
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Triton reads this when it is imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("nvidia", marks=pytest.mark.gpu)])
+def accelerator(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A folder with random weights, a byte tokenizer and a chat template."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-llama"), "LlamaForCausalLM")
+
+
+@pytest.fixture(scope="session")
+def tiny_moe(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-moe"), "Qwen3MoeForCausalLM")
+
+
+@pytest.fixture
+def install_plugin(tmp_path_factory, monkeypatch):
+    """Return a function that installs a module as a plugin, for one test and its subprocesses."""
+    site = tmp_path_factory.mktemp("site")
+
+    def install(name, module, source=None):
+        write_entry_point(site, name, module)
+        if source is not None:
+            (site / f"{module}.py").write_text(source)
+        monkeypatch.syspath_prepend(site)
+        monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+
+    return install
+
+
+@pytest.fixture
+def scripted(install_plugin, tmp_path_factory):
+    """Return a function that writes a scripted model and returns its folder."""
+    from tests.support.scripted import write_scripted
+
+    install_plugin("scripted", "tests.support.scripted")
+    return lambda *args, **kwargs: write_scripted(tmp_path_factory.mktemp("model"), *args, **kwargs)
