@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -30,19 +29,6 @@ def deepinfer_command():
     commands = {"single": single, "group": group, "unusable": unusable, "batch": single}
     return [Command(*pair) for pair in commands.items()]
 """
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    def add(name, source):
-        info = tmp_path / f"cli_{name}-1.2.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Name: cli-{name}\nVersion: 1.2\n")
-        (info / "entry_points.txt").write_text(f"[deepinfer]\n{name} = cli_{name}\n")
-        (tmp_path / f"cli_{name}.py").write_text(textwrap.dedent(source))
-        monkeypatch.syspath_prepend(tmp_path)
-
-    return add
 
 
 @pytest.mark.parametrize("args", [["--help"], ["batch", "--help"], ["--version"]])
@@ -122,8 +108,8 @@ def test_a_users_mistake_is_one_line(cli, parrots, args, expected):
     assert line.startswith("error: ") and expected.lower() in line.lower()
 
 
-def test_a_plugins_commands_get_the_flags(cli, install):
-    install("commands", PLUGIN)
+def test_a_plugins_commands_get_the_flags(cli, install_plugin):
+    install_plugin("commands", "cli_commands", PLUGIN)
     done = cli("single", "hi", "--max-model-len", 9)
     assert (done.status, done.out) == (3, "hi 9\n")
     for _ in range(2):
@@ -133,20 +119,20 @@ def test_a_plugins_commands_get_the_flags(cli, install):
 
 
 @pytest.mark.parametrize("config", ["", 'plugins.enabled = ["broken"]', "not toml"])
-def test_nothing_breaks_help(cli, install, config):
-    install("broken", "raise OSError('no driver')")
+def test_nothing_breaks_help(cli, install_plugin, config):
+    install_plugin("broken", "cli_broken", "raise OSError('no driver')")
     Path("deepinfer.toml").write_text(config)
     done = cli("--help")
     assert done.status == 0 and "generate" in done.out
     assert "no driver" in done.err
 
 
-def test_plugins_shows_what_is_broken_and_what_is_chosen(cli, install):
-    install("broken", "raise OSError('no [driver]')")
+def test_plugins_shows_what_is_broken_and_what_is_chosen(cli, install_plugin):
+    install_plugin("broken", "cli_broken", "raise OSError('no [driver]')")
     report = json.loads(cli("plugins", "--json", "--accelerator", "cpu").out)
     broken = {
         "name": "broken",
-        "version": "1.2",
+        "version": "1.0",
         "state": "broken",
         "detail": "OSError: no [driver]",
     }
