@@ -6,9 +6,11 @@ Subclass a suite in a test file, and say in `settings` which backends to choose:
         settings = {"backends": {"gemm": "mine"}}
 """
 
+from pkgutil import iter_modules
+
 import pytest
 
-pytest.register_assert_rewrite(__name__)
+pytest.register_assert_rewrite(*(f"{__name__}.{each.name}" for each in iter_modules(__path__)))
 
 from deepinfer_core.testing.attention import DenseAttentionSuite  # noqa: E402
 from deepinfer_core.testing.gemm import GemmSuite  # noqa: E402

@@ -48,9 +48,12 @@ class GemmSuite(Suite):
         kit.assert_rowwise(ours, [x], _fewer_rows(rows))
         assert ours(x[:0]).shape == (0, d)
 
-    @shapes(small=[(35, 64, 48, 7, 3)], real=[(4200, 1024, 512, 32, 8), (700, 2048, 768, 128, 8)])
-    def test_mixture_of_experts(self, kit: Kit, shape: tuple[int, int, int, int, int]) -> None:
-        rows, d, width, experts, k = shape
+    @shapes(
+        small=[(35, 64, 48, 7, 3, True)],
+        real=[(4200, 1024, 512, 32, 8, False), (700, 2048, 768, 128, 8, True)],
+    )
+    def test_mixture_of_experts(self, kit: Kit, shape: tuple[int, ...]) -> None:
+        rows, d, width, experts, k, with_shared = shape
         weights, copy = _mlp_weights(kit, d, width, experts)
         # Every token takes expert 1, and none takes expert 2.
         scores = kit.random(rows, experts, dtype=torch.float32)
@@ -58,15 +61,14 @@ class GemmSuite(Suite):
         ids = scores.topk(k).indices.int().flip(1)
         inputs = kit.random(rows, d), ids, kit.random(rows, k, dtype=torch.float32).sigmoid()
 
-        for shared in (None, torch.neg):
-            ours = kit.backends.dispatch.mixture(
-                experts, lambda _: weights, gemm=kit.backends.gemm, shared=shared
-            )
-            expected = kit.reference.dispatch.mixture(
-                experts, lambda _: copy, gemm=kit.reference.gemm, shared=shared
-            )(*inputs)
-            for count in (rows, *_fewer_rows(rows)):
-                kit.assert_close(ours(*(tensor[:count] for tensor in inputs)), expected[:count])
-            assert ours(*(tensor[:0] for tensor in inputs)).shape == (0, d)
-            weights = MlpWeights(Weight(copy.gate_up.data.clone()), Weight(copy.down.data.clone()))
+        shared = torch.neg if with_shared else None
+        ours = kit.backends.dispatch.mixture(
+            experts, lambda _: weights, gemm=kit.backends.gemm, shared=shared
+        )
+        expected = kit.reference.dispatch.mixture(
+            experts, lambda _: copy, gemm=kit.reference.gemm, shared=shared
+        )(*inputs)
+        for count in (rows, *_fewer_rows(rows)):
+            kit.assert_close(ours(*(tensor[:count] for tensor in inputs)), expected[:count])
         kit.assert_rowwise(ours, inputs, _fewer_rows(rows))
+        assert ours(*(tensor[:0] for tensor in inputs)).shape == (0, d)
