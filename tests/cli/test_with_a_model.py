@@ -72,9 +72,9 @@ def test_generate_uses_the_chat_format_unless_raw(cli, tiny_llama, monkeypatch):
     assert (
         bytes(token for token in chat["prompt_token_ids"] if token < 256) == b"user\nhiassistant\n"
     )
-    [raw] = json.loads(cli("generate", "hi", "--raw", "--logprobs", 2, *flags).out)["choices"]
+    [raw] = json.loads(cli("generate", "hi", "--raw", "--logprobs", 0, *flags).out)["choices"]
     assert raw["prompt_token_ids"] == list(b"hi")
-    assert len(raw["logprobs"]["top_logprobs"][0]) == 2
+    assert [list(top) for top in raw["logprobs"]["top_logprobs"]] == [raw["logprobs"]["tokens"]]
 
 
 def test_a_broken_plugin_that_nobody_named_does_not_stop_generation(cli, scripted, install_plugin):

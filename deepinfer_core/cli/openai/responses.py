@@ -101,7 +101,9 @@ class Responder:
     def _text_logprobs(self, request: Request, result: Result, output: Output, text: str) -> Json:
         tokens = output.token_ids
         logprobs: list[float | None] = [*map(_floored, output.token_logprobs)]
-        tops = [self._by_text(top) for top in _tops(output)]
+        # Unlike a chat's, these alternatives always include the token that was drawn.
+        drawn = zip(tokens, output.token_logprobs, _tops(output), strict=True)
+        tops = [self._by_text(top | {token: logprob}) for token, logprob, top in drawn]
         start = len(text) - len(output.text)
         offsets = self._offsets(tokens, start, len(text))
         if request.echo:
