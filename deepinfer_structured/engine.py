@@ -1,0 +1,107 @@
+"""The constraint engine: a cache of compiles, each waited for on a thread."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from deepinfer_core.api import (
+    Constraint,
+    ConstraintEngine,
+    RequestError,
+    SamplingParams,
+    Vocabulary,
+)
+from deepinfer_structured.backends import Backend, open_backend
+from deepinfer_structured.compiler import Compiler, Interrupted
+from deepinfer_structured.matcher import CompiledConstraint
+
+MAX_SOURCE_LENGTH = 1 << 20
+MAX_CACHED = 1_024
+MAX_CACHED_BYTES = 1 << 30
+MAX_CONCURRENT_COMPILES = max(8, min(os.cpu_count() or 1, 32))
+
+
+@dataclass
+class _Entry:
+    future: Future[Constraint] = field(default_factory=Future)
+    size: int = 0
+
+
+class StructuredEngine(ConstraintEngine):
+    """Until its first constraint it has no thread, no process and no library."""
+
+    def __init__(
+        self, module: str, vocabulary: Vocabulary, *, compile_timeout: float, max_whitespace: int
+    ) -> None:
+        self._module = module
+        self._vocabulary = vocabulary
+        self._compiler = Compiler(module, compile_timeout, max_whitespace)
+        self._threads = ThreadPoolExecutor(MAX_CONCURRENT_COMPILES, "deepinfer-structured")
+        self._cache: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._spellings: list[bytes] | None = None
+        self._backend: Backend | None = None
+        self._lock = threading.Lock()
+        self._close_compiler = weakref.finalize(self, self._compiler.close)
+
+    def compile(self, params: SamplingParams) -> Future[Constraint]:
+        try:
+            kind, source = _source(params)
+        except RequestError as error:
+            refused: Future[Constraint] = Future()
+            refused.set_exception(error)
+            return refused
+        key = hashlib.sha256(f"{kind}:{source}".encode(errors="surrogatepass")).digest()
+        entry = self._cache.get(key)
+        if entry is None or (entry.future.done() and _interrupted(entry.future)):
+            self._make_room()
+            entry = self._cache[key] = _Entry()
+            entry.future = self._threads.submit(self._build, entry, kind, source)
+        self._cache.move_to_end(key)
+        return entry.future
+
+    def close(self) -> None:
+        self._close_compiler()
+        self._threads.shutdown(cancel_futures=True)
+        self._cache.clear()
+
+    def _make_room(self) -> None:
+        size = sum(entry.size for entry in self._cache.values())
+        while len(self._cache) >= MAX_CACHED or size > MAX_CACHED_BYTES:
+            size -= self._cache.popitem(last=False)[1].size
+
+    def _build(self, entry: _Entry, kind: str, source: str) -> Constraint:
+        with self._lock:
+            spellings = self._spellings = self._spellings or self._vocabulary.spellings()
+        try:
+            compiled = self._compiler.compile(spellings, kind, source)
+        except RequestError as error:
+            raise type(error)(f"{kind}: {error}") from None
+        with self._lock:
+            backend = self._backend = self._backend or open_backend(self._module, spellings)
+        entry.size = len(compiled)
+        return CompiledConstraint(backend.load(compiled), spellings)
+
+
+def _interrupted(future: Future[Constraint]) -> bool:
+    return future.cancelled() or isinstance(future.exception(), Interrupted)
+
+
+def _source(params: SamplingParams) -> tuple[str, str]:
+    given = {kind: getattr(params, kind) for kind in ("regex", "json_schema", "ebnf", "choice")}
+    [(kind, value)] = [(kind, value) for kind, value in given.items() if value is not None]
+    try:
+        source = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{kind}: not valid JSON: {error}") from None
+    if not source:
+        raise RequestError(f"{kind}: it is empty")
+    if len(source) > MAX_SOURCE_LENGTH:
+        raise RequestError(f"{kind}: it is longer than {MAX_SOURCE_LENGTH:,} characters")
+    return kind, source

@@ -1,0 +1,76 @@
+"""What is the same for every library: end tokens, and the limit on slow masks."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from deepinfer_core.api import Constraint, Matcher, RequestError
+from deepinfer_structured.backends import Cursor
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# Every request in a step waits for each mask. An ordinary one takes well under 0.1 ms.
+SECONDS_PER_MASK = 0.01
+SPARE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class CompiledConstraint(Constraint):
+    start: Callable[[], Cursor]
+    spellings: list[bytes]
+
+    def matcher(self, end_token_ids: Collection[int]) -> Matcher:
+        return _Matcher(self.start(), self.spellings, frozenset(end_token_ids))
+
+
+class _Matcher(Matcher):
+    def __init__(self, cursor: Cursor, spellings: list[bytes], ends: frozenset[int]) -> None:
+        self._cursor = cursor
+        self._spellings = spellings
+        self._ends = ends
+        self._end_bits = [(end // 32, _bit(end % 32)) for end in ends]
+        self._ends_taken = 0
+        self._spare_seconds = SPARE_SECONDS
+
+    def fill_mask(self, mask: NDArray[np.int32]) -> None:
+        if self._ends_taken:
+            mask[:] = 0
+        else:
+            started = time.thread_time()  # Not the clock, which a busy machine would run up.
+            self._cursor.fill_mask(mask)
+            self._charge(time.thread_time() - started)
+        complete = self._cursor.complete()
+        for word, bit in self._end_bits:
+            mask[word] = mask[word] | bit if complete else mask[word] & ~bit
+
+    def advance(self, token_id: int) -> bool:
+        if token_id in self._ends:
+            complete = self._cursor.complete()
+            self._ends_taken += complete
+            return complete
+        spelled = 0 <= token_id < len(self._spellings) and self._spellings[token_id] != b""
+        return spelled and not self._ends_taken and self._cursor.advance(token_id)
+
+    def rollback(self, count: int) -> None:
+        ends = min(count, self._ends_taken)
+        self._ends_taken -= ends
+        for _ in range(count - ends):
+            self._cursor.rollback()
+
+    def _charge(self, seconds: float) -> None:
+        self._spare_seconds = min(self._spare_seconds + SECONDS_PER_MASK - seconds, SPARE_SECONDS)
+        if self._spare_seconds < 0:
+            raise RequestError(
+                f"the constraint's masks take more than {SECONDS_PER_MASK * 1000:g} ms each, which "
+                "would hold up other requests; an ambiguous grammar is the usual cause"
+            )
+
+
+def _bit(index: int) -> int:
+    """Return a word with one bit set, as a signed 32-bit integer."""
+    return 1 << index if index < 31 else -(1 << 31)

@@ -1,0 +1,288 @@
+"""From cases of facts to the JSON texts that meet them."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+from deepinfer_core.api import RequestError
+from deepinfer_structured.automata import MAX_STATES, TooManyStates, automaton, matches, plain
+from deepinfer_structured.language import (
+    ANY_CHAR,
+    EMPTY,
+    NOTHING,
+    Rule,
+    State,
+    Term,
+    both,
+    complement,
+    either,
+    literal,
+    one_of,
+    repeat,
+    sequence,
+)
+from deepinfer_structured.schema import numbers
+from deepinfer_structured.schema.document import ROOT, Demand, Document
+from deepinfer_structured.schema.facts import (
+    KINDS,
+    Among,
+    Case,
+    Items,
+    Key,
+    Names,
+    Properties,
+    Property,
+    Tally,
+    Text,
+    Unenforceable,
+    every,
+    size_of,
+)
+from deepinfer_structured.schema.logic import Logic
+from deepinfer_structured.schema.strings import quoted
+
+_Goal = tuple[Demand, ...]
+"""All that one value has to meet."""
+
+_Place = TypeVar("_Place", bound=Hashable)
+
+_FREE_DEPTH = 2
+_MAX_UNROLLED_ITEMS = 64
+_WORDS = {"null": literal("null"), "boolean": either(literal("true"), literal("false"))}
+
+
+def read_schema(text: str, *, max_whitespace: int, recursive: bool) -> Term:
+    """Return JSON texts that the schema accepts.
+
+    Unless `recursive`, the result has to fit one finite automaton. Then whitespace is at most a
+    space, and a value that the schema leaves free is a scalar or a flat array or object.
+    """
+    return _Translator(Document(text), max_whitespace, recursive).translate()
+
+
+class _UncountableKeys(Exception):
+    """An object needs several keys that the schema does not name, and they might repeat."""
+
+
+class _Translator:
+    def __init__(self, document: Document, max_whitespace: int, recursive: bool) -> None:
+        self._document = document
+        self._logic = Logic(document)
+        if recursive:
+            self._space = Rule("whitespace", repeat(one_of(" \t\n"), 0, max_whitespace))
+        else:
+            self._space = Rule("whitespace", repeat(one_of(" "), 0, min(max_whitespace, 1)))
+        self._comma = sequence(literal(","), self._space)
+        self._colon = sequence(literal(":"), self._space)
+        self._scalars: dict[tuple[Term, bool], Term] = {}
+        self._rules: dict[_Goal, Rule] = {}
+        self._pending: list[_Goal] = []
+        if not recursive:
+            self._rules[()] = Rule("a free value", NOTHING)
+            for _ in range(_FREE_DEPTH):
+                self._rules[()] = Rule("a free value", self._body(()))
+
+    def translate(self) -> Term:
+        root = self._value((ROOT,))
+        for goal in self._pending:
+            try:
+                self._rules[goal].body = self._body(goal)
+            except _UncountableKeys:
+                raise goal[0].refusal("minProperties", "a grammar cannot compare keys") from None
+            except TooManyStates as error:
+                schema = self._document[goal[0]]
+                keywords = ", ".join(schema) if isinstance(schema, dict) else "the schema"
+                place = goal[0].path
+                raise RequestError(f"{keywords} at {place} cannot be enforced: {error}") from None
+        return root
+
+    def _value(self, goal: _Goal) -> Term:
+        goal = tuple(dict.fromkeys(goal))
+        if goal not in self._rules:
+            name = f"the $ref to the schema of {goal[0].path}" if goal else "a free value"
+            self._rules[goal] = Rule(name, NOTHING)
+            self._pending.append(goal)
+        return self._rules[goal]
+
+    def _body(self, goal: _Goal) -> Term:
+        cases = ((kind, case) for kind in KINDS for case in self._logic.cases(goal, kind))
+        return either(*(self._case(goal, kind, case) for kind, case in cases))
+
+    def _case(self, goal: _Goal, kind: str, case: Case) -> Term:
+        if every(Among, case):
+            return either(*map(self._constant, self._listed(goal, case)))
+        _refuse_unenforceable(case)
+        if kind == "array":
+            return self._array(case)
+        if kind == "object":
+            return self._object(case)
+        if kind == "string":
+            return self._scalar(_strings(case), string=True)
+        conditions = [fact.term for fact in every(Text, case)]
+        if kind != "number":
+            return self._scalar(both(_WORDS[kind], *conditions))
+        if numbers.INTEGER not in conditions:
+            conditions.append(numbers.COMPARABLE if conditions else numbers.ANY_NUMBER)
+        return self._scalar(both(*conditions))
+
+    def _listed(self, goal: _Goal, case: Case) -> list[Any]:
+        values = min(every(Among, case), key=lambda fact: len(fact.texts)).values
+        return [one for one in values if all(self._document.meets(one, d) for d in goal)]
+
+    def _scalar(self, term: Term, *, string: bool = False) -> Term:
+        if (term, string) not in self._scalars:
+            self._scalars[term, string] = Rule("a scalar", quoted(term) if string else plain(term))
+        return self._scalars[term, string]
+
+    def _constant(self, value: Any) -> Term:
+        if isinstance(value, str):
+            return quoted(literal(value))
+        if isinstance(value, list):
+            brackets, members = "[]", [self._constant(item) for item in value]
+        elif isinstance(value, dict):
+            brackets = "{}"
+            members = [
+                sequence(self._constant(name), self._colon, self._constant(inner))
+                for name, inner in value.items()
+            ]
+        else:
+            return literal(json.dumps(value))
+        parts = (sequence(self._lead(index), member) for index, member in enumerate(members))
+        return sequence(literal(brackets[0]), *parts, self._space, literal(brackets[1]))
+
+    def _lead(self, count: int) -> Term:
+        """Return what stands before a member that has `count` others before it."""
+        return self._comma if count else self._space
+
+    def _array(self, case: Case) -> Term:
+        size, ranges, tallies = size_of(case), every(Items, case), every(Tally, case)
+        # From this index on, all items are alike.
+        alike = max([1, *(r.stop or r.start for r in ranges), *(tally.start for tally in tallies)])
+        last = max(alike, size.least, size.most or 0)
+        close = sequence(self._space, literal("]"))
+
+        def moves(place: tuple[int, tuple[int, ...]]) -> Iterator[tuple[Term, Any]]:
+            index, counts = place
+            goal = tuple(r.demand for r in ranges if r.start <= index < (r.stop or index + 1))
+            if index == alike and last > _MAX_UNROLLED_ITEMS and not tallies:
+                most = None if size.most is None else size.most - index
+                item = sequence(self._comma, self._value(goal))
+                yield sequence(repeat(item, max(size.least - index, 0), most), close), None
+                return
+            enough = (n >= tally.size.least for n, tally in zip(counts, tallies, strict=True))
+            if index >= size.least and all(enough):
+                yield close, None
+            if size.most is None or index < size.most:
+                choices = (_count(*pair, index) for pair in zip(tallies, counts, strict=True))
+                for outcome in itertools.product(*choices):
+                    demands = tuple(demand for asked, _ in outcome for demand in asked)
+                    after = min(index + 1, last), tuple(count for _, count in outcome)
+                    yield sequence(self._lead(index), self._value(goal + demands)), after
+
+        return sequence(literal("["), _explore((0, (0,) * len(tallies)), moves))
+
+    def _object(self, case: Case) -> Term:
+        """Named properties come in the schema's order, and any others after them."""
+        size, declared, groups = size_of(case), every(Property, case), every(Properties, case)
+        required = {key.name: key.present for key in every(Key, case)}
+        names = list(dict.fromkeys([*(fact.name for fact in declared), *required]))
+        allowed = both(*(self._names(fact.demand) for fact in every(Names, case)))
+        # A schema that describes some properties and is silent on the rest gets only those.
+        described = groups or any(fact.demand.holds for fact in declared)
+        if described and size.least <= len(names):
+            unnamed = both(allowed, either(*(group.names for group in groups)))
+        else:
+            unnamed = allowed
+        other = self._others(both(unnamed, complement(either(*map(literal, names)))), groups, ())
+        if size.least > len(names) + 1 and other is not NOTHING:
+            raise _UncountableKeys
+        last = max(1, size.least, size.most or 0)
+
+        def named(name: str) -> Term:
+            if required.get(name) is False or not matches(allowed, name):
+                return NOTHING
+            goal = [fact.demand for fact in declared if fact.name == name]
+            goal += [group.demand for group in groups if matches(group.names, name)]
+            return sequence(self._constant(name), self._colon, self._value(tuple(goal)))
+
+        members = [named(name) for name in names]
+
+        def moves(place: tuple[int, int]) -> Iterator[tuple[Term, Any]]:
+            index, count = place
+            room = size.most is None or count < size.most
+            if index < len(names):
+                if not required.get(names[index]):
+                    yield EMPTY, (index + 1, count)
+                if room:
+                    after = index + 1, min(count + 1, last)
+                    yield sequence(self._lead(count), members[index]), after
+                return
+            close = sequence(self._space, literal("}"))
+            if count >= size.least:
+                yield close, None
+            # Other keys may repeat, so together they count as one towards the minimum.
+            if room and count + 1 >= size.least:
+                most = None if size.most is None else size.most - count - 1
+                more = repeat(sequence(self._comma, other), 0, most)
+                yield sequence(self._lead(count), other, more, close), None
+
+        return sequence(literal("{"), _explore((0, 0), moves))
+
+    def _others(self, names: Term, groups: list[Properties], goal: _Goal) -> Term:
+        """Return a property with one of `names`, split by which of `groups` take it in."""
+        if automaton(names) is NOTHING or not any(self._logic.cases(goal, k) for k in KINDS):
+            return NOTHING
+        if not groups:
+            return sequence(self._scalar(names, string=True), self._colon, self._value(goal))
+        group, *rest = groups
+        return either(
+            self._others(both(names, group.names), rest, (*goal, group.demand)),
+            self._others(both(names, complement(group.names)), rest, goal),
+        )
+
+    def _names(self, demand: Demand) -> Term:
+        options = []
+        for case in self._logic.cases([demand], "string"):
+            if every(Among, case):
+                options += map(literal, self._listed((demand,), case))
+            else:
+                _refuse_unenforceable(case)
+                options.append(_strings(case))
+        return either(*options)
+
+
+def _strings(case: Case) -> Term:
+    size = size_of(case)
+    return both(repeat(ANY_CHAR, size.least, size.most), *(f.term for f in every(Text, case)))
+
+
+def _refuse_unenforceable(case: Case) -> None:
+    if refused := every(Unenforceable, case):
+        raise refused[0].error
+
+
+def _count(tally: Tally, count: int, index: int) -> list[tuple[_Goal, int]]:
+    """Return what the item at `index` could be asked to meet, each with the tally after it."""
+    least, most = tally.size.least, tally.size.most
+    if index < tally.start or (most is None and count >= least):
+        return [((), count)]
+    miss = () if most is None else (~tally.demand,)
+    return [(miss, count), *([] if count == most else [((tally.demand,), count + 1)])]
+
+
+def _explore(start: _Place, moves: Callable[[_Place], Iterator[tuple[Term, Any]]]) -> State:
+    """Build an automaton from the moves out of each place. A move to None finishes."""
+    states: dict[Any, State] = {None: State(True), start: State(False)}
+    found = [start]
+    for place in found:
+        for label, target in moves(place):
+            if target not in states:
+                states[target] = State(False)
+                found.append(target)
+            states[place].edges.append((label, states[target]))
+        if len(found) > MAX_STATES:
+            raise TooManyStates
+    return states[start]
