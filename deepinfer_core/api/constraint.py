@@ -29,11 +29,14 @@ class Matcher(ABC):
 
     @abstractmethod
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
-        """Write which tokens may come next, as `Draws.masks` lays out a row."""
+        """Write which tokens may come next, as `Draws.masks` lays out a row.
+
+        A `RequestError` fails this output's request alone.
+        """
 
     @abstractmethod
     def advance(self, token_id: int) -> bool:
-        """Move past a token, or stay and return False if it is not allowed."""
+        """Move past a token, or stay and return False if it is not allowed, or is no token."""
 
     @abstractmethod
     def rollback(self, count: int) -> None:
@@ -43,7 +46,10 @@ class Matcher(ABC):
 class Constraint(ABC):
     @abstractmethod
     def matcher(self, end_token_ids: Collection[int]) -> Matcher:
-        """Start an output, in which the end tokens are allowed just where it is complete."""
+        """Start an output, in which the end tokens are allowed just where it is complete.
+
+        An end token adds nothing to the text, whatever it spells. Only end tokens may follow one.
+        """
 
 
 class ConstraintEngine(ABC):

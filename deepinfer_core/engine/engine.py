@@ -172,7 +172,7 @@ class LocalEngine:
             if generation is None:
                 continue  # It ended while this step was on its way.
             if not self._constraints.advance(sequence, token_id):
-                self._refuse(generation.request, "the constraint allows no further token")
+                self._refuse(generation.request, self._constraints.failure(sequence))
                 continue
             recorded += 1
             finish_reason = generation.add(token_id, logprob, top.get(sequence))

@@ -65,6 +65,8 @@ class Intake:
         self._check_ids("stop_token_ids", params.stop_token_ids)
         if params.stop:
             self.require_tokenizer("a stop string")
+        if params.constrained:
+            self.require_tokenizer("structured output")
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

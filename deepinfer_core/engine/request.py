@@ -31,7 +31,7 @@ class Request:
         self.stream = stream
         self.seed = secrets.randbits(SEED_BITS) if params.seed is None else params.seed
         self.end_tokens = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else end_tokens
+            () if params.ignore_eos and not params.constrained else end_tokens
         )
         length = len(prompt.token_ids)
         self.max_length = min(length + (params.max_tokens or max_length), max_length)
@@ -60,18 +60,26 @@ class Generation:
     def __init__(self, request: Request, index: int, tokenizer: Tokenizer | None) -> None:
         prompt, params = request.prompt, request.params
         stream = _noise_stream(request.seed, index)
+        # A constraint's masks hold back the end themselves: they know when nothing else is left.
+        banned = frozenset() if params.constrained else request.end_tokens
         self.request = request
         self.sequence = Sequence(
             tokens=list(prompt.token_ids),
             prompt_length=len(prompt.token_ids),
             max_length=request.max_length,
-            sampling=Sampling(params, stream, request.end_tokens, _needs(params)),
+            sampling=Sampling(params, stream, banned, _needs(params)),
             media=prompt.media,
             scores_prompt=index == 0 and params.prompt_logprobs is not None,
         )
         self.output = Output(index, top_logprobs=None if params.logprobs is None else [])
-        self._text = TextStream(tokenizer, params.stop, prompt.token_ids) if tokenizer else None
-        self._parser = prompt.reply_parser() if prompt.reply_parser else None
+        # Constrained text is left as it was drawn: no space is stripped, and no tag is read.
+        context = None if params.constrained else prompt.token_ids
+        self._text = TextStream(tokenizer, params.stop, context) if tokenizer else None
+        self._parser = (
+            prompt.reply_parser() if prompt.reply_parser and not params.constrained else None
+        )
+        self._reasoning_end = prompt.reasoning_end if params.constrained else None
+        self._reasoning = ""
         self._flushed = 0
 
     def add(self, token_id: int, logprob: float, top: dict[int, float] | None) -> str | None:
@@ -85,7 +93,9 @@ class Generation:
         if token_id in self.request.end_tokens:
             return "stop"
         may_stop = len(output.token_ids) >= self.request.params.min_tokens
-        if self._text is not None and self._text.push(token_id, may_stop=may_stop):
+        if self._text is not None and token_id == self._reasoning_end:
+            self._reasoning, self._reasoning_end = self._text.take(last=True), None
+        elif self._text is not None and self._text.push(token_id, may_stop=may_stop):
             return "stop"
         return "length" if len(sequence.tokens) >= sequence.max_length else None
 
@@ -93,7 +103,12 @@ class Generation:
         """Bring the output's text up to date, and return what is new in it."""
         output, last = self.output, finish_reason is not None
         text = "" if self._text is None else self._text.take(last=last)
-        reply = self._parser.feed(text, last=last) if self._parser else Reply(text)
+        if self._parser:
+            reply = self._parser.feed(text, last=last)
+        elif self._reasoning_end is not None:
+            reply = Reply(reasoning=text)
+        else:
+            reply, self._reasoning = Reply(text, self._reasoning), ""
         output.text += reply.text
         output.tool_calls += reply.tool_calls
         if reply.reasoning:

@@ -13,12 +13,15 @@ class TextStream:
 
     __slots__ = ("_bytes", "_final", "_held", "_ids", "_stop", "_stopped", "_strip", "_tokenizer")
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], context: Sequence[int]) -> None:
-        """`context` is the prompt, which decides whether the output begins the text."""
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str], context: Sequence[int] | None
+    ) -> None:
+        """`context` is the prompt, which decides whether the output begins the text. None: no."""
         self._tokenizer = tokenizer
         self._stop = stop
         self._stopped = False
-        self._strip = tokenizer.strips_first_space and not any(map(tokenizer.token_bytes, context))
+        begins = context is not None and not any(map(tokenizer.token_bytes, context))
+        self._strip = tokenizer.strips_first_space and begins
         # From the newest to the oldest, what has not been taken is:
         self._ids: list[int] = []  # tokens that are yet to be decoded,
         self._bytes = b""  # the start of a character,
