@@ -15,6 +15,17 @@ pytest.register_assert_rewrite(*(f"{__name__}.{each.name}" for each in iter_modu
 from deepinfer_core.testing.attention import DenseAttentionSuite  # noqa: E402
 from deepinfer_core.testing.gemm import GemmSuite  # noqa: E402
 from deepinfer_core.testing.layer_ops import LayerOpsSuite  # noqa: E402
+from deepinfer_core.testing.quantized import QuantizedSuite  # noqa: E402
+from deepinfer_core.testing.residual import ResidualSuite  # noqa: E402
 from deepinfer_core.testing.sampler import SamplerSuite  # noqa: E402
+from deepinfer_core.testing.sparse_attention import SparseAttentionSuite  # noqa: E402
 
-__all__ = ["DenseAttentionSuite", "GemmSuite", "LayerOpsSuite", "SamplerSuite"]
+__all__ = [
+    "DenseAttentionSuite",
+    "GemmSuite",
+    "LayerOpsSuite",
+    "QuantizedSuite",
+    "ResidualSuite",
+    "SamplerSuite",
+    "SparseAttentionSuite",
+]

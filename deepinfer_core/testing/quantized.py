@@ -1,0 +1,130 @@
+"""The quantisers, and products with FP8 and FP4 weights."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import Backends, Mixture, MlpWeights, Weight
+from deepinfer_core.reference.quantize import weight_values
+from deepinfer_core.testing.gemm import ROW_COUNTS
+from deepinfer_core.testing.kit import Kit, Suite, shapes
+
+_Format = Literal["fp8", "fp4"]
+
+
+def _weight(kit: Kit, format: _Format, *shape: int) -> Weight:
+    """Every scale differs from its neighbours. The product keeps about the size of its input."""
+    *stack, rows, columns = shape
+
+    def integers(low: int, high: int, *shape: int) -> Tensor:
+        empty = torch.empty(shape, dtype=torch.uint8, device=kit.device)
+        return empty.random_(low, high, generator=kit.generator)
+
+    exponent = 125 - columns.bit_length() // 2
+    if format == "fp4":
+        scales = integers(exponent - 2, exponent + 2, *stack, rows, columns // 32)
+        return Weight(integers(0, 256, *stack, rows, columns // 2), format, scales)
+    scales = integers(exponent - 6, exponent - 2, *stack, -(-rows // 32), columns // 32)
+    codes = kit.random(*shape, scale=50).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return Weight(codes.view(torch.uint8), format, scales)
+
+
+def _copy(weight: Weight) -> Weight:
+    """A backend may repack its own in place."""
+    scales = None if weight.scales is None else weight.scales.clone()
+    return replace(weight, data=weight.data.clone(), scales=scales)
+
+
+def _activations(kit: Kit, rows: int, width: int) -> Tensor:
+    """Return a slice of wider rows, whose runs of 32 differ in size."""
+    sizes = kit.random(rows, width // 32 + 1, 1, scale=0.5).exp()
+    return (kit.random(rows, width // 32 + 1, 32) * sizes).flatten(1)[:, 32:]
+
+
+def _counts(rows: int) -> list[int]:
+    return [count for count in ROW_COUNTS if count < rows]
+
+
+class QuantizedSuite(Suite):
+    dtypes = ("bfloat16",)
+    features = frozenset({"quantized_weights", "experts", "swiglu_limit", "block_diagonal"})
+
+    @shapes(small=[(24, 96)], real=[(3000, 5120)])
+    def test_quantisers_bit_for_bit(self, kit: Kit, shape: tuple[int, int]) -> None:
+        x = kit.random(*shape) * 4 ** kit.random(shape[0], 1, scale=4).clamp(-20, 4).round()
+        # Zeros of both signs, and then values that lie halfway between two codes.
+        x[0], x[1] = 0.0, -0.0
+        x[2] = torch.tensor([0.25, 0.75, -1.25, 1.75, 2.5, -3.5, 5, 6]).repeat(shape[1] // 8)
+        x[3] = torch.tensor([17, 19, -21, 23, 2**-10, 3 * 2**-10, 432, 448]).repeat(shape[1] // 8)
+        for format in ("fp8", "fp4", "fp4_e4m3"):
+            expected = kit.reference.layer_ops.quantize(x, format)
+            ours = kit.backends.layer_ops.quantize(x, format)
+            torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+    @shapes(
+        small=[(35, 72, 96, "fp8"), (19, 64, 160, "fp4")],
+        real=[(2200, 1792, 5120, "fp8"), (700, 36864, 1280, "fp8"), (700, 5120, 8192, "fp8")],
+    )
+    def test_quantised_linear(self, kit: Kit, shape: tuple[int, int, int, _Format]) -> None:
+        rows, out, width, format = shape
+        x, weight = _activations(kit, rows, width), _weight(kit, format, out, width)
+        ours, expected = (
+            kit.backends.gemm.linear(_copy(weight)),
+            kit.reference.gemm.linear(weight)(x),
+        )
+        for count in (rows, *_counts(rows)):
+            kit.assert_close(ours(x[:count]), expected[:count])
+        kit.assert_rowwise(ours, [x], _counts(rows))
+
+    @shapes(small=[(35, 3, 32, 64)], real=[(700, 8, 1024, 4096)])
+    def test_block_diagonal(self, kit: Kit, shape: tuple[int, int, int, int]) -> None:
+        rows, groups, out, width = shape
+        x, stored = (
+            _activations(kit, rows, groups * width),
+            _weight(kit, "fp8", groups * out, width),
+        )
+        for weight in (stored, Weight(weight_values(stored).to(kit.dtype))):
+            ours = kit.backends.gemm.block_diagonal(_copy(weight), groups)
+            expected = kit.reference.gemm.block_diagonal(weight, groups)(x)
+            for count in (rows, *_counts(rows)):
+                kit.assert_close(ours(x[:count]), expected[:count])
+            kit.assert_rowwise(ours, [x], _counts(rows))
+
+    @shapes(
+        small=[(35, 128, 64, 7, 3, "fp4"), (19, 96, 160, 4, 2, "fp8")],
+        real=[(2200, 5120, 2304, 16, 6, "fp4")],
+    )
+    def test_quantised_experts(
+        self, kit: Kit, shape: tuple[int, int, int, int, int, _Format]
+    ) -> None:
+        rows, d, width, experts, k, format = shape
+        routed = (
+            _weight(kit, format, experts, 2 * width, d),
+            _weight(kit, format, experts, d, width),
+        )
+        shared = _weight(kit, "fp8", 2 * width, d), _weight(kit, "fp8", d, width)
+        # Every token takes expert 1, and none takes expert 2.
+        scores = kit.random(rows, experts, dtype=torch.float32)
+        scores[:, 1], scores[:, 2] = 9, -9
+        factors = kit.random(rows, k, dtype=torch.float32).sigmoid()
+        inputs = kit.random(rows, d, scale=2), scores.topk(k).indices.int().flip(1), factors
+
+        def build(backends: Backends, limit: float | None) -> Mixture:
+            def weights(pair: tuple[Weight, Weight]) -> MlpWeights:
+                return MlpWeights(_copy(pair[0]), _copy(pair[1]), limit)
+
+            gemm = backends.gemm
+            return backends.dispatch.mixture(
+                experts, lambda _: weights(routed), gemm=gemm, shared=gemm.mlp(weights(shared))
+            )
+
+        ours, expected = build(kit.backends, 1.0), build(kit.reference, 1.0)(*inputs)
+        unlimited = build(kit.reference, None)(*inputs)
+        assert (unlimited - expected).norm() > 0.2 * expected.norm(), "the limit did nothing"
+        for count in (rows, *_counts(rows)):
+            kit.assert_close(ours(*(tensor[:count] for tensor in inputs)), expected[:count])
+        kit.assert_rowwise(ours, inputs, _counts(rows))
