@@ -11,7 +11,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from deepinfer_core.api import RequestError
@@ -36,7 +36,7 @@ def read_pixels(source: object, config: VisionConfig) -> Tensor:
                 f"it has {image.width} x {image.height} pixels, and may have 1 to {MAX_PIXELS:,}"
             )
         fitted = _fit(image.convert("RGB"), *fitted_size(image.width, image.height, config))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RequestError(f"it is none of {', '.join(FORMATS)}") from None
     except Exception as error:  # A decoder can fail in any way.
         raise RequestError(str(error)) from None

@@ -18,7 +18,7 @@ MAX_CHARACTERS = 32_000_000
 # The package's default spelling is another token's in this checkpoint.
 IMAGE = "<\uff5cdeepseek_image\uff5c>"
 END_THINK = "</think>"
-CALLS = "\n\n<\uff5cDSML\uff5c calls>"
+MARKUP = "<\uff5cDSML\uff5c"
 
 
 class Recipe:
@@ -118,7 +118,8 @@ class _Parser(ReplyParser):
             return output
         if _starts_reasoning(self._request):
             output = output.partition(END_THINK)[2]
-        return "".join(output.partition(CALLS)[1:])
+        text, found, _ = output.partition(MARKUP)
+        return output[len(text.rstrip("\n")) :] if found else ""
 
 
 def _is_object(text: str) -> bool:

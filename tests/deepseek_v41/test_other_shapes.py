@@ -1,0 +1,163 @@
+"""Every dimension comes from the config: random checkpoints that share none with the tiny one."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from deepinfer_core import SamplingParams
+from deepinfer_core.api import Prompt, Settings
+from deepinfer_core.models.deepseek_v41 import DeepseekV41
+from deepinfer_core.models.deepseek_v41.step import Step
+from tests.deepseek_v41.oracle import Oracle
+from tests.deepseek_v41.support import (
+    EXACT,
+    TINY,
+    OneSequence,
+    by_hand,
+    generate,
+    logprobs,
+    start,
+    start_with_model,
+    tiny_config,
+)
+
+ODD = {
+    "vocab_size": 530,
+    "hidden_size": 96,
+    "hc_mult": 3,
+    "hc_sinkhorn_iters": 4,
+    "num_hidden_layers": 7,
+    "num_attention_heads": 6,
+    "head_dim": 64,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 32,
+    "o_lora_rank": 32,
+    "o_groups": 3,
+    "sliding_window": 7,
+    # A window-only layer and Engram among the decoder's, and groups that straddle chunks.
+    "compress_ratios": [4, 4, 3, 0, 3, 3, 3],
+    "kv_source_layer_ids": [0, 2],
+    "index_source_layer_ids": [0, 1, 2, 5],
+    "index_n_heads": 12,
+    "index_head_dim": 32,
+    "index_topk": 5,
+    "candidate_source_layer_id": 2,
+    "candidate_topk_blocks": 4,
+    "candidate_block_size": 3,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 5,
+    "num_experts_per_tok": 2,
+    "routed_scaling_factor": 2.5,
+    "swiglu_limit": 1.0,
+    "engram_layer_ids": [0, 5],
+    "engram_num_embeddings": [400, 600],
+    "engram_max_ngram_size": 3,
+    "engram_vocab_size": 50,
+    "engram_n_heads": 3,
+    "engram_head_dim": 32,
+    "num_nextn_predict_layers": 0,
+    "dspark_target_layer_ids": [],
+}
+BARE = ODD | {
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 1, 1],
+    "kv_source_layer_ids": [1],
+    "index_source_layer_ids": [1, 2],
+    "candidate_source_layer_id": -1,
+    "candidate_topk_blocks": 0,
+    "candidate_block_size": 0,
+    "engram_layer_ids": [],
+    "engram_num_embeddings": [],
+    "rope_scaling": None,
+    "swiglu_limit": 0,
+}
+
+
+def random_tensor(name, spec, tensors):
+    match spec.dtype:
+        case "F8_E4M3":
+            return torch.randn(spec.shape).to(torch.float8_e4m3fn)
+        case "I8":
+            return torch.randint(-128, 128, spec.shape, dtype=torch.int8)
+        case "F8_E8M0":
+            top = 123 if tensors[name.replace(".scale", ".weight")].dtype == "I8" else 125
+            scales = torch.randint(top - 2, top, spec.shape, dtype=torch.uint8)
+            return scales.view(torch.float8_e8m0fnu)
+    values = torch.randn(spec.shape) * (spec.shape[-1] ** -0.5 if len(spec.shape) > 1 else 0.2)
+    values += "norm" in name or name.endswith(("_scale", "_weight"))
+    return values if spec.dtype == "F32" else values.bfloat16()
+
+
+@pytest.fixture(scope="module", params=[(ODD, "fp4"), (BARE, "fp8")], ids=["odd", "bare"])
+def folder(request, tmp_path_factory):
+    folder, config = tmp_path_factory.mktemp("other_shape"), tiny_config()
+    changes, config["quantization_config"]["expert_dtype"] = request.param
+    config["text_config"] |= changes
+    del config["vision_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copy(TINY / "tokenizer.json", folder)
+    tensors = DeepseekV41(config, Settings()).tensors()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        values = {name: random_tensor(name, spec, tensors) for name, spec in tensors.items()}
+    save_file(values, folder / "model.safetensors")
+    return folder
+
+
+PROMPTS = [Prompt([(7 * i * i + n) % 512 for i in range(n)]) for n in (1, 3, 50, 203)]
+PARAMS = SamplingParams(
+    max_tokens=8,
+    seed=1,
+    logprobs=-1,
+    ignore_eos=True,
+    logit_bias=dict.fromkeys(range(512, 530), -100),
+)
+
+
+def test_float32_matches_the_definition(folder, accelerator):
+    oracle = Oracle(folder)
+    with start(folder, accelerator=accelerator, dtype="float32", max_num_batched_tokens=29) as llm:
+        for _ in ("cold", "from hits"):
+            for result in generate(llm, PROMPTS, PARAMS):
+                expected = oracle.logprobs(result.prompt_token_ids + result.outputs[0].token_ids)
+                assert (logprobs(result) - expected[-9:-1]).abs().max() < EXACT
+        assert llm.stats()["cached_tokens"] > 0
+
+
+def test_native_is_invariant(folder):
+    with start(folder, batch_invariant=True, max_num_batched_tokens=29) as llm:
+        chunked = generate(llm, PROMPTS, PARAMS)
+    with start(folder, batch_invariant=True, swa_replay="off") as llm:
+        assert [r.outputs for r in generate(llm, PROMPTS, PARAMS)] == [r.outputs for r in chunked]
+
+
+def sublayer_outputs(folder, **settings):
+    """Return [sublayers, tokens, d], for so few tokens that every entry is selected."""
+    x = torch.randn(5, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
+    outputs = []
+    with by_hand(folder, **settings) as model:
+        x = x.to(model.embedding)
+        step = Step(OneSequence(model).batch([3] * len(x)), model.backend, model.platform)
+        for layer in model.layers:
+            layer.attention.compress(x, step)
+            outputs += [layer.attention(x, step), layer.experts(x, None)]
+        return torch.stack(outputs).float().cpu()
+
+
+def test_native_sublayers_differ_from_float32_only_by_their_quantisers(folder, accelerator):
+    expected = sublayer_outputs(folder, dtype="float32")
+    errors = (sublayer_outputs(folder, accelerator=accelerator) - expected).norm(dim=2)
+    medians = (errors / expected.norm(dim=2)).median(dim=1).values
+    # FP8 is off by about 3% and FP4 by about 10%, and a sublayer has a few of them.
+    assert medians.min() > 0.02 and medians.max() < 0.15
+
+
+def test_what_the_checkpoint_lacks_is_not_offered(folder):
+    llm, model = start_with_model(folder)
+    with llm:
+        assert model.draft_stages() is None
+        (result,) = llm.chat([{"role": "user", "content": [{"type": "image", "image": b""}]}])
+    assert "no vision encoder" in result.error
