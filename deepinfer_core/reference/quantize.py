@@ -37,7 +37,7 @@ def dequantize(codes: Tensor, scales: Tensor, format: Format) -> Tensor:
     """Return the values as float32. They are exact in bfloat16 too."""
     values = _decode(codes, "e4m3") if format == "fp8" else _decode(codes, "e2m1").flatten(-2)
     runs = values.unflatten(-1, (-1, RUN[format]))
-    return (runs * _scale_values(scales, format)[..., None]).flatten(-2)
+    return torch.flatten(runs * _scale_values(scales, format)[..., None], -2)
 
 
 def round_to(x: Tensor, format: Format) -> Tensor:

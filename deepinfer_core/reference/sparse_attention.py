@@ -295,7 +295,7 @@ class ReferenceSparseAttention(SparseAttention):
 def _fill_tiles(x: Tensor) -> Tensor:
     """Return [tiles, TILE_TOKENS, ...], the last tile filled up with zeros."""
     filler = x.new_zeros(-len(x) % TILE_TOKENS, *x.shape[1:])
-    return torch.cat([x, filler]).unflatten(0, (-1, TILE_TOKENS))
+    return torch.cat([x, filler]).view(-1, TILE_TOKENS, *x.shape[1:])
 
 
 def _is_among(numbers: Tensor, listed: Tensor) -> Tensor:

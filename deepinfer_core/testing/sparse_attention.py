@@ -276,10 +276,10 @@ def _select(
     attention, plan = layer.attention, layer.attention.plan(batch)
     layer.store(plan, latents, keys)
     queries = q.unflatten(1, (layer.shape.index_heads, -1))
-    again, place = (queries.clone(), -weights), (layer.rotary, layer.globals, plan)
+    again, opposite, place = queries.clone(), -weights, (layer.rotary, layer.globals, plan)
     first = attention.select(queries, weights, *place, pick_blocks=True)
     assert first.blocks is not None
-    second = attention.select(*again, *place, within=first.blocks)
+    second = attention.select(again, opposite, *place, within=first.blocks)
     for entries in (first.entries, second.entries):  # Those of padding too.
         assert ((entries >= -1) & (entries < batch.max_seq_len)).all()
     return torch.cat([first.entries, first.blocks, second.entries], dim=1)

@@ -7,7 +7,15 @@ import torch
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Prompt
-from tests.deepseek_v41.support import CASES, OneSequence, by_hand, generate, prompt, start
+from tests.deepseek_v41.support import (
+    CASES,
+    OneSequence,
+    by_hand,
+    generate,
+    prompt,
+    start,
+    start_with_model,
+)
 
 PROMPTS = [prompt(name) for name in ("len1", "len2", "len33", "image", "len300", "shared_prefix")]
 SAMPLED = SamplingParams(max_tokens=10, seed=5, logprobs=5, ignore_eos=True)
@@ -43,10 +51,24 @@ def test_among_others_under_replay_and_from_hits(settings, alone):
         assert llm.stats()["cached_tokens"] > 400
 
 
+def poison_rows_as_they_start(model):
+    forward, rings = model.forward, [name for name, spec in model.state.items() if not spec.paged]
+
+    def poisoned(batch, **options):
+        for row, chunk in zip(batch.rows[batch.num_decodes :], batch.chunks, strict=True):
+            for name in rings if chunk.start == 0 else ():
+                batch.state[name][row].view(torch.uint8).fill_(255)
+        return forward(batch, **options)
+
+    model.forward = poisoned
+
+
 def test_in_odd_chunks_and_preempted(settings, alone):
     # Each of these prompts ends just short of a page of any size, and together they fill the cache.
     fillers = [Prompt([token] * 127) for token in (3, 4, 5)]
-    with start(**settings, max_num_batched_tokens=131, kv_cache_tokens=384) as llm:
+    llm, model = start_with_model(**settings, max_num_batched_tokens=131, kv_cache_tokens=384)
+    poison_rows_as_they_start(model)
+    with llm:
         *_, last = outputs(llm, fillers)
         assert llm.stats()["preemptions"] > 0
         assert outputs(llm, PROMPTS) == alone
@@ -62,6 +84,19 @@ def test_a_second_turn_resumes_from_the_first_ones_output(settings):
     assert resumed.num_cached_tokens == 128
     with start(**settings, enable_prefix_caching=False) as llm:
         assert outputs(llm, [second]) == [resumed.outputs]
+
+
+def test_a_hit_at_any_page_boundary(settings):
+    llm, model = start_with_model(**settings)
+    ids = CASES["len601"]["prompt_ids"][: 4 * model.page_size + 3]
+    params = SAMPLED.model_copy(update={"max_tokens": 2})
+    with llm:
+        (cold,) = generate(llm, [Prompt(ids)], params)
+    for boundary in range(model.page_size, len(ids), model.page_size):
+        with start(**settings) as llm:
+            generate(llm, [Prompt(ids[: boundary + 1])], params)
+            (resumed,) = generate(llm, [Prompt(ids)], params)
+        assert (resumed.num_cached_tokens, resumed.outputs) == (boundary, cold.outputs)
 
 
 def test_refused_drafts_leave_no_trace(settings):

@@ -58,7 +58,7 @@ class VisionEncoder:
         size, (rows, columns, _) = self.config.downsample_ratio, features.shape
         cells = _squares(pad(features, (0, 0, 0, -columns % size, 0, -rows % size)), size)
         aligned = self.align_out(gelu(self.align_in(cells.flatten(0, 1))))
-        return aligned.unflatten(0, cells.shape[:2])
+        return aligned.view(*cells.shape[:2], -1)
 
     def _turns(self, rows: int, columns: int) -> Tensor:
         """Return [2, patches, head_dim / 2]. Half of the pairs turn by row, the rest by column."""
