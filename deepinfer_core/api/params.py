@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from deepinfer_core.api.record import Options
 
@@ -16,8 +25,18 @@ MAX_STOP_LENGTH = 4_096
 
 CONSTRAINT_KINDS = ("regex", "json_schema", "ebnf", "choice")
 
+
+def _plain(value: Any) -> Any:
+    """Unwrap NumPy's and PyTorch's values, which pydantic would round through a float."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, bool):
+        raise ValueError(f"{value} is not valid here: this is not a switch")
+    return value
+
+
+TokenId = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_plain)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-Bias = Annotated[float, Field(ge=-1e30, le=1e30)]
+Bias = Annotated[float, Field(ge=-1e30, le=1e30), BeforeValidator(_plain)]
 
 
 class SamplingParams(Options):
@@ -41,7 +60,7 @@ class SamplingParams(Options):
     """The number of outputs."""
     stop: tuple[StopString, ...] = Field((), max_length=MAX_STOP_STRINGS)
     """Strings that end the output. They are left out of its text."""
-    stop_token_ids: tuple[NonNegativeInt, ...] = Field((), max_length=MAX_STOP_TOKENS)
+    stop_token_ids: tuple[TokenId, ...] = Field((), max_length=MAX_STOP_TOKENS)
     """Tokens that end the output, besides the model's own end tokens."""
     ignore_eos: bool = False
     """Go on past the model's end tokens."""
@@ -51,7 +70,7 @@ class SamplingParams(Options):
     """Subtracted from a token's logit once for each time that the output holds it."""
     repetition_penalty: float = Field(1.0, ge=1e-6, le=1e6)
     """Divides positive and multiplies negative logits of tokens in the prompt or the output."""
-    logit_bias: dict[NonNegativeInt, Bias] = Field({}, max_length=MAX_BIASED_TOKENS)
+    logit_bias: dict[TokenId, Bias] = Field({}, max_length=MAX_BIASED_TOKENS)
     """Added to the logits of these token ids."""
     logprobs: int | None = Field(None, ge=-1)
     """Report this many of the likeliest tokens at each output position. -1 reports all."""
@@ -77,6 +96,12 @@ class SamplingParams(Options):
     @classmethod
     def _accept_none(cls, value: Any) -> Any:
         return {} if value is None else value
+
+    # Of the validators that run before a field's own, the last defined is the first to run.
+    @field_validator("*", mode="before")
+    @classmethod
+    def _unwrap(cls, value: Any, info: ValidationInfo) -> Any:
+        return value if info.field_name in ("ignore_eos", "json_schema") else _plain(value)
 
     @field_validator("json_schema", mode="before")
     @classmethod
