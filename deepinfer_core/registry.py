@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pluggy
 
@@ -22,6 +22,8 @@ logger = logging.getLogger("deepinfer")
 
 GROUP = "deepinfer"
 BUILT_INS = ("deepinfer_core.reference.plugin", "deepinfer_core.models.plugin")
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -45,16 +47,16 @@ class Choice:
 
 
 class Registry:
-    """A plugin that the user named loads or stops start-up. Any other that breaks is left out."""
+    """A plugin that breaks is left out, unless it was named or is in use: that stops start-up."""
 
     def __init__(self, settings: PluginSettings) -> None:
         self._manager = pluggy.PluginManager(GROUP)
         self._manager.add_hookspecs(HookSpecs)
         self._statuses: dict[str, PluginStatus] = {}
-        self._named = set(settings.tables if settings.enabled is None else settings.enabled)
+        self._required = set(settings.tables if settings.enabled is None else settings.enabled)
 
         installed = {point.name: point for point in entry_points(group=GROUP)}
-        for name in sorted(self._named - installed.keys()):
+        for name in sorted(self._required - installed.keys()):
             raise SettingsError(f"plugin {name!r} is not installed; {nearest(name, installed)}")
         for name, point in sorted(installed.items()):
             version = point.dist.version if point.dist else ""
@@ -73,7 +75,7 @@ class Registry:
         return list(self._statuses.values())
 
     def commands(self) -> list[Command]:
-        return self._call("deepinfer_command")
+        return [command for _, command in self._call("deepinfer_command", Command)]
 
     def choose(
         self, kind: str, *, name: str | None = None, invariant: bool = False, **arguments: Any
@@ -83,15 +85,16 @@ class Registry:
         for module in BUILT_INS:
             if not self._manager.has_plugin(module):
                 self._manager.register(import_module(module), module)
-        offers: list[Offer[Any]] = self._call(f"deepinfer_{kind}", **arguments)
-        offers.sort(key=lambda offer: (-offer.priority, offer.name))
+        offers = self._call(f"deepinfer_{kind}", Offer, **arguments)
+        offers.sort(key=lambda pair: (-pair[1].priority, pair[1].name))
 
         chosen, passed_over = None, {}
-        for offer in offers:
+        for plugin, offer in offers:
             if reason := _objection(offer, name, invariant, chosen):
                 passed_over.setdefault(offer.name, reason)
             else:
                 chosen = offer
+                self._required.add(plugin)
         if name is not None and chosen is None:
             raise self._unavailable(kind, name, passed_over)
         return Choice(kind, chosen, passed_over)
@@ -101,28 +104,31 @@ class Registry:
             plugin: ModuleType = point.load()
             self._manager.register(plugin, point.name)
             self._manager.check_pending()
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # Some libraries exit when they find no driver.
             self._drop(point.name, error)
         else:
             self._statuses[point.name].state = "loaded"
 
-    def _call(self, hook: str, **arguments: Any) -> list[Any]:
+    def _call(self, hook: str, item_type: type[T], **arguments: Any) -> list[tuple[str, T]]:
         """Call each implementation by itself, so that a failure is laid at its plugin's door."""
-        results: list[Any] = []
+        results: list[tuple[str, T]] = []
         for implementation in getattr(self._manager.hook, hook).get_hookimpls():
             try:
                 wanted = {name: arguments[name] for name in implementation.argnames}
-                results += list(implementation.function(**wanted) or ())
-            except Exception as error:
+                items = list(implementation.function(**wanted) or ())
+                if not all(isinstance(item, item_type) for item in items):
+                    raise TypeError(f"{hook} must yield only {item_type.__name__} records")
+                results += [(implementation.plugin_name, item) for item in items]
+            except (Exception, SystemExit) as error:
                 if isinstance(error, StartupError) or implementation.plugin_name in BUILT_INS:
                     raise
                 self._drop(implementation.plugin_name, error)
         return results
 
-    def _drop(self, name: str, error: Exception) -> None:
+    def _drop(self, name: str, error: BaseException) -> None:
         status = self._statuses[name]
         status.state, status.detail = "broken", f"{type(error).__name__}: {error}"
-        if name in self._named:
+        if name in self._required:
             raise StartupError(_describe_broken([status])) from error
         if self._manager.has_plugin(name):
             self._manager.unregister(name=name)

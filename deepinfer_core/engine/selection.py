@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from deepinfer_core.api import Architecture, Backends, Platform, Settings, StartupError, Target
+from deepinfer_core.models.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice, Registry
 
 
@@ -35,6 +36,15 @@ class Selection:
         architecture: Architecture = build(choice)
         return architecture
 
+    def drafter(self, architecture: Architecture, config: Mapping[str, Any]) -> Choice:
+        return self.choose(
+            "drafter",
+            settings=self.settings,
+            architecture=architecture,
+            config=config,
+            read_config=lambda name: Checkpoint.open(name).config,
+        )
+
     def target(self, features: frozenset[str], native_dtype: str | None = None) -> Target:
         dtype: str = self.settings.dtype
         if dtype == "auto":
@@ -57,7 +67,13 @@ def build(choice: Choice) -> Any:
     if choice.offer is None:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in choice.passed_over.items())
         raise StartupError(f"no {choice.kind} can be used here ({reasons})")
-    return choice.offer.build()
+    try:
+        return choice.offer.build()
+    except StartupError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise StartupError(f"{choice.kind} {choice.chosen!r} failed to start: {cause}") from error
 
 
 def build_backends(choices: list[Choice]) -> Backends:
