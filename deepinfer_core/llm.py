@@ -47,6 +47,8 @@ class LLM:
 
         self._engine = start_engine(loaded)
         self._streams: dict[int, deque[Update]] = {}
+        self._stepping = False
+        self._abandoned: list[int] = []
 
     @property
     def engine(self) -> Engine:
@@ -57,7 +59,10 @@ class LLM:
         self, prompts: PromptInput | Iterable[PromptInput], params: ParamsInput = None
     ) -> list[Result]:
         """Continue one prompt or many, each text or token ids. Results come in their order."""
-        many: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+        if isinstance(prompts, bytes | bytearray | Mapping):
+            raise TypeError("a prompt must be text or a list of token ids")
+        given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        many: list[Any] = [given] if isinstance(given, str) else list(given)
         if many and isinstance(many[0], Integral):
             many = [many]
         return self._run(self._engine.encode, many, params)
@@ -104,7 +109,10 @@ class LLM:
                     return
         finally:
             del self._streams[request_id]
-            self._engine.abort(request_id)
+            if self._stepping:  # The garbage collector can close a stream at any moment.
+                self._abandoned.append(request_id)
+            else:
+                self._engine.abort(request_id)
 
     def stats(self) -> dict[str, int]:
         """Return the counters since start-up, and the present use of the cache."""
@@ -145,7 +153,13 @@ class LLM:
 
     def _step(self) -> list[Update]:
         """Step the engine, keeping the updates of any open stream for it."""
-        updates = self._engine.step()
+        try:
+            self._stepping = True
+            updates = self._engine.step()
+        finally:
+            self._stepping = False
+            while self._abandoned:
+                self._engine.abort(self._abandoned.pop())
         for update in updates:
             if update.request_id in self._streams:
                 self._streams[update.request_id].append(update)

@@ -47,6 +47,7 @@ class LocalEngine:
         self._requests: dict[int, Request] = {}
         self._generations: dict[Sequence, Generation] = {}
         self._in_flight: Sampled | None = None
+        self._recording: Request | None = None
         self._updates: list[Update] = []
         self._counts = Counter(dict.fromkeys(COUNTERS, 0))
         self._closed = False
@@ -88,12 +89,16 @@ class LocalEngine:
             end_tokens=self._intake.end_tokens,
             tokenizer=self._intake.tokenizer,
         )
-        if params.constrained:
-            self._constraints.compile(request)
-        else:
-            self._queue(request)
-        self._requests[request.id] = request
-        self._generations.update((each.sequence, each) for each in request.generations)
+        try:
+            self._requests[request.id] = request
+            self._generations.update((each.sequence, each) for each in request.generations)
+            if params.constrained:
+                self._constraints.compile(request)
+            else:
+                self._queue(request)
+        except BaseException:
+            self._drop(request)
+            raise
         self._counts["prompt_tokens"] += len(prompt.token_ids)
         return request.id
 
@@ -105,8 +110,9 @@ class LocalEngine:
 
     def step(self) -> list[Update]:
         try:
-            with self._platform.activate(), torch.inference_mode():
-                self._step()
+            if not self._closed:  # Otherwise only the aborts are left to report.
+                with self._platform.activate(), torch.inference_mode():
+                    self._step()
         except BaseException:
             self._start_over()
             raise
@@ -151,7 +157,8 @@ class LocalEngine:
         self._record()
         if launched:
             self._counts["steps"] += 1
-            masks = self._constraints.masks(launched.drawing)
+            drafts = launched.drafts() if self._constraints.guides else None
+            masks = self._constraints.masks(launched.drawing, drafts)
             self._in_flight = self._runner.sample(launched, masks)
             if not self.settings.async_scheduling:
                 self._record()
@@ -160,28 +167,33 @@ class LocalEngine:
         sampled, self._in_flight = self._in_flight, None
         if sampled is None:
             return
-        token_ids, logprobs = sampled.wait()
+        token_ids, logprobs, verdict = sampled.wait()
+        self._scheduler.take_back(verdict.unused)
         for sequence, position, scores in sampled.reports.prompt:
             generation = self._generations.get(sequence)
             if generation and generation.request.prompt_logprobs:
                 generation.request.prompt_logprobs[position] = scores
 
         top, recorded = sampled.reports.top, 0
-        for sequence, token_id, logprob in zip(sampled.drawing, token_ids, logprobs, strict=False):
-            generation = self._generations.get(sequence)
+        for draw, sequence in verdict.kept:
+            generation, token_id = self._generations.get(sequence), token_ids[draw]
             if generation is None:
-                continue  # It ended while this step was on its way.
+                continue  # It ended while this step was on its way, or earlier in the step.
+            self._recording = generation.request
             if not self._constraints.advance(sequence, token_id):
                 self._refuse(generation.request, self._constraints.failure(sequence))
                 continue
             recorded += 1
-            finish_reason = generation.add(token_id, logprob, top.get(sequence))
+            finish_reason = generation.add(token_id, logprobs[draw], top.get(draw))
             self._scheduler.record(sequence)
             if finish_reason:
                 self._finish(generation, finish_reason)
             elif generation.request.stream:
                 self._updates.append(Update(generation.request.id, generation.flush(None)))
+        self._recording = None
         self._counts["generated_tokens"] += recorded
+        self._counts["drafted_tokens"] += verdict.drafted
+        self._counts["accepted_tokens"] += verdict.accepted
 
     def _queue(self, request: Request) -> None:
         for generation in request.generations:
@@ -195,14 +207,18 @@ class LocalEngine:
             self._updates.append(Update(request.id, delta))
         request.unfinished -= 1
         if not request.unfinished:
+            last = Update(request.id, result=request.result())
             del self._requests[request.id]
-            self._updates.append(Update(request.id, result=request.result()))
+            self._updates.append(last)
 
     def _refuse(self, request: Request, error: str) -> None:
+        self._drop(request)
+        self._updates.append(Update(request.id, result=request.refusal(error)))
+
+    def _drop(self, request: Request) -> None:
         for generation in request.generations:
             self._retire(generation)
-        del self._requests[request.id]
-        self._updates.append(Update(request.id, result=request.refusal(error)))
+        self._requests.pop(request.id, None)
 
     def _retire(self, generation: Generation) -> None:
         self._generations.pop(generation.sequence, None)
@@ -216,6 +232,9 @@ class LocalEngine:
         """
         self._in_flight = None
         self._scheduler.reset()
+        torn, self._recording = self._recording, None
+        if torn and torn.id in self._requests:
+            self._refuse(torn, "the engine was interrupted while it was adding to this output")
         for request in self._requests.values():
             if request.prompt_logprobs and None in request.prompt_logprobs[1:]:
                 request.generations[0].sequence.scores_prompt = True

@@ -32,7 +32,7 @@ class Intake:
                 )
             return Prompt(self.require_tokenizer("a text prompt").encode(prompt))
         try:
-            if not isinstance(prompt, bytes | Mapping):
+            if not isinstance(prompt, bytes | bytearray | Mapping):
                 return Prompt(array("q", prompt).tolist())
         except (TypeError, OverflowError):
             pass
@@ -54,7 +54,7 @@ class Intake:
             raise RequestError("the prompt is empty")
         if length >= capacity.max_length:
             limit = f"max_model_len is {capacity.max_model_len:,}"
-            if capacity.max_length < capacity.max_model_len:
+            if capacity.max_length > capacity.num_pages * capacity.page_size:
                 limit = f"the cache holds {capacity.max_length - 1:,} (kv_cache_tokens)"
             raise RequestError(
                 f"the prompt is too long: it has {length:,} tokens and needs room for an output, "

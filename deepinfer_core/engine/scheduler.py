@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from deepinfer_core.api import PromptChunk
@@ -20,6 +21,9 @@ class Capacity:
     page_size: int
     num_pages: int
     num_snapshots: int = 0
+    max_drafts: int = 0
+    lookahead: int = 0
+    """See `Drafter`."""
 
     @property
     def max_length(self) -> int:
@@ -84,6 +88,11 @@ class Scheduler:
         if self._prefixes and sequence.row:
             self._prefixes.share(sequence, len(sequence.tokens) - 1)
 
+    def take_back(self, unused: Iterable[tuple[Sequence, int]]) -> None:
+        """Take note of how far short of its room for drafts each sequence of a step ended."""
+        for sequence, count in unused:
+            sequence.launched -= count
+
     def schedule(self) -> Plan:
         plan = Plan(saves=self._prefixes.take_snapshots() if self._prefixes else [])
         preemptions = self.preemptions
@@ -96,6 +105,9 @@ class Scheduler:
         # A preempted sequence may have a token on its way, and must not start again without it.
         while budget and self.preemptions == preemptions and (admitted := self._admit(plan)):
             budget -= self._schedule_chunk(admitted, budget, plan)
+        if self.capacity.max_drafts:
+            plan.rooms = [self._make_room(sequence, plan) for sequence in plan.decodes]
+            plan.spare_tokens = budget
         return plan
 
     def _schedule_decodes(self, plan: Plan) -> list[Sequence]:
@@ -114,13 +126,28 @@ class Scheduler:
                 plan.decodes.append(sequence)
         return prefilling
 
+    def _make_room(self, sequence: Sequence, plan: Plan) -> int:
+        """Set positions aside for a sequence's drafts. They get only pages that nobody wanted."""
+        capacity = self.capacity
+        # One position is left over, so that the next step need not wait to learn what this made.
+        room = min(capacity.max_drafts, sequence.max_length - sequence.launched - 2)
+        reach = sequence.launched + capacity.lookahead
+        missing = capacity.pages_for(reach) - len(sequence.pages)
+        if room <= 0 or reach >= capacity.max_length or missing > self.pool.free:
+            return 0
+        for _ in range(missing):
+            self._grow(sequence, plan)
+        sequence.launched += room
+        return room
+
     def _grow(self, sequence: Sequence, plan: Plan) -> bool:
         """Add a page, preempting newer sequences for it. False if the sequence itself gave way."""
         while not self.pool.free:
             newest = next(reversed(self.running))
-            self._release(newest)
+            # Queued before it is released, so that no interrupt can lose it in between.
             self.waiting[newest] = None
             self.waiting.move_to_end(newest, last=False)
+            self._release(newest)
             self.preemptions += 1
             if newest is sequence:
                 return False
