@@ -43,7 +43,9 @@ _SHARED = _SAMPLING.union(
 _CHAT_ONLY = {"messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
 _FIELDS = {CHAT: _SHARED | _CHAT_ONLY, COMPLETIONS: _SHARED | {"prompt"}}
 # As lenient as `SamplingParams`: a table with gaps exports its whole numbers as 48.0.
-_CONVERT = {kind: TypeAdapter(kind).validate_python for kind in (bool, int, list, dict)}
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {
+    kind: TypeAdapter(kind) for kind in (bool, int, list, dict)
+}
 
 T = TypeVar("T")
 
@@ -217,6 +219,6 @@ def _get(body: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
     if value is None or type(value) is kind:
         return value
     try:
-        return cast(T, _CONVERT[kind](value))
+        return cast(T, _ADAPTERS[kind].validate_python(value))
     except ValidationError as error:
         raise RequestError(explain(error, under=key)) from None
