@@ -10,6 +10,16 @@ from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
 from deepinfer_core.api.constraint import Constraint, ConstraintEngine, Matcher, Vocabulary
 from deepinfer_core.api.draft_stages import DraftStages
+from deepinfer_core.api.drafter import (
+    Budgets,
+    Drafter,
+    DrafterContext,
+    DrafterSpec,
+    Drafting,
+    DraftPolicy,
+    Drafts,
+    Outcome,
+)
 from deepinfer_core.api.engine import Engine
 from deepinfer_core.api.errors import RequestError, SettingsError, StartupError
 from deepinfer_core.api.gemm import Dispatch, Experts, Gemm, Layer, Mixture, MlpWeights, Weight
@@ -43,6 +53,7 @@ __all__ = [
     "AttentionBackend",
     "Backends",
     "Batch",
+    "Budgets",
     "BuildContext",
     "ChatFormat",
     "Command",
@@ -51,7 +62,13 @@ __all__ = [
     "DenseAttention",
     "DenseAttentionSpec",
     "Dispatch",
+    "DraftPolicy",
     "DraftStages",
+    "Drafter",
+    "DrafterContext",
+    "DrafterSpec",
+    "Drafting",
+    "Drafts",
     "Draws",
     "Engine",
     "Engram",
@@ -73,6 +90,7 @@ __all__ = [
     "Model",
     "Offer",
     "Options",
+    "Outcome",
     "Output",
     "Platform",
     "Prompt",

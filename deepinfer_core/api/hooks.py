@@ -16,6 +16,7 @@ import pluggy
 
 from deepinfer_core.api.attention import AttentionBackend
 from deepinfer_core.api.constraint import ConstraintEngine, Vocabulary
+from deepinfer_core.api.drafter import DrafterSpec
 from deepinfer_core.api.gemm import Dispatch, Gemm
 from deepinfer_core.api.layer_ops import LayerOps
 from deepinfer_core.api.model import Architecture
@@ -100,6 +101,16 @@ class HookSpecs:
     @hookspec
     def deepinfer_sampler(self, target: Target) -> Iterable[Offer[Sampler]]:
         """Offer penalties, masks, the draw and log-probabilities."""
+
+    @hookspec
+    def deepinfer_drafter(
+        self,
+        settings: Settings,
+        architecture: Architecture,
+        config: Mapping[str, Any],
+        read_config: Callable[[str], Mapping[str, Any]],
+    ) -> Iterable[Offer[DrafterSpec]]:
+        """Offer drafters for a model. `read_config` gets the config.json of another checkpoint."""
 
     @hookspec
     def deepinfer_constraint_engine(

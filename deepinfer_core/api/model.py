@@ -103,6 +103,8 @@ class Architecture(ABC):
     """What the backends must provide, such as dense_attention or experts."""
     native_dtype: Literal["bfloat16"] | None = None
     """Set if rounding is part of the model, so that `dtype = "auto"` keeps it on every platform."""
+    draft_block_size: int = 0
+    """The `block_size` of `Model.draft_stages`, or 0 if there are none."""
 
     @abstractmethod
     def tensors(self) -> Mapping[str, TensorSpec]: ...

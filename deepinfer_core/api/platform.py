@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 if TYPE_CHECKING:
     import torch
@@ -62,6 +63,14 @@ class Platform(ABC):
         `work` has run before with the same shapes. Each replay may overwrite the last one's result.
         """
         return work
+
+    def mark(self) -> Any:
+        """Queue a reading of the device's clock."""
+        return time.perf_counter()
+
+    def seconds(self, start: Any, end: Any) -> float:
+        """Return the time between two marks that the device has passed."""
+        return float(end - start)
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all queued work."""

@@ -9,6 +9,9 @@ from deepinfer_core.api import Platform
 
 T = TypeVar("T")
 
+# A graph serves contexts up to a power of two, and at least this long.
+MIN_CONTEXT = 1024
+
 
 def padded_size(size: int) -> int:
     """Round up to 1, 2, 4 or 8, then to a multiple of 8, and from 128 on by at most an eighth."""
@@ -16,6 +19,10 @@ def padded_size(size: int) -> int:
         return 1 << (size - 1).bit_length()
     step = max(8, 1 << ((size - 1).bit_length() - 4))
     return -(-size // step) * step
+
+
+def padded_context(length: int, limit: int) -> int:
+    return min(max(1 << (length - 1).bit_length(), MIN_CONTEXT), limit)
 
 
 class Graphs:
@@ -30,16 +37,21 @@ class Graphs:
         self._platform = platform
         self._graphs: dict[Hashable, Callable[[], Any] | None] = {}
         self.replays = 0
+        self.misses = 0
+        """How often work was run directly or captured."""
 
     def run(self, key: Hashable, work: Callable[[], T]) -> T:
+        if graph := self._graphs.get(key):
+            self.replays += 1
+            replayed: T = graph()
+            return replayed
+        self.misses += 1
         if key not in self._graphs:
             result = work()
             self._graphs[key] = None
             return result
-        graph: Callable[[], T] = self._graphs[key] or self._platform.capture(work)
-        self._graphs[key] = graph
-        self.replays += 1
-        return graph()
+        self._graphs[key] = self._platform.capture(work)
+        return self.run(key, work)
 
     def clear(self) -> None:
         self._graphs.clear()

@@ -17,8 +17,9 @@ PROMPT_ROWS = 128
 
 class _Subject(NamedTuple):
     sequence: Sequence
-    prompt_position: int | None = None
-    """None for the token that the step drew."""
+    place: int
+    """A position in its prompt, or else the index of one of the step's draws."""
+    in_prompt: bool
 
 
 class LogprobReports:
@@ -28,11 +29,12 @@ class LogprobReports:
         self._model, self._sampler, self._rows = model, sampler, rows
         self._subjects: list[list[_Subject]] = []
         self.tensors: list[Tensor] = []
-        self.top: dict[Sequence, dict[int, float]] = {}
+        self.top: dict[int, dict[int, float]] = {}
+        """By the index of the draw."""
         self.prompt: list[tuple[Sequence, int, dict[int, float]]] = []
 
-    def score_prompts(self, plan: Plan, outputs: Tensor) -> None:
-        offset = len(plan.decodes)
+    def score_prompts(self, plan: Plan, outputs: Tensor, offset: int) -> None:
+        """`offset` is the number of outputs that belong to decoding sequences."""
         for sequence, chunk, draws, scores in plan.prefills:
             if scores:
                 end = min(chunk.start + chunk.length + 1, sequence.prompt_length)
@@ -41,7 +43,7 @@ class LogprobReports:
                     # A token is predicted by the output at the position before it.
                     hidden = outputs[offset + first - 1 - chunk.start :][: len(positions)]
                     self._score(
-                        [_Subject(sequence, position) for position in positions],
+                        [_Subject(sequence, at, in_prompt=True) for at in positions],
                         self._model.logits(hidden),
                         self._rows.upload(sequence.tokens[first : positions.stop]),
                         sequence.sampling.params.prompt_logprobs or 0,
@@ -49,25 +51,27 @@ class LogprobReports:
             offset += chunk.length if scores else draws
 
     def score_draws(self, drawing: list[Sequence], logits: Tensor, token_ids: Tensor) -> None:
+        """`drawing` names the sequence of each draw."""
         by_count = defaultdict(list)
         for index, sequence in enumerate(drawing):
             if (count := sequence.sampling.params.logprobs) is not None:
                 by_count[count].append(index)
         for count, indices in by_count.items():
             picked = self._rows.upload(indices)
-            subjects = [_Subject(drawing[index]) for index in indices]
+            subjects = [_Subject(drawing[index], index, in_prompt=False) for index in indices]
             self._score(subjects, logits[picked], token_ids[picked], count)
 
     def receive(self, tensors: list[Tensor]) -> None:
         for index, subjects in enumerate(self._subjects):
             columns = (tensor.tolist() for tensor in tensors[3 * index : 3 * index + 3])
-            for (sequence, position), chosen, ids, top in zip(subjects, *columns, strict=True):
+            for subject, chosen, ids, top in zip(subjects, *columns, strict=True):
+                sequence, place, in_prompt = subject
                 likeliest = dict(zip(ids, top, strict=True))
-                if position is None:
-                    self.top[sequence] = likeliest
+                if in_prompt:
+                    own = {sequence.tokens[place]: chosen}
+                    self.prompt.append((sequence, place, own | likeliest))
                 else:
-                    own = {sequence.tokens[position]: chosen}
-                    self.prompt.append((sequence, position, own | likeliest))
+                    self.top[place] = likeliest
 
     def _score(self, subjects: list[_Subject], logits: Tensor, ids: Tensor, count: int) -> None:
         vocab_size = logits.shape[1]

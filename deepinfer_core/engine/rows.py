@@ -36,7 +36,7 @@ class DeviceRows:
 
         self._platform = platform
         self._page_size = capacity.page_size
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         rows, pages = capacity.num_rows, capacity.pages_for(capacity.max_length)
         self.history = zeros(rows, capacity.max_length, dtype=torch.int32)
         self.page_table = zeros(rows, pages, dtype=torch.int32)
@@ -84,13 +84,21 @@ class DeviceRows:
             rows, indices, pages = self.upload(np.transpose(plan.new_pages), np.int32)
             self.page_table[rows, indices] = pages
 
-    def gather(self, rows: Tensor, counts: Tensor, num_tokens: int, **known: Any) -> Batch:
-        """Build the batch in which each row runs its next `counts` tokens.
+    def gather(
+        self,
+        rows: Tensor,
+        counts: Tensor,
+        num_tokens: int,
+        first_positions: Tensor | None = None,
+        **known: Any,
+    ) -> Batch:
+        """Build the batch in which each row runs `counts` tokens: by default, its next.
 
-        Both tensors end with one more entry, a zero: the row that padding tokens fall into.
+        The tensors end with one more entry, a zero: the row that padding tokens fall into.
         """
         starts = counts.cumsum(0) - counts
-        first_positions = self.lengths[rows]
+        if first_positions is None:
+            first_positions = self.lengths[rows]
         tokens = torch.arange(num_tokens, device=rows.device)
         owners = torch.searchsorted(starts[1:], tokens, right=True)
         token_rows = rows[owners]
@@ -121,7 +129,7 @@ class DeviceRows:
         integers, floats, histories = [], [], []
         for sequence, start in admitted:
             params = sequence.sampling.params
-            top_k = params.top_k if 0 < params.top_k < self._vocab_size else self._vocab_size
+            top_k = params.top_k if 0 < params.top_k < self.vocab_size else self.vocab_size
             stream, bias_count = sequence.sampling.stream, self._write_bias(sequence)
             integers.append((start, stream, sequence.prompt_length, top_k, bias_count))
             temperature = params.temperature if params.temperature >= MIN_TEMPERATURE else 0

@@ -11,16 +11,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deepinfer_core.api import Batch, Draws, Hidden, Model, Platform, Sampler, SamplingNeeds
-from deepinfer_core.engine.graphs import Graphs, padded_size
+from deepinfer_core.api import (
+    Batch,
+    Drafter,
+    Draws,
+    Hidden,
+    Model,
+    Platform,
+    Sampler,
+    SamplingNeeds,
+)
+from deepinfer_core.engine.graphs import Graphs, padded_context, padded_size
 from deepinfer_core.engine.logprobs import LogprobReports
 from deepinfer_core.engine.media import MediaVectors
 from deepinfer_core.engine.rows import DeviceRows
 from deepinfer_core.engine.scheduler import Capacity
-from deepinfer_core.engine.sequence import Plan, Sequence
-
-# A graph serves contexts up to a power of two, and at least this long.
-MIN_GRAPH_CONTEXT = 1024
+from deepinfer_core.engine.sequence import Plan, Sequence, needs_of
+from deepinfer_core.engine.speculation import Speculator
+from deepinfer_core.engine.verification import Verdict, Verification
 
 
 class Forward(NamedTuple):
@@ -34,10 +42,14 @@ class Launched:
 
     plan: Plan
     drawing: list[Sequence]
+    verification: Verification
     forward: Forward
     graph_key: Hashable | None = None
     drawing_outputs: Tensor | None = None
     """Which of the batch's outputs a token is drawn after. None: all."""
+
+    def drafts(self) -> list[list[int]]:
+        return self.verification.drafts(self.drawing)
 
 
 class Sampled:
@@ -46,18 +58,21 @@ class Sampled:
     def __init__(
         self, platform: Platform, launched: Launched, drawn: list[Tensor], reports: LogprobReports
     ) -> None:
-        self.drawing = launched.drawing
         self.reports = reports
+        self._drawing, self._verification = launched.drawing, launched.verification
+        self._num_drawn = len(drawn)
         self._download = platform.download([*drawn, *reports.tensors])
 
-    def wait(self) -> tuple[list[int], list[float]]:
-        """Return each drawing sequence's token and its log-probability, and fill in `reports`.
+    def wait(self) -> tuple[list[int], list[float], Verdict]:
+        """Return each draw's token and log-probability, and which stand. Fill in `reports`.
 
-        This is the only place where the host waits for the device.
+        This is the only place where the host waits for a step of the device to end.
         """
-        token_ids, logprobs, *reported = self._download()
-        self.reports.receive(reported)
-        return token_ids.tolist(), logprobs.tolist()
+        tensors = self._download()
+        token_ids, logprobs, *judged = tensors[: self._num_drawn]
+        self.reports.receive(tensors[self._num_drawn :])
+        verdict = self._verification.verdict(self._drawing, judged)
+        return token_ids.tolist(), logprobs.tolist(), verdict
 
 
 class Runner:
@@ -72,6 +87,7 @@ class Runner:
         *,
         vocab_size: int,
         graphs: bool,
+        drafter: Drafter | None = None,
     ) -> None:
         self.rows = DeviceRows(platform, capacity, model.state, vocab_size)
         self.graphs = Graphs(platform) if graphs else None
@@ -80,91 +96,104 @@ class Runner:
         self._platform = platform
         self._max_length = capacity.max_length
         self._media = MediaVectors(model, self.rows)
+        self.speculator = drafter and Speculator(drafter, sampler, platform, self.rows, self.graphs)
+        self._graph_misses = 0
         # Graphs read their inputs from these fixed addresses.
         size, device = padded_size(capacity.max_num_seqs), platform.device
         self._layout = torch.zeros(size + 1, 2, dtype=torch.int64, device=device)
-        self._masks = torch.zeros(size, -(-vocab_size // 32), dtype=torch.int32, device=device)
+        draws = padded_size(capacity.max_num_seqs * (1 + capacity.max_drafts))
+        self._masks = torch.zeros(draws, -(-vocab_size // 32), dtype=torch.int32, device=device)
 
     def forward(self, plan: Plan) -> Launched | None:
         self.rows.update(plan)
         if not plan.runs_model:
             return None
+        verification = self.speculator.propose(plan) if self.speculator else Verification()
         if self.graphs and not plan.prefills:
-            return self._replay_decode(plan, self.graphs)
-        return self._run_eagerly(plan)
+            return self._replay_decode(plan, verification, self.graphs)
+        return self._run_eagerly(plan, verification)
 
     def sample(self, launched: Launched, masks: NDArray[np.int32] | None) -> Sampled:
-        samplings = [sequence.sampling for sequence in launched.drawing]
-        needs = SamplingNeeds(*map(any, zip(*{each.needs for each in samplings}, strict=True)))
+        plan, (batch, hidden), needs = launched.plan, launched.forward, needs_of(launched.drawing)
         if masks is not None:
             self._masks[: len(masks)] = self.rows.upload(masks, np.int32)
         reports = LogprobReports(self._model, self._sampler, self.rows)
-        reports.score_prompts(launched.plan, launched.forward.hidden.final)
-        wants_top = any(each.params.logprobs is not None for each in samplings)
+        reports.score_prompts(plan, hidden.final, batch.num_decode_tokens)
+        wants_top = any(each.sampling.params.logprobs is not None for each in launched.drawing)
 
         def draw() -> list[Tensor]:
-            token_ids, logits = self._draw(launched, needs, masked=masks is not None)
+            token_ids, logits, judged = self._draw(launched, needs, masked=masks is not None)
             if wants_top:
-                reports.score_draws(launched.drawing, logits, token_ids)
-            return [token_ids, self._sampler.score(logits, token_ids, 0).chosen]
+                pairs = zip(launched.drawing, launched.drafts(), strict=True)
+                owners = [sequence for sequence, drafts in pairs for _ in range(1 + len(drafts))]
+                reports.score_draws(owners, logits, token_ids)
+            return [token_ids, self._sampler.score(logits, token_ids, 0).chosen, *judged]
 
         if not launched.drawing:
-            drawn = [launched.forward.batch.token_ids[:0]] * 2
+            drawn = [batch.token_ids[:0]] * 2
         elif self.graphs and launched.graph_key and not wants_top:
             drawn = self.graphs.run((launched.graph_key, needs, masks is not None), draw)
         else:
             drawn = draw()
+        misses = self.graphs.misses if self.graphs else 0
+        launched.verification.finish(typical=not plan.prefills and misses == self._graph_misses)
+        self._graph_misses = misses
         return Sampled(self._platform, launched, drawn, reports)
 
     def close(self) -> None:
         """Let go of the weights, the cache and the graphs, whoever still holds the engine."""
         if self.graphs:
             self.graphs.clear()
-        del self._model, self._media, self.rows
+        del self._model, self._media, self.speculator, self.rows
 
-    def _replay_decode(self, plan: Plan, graphs: Graphs) -> Launched:
+    def _replay_decode(self, plan: Plan, verification: Verification, graphs: Graphs) -> Launched:
         size = padded_size(len(plan.decodes))
+        tokens = padded_size(len(plan.decodes) + verification.count)
         longest = max(sequence.launched for sequence in plan.decodes)
-        context = min(max(1 << (longest - 1).bit_length(), MIN_GRAPH_CONTEXT), self._max_length)
+        context = padded_context(longest, self._max_length)
         layout = self._layout[: size + 1]
         layout.copy_(self.rows.upload(_lay_out(plan, size)))
 
         def forward() -> Forward:
             rows, counts = layout.T.contiguous()
+            verification.widen(counts, size)
             batch = self.rows.gather(
                 rows,
                 counts,
-                size,
+                tokens,
                 num_decodes=size,
-                num_decode_tokens=size,
+                num_decode_tokens=tokens,
                 chunks=(),
                 max_seq_len=context,
             )
             return self._run_model(batch)
 
-        key = (size, context)
-        return Launched(plan, plan.decodes, graphs.run(key, forward), graph_key=key)
+        key = (size, tokens, context)
+        return Launched(plan, plan.decodes, verification, graphs.run(key, forward), graph_key=key)
 
-    def _run_eagerly(self, plan: Plan) -> Launched:
+    def _run_eagerly(self, plan: Plan, verification: Verification) -> Launched:
         decodes, sequences = len(plan.decodes), plan.decodes + [p.sequence for p in plan.prefills]
-        outputs, drawing_outputs, num_tokens = list(range(decodes)), list(range(decodes)), decodes
+        num_tokens = decode_tokens = decodes + verification.count
+        outputs, drawing_outputs = list(range(num_tokens)), list(range(num_tokens))
         for _, chunk, draws, scores in plan.prefills:
             num_tokens += chunk.length
             outputs += range(num_tokens - (chunk.length if scores else draws), num_tokens)
             drawing_outputs += [len(outputs) - 1] * draws
 
         rows, counts = self.rows.upload(_lay_out(plan, len(sequences)).T)
+        verification.widen(counts, decodes)
         batch = self.rows.gather(
             rows,
             counts,
             num_tokens,
             num_decodes=decodes,
-            num_decode_tokens=decodes,
+            num_decode_tokens=decode_tokens,
             chunks=tuple(prefill.chunk for prefill in plan.prefills),
             max_seq_len=max(sequence.launched for sequence in sequences),
             outputs=self.rows.upload(outputs) if len(outputs) < num_tokens else None,
         )
-        launched = Launched(plan, plan.drawing, self._run_model(self._media.add(batch, plan)))
+        forward = self._run_model(self._media.add(batch, plan))
+        launched = Launched(plan, plan.drawing, verification, forward)
         if len(drawing_outputs) < len(outputs):
             return replace(launched, drawing_outputs=self.rows.upload(drawing_outputs))
         return launched
@@ -176,7 +205,7 @@ class Runner:
 
     def _draw(
         self, launched: Launched, needs: SamplingNeeds, *, masked: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
         batch, hidden = launched.forward
         final, rows, positions = hidden.final, batch.token_rows, batch.positions + 1
         if batch.outputs is not None:
@@ -189,8 +218,9 @@ class Runner:
         masks = self._masks[: len(rows)] if masked else None
         draws = Draws(rows, positions, self.rows.table, history, needs, masks)
         token_ids = self._sampler.draw(logits, draws)
+        judged = launched.verification.judge(batch, token_ids)
         self.rows.append(rows, positions, token_ids)
-        return token_ids, logits
+        return token_ids, logits, judged
 
 
 def _lay_out(plan: Plan, size: int) -> NDArray[np.int64]:

@@ -38,7 +38,8 @@ class Sequence:
     """0 while it waits."""
     pages: list[int] = field(default_factory=list)
     launched: int = 0
-    """How many positions have been handed to the device, which may not have reached them yet."""
+    """How many positions have been handed to the device, which may not have reached them yet.
+    Until a step comes back, this counts every draft that the step had room for."""
     prefill_end: int = 0
     """How many tokens it had when it was admitted. After those, it decodes."""
     page_keys: list[bytes] = field(default_factory=list)
@@ -46,6 +47,11 @@ class Sequence:
     """How many of its pages have been offered to other sequences."""
     snapshot_lengths: list[int] = field(default_factory=list)
     """Where its prefill stops for a snapshot, in rising order."""
+
+
+def needs_of(sequences: list[Sequence]) -> SamplingNeeds:
+    needs = {sequence.sampling.needs for sequence in sequences}
+    return SamplingNeeds(*map(any, zip(*needs, strict=True)))
 
 
 class Prefill(NamedTuple):
@@ -70,6 +76,10 @@ class Plan:
     """Row, index in its page table, page."""
     decodes: list[Sequence] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
+    rooms: list[int] = field(default_factory=list)
+    """How many drafts each of `decodes` has room for. Empty without a drafter."""
+    spare_tokens: int = 0
+    """What is left of the step's budget, for all the drafts together."""
 
     @property
     def runs_model(self) -> bool:

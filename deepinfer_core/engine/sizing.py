@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from deepinfer_core.api import (
+    Drafter,
+    DraftPolicy,
     Model,
     Platform,
     SamplingNeeds,
@@ -38,6 +40,7 @@ def size_engine(
     settings: Settings,
     platform: Platform,
     model: Model,
+    drafter: Drafter | None,
     max_model_len: int,
     make_runner: Callable[[Capacity], Runner],
 ) -> Capacity:
@@ -45,6 +48,8 @@ def size_engine(
     seqs = settings.max_num_seqs or platform.default_max_num_seqs
     tokens = settings.max_num_batched_tokens or max(platform.default_max_num_batched_tokens, seqs)
     capacity = Capacity(min(seqs, tokens), tokens, max_model_len, model.page_size, num_pages=0)
+    if drafter:
+        capacity = replace(capacity, max_drafts=drafter.max_drafts, lookahead=drafter.lookahead)
     if settings.enable_prefix_caching and not all(spec.paged for spec in model.state.values()):
         snapshots = max(SNAPSHOTS_PER_SEQUENCE * capacity.max_num_seqs, MIN_SNAPSHOTS)
         capacity = replace(capacity, num_snapshots=snapshots)
@@ -88,25 +93,30 @@ def _state_bytes(model: Model, *, paged: bool) -> int:
 def _largest_step(
     platform: Platform, capacity: Capacity, make_runner: Callable[[Capacity], Runner]
 ) -> int:
-    """Measure the scratch memory of a real step with all the tokens and sequences it may have."""
+    """Measure the scratch memory of real steps with all the tokens and sequences they may have."""
     seqs = capacity.max_num_seqs
-    length = min(capacity.max_num_batched_tokens // seqs, capacity.max_model_len - 1)
+    # A drafter adds a second step, in which every sequence has room for all its drafts.
+    output = 3 + capacity.lookahead if capacity.max_drafts else 1
+    length = max(1, min(capacity.max_num_batched_tokens // seqs, capacity.max_model_len - output))
+    total = min(length + output, capacity.max_model_len)
     trial = replace(
         capacity,
-        max_model_len=length + 1,
-        num_pages=seqs * capacity.pages_for(length),
+        max_model_len=total,
+        num_pages=seqs * capacity.pages_for(total - 1),
         num_snapshots=0,
     )
     scheduler, runner = Scheduler(trial, prefix_caching=False), make_runner(trial)
     sampling = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds(noise=True))
     for _ in range(seqs):
-        scheduler.add(Sequence([0] * length, length, length + 1, sampling))
+        scheduler.add(Sequence([0] * length, length, total, sampling))
+    if runner.speculator:
+        runner.speculator.policy = DraftPolicy()
 
-    def step() -> None:
-        launched = runner.forward(scheduler.schedule())
-        assert launched
-        runner.sample(launched, None).wait()
+    def steps() -> None:
+        for _ in range(2):
+            if launched := runner.forward(scheduler.schedule()):
+                runner.sample(launched, None).wait()
 
-    peak = platform.peak_memory(step)
+    peak = platform.peak_memory(steps)
     runner.close()
     return peak

@@ -11,6 +11,7 @@ import torch
 
 from deepinfer_core.api import BuildContext, ConstraintEngine, Engine, Settings, Vocabulary
 from deepinfer_core.engine.constraints import Constraints
+from deepinfer_core.engine.drafted_model import DraftedModel, build_drafter
 from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.intake import Intake
 from deepinfer_core.engine.runner import Runner
@@ -37,7 +38,10 @@ def start_engine(settings: Settings) -> Engine:
     max_model_len = context_limit(settings, architecture.max_positions)
     target = selection.target(architecture.features, architecture.native_dtype)
     choices = selection.backend_choices(target)
-    capturable = all(choice.offer and choice.offer.capturable for choice in choices)
+    drafting = selection.drafter(architecture, checkpoint.config)
+    drafter_spec = build(drafting) if drafting.offer else None
+    used = [*choices, drafting] if drafter_spec else choices
+    capturable = all(choice.offer and choice.offer.capturable for choice in used)
     graphs = platform.supports_graphs and capturable and not settings.enforce_eager
 
     tokenizer = Tokenizer.load(checkpoint.folder)
@@ -50,22 +54,30 @@ def start_engine(settings: Settings) -> Engine:
             dtype=target.dtype,
             dummy=settings.load_format == "dummy",
         )
-        model = architecture.build(
-            BuildContext(
-                settings=settings,
-                platform=platform,
-                dtype=target.dtype,
-                backends=backends,
-                weights=weights,
-                folder=checkpoint.folder,
-                max_model_len=max_model_len,
-                rollback=STEPS_IN_FLIGHT,
-            )
+        context = BuildContext(
+            settings=settings,
+            platform=platform,
+            dtype=target.dtype,
+            backends=backends,
+            weights=weights,
+            folder=checkpoint.folder,
+            max_model_len=max_model_len,
+            rollback=STEPS_IN_FLIGHT * (1 + (drafter_spec.max_drafts if drafter_spec else 0)),
         )
+        model, drafter = architecture.build(context), None
+        if drafter_spec:
+            drafter = build_drafter(drafter_spec, model, context, selection, target.features)
+            model = DraftedModel(model, drafter)
         make_runner = partial(
-            Runner, model, backends.sampler, platform, vocab_size=vocab_size, graphs=graphs
+            Runner,
+            model,
+            backends.sampler,
+            platform,
+            vocab_size=vocab_size,
+            graphs=graphs,
+            drafter=drafter,
         )
-        capacity = size_engine(settings, platform, model, max_model_len, make_runner)
+        capacity = size_engine(settings, platform, model, drafter, max_model_len, make_runner)
         runner = make_runner(capacity)
 
     chat_format = architecture.chat_format(checkpoint.folder)
@@ -90,7 +102,7 @@ def start_engine(settings: Settings) -> Engine:
         resolved.dtype,
         f"{resolved.kv_cache_tokens:,}",
         "on" if graphs else "off",
-        ", ".join(f"{choice.kind}={choice.chosen}" for choice in choices),
+        ", ".join(f"{choice.kind}={choice.chosen}" for choice in used),
     )
     intake = Intake(tokenizer, chat_format, end_tokens, vocab_size, capacity)
     constraints = Constraints(constraint_engine, vocab_size)
@@ -107,7 +119,9 @@ def survey(settings: Settings, *, with_model: bool) -> Survey:
     """Say what `start_engine` would choose, without loading any weights."""
     selection = Selection(settings)
     if with_model:
-        architecture = selection.architecture(Checkpoint.open(settings.model).config)
+        config = Checkpoint.open(settings.model).config
+        architecture = selection.architecture(config)
+        selection.drafter(architecture, config)
         target = selection.target(architecture.features, architecture.native_dtype)
     else:
         target = selection.target(ORDINARY_FEATURES)

@@ -29,6 +29,7 @@ class DeepseekV41(Architecture):
 
         self.vocab_size = text.vocab_size
         self.max_positions = text.max_position_embeddings
+        self.draft_block_size = text.dspark_block_size if text.num_nextn_predict_layers else 0
         features = {
             "sparse_attention": True,
             "block_diagonal": True,
