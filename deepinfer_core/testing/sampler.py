@@ -15,7 +15,7 @@ HISTORY = 40
 BIAS_ENTRIES = 6
 
 
-def _random_draws(kit: Kit, logits: Tensor) -> Draws:
+def random_draws(kit: Kit, logits: Tensor) -> Draws:
     """Mix neutral and active parameters. History and bias name the tokens that could win."""
     count, vocab_size = logits.shape
 
@@ -60,7 +60,7 @@ class SamplerSuite(Suite):
     @shapes(small=[(24, 301)], real=[(200, 128256), (200, 49155)])
     def test_each_stage(self, kit: Kit, shape: tuple[int, int]) -> None:
         logits = _tied_logits(kit, shape)
-        original, everything = logits.clone(), _random_draws(kit, logits)
+        original, everything = logits.clone(), random_draws(kit, logits)
         greedy = replace(everything, needs=SamplingNeeds(), masks=None)
         seen: list[Tensor] = []
         for draws in (
@@ -80,7 +80,7 @@ class SamplerSuite(Suite):
 
     def test_draws_stay_in_range_whatever_the_logits(self, kit: Kit) -> None:
         logits = _tied_logits(kit, (12, 301))
-        draws = _random_draws(kit, logits)
+        draws = random_draws(kit, logits)
         logits[0::3], logits[1::3], logits[2::3] = torch.nan, -torch.inf, torch.inf
         tokens = kit.backends.sampler.draw(logits, draws)
         assert ((tokens >= 0) & (tokens < 301)).all()

@@ -1,0 +1,227 @@
+"""Times the candidate tiles of the NVIDIA kernels, for the rules in deepinfer_nvidia/tiles.py.
+
+    python benchmarks/tune_nvidia.py [matmul] [experts] [attention] --json all.json
+
+Prints the fastest few for each shape. A `!` marks a tile whose bits differ from the first one's.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import sys
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from deepinfer_core.api import StateSpec
+from deepinfer_core.testing.kit import Cache, Kit
+from deepinfer_nvidia.kernels import attention, experts, matmul, norm
+from deepinfer_nvidia.kernels.launch import Tile
+
+# Each launch of a timing reads other weights, so that none comes from L2.
+POOL_VALUES = 2**30
+LAUNCHES = 8
+
+PRODUCTS = {  # out, in, options
+    "llama qkv": (6144, 4096, {}),
+    "llama out": (4096, 4096, {}),
+    "llama gate_up": (28672, 4096, {"gated": True}),
+    "llama down": (4096, 14336, {}),
+    "llama head": (128256, 4096, {"out_dtype": torch.float32}),
+    "granite qkv": (2048, 1024, {}),
+    "granite out": (1024, 1024, {}),
+    "granite router": (32, 1024, {"out_dtype": torch.float32}),
+    "granite head": (49155, 1024, {"out_dtype": torch.float32}),
+}
+
+
+def tiles(*specs):
+    return [Tile(*map(int, spec.split())) for spec in specs]
+
+
+MATMUL_TILES = {
+    1: tiles(
+        *("16 16 256 2 6", "16 16 512 2 4", "16 32 128 4 8", "16 32 256 4 4", "16 32 256 4 6"),
+        *("16 32 512 4 3", "16 64 128 4 4", "16 64 256 4 4", "16 16 256 2 3"),
+    ),
+    64: tiles(
+        *("16 32 256 4 4", "32 32 256 4 4", "32 64 128 4 6", "64 16 256 4 4", "64 32 128 4 8"),
+        *("64 64 128 4 6", "64 64 64 4 6", "64 128 64 4 4"),
+    ),
+    256: tiles("16 32 256 4 4", "64 32 128 4 4", "64 64 128 4 4", "128 128 64 8 3"),
+    16384: tiles("64 32 128 4 4", "128 32 64 4 4"),
+}
+STREAMING_TILES = {
+    64: tiles("64 32 128 4 8", "64 32 256 4 4", "64 64 128 4 6", "64 128 128 4 4", "64 256 64 4 5"),
+    256: tiles(
+        *("64 64 128 4 6", "64 128 128 4 4", "128 64 128 4 4", "128 128 64 4 6"),
+        *("128 128 64 8 6", "128 256 64 8 4", "256 128 64 8 4"),
+    ),
+    512: tiles("64 128 128 4 4", "128 64 128 4 4", "128 128 64 8 6", "128 256 64 8 4"),
+    16384: tiles("128 256 64 8 4", "128 256 64 8 3", "256 128 64 8 4", "128 128 64 4 6"),
+}
+EXPERT_TILES = {
+    1: tiles("16 16 256 2 4", "16 32 256 4 4", "16 32 512 4 3", "16 64 128 4 4", "16 64 256 4 3"),
+    64: tiles("16 64 128 4 4", "32 64 128 4 4", "32 64 64 4 4", "32 128 64 4 4", "64 64 64 4 4"),
+    256: tiles("64 64 64 4 4", "64 128 64 4 4", "64 128 64 4 3", "128 64 64 4 4", "128 128 64 8 3"),
+    512: tiles("64 128 64 4 4", "128 64 64 4 4", "128 128 64 8 3", "128 256 64 8 4"),
+    16384: tiles(
+        *("128 128 64 8 3", "128 128 64 4 3", "128 256 64 8 3", "128 256 64 8 4"),
+        *("256 128 64 8 4", "64 256 64 4 2", "128 128 32 8 5"),
+    ),
+}
+
+
+@cache
+def pool():
+    return torch.randn(POOL_VALUES, device="cuda", dtype=torch.bfloat16).mul_(0.02)
+
+
+def from_pool(turn, *shape):
+    size = torch.Size(shape).numel()
+    start = turn % (POOL_VALUES // size) * size
+    return pool()[start : start + size].view(shape)
+
+
+def cublas(x, weight, *, gated=False, out_dtype=None):
+    products = torch.mm(x, weight.T, out_dtype=out_dtype) if out_dtype else x @ weight.T
+    return matmul.activate(products) if gated else products
+
+
+def matmul_cases():
+    def run(product, x, out, turn):
+        if len(x) <= 256:  # In a decode step a small kernel comes first, which a prefetch overlaps.
+            norm.rms_norm(x[:1, :1024], x[0], 1e-6)
+        return product(x, from_pool(turn, out, x.shape[1]))
+
+    for (name, (out, width, options)), rows in itertools.product(
+        PRODUCTS.items(), (1, 64, 256, 512, 16384)
+    ):
+        if "head" in name and rows > 256:
+            continue
+        variants = {}
+        for tile in MATMUL_TILES.get(rows, ()) if rows <= 256 or "router" in name else ():
+            for prefetch in (0, 1024) if rows == 1 and "head" not in name else (0,):
+                product = partial(matmul.matmul, tile=tile, prefetch=prefetch)
+                variants[f"{tuple(tile)} prefetch {prefetch}"] = product
+        for tile in STREAMING_TILES.get(rows, ()) if "out_dtype" not in options else ():
+            variants[f"{tuple(tile)} streaming"] = partial(matmul.streaming_matmul, tile=tile)
+        x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
+        for label, product in (variants | {"cublas": cublas}).items():
+            yield f"{name} x{rows}", label, partial(run, partial(product, **options), x, out)
+
+
+def experts_cases():
+    def run(x, shape, lists, tile, factors, turn):
+        return experts.expert_matmul(x, from_pool(turn, *shape), lists, tile, factors=factors)
+
+    for tokens, candidates in EXPERT_TILES.items():
+        ids, factors = experts.route(torch.randn(tokens, 32, device="cuda"), 8, renormalize=True)
+        lists = experts.list_picks(ids, 32)
+        yield f"list x{tokens}", "", lambda _, ids=ids: experts.list_picks(ids, 32).counts
+        for name, rows, width, scale in (
+            ("gate_up", tokens, 1024, factors),
+            ("down", 8 * tokens, 512, None),
+        ):
+            x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
+            for tile in candidates:
+                work = partial(run, x, (32, 1024, width), lists, tile, scale)
+                yield f"granite experts {name} x{tokens}", str(tuple(tile)), work
+
+
+def attention_cases():
+    def run(queries, shape, work, masked, turn):
+        out = torch.empty_like(queries)
+        attention.attend(queries, from_pool(turn, *shape), out, work, 0.1, masked)
+        return out
+
+    kit = Kit({"accelerator": "nvidia"}, frozenset())
+    workloads = [(1, 576, 1), (64, 576, 1), (256, 576, 1), (32, 512, 512), (1, 8192, 8192)]
+    for (heads, head_dim), (sequences, length, count) in itertools.product(
+        ((32, 128), (16, 64)), workloads
+    ):
+        state = Cache(kit, {"": StateSpec((64,), torch.uint8)}, 64, rows=sequences, length=length)
+        state.rows.lengths[1:] = length - count
+        batch = state.batch([(row + 1, count) for row in range(sequences)])
+        shape = len(batch.state[""]), 2, 8, 64, head_dim
+        queries = kit.random(sequences * count, heads, head_dim)
+        shapes = [(64, 4), (16, 4), (16, 2)] if count == 1 else [(64, 4), (128, 8), (128, 4)]
+        for (lines, warps), stages, masked, splits in itertools.product(
+            shapes, (3, 5), (False, True), (1, 4, 8) if sequences * count == 1 else (1,)
+        ):
+            if lines == 64 and splits > 1:
+                continue
+            tile = Tile(lines, 64, head_dim, warps, stages)
+            work = attention.cut_into_tiles(
+                batch, range(sequences), len(queries), heads // 8, tile, splits
+            )
+            yield (
+                f"attention d{head_dim} {sequences}x{count} of {length}",
+                f"{lines, warps, stages} {masked=} {splits=}",
+                partial(run, queries, shape, work, masked),
+            )
+
+
+KINDS = {"matmul": matmul_cases, "experts": experts_cases, "attention": attention_cases}
+
+
+def each_case(kinds):
+    return itertools.chain.from_iterable(KINDS[kind]() for kind in kinds)
+
+
+def compile_share(kinds, share, shares):
+    for shape, label, work in itertools.islice(each_case(kinds), share, None, shares):
+        try:
+            work(0)
+        except Exception as error:
+            print(f"{shape} {label}: {str(error)[-200:]}", file=sys.stderr)
+    torch.cuda.synchronize()
+
+
+def microseconds(work):
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for turn in range(LAUNCHES):
+        work(turn)
+    graph.capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    return min(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1000 / LAUNCHES
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=list(KINDS))
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    shares = min(os.cpu_count(), 13)
+    with multiprocessing.get_context("spawn").Pool(shares) as workers:
+        workers.starmap(compile_share, [(args.kinds, share, shares) for share in range(shares)])
+
+    results = {}
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for shape, cases in itertools.groupby(each_case(args.kinds), lambda case: case[0]):
+            first, times = None, results.setdefault(shape, {})
+            for _, label, work in cases:
+                try:
+                    out = work(0)
+                except Exception:
+                    continue  # Reported when it was compiled.
+                first = out if first is None else first
+                times[label + "!" * (not torch.equal(out, first))] = round(microseconds(work), 1)
+            best = sorted(times, key=times.get)
+            shown = dict.fromkeys(best[:3] + [label for label in best if "cublas" in label])
+            print(shape, "|", "; ".join(f"{label}: {times[label]}" for label in shown), flush=True)
+            torch.cuda.empty_cache()
+            if args.json:
+                args.json.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs for deepinfer: the CUDA platform, and Triton kernels behind every backend."""

@@ -1,0 +1,73 @@
+"""Attention over the paged cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import (
+    AttentionBackend,
+    Batch,
+    DenseAttention,
+    DenseAttentionSpec,
+    Rotary,
+    StateSpec,
+    Target,
+)
+from deepinfer_nvidia.kernels.attention import Work, attend, cut_into_tiles
+from deepinfer_nvidia.kernels.launch import multiprocessors, power_of_two
+from deepinfer_nvidia.kernels.rotary import rotate_and_cache
+from deepinfer_nvidia.tiles import PAGE_SIZE, attention_tiles
+
+MAX_SPLITS = 32
+
+
+class TritonAttention(AttentionBackend):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
+        return TritonDenseAttention(spec, self.target)
+
+
+class TritonDenseAttention(DenseAttention):
+    page_size = PAGE_SIZE
+
+    def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
+        self.cache = StateSpec((2, spec.num_kv_heads, PAGE_SIZE, spec.head_dim), target.dtype)
+        self._spec = spec
+        self._invariant = target.settings.batch_invariant
+        self._tiles = attention_tiles(spec.head_dim, target.dtype)
+
+    def plan(self, batch: Batch) -> list[Work]:
+        group = self._spec.num_heads // self._spec.num_kv_heads
+        sequences, tokens = len(batch.rows), len(batch.positions)
+        if self._invariant:
+            return [cut_into_tiles(batch, range(sequences), tokens, group, self._tiles.invariant)]
+
+        plan = []
+        decodes, decode_tokens = batch.num_decodes, batch.num_decode_tokens
+        if decodes:
+            tile, splits = self._tiles.decode, self._splits(batch)
+            plan.append(cut_into_tiles(batch, range(decodes), decode_tokens, group, tile, splits))
+        if decodes < sequences:
+            chunks, tile = range(decodes, sequences), self._tiles.prefill
+            plan.append(cut_into_tiles(batch, chunks, tokens - decode_tokens, group, tile))
+        return plan
+
+    def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
+        return rotate_and_cache(qkv, rotary, cache, batch)
+
+    def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
+        out = torch.empty_like(queries)
+        for work in plan:
+            attend(queries, cache, out, work, self._spec.scale)
+        return out
+
+    def _splits(self, batch: Batch) -> int:
+        """Share out each context until there are programs enough to keep memory busy."""
+        programs = batch.num_decodes * self._spec.num_kv_heads
+        wanted = 2 * multiprocessors(batch.rows.device) // programs
+        return power_of_two(min(wanted, batch.max_seq_len // (2 * PAGE_SIZE), MAX_SPLITS))

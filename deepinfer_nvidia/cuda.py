@@ -1,0 +1,99 @@
+"""One CUDA device."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import Memory, Platform
+
+T = TypeVar("T")
+
+
+class CudaPlatform(Platform):
+    default_max_num_batched_tokens = 16_384
+    supports_graphs = True
+
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.description = torch.cuda.get_device_name(self.device)
+        # Graphs never run at the same time, so they can share their scratch memory.
+        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._capture_stream: torch.cuda.Stream | None = None
+
+    def memory(self) -> Memory:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        return Memory(total, free)
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_allocated(self.device)
+        work()
+        return torch.cuda.max_memory_allocated(self.device) - before
+
+    def activate(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        # From pageable memory, the copy would make the host wait for the queue to drain.
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        done = torch.cuda.current_stream().record_event()
+
+        def wait() -> list[Tensor]:
+            done.synchronize()
+            return copies
+
+        return wait
+
+    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
+        # Not `torch.cuda.graph`, which first waits for the device and empties the allocator.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream_for_capture()), _collector_paused():
+            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            try:
+                result = work()
+            finally:
+                graph.capture_end()
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def close(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _stream_for_capture(self) -> torch.cuda.Stream:
+        if self._capture_stream is None:
+            self._capture_stream = torch.cuda.Stream(self.device)
+            with torch.cuda.stream(self._capture_stream):
+                # cuBLAS makes a workspace for each stream, which must not be the graphs' scratch.
+                square = torch.zeros(16, 16, dtype=torch.bfloat16, device=self.device)
+                torch.addmm(square[0], square, square @ square)
+        return self._capture_stream
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Garbage may hold an older graph, and destroying one is not allowed during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,78 @@
+"""Products with weights, and experts on one GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, Target, Weight
+from deepinfer_core.reference import LocalDispatch
+from deepinfer_nvidia import tiles
+from deepinfer_nvidia.kernels.experts import expert_matmul, list_picks, sum_slots
+from deepinfer_nvidia.kernels.matmul import (
+    activate,
+    can_stream,
+    interleave,
+    matmul,
+    streaming_matmul,
+)
+
+
+class TritonGemm(Gemm):
+    """Outside invariant mode, cuBLAS takes the shapes at which it is faster."""
+
+    def __init__(self, target: Target) -> None:
+        self._cublas = not target.settings.batch_invariant and target.platform.device.type == "cuda"
+
+    def linear(
+        self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+    ) -> Layer:
+        return _Linear(weight.data, self._cublas, bias=bias, out_dtype=out_dtype)
+
+    def mlp(self, weights: MlpWeights) -> Layer:
+        gate_up = _Linear(interleave(weights.gate_up.data), self._cublas, gated=True)
+        down = _Linear(weights.down.data, self._cublas)
+        return lambda x: down(gate_up(x))
+
+    def experts(self, weights: MlpWeights) -> Experts:
+        gate_up, down = interleave(weights.gate_up.data), weights.down.data
+
+        def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+            lists = list_picks(expert_ids, len(down))
+            first, second = (tiles.for_experts(expert_ids.numel(), w) for w in (gate_up, down))
+            activation = expert_matmul(x, gate_up, lists, first, factors=weights.contiguous())
+            return expert_matmul(activation, down, lists, second).view(
+                *expert_ids.shape, x.shape[1]
+            )
+
+        return run
+
+
+@dataclass(frozen=True)
+class _Linear:
+    weight: Tensor
+    may_use_cublas: bool
+    bias: Tensor | None = None
+    gated: bool = False
+    out_dtype: torch.dtype | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, bias, gated = self.weight, self.bias, self.gated
+        widens = self.out_dtype not in (None, x.dtype)
+        if self.may_use_cublas and not (widens and bias is not None):
+            if tiles.cublas_is_faster(len(x), weight, gated=gated):
+                if widens:
+                    return torch.mm(x, weight.T, out_dtype=torch.float32)
+                products = torch.nn.functional.linear(x, weight, bias)
+                return activate(products) if gated else products
+        if not widens and (tile := tiles.for_streaming(len(x), weight)) and can_stream(x, weight):
+            return streaming_matmul(x, weight, tile, bias=bias, gated=gated)
+        tile = tiles.for_matmul(len(x), weight)
+        return matmul(x, weight, tile, bias=bias, gated=gated, out_dtype=self.out_dtype)
+
+
+class TritonDispatch(LocalDispatch):
+    def combine(self, outputs: Tensor, shared: Tensor | None) -> Tensor:
+        return sum_slots(outputs, shared)

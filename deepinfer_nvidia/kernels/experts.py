@@ -1,0 +1,201 @@
+"""The mixture of experts. A *pick* is one of a token's k choices: pick = token * k + slot.
+
+Picks are listed by expert, but activations stay in the order of the picks. The products gather and
+scatter rows through the lists, so nothing is permuted or padded in memory.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch, power_of_two
+from deepinfer_nvidia.kernels.matmul import dot_rows, store_rows, swiglu
+
+
+class PickLists(NamedTuple):
+    picks: Tensor
+    """[experts, all picks] int32. An expert's own come first, and the rest is unwritten."""
+    counts: Tensor
+    """[experts] int32"""
+
+    def max_tiles(self, tile_rows: int) -> int:
+        experts, total = self.picks.shape
+        return min(total, (total + experts * (tile_rows - 1)) // tile_rows)
+
+
+@triton.jit(do_not_specialize=["total"])
+def _list_picks(
+    expert_ids: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
+    total: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_inputs()
+    expert = tl.program_id(0)
+    picks += expert.to(tl.int64) * total
+    count = 0
+    for start in range(0, total, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        mine = tl.load(expert_ids + index, index < total, -1) == expert
+        tl.store(picks + count + tl.cumsum(mine.to(tl.int32), 0) - 1, index, mine)
+        count += tl.sum(mine.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+def list_picks(expert_ids: Tensor, experts: int) -> PickLists:
+    """List the picks of [T, k] int32 ids. One that names no expert is in no list."""
+    total = expert_ids.numel()
+    lists = PickLists(expert_ids.new_empty(experts, total), expert_ids.new_empty(experts))
+    block, warps = (512, 4) if total <= 512 else (2048, 16) if total <= 4096 else (16384, 32)
+    launch(_list_picks, (experts,), expert_ids.contiguous(), *lists, total, block, num_warps=warps)
+    return lists
+
+
+@triton.jit
+def find_picks(
+    picks: tl.tensor,
+    counts: tl.tensor,
+    total: tl.tensor,
+    tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return a tile's expert (EXPERTS or more if there is no such tile), its picks, and a mask."""
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+    tiles = tl.cdiv(sizes, BLOCK_M)
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    places = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+    mask = places < tl.sum(tl.where(experts == expert, sizes, 0))
+    return expert, tl.load(picks + expert.to(tl.int64) * total + places, mask, 0), mask
+
+
+@triton.jit(do_not_specialize=["total"])
+def _expert_matmul(
+    x: tl.tensor,
+    weights: tl.tensor,
+    factors: tl.tensor,
+    out: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
+    total: tl.tensor,
+    x_stride: tl.tensor,
+    PICKS_PER_ROW: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    await_inputs()
+    tile_m, tile_n = tl.program_id(0) // tl.cdiv(N, BLOCK_N), tl.program_id(0) % tl.cdiv(N, BLOCK_N)
+    expert, rows, mask = find_picks(picks, counts, total, tile_m, EXPERTS, BLOCK_M)
+    if expert >= EXPERTS:
+        return
+    columns = tl.minimum(tile_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+    weight_rows = weights + (expert.to(tl.int64) * N + columns) * K
+    x_rows = x + (rows // PICKS_PER_ROW).to(tl.int64) * x_stride
+    products = dot_rows(x_rows, mask, weight_rows, K, BLOCK_K)
+    if factors is not None:
+        activation = swiglu(products) * tl.load(factors + rows)[:, None]
+        store_rows(out + rows.to(tl.int64) * (N // 2), mask, activation, tile_n, N // 2)
+    else:
+        store_rows(out + rows.to(tl.int64) * N, mask, products, tile_n, N)
+
+
+def expert_matmul(
+    x: Tensor, weights: Tensor, lists: PickLists, tile: Tile, *, factors: Tensor | None = None
+) -> Tensor:
+    """Return a row for each pick: its row of x, which is its token's or its own, by its expert.
+
+    With `factors`, one for each pick, the weights are gated and the activation is scaled.
+    """
+    (experts, N, K), total = weights.shape, lists.picks.shape[1]
+    out = x.new_empty(total, N if factors is None else N // 2)
+    launch(
+        _expert_matmul,
+        (lists.max_tiles(tile.m) * cdiv(N, tile.n),),
+        *(x, weights, factors, out, *lists, total, x.stride(0), total // max(len(x), 1)),
+        *(experts, N, K, tile.m, tile.n, tile.k),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@triton.jit
+def _sum_slots(
+    outputs: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    D: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < D
+    total = tl.load(outputs + token * SLOTS * D + columns, mask).to(tl.float32)
+    for slot in tl.static_range(1, SLOTS):
+        total += tl.load(outputs + (token * SLOTS + slot) * D + columns, mask).to(tl.float32)
+    if shared is not None:
+        total += tl.load(shared + token * D + columns, mask).to(tl.float32)
+    tl.store(out + token * D + columns, total, mask)
+
+
+def sum_slots(outputs: Tensor, shared: Tensor | None) -> Tensor:
+    tokens, slots, d = outputs.shape
+    out, block = outputs.new_empty(tokens, d), min(power_of_two(d), 1024)
+    shared = None if shared is None else shared.contiguous()
+    launch(_sum_slots, (tokens, cdiv(d, block)), outputs.contiguous(), shared, out, d, slots, block)
+    return out
+
+
+@triton.jit
+def ordered_bits(values: tl.tensor) -> tl.tensor:
+    """Map float32 to int32 of the same order. NaN becomes some integer like any other value."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor,
+    expert_ids: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+) -> None:
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    values = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
+    TAKEN: tl.constexpr = -(2**31)
+    keys = tl.where(experts < EXPERTS, ordered_bits(values), TAKEN)
+    slots = tl.full(experts.shape, -1, tl.int32)
+    for slot in tl.static_range(TOP_K):
+        best = experts == tl.min(tl.where(keys == tl.max(keys), experts, EXPERTS))
+        slots, keys = tl.where(best, slot, slots), tl.where(best, TAKEN, keys)
+    masses = tl.exp(values - tl.max(values))
+    total = tl.sum(tl.where(slots >= 0, masses, 0.0) if RENORMALIZE else masses)
+    tl.store(expert_ids + token * TOP_K + slots, experts, slots >= 0)
+    tl.store(weights + token * TOP_K + slots, masses / total, slots >= 0)
+
+
+def route(logits: Tensor, top_k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
+    weights = logits.new_empty(tokens, top_k)
+    arguments = logits.contiguous(), ids, weights, experts, top_k, renormalize
+    launch(_route, (tokens,), *arguments, num_warps=1)
+    return ids, weights

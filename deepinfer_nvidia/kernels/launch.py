@@ -1,0 +1,57 @@
+"""What all kernels share: overlapped launches, and tile sizes.
+
+A decode step is hundreds of kernels of a few microseconds. With programmatic dependent launch,
+each is already resident and waiting when the one before it ends.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Tile(NamedTuple):
+    """A program computes m x n outputs, reading k of the inner dimension at a time."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Wait for the previous kernel, and let the next one load. Call it before any other access."""
+    if not INTERPRETED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launch a kernel that begins with `await_inputs`."""
+    if all(grid):
+        kernel[grid](*args, launch_pdl=True, **options)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 4  # The interpreter runs one program at a time, so any number will do.
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+# Triton's own versions of these two take microseconds a call, as they also serve inside kernels.
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()

@@ -1,0 +1,97 @@
+"""The plugin's offers. Nothing here imports torch or Triton until a hook is called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any
+
+from deepinfer_core.api import (
+    AttentionBackend,
+    Dispatch,
+    Gemm,
+    LayerOps,
+    Offer,
+    Platform,
+    Sampler,
+    Target,
+    hookimpl,
+)
+
+PRIORITY = 10
+# The kernels use the copy engine and dependent launches, which came with Hopper.
+MIN_CAPABILITY = (9, 0)
+FEATURES = frozenset({"dense_attention", "experts"})
+
+
+def _why_no_gpu() -> str | None:
+    import torch
+
+    if torch.version.cuda is None:
+        return "this PyTorch was built without CUDA"
+    return None if torch.cuda.is_available() else "no NVIDIA GPU was found"
+
+
+def _why_no_kernels(target: Target, features: frozenset[str]) -> str | None:
+    import torch
+
+    device = target.platform.device
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        return "needs an NVIDIA GPU"
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < MIN_CAPABILITY:
+        return "needs a Hopper GPU or a later one"
+    if missing := features - FEATURES:
+        return f"has no kernels for {', '.join(sorted(missing))}"
+    return None
+
+
+def _offer(target: Target, path: str, *arguments: Any, general: bool = False) -> Offer[Any]:
+    """Offer one of our backends. A `general` one works whatever the model's features."""
+    return Offer(
+        "triton",
+        lambda: resolve_name(f"deepinfer_nvidia.{path}")(*arguments),
+        # On the CPU they run in Triton's interpreter, which only a test would want.
+        priority=PRIORITY if target.platform.device.type == "cuda" else -1,
+        unsupported=_why_no_kernels(target, frozenset() if general else target.features),
+        batch_invariant=True,
+        capturable=True,
+    )
+
+
+@hookimpl
+def deepinfer_platform() -> Iterator[Offer[Platform]]:
+    def build() -> Platform:
+        from deepinfer_nvidia.cuda import CudaPlatform
+
+        return CudaPlatform()
+
+    yield Offer("nvidia", build, priority=PRIORITY, unsupported=_why_no_gpu())
+
+
+@hookimpl
+def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
+    yield _offer(target, "attention:TritonAttention", target)
+
+
+@hookimpl
+def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
+    yield _offer(target, "gemm:TritonGemm", target)
+
+
+@hookimpl
+def deepinfer_dispatch(target: Target) -> Iterator[Offer[Dispatch]]:
+    yield _offer(target, "gemm:TritonDispatch", general=True)
+
+
+@hookimpl
+def deepinfer_layer_ops(target: Target) -> Iterator[Offer[LayerOps]]:
+    yield _offer(target, "layer_ops:TritonLayerOps", target)
+
+
+@hookimpl
+def deepinfer_sampler(target: Target) -> Iterator[Offer[Sampler]]:
+    yield _offer(target, "sampler:TritonSampler", general=True)
