@@ -25,7 +25,15 @@ from deepinfer_core.api.errors import RequestError, SettingsError, StartupError
 from deepinfer_core.api.gemm import Dispatch, Experts, Gemm, Layer, Mixture, MlpWeights, Weight
 from deepinfer_core.api.hooks import Command, Offer, Target, hookimpl
 from deepinfer_core.api.layer_ops import LayerOps
-from deepinfer_core.api.model import Architecture, BuildContext, Hidden, Model, TensorSpec, Weights
+from deepinfer_core.api.model import (
+    Architecture,
+    BoundedReplay,
+    BuildContext,
+    Hidden,
+    Model,
+    TensorSpec,
+    Weights,
+)
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Memory, Platform
 from deepinfer_core.api.prompt import ChatFormat, Media, Message, Prompt, Reply, ReplyParser
@@ -53,6 +61,7 @@ __all__ = [
     "AttentionBackend",
     "Backends",
     "Batch",
+    "BoundedReplay",
     "Budgets",
     "BuildContext",
     "ChatFormat",

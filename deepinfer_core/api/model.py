@@ -70,9 +70,21 @@ class Hidden:
     """The batch, less any tokens that replay skipped."""
 
 
+@dataclass(frozen=True)
+class BoundedReplay:
+    """How a model that may approximate goes on from a prefix hit."""
+
+    suffix: int
+    """A hit leaves at least this many of the prompt's tokens to run."""
+    lead: int
+    """In place of a snapshot, this many tokens before the hit's end may run again, with no state
+    before them (`PromptChunk.floor`). Their slots are in page 0, to spare the shared pages."""
+
+
 class Model(ABC):
     page_size: int
     state: Mapping[str, StateSpec]
+    bounded_replay: BoundedReplay | None = None
 
     @abstractmethod
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:

@@ -32,6 +32,7 @@ class DraftedModel(Model):
             raise StartupError(f"the drafter and the model both name their state {clashes[0]!r}")
         self._model, self._drafter = model, drafter
         self.page_size = model.page_size
+        self.bounded_replay = model.bounded_replay
         self.state = {**model.state, **drafter.state}
 
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from deepinfer_core.api import BoundedReplay
 from deepinfer_core.engine.pages import PagePool
 from deepinfer_core.engine.sequence import Sequence
 
@@ -18,6 +19,8 @@ class Hit:
     snapshot_slot: int | None = None
     snapshot_lengths: list[int] = field(default_factory=list)
     """Where the rest of the prefill should stop to leave snapshots."""
+    replayed: range = range(0)
+    """The positions to run again, in place of a snapshot."""
 
 
 class PrefixCache:
@@ -29,9 +32,16 @@ class PrefixCache:
     leaves a prefix that has been seen before.
     """
 
-    def __init__(self, pool: PagePool, page_size: int, snapshot_slots: Iterable[int]) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        page_size: int,
+        snapshot_slots: Iterable[int],
+        replay: BoundedReplay | None = None,
+    ) -> None:
         self._pool = pool
         self._page_size = page_size
+        self._replay = replay
         self._spare_slots = list(snapshot_slots)
         self._needs_snapshots = bool(self._spare_slots)
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()
@@ -41,6 +51,8 @@ class PrefixCache:
         """Return the longest hit, or None if waiting one step would give a longer one."""
         # At least one token has to run, to give logits.
         reach = (len(sequence.tokens) - 1) // self._page_size
+        if self._replay:
+            reach = max(0, sequence.prompt_length - self._replay.suffix) // self._page_size
         keys = self._keys(sequence, reach)
         if sequence.scores_prompt:
             return Hit()
@@ -54,6 +66,10 @@ class PrefixCache:
                 return None
             usable -= 1
         stops = [count * self._page_size for count in sorted({len(pages), reach}) if count > usable]
+        end = len(pages) * self._page_size
+        if self._replay and end - self._replay.lead > usable * self._page_size:
+            later = [stop for stop in stops if stop > end]
+            return Hit(pages, snapshot_lengths=later, replayed=range(end - self._replay.lead, end))
         if not usable:
             return Hit(snapshot_lengths=stops)
         self._snapshots.move_to_end(keys[usable - 1])

@@ -192,6 +192,7 @@ class Runner:
             max_seq_len=max(sequence.launched for sequence in sequences),
             outputs=self.rows.upload(outputs) if len(outputs) < num_tokens else None,
         )
+        _spare_shared_pages(batch, plan)
         forward = self._run_model(self._media.add(batch, plan))
         launched = Launched(plan, plan.drawing, verification, forward)
         if len(drawing_outputs) < len(outputs):
@@ -221,6 +222,15 @@ class Runner:
         judged = launched.verification.judge(batch, token_ids)
         self.rows.append(rows, positions, token_ids)
         return token_ids, logits, judged
+
+
+def _spare_shared_pages(batch: Batch, plan: Plan) -> None:
+    """Send the paged writes of replayed tokens to page 0."""
+    offset = batch.num_decode_tokens
+    for sequence, chunk, *_ in plan.prefills:
+        if (replayed := min(sequence.replayed.stop - chunk.start, chunk.length)) > 0:
+            batch.slots[offset : offset + replayed].zero_()
+        offset += chunk.length
 
 
 def _lay_out(plan: Plan, size: int) -> NDArray[np.int64]:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from deepinfer_core.api import PromptChunk
+from deepinfer_core.api import BoundedReplay, PromptChunk
 from deepinfer_core.engine.pages import PagePool
 from deepinfer_core.engine.prefix import Hit, PrefixCache
 from deepinfer_core.engine.sequence import Plan, Prefill, Sequence
@@ -24,6 +24,7 @@ class Capacity:
     max_drafts: int = 0
     lookahead: int = 0
     """See `Drafter`."""
+    bounded_replay: BoundedReplay | None = None
 
     @property
     def max_length(self) -> int:
@@ -71,7 +72,9 @@ class Scheduler:
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
         self._prefixes = None
         if self._prefix_caching:
-            self._prefixes = PrefixCache(self.pool, capacity.page_size, capacity.snapshot_slots)
+            self._prefixes = PrefixCache(
+                self.pool, capacity.page_size, capacity.snapshot_slots, capacity.bounded_replay
+            )
 
     def add(self, sequence: Sequence) -> None:
         assert len(sequence.tokens) < sequence.max_length <= self.capacity.max_length
@@ -176,12 +179,14 @@ class Scheduler:
         sequence.row = self._free_rows.pop()
         sequence.pages = pages
         sequence.shared_pages = len(hit.pages)
-        sequence.launched = len(hit.pages) * self.capacity.page_size
+        cached = len(hit.pages) * self.capacity.page_size
+        sequence.launched = cached - len(hit.replayed)
+        sequence.replayed = hit.replayed
         sequence.prefill_end = len(sequence.tokens)
         sequence.snapshot_lengths = hit.snapshot_lengths
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.launched
-            self.cached_tokens += sequence.launched
+            sequence.cached_tokens = cached
+            self.cached_tokens += cached
 
         plan.admitted.append((sequence, sequence.launched))
         plan.new_pages += [(sequence.row, index, page) for index, page in enumerate(pages)]
@@ -197,7 +202,8 @@ class Scheduler:
             sequence.scores_prompt = False
         if self._prefixes:
             self._prefixes.share(sequence, end)
-        chunk = PromptChunk(start, end - start, 0 if scores else stop, sequence.prompt_length)
+        horizon, floor = 0 if scores else stop, sequence.replayed.start
+        chunk = PromptChunk(start, end - start, horizon, sequence.prompt_length, floor)
         plan.prefills.append(Prefill(sequence, chunk, end == sequence.prefill_end, scores))
         return chunk.length
 

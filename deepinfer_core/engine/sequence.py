@@ -42,6 +42,8 @@ class Sequence:
     Until a step comes back, this counts every draft that the step had room for."""
     prefill_end: int = 0
     """How many tokens it had when it was admitted. After those, it decodes."""
+    replayed: range = range(0)
+    """The positions of its prefix hit that run again, for want of a snapshot."""
     page_keys: list[bytes] = field(default_factory=list)
     shared_pages: int = 0
     """How many of its pages have been offered to other sequences."""

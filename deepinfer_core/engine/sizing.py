@@ -48,6 +48,7 @@ def size_engine(
     seqs = settings.max_num_seqs or platform.default_max_num_seqs
     tokens = settings.max_num_batched_tokens or max(platform.default_max_num_batched_tokens, seqs)
     capacity = Capacity(min(seqs, tokens), tokens, max_model_len, model.page_size, num_pages=0)
+    capacity = replace(capacity, bounded_replay=model.bounded_replay)
     if drafter:
         capacity = replace(capacity, max_drafts=drafter.max_drafts, lookahead=drafter.lookahead)
     if settings.enable_prefix_caching and not all(spec.paged for spec in model.state.values()):

@@ -50,6 +50,7 @@ class Transformer(Model):
         self.vision = VisionEncoder(load, config.vision) if config.vision else None
 
         self.page_size = self.backend.page_size
+        self.bounded_replay = self.replay.bounded
         self.state = {
             name: spec for layer in self.layers for name, spec in layer.attention.state().items()
         }

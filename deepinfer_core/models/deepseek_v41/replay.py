@@ -13,7 +13,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Batch, Platform, PromptChunk, Settings, SettingsError
+from deepinfer_core.api import Batch, BoundedReplay, Platform, PromptChunk, Settings, SettingsError
 from deepinfer_core.models.deepseek_v41.config import TextConfig
 
 
@@ -30,6 +30,13 @@ class Replay:
                 f"swa_replay_tokens is {kept}, and must be at least the window ({window})"
                 f" plus the room to roll back ({self.rollback})"
             )
+
+    @property
+    def bounded(self) -> BoundedReplay | None:
+        """The decoder's suffix needs the encoder's outputs, which no cache holds."""
+        if self.settings.swa_replay != "bounded":
+            return None
+        return BoundedReplay(suffix=self.settings.swa_replay_tokens, lead=self.text.sliding_window)
 
     def floor(self, layer: int, chunk: PromptChunk) -> int:
         """Return the first position that a layer runs, and that its window holds.
