@@ -144,7 +144,7 @@ class Runner:
         """Let go of the weights, the cache and the graphs, whoever still holds the engine."""
         if self.graphs:
             self.graphs.clear()
-        del self._model, self._media, self.speculator, self.rows
+        del self._model, self._media, self.speculator, self.rows, self._layout, self._masks
 
     def _replay_decode(self, plan: Plan, verification: Verification, graphs: Graphs) -> Launched:
         size = padded_size(len(plan.decodes))
