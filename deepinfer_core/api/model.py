@@ -85,6 +85,8 @@ class Model(ABC):
     page_size: int
     state: Mapping[str, StateSpec]
     bounded_replay: BoundedReplay | None = None
+    capturable: bool = True
+    """False if, as it turned out at loading, a step has to wait for the device after all."""
 
     @abstractmethod
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:

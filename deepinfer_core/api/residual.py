@@ -102,6 +102,9 @@ class EngramSpec:
 
 
 class Engram(ABC):
+    capturable: bool = True
+    """False if this table, unlike what the backend offered, can be read only by waiting."""
+
     @abstractmethod
     def hash(self, batch: Batch) -> Tensor:
         """Return [T, columns] int64: each token's rows of the table.

@@ -65,6 +65,7 @@ def start_engine(settings: Settings) -> Engine:
             rollback=STEPS_IN_FLIGHT * (1 + (drafter_spec.max_drafts if drafter_spec else 0)),
         )
         model, drafter = architecture.build(context), None
+        graphs = graphs and model.capturable
         if drafter_spec:
             drafter = build_drafter(drafter_spec, model, context, selection, target.features)
             model = DraftedModel(model, drafter)

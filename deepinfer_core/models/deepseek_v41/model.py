@@ -41,6 +41,7 @@ class Transformer(Model):
         self.tables = rotary_tables(text, positions, self.platform.device)
 
         self.engrams = _engrams(load)
+        self.capturable = all(layer.table.capturable for layer in self.engrams.values())
         self.embedding = load.tensor("embed.weight")
         self.layers = [
             Layer(load, index, self.backend, self.tables) for index in range(text.num_hidden_layers)
