@@ -13,6 +13,9 @@ from deepinfer_core.api import (
     DenseAttention,
     DenseAttentionSpec,
     Rotary,
+    SparseAttention,
+    SparseAttentionSpec,
+    StartupError,
     StateSpec,
     Target,
 )
@@ -20,6 +23,7 @@ from deepinfer_nvidia.kernels.attention import Work, attend, cut_into_tiles
 from deepinfer_nvidia.kernels.launch import multiprocessors, power_of_two
 from deepinfer_nvidia.kernels.rotary import rotate_and_cache
 from deepinfer_nvidia.tiles import PAGE_SIZE, attention_tiles
+from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
 MAX_SPLITS = 32
 
@@ -30,6 +34,11 @@ class TritonAttention(AttentionBackend):
 
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
         return TritonDenseAttention(spec, self.target)
+
+    def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
+        if not spec.quantized:
+            raise StartupError("Triton's sparse attention needs quantised caches")
+        return TritonSparseAttention(spec)
 
 
 class TritonDenseAttention(DenseAttention):

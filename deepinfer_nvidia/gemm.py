@@ -18,6 +18,7 @@ from deepinfer_nvidia.kernels.matmul import (
     matmul,
     streaming_matmul,
 )
+from deepinfer_nvidia.v41 import gemm as quantized
 
 
 class TritonGemm(Gemm):
@@ -29,14 +30,28 @@ class TritonGemm(Gemm):
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:
+        if weight.format != "plain":
+            return quantized.linear(weight, bias=bias, out_dtype=out_dtype)
         return _Linear(weight.data, self._cublas, bias=bias, out_dtype=out_dtype)
 
+    def block_diagonal(self, weight: Weight, groups: int) -> Layer:
+        if weight.format != "plain":
+            return quantized.linear(weight, groups=groups)
+        blocks = [_Linear(block, self._cublas) for block in weight.data.chunk(groups)]
+        return lambda x: torch.cat(
+            [block(part) for block, part in zip(blocks, x.chunk(groups, 1), strict=True)], 1
+        )
+
     def mlp(self, weights: MlpWeights) -> Layer:
+        if weights.down.format != "plain":
+            return quantized.mlp(weights)
         gate_up = _Linear(interleave(weights.gate_up.data), self._cublas, gated=True)
         down = _Linear(weights.down.data, self._cublas)
         return lambda x: down(gate_up(x))
 
     def experts(self, weights: MlpWeights) -> Experts:
+        if weights.down.format != "plain":
+            return quantized.experts(weights)
         gate_up, down = interleave(weights.gate_up.data), weights.down.data
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:

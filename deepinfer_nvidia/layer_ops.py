@@ -1,17 +1,32 @@
-"""Norms and the router."""
+"""Norms, routers, quantisers and residual streams."""
 
 from __future__ import annotations
 
+from typing import Literal
+
 from torch import Tensor
 
-from deepinfer_core.api import LayerOps, Target
+from deepinfer_core.api import (
+    Engram,
+    EngramSpec,
+    HyperConnection,
+    HyperConnectionSpec,
+    LayerOps,
+    Target,
+)
 from deepinfer_nvidia.kernels.experts import route
 from deepinfer_nvidia.kernels.norm import rms_norm
+from deepinfer_nvidia.v41.engram import TritonEngram
+from deepinfer_nvidia.v41.host_memory import HostMemory
+from deepinfer_nvidia.v41.hyper_connection import TritonHyperConnection, collapse
+from deepinfer_nvidia.v41.quantize import to_codes
+from deepinfer_nvidia.v41.router import route_biased
 
 
 class TritonLayerOps(LayerOps):
     def __init__(self, target: Target) -> None:
         self.target = target
+        self._host_memory = HostMemory()
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return rms_norm(x, gain, eps)
@@ -24,3 +39,22 @@ class TritonLayerOps(LayerOps):
 
     def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
         return route(logits, top_k, renormalize=renormalize)
+
+    def route_biased(
+        self, logits: Tensor, top_k: int, biases: Tensor, is_media: Tensor | None, *, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        return route_biased(logits, top_k, biases, is_media, scale)
+
+    def quantize(
+        self, x: Tensor, format: Literal["fp8", "fp4", "fp4_e4m3"]
+    ) -> tuple[Tensor, Tensor]:
+        return to_codes(x, format)
+
+    def hyper_connection(self, spec: HyperConnectionSpec) -> HyperConnection:
+        return TritonHyperConnection(spec)
+
+    def collapse(self, streams: Tensor, weights: Tensor) -> Tensor:
+        return collapse(streams, weights)
+
+    def engram(self, spec: EngramSpec) -> Engram:
+        return TritonEngram(spec, self._host_memory)

@@ -24,6 +24,10 @@ PRIORITY = 10
 # The kernels use the copy engine and dependent launches, which came with Hopper.
 MIN_CAPABILITY = (9, 0)
 FEATURES = frozenset({"dense_attention", "experts"})
+BFLOAT16_FEATURES = frozenset(
+    {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
+)
+QUANTIZED_FEATURES = frozenset({"quantized_weights", "swiglu_limit"})
 
 
 def _why_no_gpu() -> str | None:
@@ -44,8 +48,14 @@ def _why_no_kernels(target: Target, features: frozenset[str]) -> str | None:
         return "Triton is not installed"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < MIN_CAPABILITY:
         return "needs a Hopper GPU or a later one"
-    if missing := features - FEATURES:
-        return f"has no kernels for {', '.join(sorted(missing))}"
+    missing = features - FEATURES
+    if target.dtype == torch.bfloat16:
+        missing -= BFLOAT16_FEATURES
+    if "quantized_weights" in features:
+        missing -= QUANTIZED_FEATURES
+    if missing:
+        dtype = str(target.dtype).removeprefix("torch.")
+        return f"has no {dtype} kernels for {', '.join(sorted(missing))}"
     return None
 
 

@@ -1,0 +1,125 @@
+"""Attention of one token's heads to its window and its selected entries, straight from the cache.
+
+A program unpacks a tile of entries into shared memory, where it serves as keys and then as values.
+The tiles are counted from the token itself, so its bits are the same in any batch.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from deepinfer_nvidia.kernels.launch import await_inputs
+from deepinfer_nvidia.v41.entries import (
+    entry_words,
+    load_global_entries,
+    load_window_entries,
+    window_words,
+)
+from deepinfer_nvidia.v41.numerics import dot, narrow, rotate, rounded
+from deepinfer_nvidia.v41.packing import GROW
+from deepinfer_nvidia.v41.places import read_place
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _fold(
+    state: tl.tuple,
+    q: tl.tensor,
+    entries: tl.tensor,
+    present: tl.tensor,
+    always: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax."""
+    peak, mass, mixed = state
+    # Triton shares a product out by rows alone if it sees that another one uses it. With 64 heads
+    # both groups of warps would then compute all of it. The branch hides that use.
+    if always:
+        logits = dot(q, entries.T, tl.zeros(mass.shape, tl.float32))
+    else:
+        logits = dot(q, entries.T, mass)
+    logits = tl.where(present[None, :], logits * SCALE, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mixed = dot(narrow(weights), entries, mixed * decay[:, None])
+    return new_peak, mass * decay[:, None] + weights, mixed
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def attend(
+    queries: tl.tensor,
+    out: tl.tensor,
+    rotary: tl.tensor,
+    sinks: tl.tensor,
+    places: tl.tensor,
+    ring: tl.tensor,
+    fresh: tl.tensor,
+    selected: tl.tensor,
+    entries: tl.tensor,
+    page_table: tl.tensor,
+    query_stride: tl.tensor,
+    table_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROPE: tl.constexpr,
+    RING: tl.constexpr,
+    SPAN: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PER_PAGE: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """The window is SPAN positions up to the token, or unless CAUSAL up to its sequence's last.
+
+    Those of the batch are read from `fresh`, if it is given. The queries are already rotated.
+    """
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    position, row, before, after, floor = read_place(places, token)
+    heads, channels = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, PADDED)
+    offsets = heads[:, None] * WIDTH + channels[None, :]
+    mask = (heads < HEADS)[:, None] & (channels < WIDTH)[None, :]
+    q = tl.load(queries + token * query_stride + offsets, mask, 0.0)
+
+    SCALE: tl.constexpr = WIDTH**-0.5 * LOG2_E * GROW
+    lanes, always = tl.arange(0, BLOCK_E), position >= 0
+    # The sink is the first logit. Masses are summed over a tile's entries only at the end.
+    state = (
+        tl.maximum(tl.load(sinks + heads, heads < HEADS, 0.0) * LOG2_E, -1e30),
+        tl.full((BLOCK_H, BLOCK_E), 1 / BLOCK_E, tl.float32),
+        tl.zeros((BLOCK_H, PADDED), tl.float32),
+    )
+    for start in tl.range(0, SPAN, BLOCK_E, num_stages=AHEAD + 1):
+        back = start + lanes - (0 if CAUSAL else after)
+        present = (start + lanes < SPAN) & (position - back >= floor)
+        words = (row * RING + (position - back) % RING) * window_words(PADDED)
+        sources = ring + words
+        if fresh is not None:
+            in_batch = fresh + (token - back) * window_words(PADDED)
+            sources = tl.where(back <= before, in_batch, sources)
+        tile = load_window_entries(sources, present, PADDED)
+        state = _fold(state, q, tile, present, always, SCALE)
+
+    if selected is not None:
+        selected += token * TOP_K
+        page_table += row * table_stride
+        count = tl.minimum((position + 1) // (PAGE // PER_PAGE), TOP_K)
+        # The stages are shared among three dependent loads.
+        for start in tl.range(0, count, BLOCK_E, num_stages=3 * AHEAD + 1):
+            numbers = tl.load(selected + start + lanes, start + lanes < TOP_K, -1)
+            present = numbers >= 0
+            pages = tl.load(page_table + numbers // PER_PAGE, present, 0).to(tl.int64)
+            sources = entries + (pages * PER_PAGE + numbers % PER_PAGE) * entry_words(PADDED)
+            tile = load_global_entries(sources, present, PADDED)
+            state = _fold(state, q, tile, present, always, SCALE)
+
+    _, mass, mixed = state
+    result = rounded(mixed * (GROW / tl.sum(mass, 1))[:, None])
+    result = narrow(rotate(result, rotary, position, WIDTH, ROPE, -1))
+    tl.store(out + token * (HEADS * WIDTH) + offsets, result, mask)

@@ -1,0 +1,75 @@
+"""Layers with FP8 and FP4 weights."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import Experts, Layer, MlpWeights, Weight
+from deepinfer_nvidia.kernels.experts import list_picks
+from deepinfer_nvidia.v41 import tiles
+from deepinfer_nvidia.v41.matmul import packed_matmul
+from deepinfer_nvidia.v41.quantize import round_to_fp8
+from deepinfer_nvidia.v41.weights import Packed, pack
+
+
+def linear(
+    weight: Weight,
+    *,
+    groups: int = 1,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Layer:
+    """With several `groups`, the matrix is block-diagonal."""
+    packed = pack(weight, matrices=groups)
+
+    def run(x: Tensor) -> Tensor:
+        rounded = round_to_fp8(x, packed.columns, groups)
+        if bias is None:
+            return _dense(rounded, packed, dtype=out_dtype)
+        return (_dense(rounded, packed, dtype=torch.float32) + bias).to(out_dtype or x.dtype)
+
+    return run
+
+
+def mlp(weights: MlpWeights) -> Layer:
+    gate_up, down, limit = _pack_mlp(weights, 1)
+    return lambda x: _dense(_dense(round_to_fp8(x, gate_up.columns), gate_up, limit=limit), down)
+
+
+def experts(weights: MlpWeights) -> Experts:
+    gate_up, down, limit = _pack_mlp(weights, len(weights.down.data))
+
+    def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        picks, lists = expert_ids.numel(), list_picks(expert_ids, len(down.words))
+        activation = packed_matmul(
+            round_to_fp8(x, gate_up.columns),
+            gate_up,
+            x.new_empty(picks, gate_up.outputs),
+            tiles.for_experts(picks, gate_up),
+            limit=limit,
+            lists=lists,
+            factors=weights.contiguous(),
+        )
+        out = x.new_empty(picks, down.outputs)
+        packed_matmul(activation, down, out, tiles.for_experts(picks, down), lists=lists)
+        return out.view(*expert_ids.shape, down.outputs)
+
+    return run
+
+
+def _pack_mlp(weights: MlpWeights, matrices: int) -> tuple[Packed, Packed, float]:
+    return (
+        pack(weights.gate_up, matrices=matrices, gated=True),
+        pack(weights.down, matrices=matrices),
+        math.inf if weights.limit is None else float(weights.limit),
+    )
+
+
+def _dense(
+    x: Tensor, weight: Packed, *, limit: float | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    out = x.new_empty(len(x), len(weight.words) * weight.outputs, dtype=dtype)
+    return packed_matmul(x, weight, out, tiles.for_dense(len(x), weight), limit=limit)

@@ -1,0 +1,123 @@
+"""Products with packed weights: dense, block-diagonal, and by expert.
+
+The product is formed transposed, weights times activations. Tensor cores take their left operand
+from registers, where the weights are unpacked, and let the right one be as narrow as 16 tokens.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from deepinfer_nvidia.kernels.experts import PickLists, find_picks
+from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
+from deepinfer_nvidia.kernels.matmul import store_rows
+from deepinfer_nvidia.v41.numerics import dot, narrow, rounded
+from deepinfer_nvidia.v41.packing import GROW
+from deepinfer_nvidia.v41.quantize import quantize
+from deepinfer_nvidia.v41.weights import Packed, unpack_tile
+
+# Programs walk this many tiles of tokens for each tile of weights, which keeps both in L2.
+GROUP = tl.constexpr(8)
+
+
+@triton.jit
+def _activate(products: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """From [rows of a gated matrix, tokens] to [tokens, channels]."""
+    ROWS: tl.constexpr = products.shape[0]
+    TOKENS: tl.constexpr = products.shape[1]
+    halves = rounded(products).reshape(ROWS // 16, 2, 8, TOKENS).permute(3, 0, 2, 1)
+    gate, up = halves.reshape(TOKENS, ROWS // 2, 2).split()
+    gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit(do_not_specialize=["count", "tiles_m"])
+def _packed_matmul(
+    x: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    factors: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
+    count: tl.tensor,
+    tiles_m: tl.tensor,
+    PICKS_PER_ROW: tl.constexpr,
+    LIMIT: tl.constexpr,
+    MATRICES: tl.constexpr,
+    BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    await_inputs()
+    PER_GROUP: tl.constexpr = GROUP * (N // BLOCK_N)
+    first, within = tl.program_id(0) // PER_GROUP * GROUP, tl.program_id(0) % PER_GROUP
+    height = tl.minimum(tiles_m - first, GROUP)
+    tile_m, tile_n = first + within % height, within // height
+    if picks is None:
+        matrix, tokens = tl.program_id(1), tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+        rows, mask = tokens * MATRICES + matrix, tokens < count
+    else:
+        matrix, rows, mask = find_picks(picks, counts, count, tile_m, MATRICES, BLOCK_M)
+        if matrix >= MATRICES:
+            return
+
+    slabs = (matrix.to(tl.int64) * N + tile_n * BLOCK_N) // 16 + tl.arange(0, BLOCK_N // 16)
+    words += slabs[:, None] * (K * BITS // 2) + tl.arange(0, BLOCK_K * BITS // 2)[None, :]
+    scales += slabs[:, None] * (K // 8) + tl.arange(0, BLOCK_K // 8)[None, :]
+    x += (rows // PICKS_PER_ROW).to(tl.int64)[None, :] * K + tl.arange(0, BLOCK_K)[:, None]
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(K // BLOCK_K):
+        weights = unpack_tile(
+            tl.load(words + step * (BLOCK_K * BITS // 2)),
+            tl.load(scales + step * (BLOCK_K // 8)),
+            BITS,
+        )
+        total = dot(weights, tl.load(x + step * BLOCK_K, mask[None, :], 0.0), total)
+
+    if LIMIT is None:
+        values = total.T * GROW
+    else:
+        values = _activate(total * GROW, LIMIT)
+        if factors is not None:
+            values *= tl.load(factors + rows, mask, 0.0)[:, None]
+        values = quantize(rounded(values), "fp8")[2]
+    if out.dtype.element_ty == tl.bfloat16:
+        values = narrow(values)
+    store_rows(out + rows.to(tl.int64) * WIDTH, mask, values, tile_n, WIDTH)
+
+
+def packed_matmul(
+    x: Tensor,
+    weight: Packed,
+    out: Tensor,
+    tile: Tile,
+    *,
+    limit: float | None = None,
+    lists: PickLists | None = None,
+    factors: Tensor | None = None,
+) -> Tensor:
+    """Fill and return `out`. `x` is as `round_to_fp8` gives it.
+
+    Without `lists`, each matrix of the stack takes its share of every row of `x`. With them, `out`
+    has a row for each pick, and `x` one for each token or each pick. A `limit` marks a gated
+    matrix: the result is the activation, times any `factors`, quantised for the next product.
+    """
+    count, matrices = len(out), len(weight.words)
+    tiles_m = cdiv(count, tile.m) if lists is None else lists.max_tiles(tile.m)
+    launch(
+        _packed_matmul,
+        (tiles_m * (weight.rows // tile.n), matrices if lists is None else 1),
+        *(x, weight.words, weight.scales, out, factors, *(lists or (None, None)), count, tiles_m),
+        *(count // max(len(x), 1), limit, matrices, weight.bits, weight.outputs),
+        *(weight.rows, weight.columns, tile.m, tile.n, tile.k),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out

@@ -1,0 +1,55 @@
+"""Which tile serves which shape, as `benchmarks/v41_kernels.py --sweep` measured on an H100.
+
+`m` counts tokens and `n` rows of weights. No choice here changes a result's bits.
+"""
+
+from __future__ import annotations
+
+from deepinfer_nvidia.kernels.launch import Tile
+from deepinfer_nvidia.v41.weights import Packed
+
+
+def for_dense(tokens: int, weight: Packed) -> Tile:
+    rows = weight.rows * len(weight.words)
+    if tokens <= 16:
+        return Tile(16, 64, 256, 4, 4)
+    if tokens <= 32:
+        return Tile(32, 64, 256, 4, 4)
+    if tokens * rows <= 132 * 64 * 128:
+        return Tile(64, 64, 128, 4, 4)
+    if tokens <= 128 or tokens * rows <= 132 * 128 * 128:
+        return Tile(128, 128, 64, 8, 4)
+    return Tile(256, 128, 64, 8, 4)
+
+
+def for_experts(picks: int, weight: Packed) -> Tile:
+    each = picks / len(weight.words)
+    if each <= 10:
+        return Tile(16, 128, 128, 4, 4)
+    if each <= 24:
+        return Tile(32, 128, 128, 4, 4)
+    if each <= 64:
+        return Tile(64, 128, 128, 4, 3)
+    return Tile(128, 256, 64, 8, 4)
+
+
+def for_attention(heads: int, width: int) -> Tile:
+    """`m` heads by `n` entries. This one does set the order of sums, so it ignores the batch."""
+    if heads * width < 64 * 512:
+        return Tile(min(max(heads, 16), 64), 32, width, 4, 2)
+    return Tile(max(64 * 512 // max(width, 512), 16), 64 * 512 // max(width, 512), width, 8, 3)
+
+
+def for_scores(tokens: int) -> Tile:
+    """`m` tokens by `n` keys."""
+    return Tile(tokens, 64 if tokens > 1 else 128, 0, 4, 4)
+
+
+def for_choice(rows: int) -> tuple[int, int]:
+    """Return how many ranks a program reads at once, and its warps."""
+    return 4096, 4
+
+
+def for_streams(token_tiles: int, slices: int) -> tuple[int, int]:
+    """Return how many programs share a slice's tokens, and their stages."""
+    return min(token_tiles, max(1056 // slices, 1)), 1
