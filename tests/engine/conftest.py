@@ -1,0 +1,37 @@
+from contextlib import ExitStack
+
+import pytest
+
+from deepinfer_core import LLM
+from tests.support.ring import write_ring
+
+
+@pytest.fixture
+def start():
+    """Return a function that starts an engine. When the test ends, it must hold nothing."""
+    started = []
+    with ExitStack() as stack:
+
+        def start(model, **settings):
+            defaults = {"accelerator": "cpu", "kv_cache_tokens": 4096}
+            started.append(stack.enter_context(LLM(model, **defaults | settings)))
+            return started[-1]
+
+        yield start
+        for llm in started:
+            stats = llm.stats()
+            assert stats["free_pages"] == stats["total_pages"]
+            assert stats["running"] == stats["waiting"] == 0
+            llm.engine.step()
+            assert not llm.engine.busy
+
+
+@pytest.fixture
+def ring(install_plugin, tmp_path):
+    install_plugin("ring", "tests.support.ring")
+    return write_ring(tmp_path)
+
+
+@pytest.fixture(params=[True, False], ids=["async", "in-step"])
+def runs_ahead(request):
+    return request.param

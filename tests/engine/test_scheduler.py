@@ -1,0 +1,267 @@
+"""The scheduler, page pool and prefix cache, against a device that checks everything it reads."""
+
+import zlib
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deepinfer_core.api import Media, SamplingNeeds, SamplingParams
+from deepinfer_core.engine.pages import PagePool
+from deepinfer_core.engine.scheduler import Capacity, Scheduler
+from deepinfer_core.engine.sequence import Sampling, Sequence
+
+PAGE = 4
+WINDOW = 3
+RING = WINDOW + 2
+SAMPLING = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds())
+
+
+def next_token(tokens):
+    return zlib.crc32(bytes(tokens)) >> 9 & 1
+
+
+def continued(tokens, count):
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class Device:
+    """Each entry of its state is everything that went into it: the whole prefix, and the images."""
+
+    def __init__(self, has_rings):
+        self.has_rings = has_rings
+        self.entries, self.page_table, self.history, self.lengths = {}, {}, {}, {}
+        self.rings = defaultdict(dict)
+
+    def run(self, plan):
+        """Return each drawing sequence's token."""
+        for copies in (plan.saves, plan.restores):
+            self.rings.update({target: dict(self.rings[source]) for source, target in copies})
+        for sequence, start in plan.admitted:
+            self.history[sequence.row], self.lengths[sequence.row] = list(sequence.tokens), start
+        self.page_table.update({(row, index): page for row, index, page in plan.new_pages})
+
+        assert all(self.lengths[each.sequence.row] == each.chunk.start for each in plan.prefills)
+        runs = [(sequence, 1) for sequence in plan.decodes]
+        runs += [(each.sequence, each.chunk.length) for each in plan.prefills]
+        assert len({sequence.row for sequence, _ in runs} - {0}) == len(runs)
+        work = []
+        for sequence, count in runs:
+            assert count > 0
+            start = self.lengths[sequence.row]
+            work += [(sequence, position) for position in range(start, start + count)]
+            self.lengths[sequence.row] += count
+
+        # As in a layer, all the step's entries are written before any is read.
+        assert len({self._slot(*each) for each in work}) == len(work)
+        self.entries.update({self._slot(*each): self._prefix(*each) for each in work})
+        for sequence, position in work:
+            ring = self.rings[sequence.row]
+            ring[position % RING] = self._prefix(sequence, position)
+            for earlier in range(position + 1):
+                assert self.entries[self._slot(sequence, earlier)] == self._prefix(
+                    sequence, earlier
+                )
+                if self.has_rings and earlier > position - WINDOW:
+                    assert ring[earlier % RING] == self._prefix(sequence, earlier)
+
+        for sequence in plan.drawing:
+            history = self.history[sequence.row]
+            assert len(history) == self.lengths[sequence.row] < sequence.max_length
+            history.append(next_token(history))
+        return [(sequence, self.history[sequence.row][-1]) for sequence in plan.drawing]
+
+    def _slot(self, sequence, position):
+        return self.page_table[sequence.row, position // PAGE], position % PAGE
+
+    def _prefix(self, sequence, position):
+        images = [media.digest for media in sequence.media if media.start <= position]
+        return self.history[sequence.row][: position + 1], images
+
+
+@dataclass
+class Job:
+    arrives: int
+    prompt: list
+    max_tokens: int
+    stops_after: int
+    """An end token, which the scheduler cannot foresee."""
+    aborted_after: int | None
+    scores: bool
+    image: bytes | None
+
+
+class Simulation:
+    """Drives the scheduler as the engine does."""
+
+    def __init__(self, capacity, jobs, *, caches, runs_ahead, resets_at):
+        self.scheduler = Scheduler(capacity, prefix_caching=caches)
+        self.device = Device(has_rings=capacity.num_snapshots > 0 or not caches)
+        self.capacity, self.runs_ahead, self.resets_at = capacity, runs_ahead, resets_at
+        self.jobs, self.open, self.in_flight = jobs, {}, []
+        self.scored = defaultdict(set)
+        self.seen = Counter()
+
+    def run(self):
+        step = 0
+        while self.open or step <= max(job.arrives for job in self.jobs):
+            self._arrive_and_abort(step)
+            plan = self.scheduler.schedule()
+            self._check(plan)
+            assert plan.runs_model or self.in_flight or not self.open, "it has stalled"
+            if step == self.resets_at:
+                self._interrupt()
+            else:
+                drawn = self.device.run(plan)
+                self._record()
+                self.in_flight = drawn
+            if not self.runs_ahead:
+                self._record()
+            step += 1
+            assert step < 5000, "it makes no progress"
+        assert self.scheduler.pool.free == self.capacity.num_pages
+        assert not self.scheduler.running and not self.scheduler.waiting
+        self.seen.update(preemptions=self.scheduler.preemptions, hits=self.scheduler.cached_tokens)
+
+    def _arrive_and_abort(self, step):
+        limit = self.capacity.max_length
+        for job in self.jobs:
+            if job.arrives == step:
+                prompt = job.prompt[: limit - 1]
+                image = (Media(PAGE + 1, 1, job.image, None),) if job.image else ()
+                length = min(len(prompt) + job.max_tokens, limit)
+                sequence = Sequence(prompt, len(prompt), length, SAMPLING, image, job.scores)
+                self.open[sequence] = job
+                self.scheduler.add(sequence)
+        for sequence, job in list(self.open.items()):
+            if job.aborted_after == step - job.arrives:
+                self._end(sequence)
+
+    def _check(self, plan):
+        scheduler, capacity = self.scheduler, self.capacity
+        tokens = len(plan.decodes) + sum(each.chunk.length for each in plan.prefills)
+        assert tokens <= capacity.max_num_batched_tokens
+        assert [*scheduler.running, *scheduler.waiting] == list(self.open), (
+            "first come, first served"
+        )
+        rows = {sequence.row for sequence in scheduler.running}
+        assert len(rows & set(range(1, capacity.num_rows))) == len(scheduler.running)
+        held = {page for sequence in scheduler.running for page in sequence.pages}
+        assert len(held - {0}) + scheduler.pool.free == capacity.num_pages
+        assert all(slot in capacity.snapshot_slots for _, slot in plan.saves)
+        if scheduler.waiting and tokens < capacity.max_num_batched_tokens and not rows:
+            assert self.in_flight, "nothing keeps the oldest from running"
+        for each in plan.prefills:
+            if each.scores:
+                self.scored[each.sequence].update(range(each.chunk.start, each.sequence.launched))
+        self.seen.update(restores=len(plan.restores))
+
+    def _record(self):
+        drawn, self.in_flight = self.in_flight, []
+        for sequence, token in drawn:
+            if job := self.open.get(sequence):
+                assert token == next_token(sequence.tokens)
+                sequence.tokens.append(token)
+                self.scheduler.record(sequence)
+                made = len(sequence.tokens) - sequence.prompt_length
+                if made == job.stops_after or len(sequence.tokens) == sequence.max_length:
+                    assert not job.scores or len(self.scored[sequence]) >= sequence.prompt_length
+                    self._end(sequence)
+
+    def _interrupt(self):
+        self.in_flight = []
+        self.scheduler.reset()
+
+    def _end(self, sequence):
+        del self.open[sequence]
+        self.scheduler.remove(sequence)
+
+
+@st.composite
+def simulations(draw):
+    seqs, caches = draw(st.integers(1, 5)), draw(st.sampled_from([True, True, False]))
+    capacity = Capacity(
+        max_num_seqs=seqs,
+        max_num_batched_tokens=seqs + draw(st.sampled_from([0, 1, 6, 50])),
+        max_model_len=draw(st.sampled_from([40, 40, 13, 2])),
+        page_size=PAGE,
+        num_pages=draw(st.sampled_from([6, 9, 4, 1, 30])),
+        num_snapshots=draw(st.sampled_from([8, 0, 1, 2])) * caches,
+    )
+    # Prompts are cut from the model's own text, so they share prefixes with outputs too.
+    prompts = st.builds(
+        lambda first, length, tail: continued([first], length) + tail,
+        st.integers(0, 1),
+        st.integers(0, 20),
+        st.lists(st.integers(0, 1), max_size=6),
+    )
+    jobs = st.builds(
+        Job,
+        arrives=st.integers(0, 3) | st.integers(0, 40),
+        prompt=prompts,
+        max_tokens=st.sampled_from([20, 1, 2, 9]),
+        stops_after=st.integers(1, 25),
+        aborted_after=st.none() | st.integers(0, 40),
+        scores=st.sampled_from([False, False, False, True]),
+        image=st.sampled_from([None, None, None, b"cat", b"dog"]),
+    )
+    return Simulation(
+        capacity,
+        draw(st.lists(jobs, min_size=3, max_size=10)),
+        caches=caches,
+        runs_ahead=draw(st.booleans()),
+        resets_at=draw(st.none() | st.integers(0, 30)),
+    )
+
+
+def test_every_sequence_ends_having_read_only_its_own_prefix():
+    seen = Counter()
+
+    @settings(max_examples=400)
+    @given(simulations())
+    def check(simulation):
+        simulation.run()
+        seen.update(name for name, count in simulation.seen.items() if count)
+
+    check()
+    assert min(seen[name] for name in ("preemptions", "hits", "restores")) >= 20, seen
+
+
+@given(
+    st.lists(st.binary(min_size=1, max_size=4).map(lambda b: bytes(x % 2 for x in b)) | st.none())
+)
+def test_the_pool_never_gives_away_a_held_page_or_finds_an_overwritten_one(actions):
+    """A string takes a page for each of its prefixes. None lets the oldest holder go."""
+    pool, holders, content = PagePool(6), [], {}
+    for action in actions:
+        held = {page for pages in holders for page in pages}
+        assert pool.free == 6 - len(held)
+        if action is None:
+            pool.release(holders.pop(0) if holders else [])
+            continue
+        keys = [action[:end] for end in range(1, len(action) + 1)]
+        found = pool.find(keys)
+        assert [content[page] for page in found] == keys[: len(found)]
+        pages = pool.acquire(len(keys), found=found)
+        assert (pages is not None) == (len(held | set(found)) + len(keys) - len(found) <= 6)
+        if pages:
+            assert len(set(pages)) == len(keys) and held.isdisjoint(pages[len(found) :])
+            holders.append(pages)
+            for page, key in zip(pages, keys, strict=True):
+                content[page] = key
+                pool.share(page, key)
+
+
+def test_the_pool_evicts_the_end_of_the_prefix_that_was_used_longest_ago():
+    pool = PagePool(4)
+    for keys in ([b"a", b"ab"], [b"x", b"xy"]):
+        pages = pool.acquire(2, found=[])
+        for page, key in zip(pages, keys, strict=True):
+            pool.share(page, key)
+        pool.release(pages)
+    pool.take()
+    assert (len(pool.find([b"a", b"ab"])), len(pool.find([b"x", b"xy"]))) == (1, 2)
