@@ -1,0 +1,1 @@
+"""An example plugin: matrix products in float64."""
