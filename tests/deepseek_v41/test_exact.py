@@ -61,8 +61,10 @@ def test_a_chunk_may_end_inside_an_image(exact):
 
 
 def test_preempted(exact):
+    # The first five outgrow the cache together, be its pages of 16 tokens or of 64.
+    names = dict.fromkeys(["len300", "len127", "len64", "len33", "len16", *CASES])
     with exact(kv_cache_tokens=640) as llm:
-        check(generate(llm, PROMPTS))
+        check(generate(llm, map(prompt, names)), names)
         stats = llm.stats()
     assert stats["preemptions"] > 0 and stats["free_pages"] == stats["total_pages"]
 

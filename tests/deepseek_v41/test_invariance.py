@@ -101,11 +101,11 @@ def test_a_hit_at_any_page_boundary(settings):
 
 def test_refused_drafts_leave_no_trace(settings):
     """Windows, pending pairs and global entries, with the refusal at each slot and parity."""
-    ids, drafts = CASES["len64"]["prompt_ids"][:55], 7
+    ids, drafts = CASES["len64"]["prompt_ids"][:54], 7
     with by_hand(**settings, rollback=drafts) as model:
         expected = OneSequence(model).logits(ids)
         sequence = OneSequence(model)
-        sequence.logits(ids[:19])
+        sequence.logits(ids[:18])
         for accepted in range(drafts + 1):
             start, end = sequence.length, sequence.length + 1 + accepted
             found = sequence.logits(ids[start:end] + [3] * (drafts - accepted), decode=True)
