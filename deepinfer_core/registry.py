@@ -88,7 +88,8 @@ class Registry:
         offers = self._call(f"deepinfer_{kind}", Offer, **arguments)
         offers.sort(key=lambda pair: (-pair[1].priority, pair[1].name))
 
-        chosen, passed_over = None, {}
+        chosen = None
+        passed_over: dict[str, str] = {}
         for plugin, offer in offers:
             if reason := _objection(offer, name, invariant, chosen):
                 passed_over.setdefault(offer.name, reason)

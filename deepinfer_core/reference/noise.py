@@ -38,4 +38,4 @@ def _mix(z: Tensor) -> Tensor:
 
 def _shift(z: Tensor, bits: int) -> Tensor:
     """Shift right, filling with zeros."""
-    return (z >> bits) & (2 ** (64 - bits) - 1)
+    return (z >> bits) & ((1 << 64 - bits) - 1)

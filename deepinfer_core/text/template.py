@@ -76,6 +76,8 @@ class _TemplateFormat(ChatFormat):
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise RequestError("this model's only chat template is for requests with tools")
+        if tools and "tools" not in self._sources[name]:
+            raise RequestError("this model's chat template has no place for tools")
         defaults = {
             **self._tokenizer.named_tokens,
             "add_generation_prompt": True,

@@ -1,7 +1,7 @@
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from deepinfer_core.api import StartupError
+from deepinfer_core.api import RequestError, StartupError
 from deepinfer_core.models.checkpoint import Checkpoint
 from deepinfer_core.text import TextStream, Tokenizer, load_chat_format
 
@@ -51,6 +51,10 @@ def test_raw_prompts_and_their_decoding(loaded):
 )
 def test_chat_prompts(loaded, messages, tools, options):
     _, chat, oracle = loaded
+    if tools and "tools" not in oracle.chat_template:
+        with pytest.raises(RequestError, match="no place for tools"):
+            chat.encode(messages, tools=tools)
+        tools = None
     prompt = chat.encode(messages, tools=tools, options=options)
     assert prompt.token_ids == oracle.apply_chat_template(
         messages, tools=tools, add_generation_prompt=True, return_dict=False, **options
