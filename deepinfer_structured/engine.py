@@ -8,8 +8,9 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 
 from deepinfer_core.api import (
     Constraint,
@@ -21,6 +22,7 @@ from deepinfer_core.api import (
 from deepinfer_structured.backends import Backend, open_backend
 from deepinfer_structured.compiler import Compiler, Interrupted
 from deepinfer_structured.matcher import CompiledConstraint
+from deepinfer_structured.threads import Threads
 
 MAX_SOURCE_LENGTH = 1 << 20
 MAX_CACHED = 1_024
@@ -43,12 +45,12 @@ class StructuredEngine(ConstraintEngine):
         self._module = module
         self._vocabulary = vocabulary
         self._compiler = Compiler(module, compile_timeout, max_whitespace)
-        self._threads = ThreadPoolExecutor(MAX_CONCURRENT_COMPILES, "deepinfer-structured")
+        self._threads = Threads[Constraint](MAX_CONCURRENT_COMPILES)
         self._cache: OrderedDict[bytes, _Entry] = OrderedDict()
         self._spellings: list[bytes] | None = None
         self._backend: Backend | None = None
         self._lock = threading.Lock()
-        self._close_compiler = weakref.finalize(self, self._compiler.close)
+        self._finalizer = weakref.finalize(self, self._compiler.close)
 
     def compile(self, params: SamplingParams) -> Future[Constraint]:
         try:
@@ -62,13 +64,13 @@ class StructuredEngine(ConstraintEngine):
         if entry is None or (entry.future.done() and _interrupted(entry.future)):
             self._make_room()
             entry = self._cache[key] = _Entry()
-            entry.future = self._threads.submit(self._build, entry, kind, source)
+            entry.future = self._threads.submit(partial(self._build, entry, kind, source))
         self._cache.move_to_end(key)
         return entry.future
 
     def close(self) -> None:
-        self._close_compiler()
-        self._threads.shutdown(cancel_futures=True)
+        self._finalizer()  # Each compile then fails at once.
+        self._threads.join()
         self._cache.clear()
 
     def _make_room(self) -> None:

@@ -35,15 +35,21 @@ class _Matcher(Matcher):
         self._ends = ends
         self._end_bits = [(end // 32, _bit(end % 32)) for end in ends]
         self._ends_taken = 0
+        self._watched = False
         self._spare_seconds = SPARE_SECONDS
 
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         if self._ends_taken:
             mask[:] = 0
-        else:
-            started = time.thread_time()  # Not the clock, which a busy machine would run up.
+        elif self._watched:
+            started = time.thread_time()
             self._cursor.fill_mask(mask)
             self._charge(time.thread_time() - started)
+        else:
+            # The wall clock is cheaper to read, but a busy machine runs it up, so it only warns.
+            started = time.perf_counter()
+            self._cursor.fill_mask(mask)
+            self._watched = time.perf_counter() - started > SECONDS_PER_MASK
         complete = self._cursor.complete()
         for word, bit in self._end_bits:
             mask[word] = mask[word] | bit if complete else mask[word] & ~bit

@@ -73,8 +73,8 @@ def _answer(connection: socket.socket, backend: Backend) -> None:
         status, reply = COMPILED, compile_constraint(backend, **job)
         if len(reply) > MAX_COMPILED_BYTES:
             raise RequestError(f"its masks take more than {MAX_COMPILED_BYTES >> 20} MiB")
-    except Exception as error:
-        reasons = {
+    except BaseException as error:  # A panic in Rust is not an `Exception`.
+        reasons: dict[type, str] = {
             RecursionError: "it is nested too deeply",
             MemoryError: f"compiling it takes more than {MAX_MEMORY >> 30} GiB",
         }

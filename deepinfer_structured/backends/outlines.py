@@ -30,7 +30,7 @@ from deepinfer_structured.language import (
 _MAX_PATTERN_LENGTH = 1 << 20
 _MAX_ROLLBACK = 1_024
 # The library also builds an automaton that finds the pattern anywhere, which can be exponentially
-# larger, and it cannot take \A. So each pattern opens with a noncharacter that it never holds again.
+# larger, and it cannot take \A. So each pattern opens with a noncharacter, and holds no other.
 _OPENING = "\U0010ffff"
 
 

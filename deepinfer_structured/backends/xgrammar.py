@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -89,45 +91,60 @@ class _Writer:
 
     It prepares a mask for each place in a rule, and parses at run time the tokens that run past the
     rule's end. Under a repeat that can be most of the vocabulary, and take a second for one mask.
-    So whatever is regular becomes an automaton, with a rule for each state.
+    So whatever is regular becomes an automaton, with a rule for each state, and each rule has a
+    lookahead: all that follows it anywhere. That rules out most such tokens ahead of time.
     """
 
     def __init__(self) -> None:
         self._names: dict[Term, str] = {}
         self._pending: list[Term] = []
+        self._lookahead: dict[Term, str] = {}
+        self._followers: dict[str, set[str]] = defaultdict(set)
 
     def grammar(self, root: Term) -> str:
-        lines = [f"root ::= {self._name(root)}"]
-        lines += (f"{self._names[term]} ::= {self._body(term)}" for term in self._pending)
+        # An empty lookahead would rule out nothing, so a noncharacter stands for the end.
+        lines = [f"root ::= {self._name(root, _quoted(0x10FFFF))}"]
+        for term in self._pending:
+            after = self._lookahead[term]
+            lines.append(f"{self._names[term]} ::= {self._body(term, after)} (={after})")
+        lines += (f"{name} ::= {' | '.join(texts)}" for name, texts in self._followers.items())
         return "\n".join(lines)
 
-    def _name(self, term: Term) -> str:
+    def _name(self, term: Term, after: str) -> str:
+        """Refer to a term as a rule. Here and below, `after` is what follows at this place."""
         if term not in self._names:
-            self._names[term] = f"r{len(self._names)}"
+            name = self._names[term] = f"r{len(self._names)}"
             self._pending.append(term)
+            shared = isinstance(term, State) and after in self._followers
+            self._lookahead[term] = after if shared else f"after_{name}"
+        if after != self._lookahead[term]:
+            self._followers[self._lookahead[term]].add(after)
         return self._names[term]
 
-    def _body(self, term: Term) -> str:
+    def _body(self, term: Term, after: str) -> str:
         if isinstance(term, Rule):
             term = term.body
-        if counted := self._counted(term):
+        if counted := self._counted(term, after):
             return counted
         if _is_regular_loop(term):
-            try:
-                term = automaton(term, limit=_MAX_UNROLLED_STATES)
-            except TooManyStates:
-                return self._expression(term)
-            return self._name(term)
-        if isinstance(term, State):
-            options = [
-                self._expression(sequence(option, target) if target.edges else option)
-                for label, target in term.edges
-                for option in (label.parts if isinstance(label, Either) else [label])
-            ]
-            return " | ".join(['""'] * term.accepting + options)
-        return self._expression(term)
+            with suppress(TooManyStates):
+                return self._name(automaton(term, limit=_MAX_UNROLLED_STATES), after)
+        match term:
+            case State(accepting, edges):
+                options = [
+                    self._expression(sequence(option, target) if target.edges else option, after)
+                    for label, target in edges
+                    for option in (label.parts if isinstance(label, Either) else [label])
+                ]
+                return " | ".join(['""'] * accepting + options)
+            case Repeat(part, least, most):
+                again = "" if isinstance(part, Chars) else f"{self._name(part, after)}* "
+                count = "*" if (least, most) == (0, None) else f"{{{least},{most or ''}}}"
+                once = self._name(part, again + after) if again else self._expression(part, after)
+                return once + count
+        return self._expression(term, after)
 
-    def _counted(self, term: Term) -> str | None:
+    def _counted(self, term: Term, after: str) -> str | None:
         """Write `[^ASCII]{m,n}` before a character outside it, for which there is a fast path."""
         parts = term.parts if isinstance(term, Sequence) else ()
         for index in range(len(parts) - 1):
@@ -136,32 +153,35 @@ class _Writer:
                     (most or least) > _MIN_COUNTED
                     and low == high
                     and low not in members
-                    and outside(ranges)[-1][1] < 0x80
+                    and all(last < 0x80 for _, last in outside(ranges))
                 ):
-                    before, after = sequence(*parts[:index]), sequence(*parts[index + 2 :])
-                    run = f"[^{_members(outside(ranges))}]{{{least},{most or ''}}}"
-                    end = self._expression(parts[index + 1])
-                    return f"{self._inner(before)} {run} {end} {self._inner(after)}"
+                    if len(parts) == 2:
+                        count = f"{{{least},{most or ''}}}"
+                        return f"[^{_members(outside(ranges))}]{count} {_quoted(low)}"
+                    run = Rule("a counted run", sequence(*parts[index : index + 2]))
+                    split = sequence(*parts[:index], run, *parts[index + 2 :])
+                    return self._expression(split, after)
         return None
 
-    def _inner(self, term: Term) -> str:
-        return self._name(term) if _is_regular_loop(term) else self._expression(term)
-
-    def _expression(self, term: Term) -> str:
+    def _expression(self, term: Term, after: str) -> str:
         match term:
             case Chars(((low, high),)) if low == high:
-                return f'"\\U{low:08x}"'
+                return _quoted(low)
             case Chars(ranges):
                 return f"[{_members(ranges)}]"
             case Sequence(parts):
-                written = " ".join(map(self._inner, parts))
-                return written.replace('" "\\', "\\") or '""'  # Joins neighbouring characters.
+                text = ""
+                for part in reversed(parts):
+                    first = self._inner(part, f"{text} {after}".lstrip())
+                    joins = first.endswith('"') and text.startswith('"')
+                    text = first[:-1] + text[1:] if joins else f"{first} {text}".rstrip()
+                return text or '""'
             case Either(options):
-                return f"({' | '.join(map(self._inner, options))})"
-            case Repeat(part, least, most):
-                count = "*" if (least, most) == (0, None) else f"{{{least},{most or ''}}}"
-                return f"({self._inner(part)}){count}"
-        return self._name(term)
+                return f"({' | '.join(self._inner(option, after) for option in options)})"
+        return self._name(term, after)
+
+    def _inner(self, term: Term, after: str) -> str:
+        return (self._name if _is_regular_loop(term) else self._expression)(term, after)
 
 
 def _is_regular_loop(term: Term) -> bool:
@@ -171,3 +191,7 @@ def _is_regular_loop(term: Term) -> bool:
 
 def _members(ranges: Ranges) -> str:
     return "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges)
+
+
+def _quoted(code: int) -> str:
+    return f'"\\U{code:08x}"'

@@ -244,7 +244,7 @@ class _Translator:
         )
 
     def _names(self, demand: Demand) -> Term:
-        options = []
+        options: list[Term] = []
         for case in self._logic.cases([demand], "string"):
             if every(Among, case):
                 options += map(literal, self._listed((demand,), case))
