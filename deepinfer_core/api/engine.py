@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from deepinfer_core.api.model import Architecture
 from deepinfer_core.api.params import SamplingParams
+from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.prompt import Message, Prompt
 from deepinfer_core.api.results import Update
 from deepinfer_core.api.settings import Settings
@@ -17,6 +19,12 @@ class Engine(Protocol):
     @property
     def settings(self) -> Settings:
         """The settings in force, with every automatic value filled in."""
+
+    @property
+    def platform(self) -> Platform: ...
+
+    @property
+    def architecture(self) -> Architecture: ...
 
     @property
     def busy(self) -> bool:

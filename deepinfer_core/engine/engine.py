@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from deepinfer_core.api import Message, Platform, Prompt, SamplingParams, Settings, Update
+from deepinfer_core.api import (
+    Architecture,
+    Message,
+    Platform,
+    Prompt,
+    SamplingParams,
+    Settings,
+    Update,
+)
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.intake import Intake
 from deepinfer_core.engine.request import Generation, Request
@@ -33,12 +41,14 @@ class LocalEngine:
         self,
         settings: Settings,
         platform: Platform,
+        architecture: Architecture,
         intake: Intake,
         runner: Runner,
         constraints: Constraints,
     ) -> None:
         self.settings = settings
-        self._platform = platform
+        self.platform = platform
+        self.architecture = architecture
         self._intake = intake
         self._runner = runner
         self._constraints = constraints
@@ -111,7 +121,7 @@ class LocalEngine:
     def step(self) -> list[Update]:
         try:
             if not self._closed:  # Otherwise only the aborts are left to report.
-                with self._platform.activate(), torch.inference_mode():
+                with self.platform.activate(), torch.inference_mode():
                     self._step()
         except BaseException:
             self._start_over()
@@ -139,9 +149,9 @@ class LocalEngine:
             self.abort(request_id)
         self._in_flight = None
         self._constraints.close()
-        self._platform.synchronize()
+        self.platform.synchronize()
         self._runner.close()
-        self._platform.close()
+        self.platform.close()
 
     def _step(self) -> None:
         idle = not (self._scheduler.running or self._scheduler.waiting)

@@ -107,7 +107,7 @@ def start_engine(settings: Settings) -> Engine:
     )
     intake = Intake(tokenizer, chat_format, end_tokens, vocab_size, capacity)
     constraints = Constraints(constraint_engine, vocab_size)
-    return LocalEngine(resolved, platform, intake, runner, constraints)
+    return LocalEngine(resolved, platform, architecture, intake, runner, constraints)
 
 
 @dataclass(frozen=True)
