@@ -1,0 +1,1 @@
+"""Benchmarks for deepinfer. The interface is `deepinfer bench`; nothing here is for import."""

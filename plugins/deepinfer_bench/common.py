@@ -1,0 +1,59 @@
+"""What the commands share: their flags, starting an engine, and printing a result."""
+
+from __future__ import annotations
+
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from deepinfer_core import LLM
+from deepinfer_core.api import Engine, SamplingParams, Settings, SettingsError
+
+Repeats = Annotated[int, typer.Option(min=1, help="Timed runs, of which the median counts.")]
+Profile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        file_okay=False,
+        help="After timing, write Chrome traces there and show the time by kernel.",
+    ),
+]
+
+
+def counts(flag: str, text: str) -> list[int]:
+    """Read a list such as 1,64,256."""
+    try:
+        numbers = [int(part) for part in text.split(",")]
+        if min(numbers) > 0:
+            return list(dict.fromkeys(numbers))
+    except ValueError:
+        pass
+    raise SettingsError(f"{flag} takes positive numbers such as 1,64,256, not {text!r}")
+
+
+def start(settings: Settings, **defaults: Any) -> LLM:
+    """Start an engine. The benchmark's own defaults yield to whatever the user has set."""
+    given = settings.model_dump(exclude_unset=True)
+    # Repeated prompts would otherwise be timed as cache hits.
+    return LLM(**{"enable_prefix_caching": False, **defaults, **given})
+
+
+def greedy(tokens: int) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    return {
+        "engine": f"deepinfer {version('deepinfer')}",
+        "card": engine.platform.description,
+        "model": Path(engine.settings.model).name,
+        "dtype": engine.settings.dtype,
+        "batch_invariant": engine.settings.batch_invariant,
+    }
+
+
+def print_line(fields: dict[str, Any]) -> None:
+    print(json.dumps(fields), flush=True)
