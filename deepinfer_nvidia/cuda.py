@@ -70,6 +70,14 @@ class CudaPlatform(Platform):
 
         return replay
 
+    def mark(self) -> torch.cuda.Event:
+        event: torch.cuda.Event = torch.cuda.Event(enable_timing=True)
+        torch.cuda.current_stream().record_event(event)
+        return event
+
+    def seconds(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        return float(start.elapsed_time(end)) / 1000
+
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 

@@ -1,0 +1,60 @@
+"""What a step costs on this device, timed on the steps that the engine really runs."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from statistics import median
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A size's cost is the median of this many steps.
+SAMPLES = 3
+# After this many steps the curve is measured afresh, since its shape changes with the contexts.
+LIFETIME = 1024
+# How far one step may pull the whole curve towards its own time.
+PULL = 0.25
+
+
+class CostCurve:
+    """Seconds for a step by its number of tokens, at about one number of sequences.
+
+    Sizes are timed at different moments, between which contexts grow and clocks change. So a size
+    keeps its cost relative to a level, and steps of sizes that are already known move the level.
+
+    Outside the known sizes the curve is as low as it could be, which is what makes the schedule
+    try them: more tokens may cost nothing, and fewer may save in proportion.
+    """
+
+    def __init__(self) -> None:
+        self._level = 1.0
+        self._steps = 0
+        self._trials: defaultdict[int, list[float]] = defaultdict(list)
+        self._known: dict[int, float] = {}
+        self._drafting: deque[float] = deque(maxlen=SAMPLES)
+
+    @property
+    def drafting_seconds(self) -> float:
+        return median(self._drafting) * self._level if self._drafting else 0.0
+
+    def seconds(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+        if not self._known:
+            return np.ones(len(sizes))
+        known, costs = zip(*sorted(self._known.items()), strict=True)
+        between = np.interp(sizes, known, np.maximum.accumulate(costs))
+        return np.asarray(self._level * between * np.minimum(sizes / known[0], 1))
+
+    def record(self, size: int, seconds: float, drafting_seconds: float | None) -> None:
+        self._steps += 1
+        if self._steps % LIFETIME == 0:
+            self._known.clear()
+            self._trials.clear()
+        if size in self._known:
+            surprise = seconds / (self._level * self._known[size])
+            self._level *= min(max(surprise, 0.5), 2) ** PULL
+        elif seconds > 0:
+            self._trials[size].append(seconds / self._level)
+            if len(self._trials[size]) == SAMPLES:
+                self._known[size] = median(self._trials.pop(size))
+        if drafting_seconds is not None:
+            self._drafting.append(drafting_seconds / self._level)
