@@ -90,6 +90,8 @@ ROWS = st.fixed_dictionaries(
 @settings(max_examples=250)
 @given(st.lists(ROWS, min_size=1, max_size=4))
 def test_each_row_draws_what_plain_python_does(rows):
+    # Under many streams, so that a token at the edge of what is kept gets its turn to win.
+    rows = [row | {"stream": row["stream"] ^ bits} for row in rows for bits in range(24)]
     columns = {name: torch.tensor([row[name] for row in rows]) for name in rows[0]}
     logits, history, positions, masks = map(columns.pop, ("logits", "history", "position", "mask"))
     order = torch.arange(len(rows)).flip(0)

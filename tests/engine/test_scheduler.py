@@ -1,5 +1,6 @@
 """The scheduler, page pool and prefix cache, against a device that checks everything it reads."""
 
+import random
 import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -181,54 +182,48 @@ class Simulation:
         self.scheduler.remove(sequence)
 
 
-@st.composite
-def simulations(draw):
-    seqs, caches = draw(st.integers(1, 5)), draw(st.sampled_from([True, True, False]))
+def random_simulation(rng):
+    seqs, caches = rng.randint(1, 5), rng.random() < 0.75
     capacity = Capacity(
         max_num_seqs=seqs,
-        max_num_batched_tokens=seqs + draw(st.sampled_from([0, 1, 6, 50])),
-        max_model_len=draw(st.sampled_from([40, 40, 13, 2])),
+        max_num_batched_tokens=seqs + rng.choice([0, 1, 6, 50]),
+        max_model_len=rng.choice([40, 40, 40, 13, 2]),
         page_size=PAGE,
-        num_pages=draw(st.sampled_from([6, 9, 4, 1, 30])),
-        num_snapshots=draw(st.sampled_from([8, 0, 1, 2])) * caches,
+        num_pages=rng.choice([1, 4, 6, 9, 9, 30]),
+        num_snapshots=rng.choice([0, 1, 2, 8]) * caches,
     )
-    # Prompts are cut from the model's own text, so they share prefixes with outputs too.
-    prompts = st.builds(
-        lambda first, length, tail: continued([first], length) + tail,
-        st.integers(0, 1),
-        st.integers(0, 20),
-        st.lists(st.integers(0, 1), max_size=6),
-    )
-    jobs = st.builds(
-        Job,
-        arrives=st.integers(0, 3) | st.integers(0, 40),
-        prompt=prompts,
-        max_tokens=st.sampled_from([20, 1, 2, 9]),
-        stops_after=st.integers(1, 25),
-        aborted_after=st.none() | st.integers(0, 40),
-        scores=st.sampled_from([False, False, False, True]),
-        image=st.sampled_from([None, None, None, b"cat", b"dog"]),
-    )
-    return Simulation(
-        capacity,
-        draw(st.lists(jobs, min_size=3, max_size=10)),
-        caches=caches,
-        runs_ahead=draw(st.booleans()),
-        resets_at=draw(st.none() | st.integers(0, 30)),
-    )
+    jobs = [
+        Job(
+            arrives=rng.randint(0, rng.choice([3, 40])),
+            # Cut from the model's own text, so that prompts share prefixes with outputs too.
+            prompt=continued([rng.randint(0, 1)], rng.randint(0, 20))
+            + rng.choices([0, 1], k=rng.choice([0, 0, 1, 6])),
+            max_tokens=rng.choice([1, 2, 9, 20]),
+            stops_after=rng.randint(1, 25),
+            aborted_after=rng.choice([None, None, rng.randint(0, 20)]),
+            scores=rng.random() < 0.2,
+            image=rng.choice([None, None, None, b"cat", b"dog"]),
+        )
+        for _ in range(rng.randint(3, 10))
+    ]
+    resets_at = rng.choice([None, rng.randint(0, 30)])
+    runs_ahead = rng.random() < 0.7
+    return Simulation(capacity, jobs, caches=caches, runs_ahead=runs_ahead, resets_at=resets_at)
 
 
 def test_every_sequence_ends_having_read_only_its_own_prefix():
     seen = Counter()
 
-    @settings(max_examples=400)
-    @given(simulations())
-    def check(simulation):
+    # Strategies for the parts would favour small and equal jobs, which seldom collide.
+    @settings(max_examples=1000)
+    @given(st.integers(0, 2**32))
+    def check(seed):
+        simulation = random_simulation(random.Random(seed))
         simulation.run()
         seen.update(name for name, count in simulation.seen.items() if count)
 
     check()
-    assert min(seen[name] for name in ("preemptions", "hits", "restores")) >= 20, seen
+    assert min(seen[name] for name in ("preemptions", "hits", "restores")) >= 60, seen
 
 
 @given(
