@@ -55,6 +55,7 @@ from deepinfer_core.api.sparse_attention import (
     SparseAttentionSpec,
     WindowLayer,
 )
+from deepinfer_core.api.store import CacheStore, Entries
 
 __all__ = [
     "Architecture",
@@ -64,6 +65,7 @@ __all__ = [
     "BoundedReplay",
     "Budgets",
     "BuildContext",
+    "CacheStore",
     "ChatFormat",
     "Command",
     "Constraint",
@@ -82,6 +84,7 @@ __all__ = [
     "Engine",
     "Engram",
     "EngramSpec",
+    "Entries",
     "Experts",
     "Gemm",
     "GlobalCache",

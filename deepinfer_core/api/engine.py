@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from deepinfer_core.api.model import Architecture
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.prompt import Message, Prompt
-from deepinfer_core.api.results import Update
+from deepinfer_core.api.results import Output, Update
 from deepinfer_core.api.settings import Settings
+from deepinfer_core.api.store import Entries
 
 
 class Engine(Protocol):
-    """One thread at a time may call it."""
+    """One thread at a time may call it, and one more may encode prompts meanwhile."""
 
     @property
     def settings(self) -> Settings:
@@ -33,6 +34,10 @@ class Engine(Protocol):
     @property
     def has_chat_format(self) -> bool: ...
 
+    @property
+    def state_identity(self) -> str:
+        """The same in engines that can use each other's entries. It may have to hash weights."""
+
     def encode(self, prompt: str | Sequence[int]) -> Prompt:
         """Make a prompt of text or of token ids, or raise `RequestError`."""
 
@@ -48,8 +53,29 @@ class Engine(Protocol):
     def token_bytes(self, token_id: int) -> bytes:
         """Return what a token spells, which need not be whole characters."""
 
-    def submit(self, prompt: Prompt, params: SamplingParams, *, stream: bool = False) -> int:
-        """Queue a request and return its id, or raise `RequestError`."""
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        stream: bool = False,
+        resume: Sequence[Output] = (),
+        entries: Entries | None = None,
+    ) -> int:
+        """Queue a request and return its id, or raise `RequestError`.
+
+        `resume` holds the tokens and log-probabilities that the same request has made elsewhere.
+        They are part of the result, and are not streamed again. `entries` only save work.
+        """
+
+    def export_state(self, prompt: Prompt, outputs: Sequence[Output] = ()) -> Callable[[], Entries]:
+        """Start to copy what the prefix cache holds of a prompt and of its outputs.
+
+        Any thread may call the result, which waits for the copy.
+        """
+
+    def export_media(self, prompt: Prompt) -> Callable[[], Entries]:
+        """Likewise, for the vectors of a prompt's images, which this computes."""
 
     def step(self) -> list[Update]:
         """Run one step. Each submitted request gets exactly one update with a result."""

@@ -24,6 +24,7 @@ from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.record import Options
 from deepinfer_core.api.sampler import Sampler
 from deepinfer_core.api.settings import Settings
+from deepinfer_core.api.store import CacheStore
 
 if TYPE_CHECKING:
     import torch
@@ -117,6 +118,10 @@ class HookSpecs:
         self, settings: Settings, vocabulary: Vocabulary
     ) -> Iterable[Offer[ConstraintEngine]]:
         """Offer constraint engines. The chosen one is built at start-up, and should be lazy."""
+
+    @hookspec
+    def deepinfer_cache_store(self, settings: Settings) -> Iterable[Offer[CacheStore]]:
+        """Offer a place for the prefix cache beyond the device, if the settings ask for one."""
 
     @hookspec
     def deepinfer_command(self) -> Iterable[Command]:

@@ -24,6 +24,8 @@ class Media:
     """Identifies the content in prefix keys, since the span's token ids do not."""
     data: Any
     """Whatever the model's `encode_media` takes."""
+    vectors: Any = None
+    """What `encode_media` would return, on the host, if another engine has computed it."""
 
 
 @dataclass

@@ -10,19 +10,25 @@ import torch
 
 from deepinfer_core.api import (
     Architecture,
+    CacheStore,
+    Entries,
     Message,
+    Output,
     Platform,
     Prompt,
+    SamplingNeeds,
     SamplingParams,
     Settings,
     Update,
 )
 from deepinfer_core.engine.constraints import Constraints
+from deepinfer_core.engine.identity import Identity
 from deepinfer_core.engine.intake import Intake
 from deepinfer_core.engine.request import Generation, Request
 from deepinfer_core.engine.runner import Runner, Sampled
 from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.engine.sequence import Sequence
+from deepinfer_core.engine.sequence import Sampling, Sequence
+from deepinfer_core.engine.transfer import Transfers
 
 COUNTERS = (
     "steps",
@@ -45,6 +51,8 @@ class LocalEngine:
         intake: Intake,
         runner: Runner,
         constraints: Constraints,
+        identity: Identity,
+        store: CacheStore | None,
     ) -> None:
         self.settings = settings
         self.platform = platform
@@ -53,6 +61,7 @@ class LocalEngine:
         self._runner = runner
         self._constraints = constraints
         self._scheduler = Scheduler(intake.capacity, prefix_caching=settings.enable_prefix_caching)
+        self._transfers = Transfers(identity, store, platform, self._scheduler, runner)
         self._ids = itertools.count()
         self._requests: dict[int, Request] = {}
         self._generations: dict[Sequence, Generation] = {}
@@ -70,6 +79,10 @@ class LocalEngine:
     def has_chat_format(self) -> bool:
         return self._intake.chat_format is not None
 
+    @property
+    def state_identity(self) -> str:
+        return self._transfers.identity.digest
+
     def encode(self, prompt: str | abc.Sequence[int]) -> Prompt:
         return self._intake.encode(prompt)
 
@@ -86,10 +99,19 @@ class LocalEngine:
         tokenizer = self._intake.tokenizer
         return tokenizer.token_bytes(token_id) if tokenizer else b""
 
-    def submit(self, prompt: Prompt, params: SamplingParams, *, stream: bool = False) -> int:
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        stream: bool = False,
+        resume: abc.Sequence[Output] = (),
+        entries: Entries | None = None,
+    ) -> int:
         if self._closed:
             raise RuntimeError("the engine is closed")
         self._intake.check(prompt, params)
+        self._intake.check_resumed(resume, params)
         request = Request(
             next(self._ids),
             prompt,
@@ -98,6 +120,8 @@ class LocalEngine:
             max_length=self._intake.capacity.max_length,
             end_tokens=self._intake.end_tokens,
             tokenizer=self._intake.tokenizer,
+            resume=resume,
+            entries=entries,
         )
         try:
             self._requests[request.id] = request
@@ -118,6 +142,19 @@ class LocalEngine:
                 if generation.sequence in self._generations:
                     self._finish(generation, "abort")
 
+    def export_state(
+        self, prompt: Prompt, outputs: abc.Sequence[Output] = ()
+    ) -> abc.Callable[[], Entries]:
+        idle = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds())
+        texts = [[*prompt.token_ids, *output.token_ids] for output in outputs or [Output()]]
+        sequences = [Sequence(text, len(text), len(text), idle, prompt.media) for text in texts]
+        with self.platform.activate(), torch.inference_mode():
+            return self._transfers.export(sequences)
+
+    def export_media(self, prompt: Prompt) -> abc.Callable[[], Entries]:
+        with self.platform.activate(), torch.inference_mode():
+            return self._transfers.export_media(prompt.media)
+
     def step(self) -> list[Update]:
         try:
             if not self._closed:  # Otherwise only the aborts are left to report.
@@ -131,11 +168,14 @@ class LocalEngine:
 
     def stats(self) -> dict[str, int]:
         scheduler, graphs = self._scheduler, self._runner.graphs
-        return dict(self._counts) | {
+        return {
+            **self._counts,
+            **self._transfers.counts,
             "preemptions": scheduler.preemptions,
             "cached_tokens": scheduler.cached_tokens,
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
+            "queued_tokens": scheduler.backlog(),
             "free_pages": scheduler.pool.free,
             "total_pages": scheduler.pool.size,
             "graph_replays": graphs.replays if graphs else 0,
@@ -149,6 +189,7 @@ class LocalEngine:
             self.abort(request_id)
         self._in_flight = None
         self._constraints.close()
+        self._transfers.close()
         self.platform.synchronize()
         self._runner.close()
         self.platform.close()
@@ -160,10 +201,13 @@ class LocalEngine:
                 self._queue(request)
             else:
                 self._refuse(request, error)
+        if self._transfers.expected:
+            self._transfers.load()
 
         # The device starts on this step as soon as it ends the last one. Meanwhile the host
         # records the last step's tokens, which the masks for this step's draw depend on.
-        launched = self._runner.forward(self._scheduler.schedule())
+        plan = self._scheduler.schedule()
+        launched = self._runner.forward(plan)
         self._record()
         if launched:
             self._counts["steps"] += 1
@@ -172,6 +216,8 @@ class LocalEngine:
             self._in_flight = self._runner.sample(launched, masks)
             if not self.settings.async_scheduling:
                 self._record()
+        if self._transfers.store:
+            self._transfers.save(plan)
 
     def _record(self) -> None:
         sampled, self._in_flight = self._in_flight, None
@@ -206,14 +252,34 @@ class LocalEngine:
         self._counts["accepted_tokens"] += verdict.accepted
 
     def _queue(self, request: Request) -> None:
+        for output in request.resume:
+            self._catch_up(request.generations[output.index], output)
         for generation in request.generations:
-            self._scheduler.add(generation.sequence)
+            if generation.sequence in self._generations:
+                self._scheduler.add(generation.sequence)
+                self._transfers.expect(generation.sequence, request.entries)
+        request.entries = None
 
-    def _finish(self, generation: Generation, finish_reason: str) -> None:
+    def _catch_up(self, generation: Generation, earlier: Output) -> None:
+        """Take tokens that another engine drew, and whose text has been reported from there."""
+        tops = earlier.top_logprobs or itertools.repeat(None)
+        for token in zip(earlier.token_ids, earlier.token_logprobs, tops, strict=False):
+            if generation.sequence not in self._generations:
+                break
+            if not self._constraints.advance(generation.sequence, token[0]):
+                self._refuse(generation.request, "a resumed output breaks the constraint")
+            elif finish_reason := generation.add(*token):
+                self._finish(generation, finish_reason, reported=True)
+            elif generation.request.stream:
+                generation.flush(None)
+
+    def _finish(
+        self, generation: Generation, finish_reason: str, *, reported: bool = False
+    ) -> None:
         request = generation.request
         self._retire(generation)
         delta = generation.flush(finish_reason)
-        if request.stream:
+        if request.stream and not reported:
             self._updates.append(Update(request.id, delta))
         request.unfinished -= 1
         if not request.unfinished:
@@ -232,6 +298,7 @@ class LocalEngine:
 
     def _retire(self, generation: Generation) -> None:
         self._generations.pop(generation.sequence, None)
+        self._transfers.forget(generation.sequence)
         self._scheduler.remove(generation.sequence)
         self._constraints.forget(generation.request, generation.sequence)
 

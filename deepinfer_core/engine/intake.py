@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deepinfer_core.api import ChatFormat, Message, Prompt, RequestError, SamplingParams
+from deepinfer_core.api import ChatFormat, Message, Output, Prompt, RequestError, SamplingParams
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.text import Tokenizer
 
@@ -67,6 +67,18 @@ class Intake:
             self.require_tokenizer("a stop string")
         if params.constrained:
             self.require_tokenizer("structured output")
+
+    def check_resumed(self, outputs: Sequence[Output], params: SamplingParams) -> None:
+        if outputs and (params.seed is None or params.prompt_logprobs is not None):
+            raise RequestError("a resumed request needs its seed, and cannot score its prompt")
+        indices = {output.index for output in outputs if 0 <= output.index < params.n}
+        if len(indices) < len(outputs):
+            raise RequestError(f"each resumed output needs an index of its own, below {params.n}")
+        for output in outputs:
+            self._check_ids("a resumed output", output.token_ids)
+            tops = output.token_ids if params.logprobs is None else output.top_logprobs or ()
+            if not len(output.token_ids) == len(output.token_logprobs) == len(tops):
+                raise RequestError("a resumed output needs the log-probabilities of each token")
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

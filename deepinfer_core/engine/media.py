@@ -7,16 +7,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Batch, Model
+from deepinfer_core.api import Batch, Media, Model, Platform
 from deepinfer_core.engine.rows import DeviceRows
 from deepinfer_core.engine.sequence import Plan
 
 
 class MediaVectors:
-    def __init__(self, model: Model, rows: DeviceRows) -> None:
-        self._model, self._rows = model, rows
+    def __init__(self, model: Model, platform: Platform, rows: DeviceRows) -> None:
+        self._model, self._platform, self._rows = model, platform, rows
         # What the last step used: a chunk that ended inside a span goes on in the next.
         self._encoded: dict[bytes, Tensor] = {}
+
+    def encode(self, media: Media) -> Tensor:
+        if media.vectors is None:
+            return self._model.encode_media(media)
+        return self._platform.upload(media.vectors)
 
     def add(self, batch: Batch, plan: Plan) -> Batch:
         earlier, self._encoded = self._encoded, {}
@@ -30,7 +35,7 @@ class MediaVectors:
                 if first >= end:
                     continue
                 if media.digest not in earlier:
-                    earlier[media.digest] = self._model.encode_media(media)
+                    earlier[media.digest] = self.encode(media)
                 self._encoded[media.digest] = span = earlier[media.digest]
                 vectors.append(span[first - media.start : end - media.start])
                 tokens += range(offset + first - chunk.start, offset + end - chunk.start)

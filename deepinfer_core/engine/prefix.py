@@ -6,11 +6,15 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from deepinfer_core.api import BoundedReplay
 from deepinfer_core.engine.pages import PagePool
 from deepinfer_core.engine.sequence import Sequence
+
+SNAPSHOT = b"snapshot"
+"""Outside the device, this comes before the key of a snapshot."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class Hit:
     """Where the rest of the prefill should stop to leave snapshots."""
     replayed: range = range(0)
     """The positions to run again, in place of a snapshot."""
+    arrived_pages: list[memoryview] = field(default_factory=list)
+    """The hit goes on with these, from outside the device."""
+    arrived_snapshot: memoryview | None = None
 
 
 class PrefixCache:
@@ -49,31 +56,48 @@ class PrefixCache:
 
     def find(self, sequence: Sequence) -> Hit | None:
         """Return the longest hit, or None if waiting one step would give a longer one."""
+        if (arrived := sequence.arrived) is None:
+            return None
+        keys = self.usable_keys(sequence)
+        pages = self._pool.find(keys)
+        more = [arrived[key] for key in takewhile(arrived.__contains__, keys[len(pages) :])]
+        if not self._needs_snapshots:
+            return Hit(pages, arrived_pages=more)
+
+        usable = found = len(pages) + len(more)
+        while usable and (key := keys[usable - 1]) not in self._snapshots:
+            if SNAPSHOT + key in arrived:
+                break
+            if key in self._due:
+                return None
+            usable -= 1
+        stops = [count * self._page_size for count in sorted({found, len(keys)}) if count > usable]
+        end = found * self._page_size
+        if self._replay and end - self._replay.lead > usable * self._page_size:
+            later = [stop for stop in stops if stop > end]
+            return Hit(pages, None, later, range(end - self._replay.lead, end), more)
+        if not usable:
+            return Hit(snapshot_lengths=stops)
+        hit = Hit(pages[:usable], None, stops, arrived_pages=more[: max(0, usable - len(pages))])
+        if key not in self._snapshots:
+            return replace(hit, arrived_snapshot=arrived[SNAPSHOT + key])
+        self._snapshots.move_to_end(key)
+        return replace(hit, snapshot_slot=self._snapshots[key])
+
+    def usable_keys(self, sequence: Sequence) -> list[bytes]:
+        """Return the keys of the pages that a hit may cover."""
         # At least one token has to run, to give logits.
         reach = (len(sequence.tokens) - 1) // self._page_size
         if self._replay:
             reach = max(0, sequence.prompt_length - self._replay.suffix) // self._page_size
-        keys = self._keys(sequence, reach)
-        if sequence.scores_prompt:
-            return Hit()
-        pages = self._pool.find(keys[:reach])
-        if not self._needs_snapshots:
-            return Hit(pages)
+        return [] if sequence.scores_prompt else self._keys(sequence, reach)[:reach]
 
-        usable = len(pages)
-        while usable and keys[usable - 1] not in self._snapshots:
-            if keys[usable - 1] in self._due:
-                return None
-            usable -= 1
-        stops = [count * self._page_size for count in sorted({len(pages), reach}) if count > usable]
-        end = len(pages) * self._page_size
-        if self._replay and end - self._replay.lead > usable * self._page_size:
-            later = [stop for stop in stops if stop > end]
-            return Hit(pages, snapshot_lengths=later, replayed=range(end - self._replay.lead, end))
-        if not usable:
-            return Hit(snapshot_lengths=stops)
-        self._snapshots.move_to_end(keys[usable - 1])
-        return Hit(pages[:usable], self._snapshots[keys[usable - 1]], stops)
+    def locate(self, sequence: Sequence) -> tuple[dict[bytes, int], dict[bytes, int]]:
+        """Return the pages and the snapshot slots that hold a sequence's beginning, by key."""
+        keys = self._keys(sequence, len(sequence.tokens) // self._page_size)
+        pages = dict(zip(keys, self._pool.find(keys), strict=False))
+        slots = {SNAPSHOT + key: self._snapshots[key] for key in pages if key in self._snapshots}
+        return pages, slots
 
     def share(self, sequence: Sequence, length: int) -> None:
         """Offer the full pages among the first `length` positions, whose work has been queued.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import secrets
+from collections import abc
 
-from deepinfer_core.api import Output, Prompt, Reply, Result, SamplingNeeds, SamplingParams
+from deepinfer_core.api import Entries, Output, Prompt, Reply, Result, SamplingNeeds, SamplingParams
 from deepinfer_core.engine.sequence import Sampling, Sequence
 from deepinfer_core.text import TextStream, Tokenizer
 
@@ -24,8 +25,11 @@ class Request:
         max_length: int,
         end_tokens: frozenset[int],
         tokenizer: Tokenizer | None,
+        resume: abc.Sequence[Output] = (),
+        entries: Entries | None = None,
     ) -> None:
         self.id = request_id
+        self.resume, self.entries = resume, entries
         self.prompt = prompt
         self.params = params
         self.stream = stream
@@ -42,11 +46,13 @@ class Request:
         self.unfinished = params.n
 
     def result(self) -> Result:
+        # The hit of a resumed request may reach into its output.
+        cached = min(self.generations[0].sequence.cached_tokens or 0, len(self.prompt.token_ids))
         return Result(
             prompt_token_ids=list(self.prompt.token_ids),
             outputs=[generation.output for generation in self.generations],
             prompt_logprobs=self.prompt_logprobs,
-            num_cached_tokens=self.generations[0].sequence.cached_tokens or 0,
+            num_cached_tokens=cached,
             seed=self.seed,
         )
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from deepinfer_core.api import Batch, Platform, SamplingTable, StateSpec
 from deepinfer_core.api.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
+from deepinfer_core.engine.entries import StateItems
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.sequence import Plan, Sequence
 
@@ -67,7 +68,10 @@ class DeviceRows:
             name: zeros(items[spec.paged], *spec.shape, dtype=spec.dtype)
             for name, spec in specs.items()
         }
-        self._per_sequence = [self.state[name] for name, spec in specs.items() if not spec.paged]
+        self.paged, self.per_sequence = (
+            StateItems(platform, [self.state[name] for name in specs if specs[name].paged == paged])
+            for paged in (True, False)
+        )
 
     def upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
         return self._platform.upload(torch.from_numpy(np.ascontiguousarray(values, dtype)))
@@ -76,9 +80,11 @@ class DeviceRows:
         for copies in (plan.saves, plan.restores):
             if copies:
                 sources, targets = self.upload(np.transpose(copies))
-                for tensor in self._per_sequence:
+                for tensor in self.per_sequence.tensors:
                     tensor[targets] = tensor[sources]
         if plan.admitted:
+            self.per_sequence.write(plan.arrived_rows)
+            self.paged.write(plan.arrived_pages)
             self._admit(plan.admitted)
         if plan.new_pages:
             rows, indices, pages = self.upload(np.transpose(plan.new_pages), np.int32)

@@ -95,7 +95,7 @@ class Runner:
         self._sampler = sampler
         self._platform = platform
         self._max_length = capacity.max_length
-        self._media = MediaVectors(model, self.rows)
+        self.media = MediaVectors(model, platform, self.rows)
         self.speculator = drafter and Speculator(drafter, sampler, platform, self.rows, self.graphs)
         self._graph_misses = 0
         # Graphs read their inputs from these fixed addresses.
@@ -144,7 +144,7 @@ class Runner:
         """Let go of the weights, the cache and the graphs, whoever still holds the engine."""
         if self.graphs:
             self.graphs.clear()
-        del self._model, self._media, self.speculator, self.rows, self._layout, self._masks
+        del self._model, self.media, self.speculator, self.rows, self._layout, self._masks
 
     def _replay_decode(self, plan: Plan, verification: Verification, graphs: Graphs) -> Launched:
         size = padded_size(len(plan.decodes))
@@ -193,7 +193,7 @@ class Runner:
             outputs=self.rows.upload(outputs) if len(outputs) < num_tokens else None,
         )
         _spare_shared_pages(batch, plan)
-        forward = self._run_model(self._media.add(batch, plan))
+        forward = self._run_model(self.media.add(batch, plan))
         launched = Launched(plan, plan.drawing, verification, forward)
         if len(drawing_outputs) < len(outputs):
             return replace(launched, drawing_outputs=self.rows.upload(drawing_outputs))

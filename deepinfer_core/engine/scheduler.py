@@ -70,9 +70,9 @@ class Scheduler:
         self.waiting, self.running = OrderedDict(self.running) | self.waiting, {}
         self.pool = PagePool(capacity.num_pages)
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
-        self._prefixes = None
+        self.prefixes = None
         if self._prefix_caching:
-            self._prefixes = PrefixCache(
+            self.prefixes = PrefixCache(
                 self.pool, capacity.page_size, capacity.snapshot_slots, capacity.bounded_replay
             )
 
@@ -88,16 +88,24 @@ class Scheduler:
 
     def record(self, sequence: Sequence) -> None:
         """Take note that the host has appended a step's tokens to a sequence."""
-        if self._prefixes and sequence.row:
-            self._prefixes.share(sequence, len(sequence.tokens) - 1)
+        if self.prefixes and sequence.row:
+            self.prefixes.share(sequence, len(sequence.tokens) - 1)
 
     def take_back(self, unused: Iterable[tuple[Sequence, int]]) -> None:
         """Take note of how far short of its room for drafts each sequence of a step ended."""
         for sequence, count in unused:
             sequence.launched -= count
 
+    def backlog(self) -> int:
+        """Return how many tokens are still to be prefilled, less those whose pages are cached."""
+        tokens = sum(max(0, each.prefill_end - each.launched) for each in self.running)
+        for sequence in self.waiting:
+            pages = self.pool.find(self.prefixes.usable_keys(sequence)) if self.prefixes else ()
+            tokens += len(sequence.tokens) - len(pages) * self.capacity.page_size
+        return tokens
+
     def schedule(self) -> Plan:
-        plan = Plan(saves=self._prefixes.take_snapshots() if self._prefixes else [])
+        plan = Plan(saves=self.prefixes.take_snapshots() if self.prefixes else [])
         preemptions = self.preemptions
         prefilling = self._schedule_decodes(plan)
 
@@ -167,7 +175,7 @@ class Scheduler:
         if not (self.waiting and self._free_rows):
             return None
         sequence = next(iter(self.waiting))
-        hit = self._prefixes.find(sequence) if self._prefixes else Hit()
+        hit = self.prefixes.find(sequence) if self.prefixes else Hit()
         if hit is None:
             return None
         pages = self.pool.acquire(self.capacity.pages_for(len(sequence.tokens)), found=hit.pages)
@@ -179,7 +187,8 @@ class Scheduler:
         sequence.row = self._free_rows.pop()
         sequence.pages = pages
         sequence.shared_pages = len(hit.pages)
-        cached = len(hit.pages) * self.capacity.page_size
+        sequence.arrived = {}
+        cached = (len(hit.pages) + len(hit.arrived_pages)) * self.capacity.page_size
         sequence.launched = cached - len(hit.replayed)
         sequence.replayed = hit.replayed
         sequence.prefill_end = len(sequence.tokens)
@@ -192,6 +201,9 @@ class Scheduler:
         plan.new_pages += [(sequence.row, index, page) for index, page in enumerate(pages)]
         if hit.snapshot_slot is not None:
             plan.restores.append((hit.snapshot_slot, sequence.row))
+        if hit.arrived_snapshot is not None:
+            plan.arrived_rows.append((hit.arrived_snapshot, sequence.row))
+        plan.arrived_pages += zip(hit.arrived_pages, pages[len(hit.pages) :], strict=False)
         return sequence
 
     def _schedule_chunk(self, sequence: Sequence, budget: int, plan: Plan) -> int:
@@ -200,8 +212,8 @@ class Scheduler:
         sequence.launched = end = min(stop, start + budget)
         if end >= sequence.prompt_length:
             sequence.scores_prompt = False
-        if self._prefixes:
-            self._prefixes.share(sequence, end)
+        if self.prefixes:
+            self.prefixes.share(sequence, end)
         horizon, floor = 0 if scores else stop, sequence.replayed.start
         chunk = PromptChunk(start, end - start, horizon, sequence.prompt_length, floor)
         plan.prefills.append(Prefill(sequence, chunk, end == sequence.prefill_end, scores))

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 
-from deepinfer_core.api import Architecture, Backends, Platform, Settings, StartupError, Target
+from deepinfer_core.api import (
+    Architecture,
+    Backends,
+    Platform,
+    Settings,
+    SettingsError,
+    StartupError,
+    Target,
+)
 from deepinfer_core.models.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice, Registry
 
@@ -20,6 +28,7 @@ class Selection:
         self.settings = settings
         self.registry = Registry(settings.plugins)
         self.choices: list[Choice] = []
+        self.draft_checkpoints: list[Checkpoint] = []
         named = None if settings.accelerator == "auto" else settings.accelerator
         self.platform: Platform = build(self.choose("platform", name=named, settings=settings))
 
@@ -32,18 +41,28 @@ class Selection:
         if not (isinstance(names, list) and names and isinstance(names[0], str)):
             raise StartupError('config.json names no architecture under "architectures"')
         choice = self.registry.choose("model", name=names[0], settings=self.settings, config=config)
-        self.choices.append(Choice(choice.kind, choice.offer, passed_over={}))
+        self.choices.append(replace(choice, passed_over={}))
         architecture: Architecture = build(choice)
         return architecture
 
     def drafter(self, architecture: Architecture, config: Mapping[str, Any]) -> Choice:
+        def read_config(name: str) -> Mapping[str, Any]:
+            self.draft_checkpoints.append(Checkpoint.open(name))
+            return self.draft_checkpoints[-1].config
+
         return self.choose(
             "drafter",
             settings=self.settings,
             architecture=architecture,
             config=config,
-            read_config=lambda name: Checkpoint.open(name).config,
+            read_config=read_config,
         )
+
+    def cache_store(self) -> Choice:
+        choice = self.choose("cache_store", settings=self.settings)
+        if choice.offer and not self.settings.enable_prefix_caching:
+            raise SettingsError("a cache store needs enable_prefix_caching")
+        return choice
 
     def target(self, features: frozenset[str], native_dtype: str | None = None) -> Target:
         dtype: str = self.settings.dtype

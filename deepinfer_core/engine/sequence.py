@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ class Sequence:
     max_length: int
     sampling: Sampling
     media: tuple[Media, ...] = ()
+    arrived: Mapping[bytes, memoryview] | None = field(default_factory=dict, kw_only=True)
+    """Pages and snapshots from outside, by key, until it is admitted. None while they load."""
 
     # Only the scheduler changes the rest.
     scores_prompt: bool = False
@@ -72,6 +75,9 @@ class Plan:
     """Per-sequence state to copy from a row to a snapshot slot."""
     restores: list[tuple[int, int]] = field(default_factory=list)
     """The same, from a slot to a row."""
+    arrived_rows: list[tuple[memoryview, int]] = field(default_factory=list)
+    """The same, from the host to a row."""
+    arrived_pages: list[tuple[memoryview, int]] = field(default_factory=list)
     admitted: list[tuple[Sequence, int]] = field(default_factory=list)
     """Each with the position that it starts from."""
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)

@@ -13,6 +13,7 @@ from deepinfer_core.api import BuildContext, ConstraintEngine, Engine, Settings,
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.drafted_model import DraftedModel, build_drafter
 from deepinfer_core.engine.engine import LocalEngine
+from deepinfer_core.engine.identity import Identity
 from deepinfer_core.engine.intake import Intake
 from deepinfer_core.engine.runner import Runner
 from deepinfer_core.engine.selection import Selection, build, build_backends
@@ -25,6 +26,7 @@ logger = logging.getLogger("deepinfer")
 
 # When the host learns of a token, the device may be two steps further.
 STEPS_IN_FLIGHT = 2
+SHAPES_STATE = ("platform", "model", "attention", "gemm", "dispatch", "layer_ops", "drafter")
 ORDINARY_FEATURES = frozenset({"dense_attention", "experts"})
 
 
@@ -44,6 +46,7 @@ def start_engine(settings: Settings) -> Engine:
     capturable = all(choice.offer and choice.offer.capturable for choice in used)
     graphs = platform.supports_graphs and capturable and not settings.enforce_eager
 
+    storing = selection.cache_store()
     tokenizer = Tokenizer.load(checkpoint.folder)
     end_tokens = _end_tokens(checkpoint, tokenizer, vocab_size)
     with platform.activate(), torch.inference_mode():
@@ -107,7 +110,12 @@ def start_engine(settings: Settings) -> Engine:
     )
     intake = Intake(tokenizer, chat_format, end_tokens, vocab_size, capacity)
     constraints = Constraints(constraint_engine, vocab_size)
-    return LocalEngine(resolved, platform, architecture, intake, runner, constraints)
+    numerics = [choice for choice in selection.choices if choice.kind in SHAPES_STATE]
+    identity = Identity(context, model, numerics, [checkpoint, *selection.draft_checkpoints])
+    store = build(storing) if storing.offer else None
+    return LocalEngine(
+        resolved, platform, architecture, intake, runner, constraints, identity, store
+    )
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,7 @@ def survey(settings: Settings, *, with_model: bool) -> Survey:
     else:
         target = selection.target(ORDINARY_FEATURES)
     selection.backend_choices(target)
+    selection.cache_store()
     return Survey(selection.registry.plugins, selection.choices)
 
 

@@ -1,0 +1,94 @@
+"""What must be the same in two engines for one to use the other's state."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from deepinfer_core.api import BuildContext, Model
+from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.registry import Choice
+
+_NUMERICS = {
+    "batch_invariant",
+    "load_format",
+    "quantize_attention_output",
+    "swa_replay",
+    "swa_replay_tokens",
+}
+# The tokenizer counts because a model may read it, as for the n-grams of Engram.
+_FILES = ("config.json", "tokenizer.json", "**/*.safetensors")
+
+
+class Identity:
+    """Only an engine that moves state pays for hashing its weights."""
+
+    def __init__(
+        self,
+        context: BuildContext,
+        model: Model,
+        choices: Iterable[Choice],
+        checkpoints: Iterable[Checkpoint],
+    ) -> None:
+        platform, settings = context.platform, context.settings
+        self._facts = [
+            version("deepinfer"),
+            settings.model_dump(include=_NUMERICS),
+            [str(context.dtype), context.rollback, model.page_size],
+            [(choice.kind, choice.chosen, choice.version) for choice in choices],
+            [(name, spec.shape, str(spec.dtype), spec.paged) for name, spec in model.state.items()],
+            # Another chip or build rounds otherwise, which matters only where bits are promised.
+            [platform.description, torch.__version__] if settings.batch_invariant else None,
+        ]
+        self._stamps = {
+            path: _stamp(path)
+            for checkpoint in checkpoints
+            for pattern in _FILES
+            for path in sorted(checkpoint.folder.glob(pattern))
+        }
+
+    @cached_property
+    def digest(self) -> str:
+        with ThreadPoolExecutor() as readers:
+            contents = list(readers.map(_content_hash, self._stamps, self._stamps.values()))
+        return hashlib.sha256(json.dumps([self._facts, contents]).encode()).hexdigest()
+
+
+def _stamp(path: Path) -> str | None:
+    """Return what changes whenever a file does, even if its modification time is put back."""
+    with suppress(OSError):
+        status = path.stat()
+        return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return None
+
+
+def _content_hash(path: Path, stamp: str | None) -> str:
+    blob = path.resolve()
+    if blob.parent.name == "blobs" and len(blob.name) == 64:
+        return blob.name  # The Hub's cache names a large file by its SHA-256.
+    if stamp is None:
+        return ""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    note = caches / "deepinfer" / "hashes" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
+    with suppress(OSError, ValueError):
+        if len(known := note.read_text()) == 64:
+            return known
+    digest = None
+    with suppress(OSError), path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if digest is None or _stamp(path) != stamp:
+        return secrets.token_hex()  # This is no longer the file that was loaded.
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(digest)
+    return digest
