@@ -120,6 +120,6 @@ def attend(
             state = _fold(state, q, tile, present, always, SCALE)
 
     _, mass, mixed = state
-    result = rounded(mixed * (GROW / tl.sum(mass, 1))[:, None])
+    result = rounded(mixed * (1 / tl.sum(mass, 1) * GROW)[:, None])
     result = narrow(rotate(result, rotary, position, WIDTH, ROPE, -1))
     tl.store(out + token * (HEADS * WIDTH) + offsets, result, mask)

@@ -46,8 +46,11 @@ def rounded(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        a, b = widen(a), widen(b)
-    return tl.dot(a, b, total)
+        # In float32, NumPy would give a row other bits in another place.
+        a, b = widen(a).to(tl.float64), widen(b).to(tl.float64)
+        return total + tl.dot(a, b, out_dtype=tl.float64).to(tl.float32)
+    else:
+        return tl.dot(a, b, total)
 
 
 @triton.jit

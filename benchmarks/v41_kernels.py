@@ -1,0 +1,259 @@
+"""Time DeepSeek-V4.1's kernels at the released model's shapes, on one NVIDIA GPU.
+
+    python benchmarks/v41_kernels.py [--sweep] [NAME ...]
+
+Each case is replayed as a graph, on random values, with weights too many to stay in L2. `--sweep`
+also tries other tiles than those that `deepinfer_nvidia/v41/tiles.py` chooses.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import (
+    Batch,
+    GlobalCache,
+    HyperConnectionSpec,
+    MlpWeights,
+    PromptChunk,
+    Selection,
+    SparseAttentionSpec,
+    Weight,
+    WindowLayer,
+)
+from deepinfer_nvidia.kernels.launch import Tile
+from deepinfer_nvidia.v41 import gemm, tiles
+from deepinfer_nvidia.v41.hyper_connection import TritonHyperConnection
+from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
+
+D, EXPERT_WIDTH, CONTEXT = 5120, 2304, 131_072
+SPEC = SparseAttentionSpec(
+    64, 512, 64, 128, (1, 2), 32, 128, 512, 2048, 8, 1e-20, 12, torch.bfloat16, True
+)
+DENSE = {
+    "wq_a+wkv": (1792, D, 1),
+    "wq_b": (32768, 1280, 1),
+    "wo_a": (8192, 4096, 8),
+    "wo_b": (D, 8192, 1),
+}
+# Tokens, rows of weights, inner step, warps, stages.
+FEW = [(32, 64, 256, 4, 4), (32, 64, 128, 4, 6), (32, 128, 128, 4, 4), (16, 64, 256, 4, 4)]
+SOME = [(64, 64, 128, 4, 4), (64, 128, 128, 4, 3), (128, 64, 128, 4, 4), (128, 128, 128, 8, 4)]
+MANY = [(128, 128, 64, 4, 4), (256, 128, 64, 8, 5), (128, 256, 64, 8, 5), (256, 64, 64, 4, 3)]
+ROUTED = [(32, 128, 64, 4, 5), (32, 64, 128, 4, 4), (64, 128, 64, 4, 4), (64, 256, 64, 4, 4)]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    calls: Sequence[Callable[[], object]]
+    """The same work on different memory."""
+    flops: float
+    bytes: float
+    rule: str
+    """The function of `tiles` that `others` stand in for."""
+    others: Sequence[Any]
+
+
+def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, dtype=dtype)
+
+
+def weight(format: Any, *shape: int) -> Weight:
+    *stack, rows, columns = shape
+    scale_rows, width = (rows // 32, columns) if format == "fp8" else (rows, columns // 2)
+    data = torch.randint(0, 256, (*stack, rows, width), dtype=torch.uint8)
+    scales = torch.randint(116, 119, (*stack, scale_rows, columns // 32), dtype=torch.uint8)
+    return Weight(data, format, scales)
+
+
+def mlp_weights(format: str, *stack: int) -> MlpWeights:
+    gate_up = weight(format, *stack, 2 * EXPERT_WIDTH, D)
+    return MlpWeights(gate_up, weight(format, *stack, D, EXPERT_WIDTH), limit=10)
+
+
+def dense() -> Iterator[Case]:
+    def cases(name: str, layers: list[Any], width: int, size: int) -> Iterator[Case]:
+        for tokens, others in ((32, FEW), (256, SOME), (1024, SOME[3:] + MANY), (8192, MANY)):
+            calls = [partial(layer, x) for x in [normal(tokens, width)] for layer in layers]
+            tried = [Tile(*each) for each in others]
+            yield Case(f"{name} x{tokens}", calls, 2 * tokens * size, size, "for_dense", tried)
+
+    for name, (rows, columns, groups) in DENSE.items():
+        copies = range(int(1.5e8) // (rows * columns))
+        layers = [gemm.linear(weight("fp8", rows, columns), groups=groups) for _ in copies]
+        yield from cases(name, layers, groups * columns, rows * columns)
+    layers = [gemm.mlp(mlp_weights("fp8")) for _ in range(4)]
+    yield from cases("shared expert", layers, D, 3 * D * EXPERT_WIDTH)
+
+
+def experts() -> Iterator[Case]:
+    size = 3 * D * EXPERT_WIDTH
+    few, some = FEW[2:] + ROUTED, ROUTED + SOME[1:2] + FEW[2:3]
+    for count, runs in (
+        (48, ((8, few), (256, some), (1024, SOME[1:] + MANY), (8192, MANY))),
+        (6, ((32, some), (1024, MANY))),
+    ):
+        layer = gemm.experts(mlp_weights("fp4", count))
+        for tokens, others in runs:
+            shares, ids = torch.rand(tokens, count).topk(6)
+            yield Case(
+                f"{count} experts x{tokens}",
+                [partial(layer, normal(tokens, D), ids.int(), shares)],
+                2 * 6 * tokens * size,
+                len(ids.unique()) * size * 17 / 32,
+                "for_experts",
+                [Tile(*each) for each in others],
+            )
+
+
+def batch_of(sequences: int, tokens: int, context: int, page_size: int) -> Batch:
+    """Each sequence has its own pages, and runs its last `tokens` positions."""
+    pages, rows = context // page_size, torch.arange(sequences)
+    table = torch.randperm(sequences * pages).int().view(sequences, pages)
+    positions = torch.arange(context - tokens, context).repeat(sequences)
+    token_rows, decodes = rows.repeat_interleave(tokens), sequences * (tokens < 8)
+    return Batch(
+        token_ids=positions,
+        positions=positions,
+        token_rows=token_rows,
+        slots=table[token_rows, positions // page_size].long() * page_size + positions % page_size,
+        rows=rows,
+        query_starts=torch.arange(sequences + 1) * tokens,
+        seq_lens=torch.full_like(rows, context),
+        page_table=table,
+        history=table,
+        state={},
+        num_decodes=decodes,
+        num_decode_tokens=decodes * tokens,
+        chunks=() if decodes else (PromptChunk(context - tokens, tokens, 0, context),),
+        max_seq_len=context,
+    )
+
+
+@cache
+def rotary() -> Tensor:
+    angles = 3 * normal(CONTEXT, 32, dtype=torch.float32)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def filled_cache(backend: TritonSparseAttention, batch: Batch) -> GlobalCache:
+    """Write a few thousand random entries, and repeat their pages."""
+    specs, size = (backend.entries(1), backend.index_keys(1)), 8192
+    few = [torch.zeros(size // backend.page_size, *s.shape, dtype=s.dtype) for s in specs]
+    plan = backend.plan(batch_of(1, size, size, backend.page_size))
+    inputs = normal(size, 512), normal(size, 128), normal(128)
+    backend.store_global(*inputs, rotary(), GlobalCache(1, *few), plan)
+    pages = torch.randint(len(few[0]), (batch.page_table.numel(),))
+    return GlobalCache(1, *(tensor[pages] for tensor in few))
+
+
+def attention() -> Iterator[Case]:
+    backend = TritonSparseAttention(SPEC)
+    layer = WindowLayer(rotary(), normal(512), normal(64, dtype=torch.float32))
+    others = [Tile(64, 64, 512, 8, 2), Tile(64, 32, 512, 8, 3), Tile(32, 64, 512, 4, 2)]
+    for sequences, tokens in ((8, 4), (256, 1), (256, 4), (1, 8192)):
+        count, batch = sequences * tokens, batch_of(sequences, tokens, 32768, backend.page_size)
+        window = torch.zeros(sequences, *backend.window.shape, dtype=backend.window.dtype)
+        earlier = batch_of(sequences, 140, 32768, backend.page_size)
+        backend.store_window(normal(sequences * 140, 512), layer, window, backend.plan(earlier))
+        plan, stored = backend.plan(batch), filled_cache(backend, batch)
+        attend = partial(backend.attend, normal(count, 64, 512), normal(count, 512), layer, window)
+        chosen = torch.randint(24576, (4, count, 512)).sort().values.int()
+        yield Case(
+            f"attention {sequences}x{tokens}",
+            [partial(attend, plan, Selection(stored, entries)) for entries in chosen],
+            count * 640 * 64 * 512 * 4,
+            count * (512 * 288 + 4 * 64 * 512) + sequences * 128 * 528,
+            "for_attention",
+            others,
+        )
+
+
+def indexer() -> Iterator[Case]:
+    backend = TritonSparseAttention(SPEC)
+    rules = {
+        "for_scores": [Tile(0, 64, 0, 4, 7), Tile(0, 128, 0, 8, 5), Tile(0, 64, 0, 4, 3)],
+        "for_choice": [(4096, 8), (4096, 16), (8192, 16)],
+    }
+    for sequences, tokens, context in ((8, 4, CONTEXT), (256, 4, CONTEXT), (1, 8192, 32768)):
+        count, batch = sequences * tokens, batch_of(sequences, tokens, context, backend.page_size)
+        inputs = normal(count, 32, 128), normal(count, 32), rotary()
+        select = partial(backend.select, *inputs, filled_cache(backend, batch), backend.plan(batch))
+        within = partial(select, within=select(pick_blocks=True).blocks)
+        for name, call, keys, readers in (
+            ("all", select, context - tokens // 2, sequences),
+            ("candidates", within, 16384, count),
+        ):
+            for rule, others in rules.items():
+                label = f"indexer {sequences}x{tokens} of {context}, {name}"
+                yield Case(label, [call], count * keys * 8192, readers * keys * 68, rule, others)
+
+
+def streams() -> Iterator[Case]:
+    floats = partial(normal, dtype=torch.float32)
+    spec = HyperConnectionSpec(
+        floats(24, 4 * D) / 140, floats(24), floats(3), normal(D), 20, 1e-6, 1e-20
+    )
+    connection = TritonHyperConnection(spec)
+    for tokens in (32, 1024, 8192):
+        _, residual = connection.enter(normal(tokens, 4, D), floats(tokens, 4))
+        programs = [count for count in (3, 6, 13, 64) if count <= tokens // 16]
+        yield Case(
+            f"hyper-connection x{tokens}",
+            [partial(connection.cross, normal(tokens, D), residual)],
+            tokens * 4 * D * 48,
+            tokens * 10 * D * 2,
+            "for_streams",
+            [(count, stages) for count in programs for stages in (1, 3)],
+        )
+
+
+def microseconds(case: Case) -> float:
+    calls = [*case.calls] * (1 if case.flops > 1e11 else -(-8 // len(case.calls)))
+    calls[0]()
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    for _ in range(7):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(1e3 * start.elapsed_time(end) / len(calls))
+    return statistics.median(times[2:])
+
+
+def run(groups: Sequence[str], *, sweep: bool) -> None:
+    for case in (case for group in groups for case in GROUPS[group]()):
+        time = microseconds(case)
+        rates = f"{case.flops / time / 1e6:6.0f} TFLOP/s {case.bytes / time / 1e3:6.0f} GB/s"
+        print(f"{case.name:40} {time:9.1f} us {rates}", flush=True)
+        for other in case.others if sweep else ():
+            with mock.patch.object(tiles, case.rule, return_value=other):
+                print(f"    {case.rule} {tuple(other)!s:24} {microseconds(case):9.1f}", flush=True)
+
+
+GROUPS = {group.__name__: group for group in (dense, experts, attention, indexer, streams)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="NAME", help=", ".join(GROUPS))
+    parser.add_argument("--sweep", action="store_true")
+    options = parser.parse_args()
+    torch.set_default_device("cuda")
+    print(torch.cuda.get_device_name())
+    run(options.groups or list(GROUPS), sweep=options.sweep)
