@@ -241,7 +241,8 @@ def test_close_frees_every_tensor_while_the_engine_is_still_held(tiny_moe, accel
     llm = LLM(tiny_moe, accelerator=accelerator, kv_cache_tokens=1024)
     stream = llm.stream("a", LONG)
     deltas = [next(stream) for _ in range(4)]
-    known = set(map(id, before))
+    # The architecture outlives the engine's close. It is made from config.json alone.
+    known = set(map(id, [*before, *vars(llm.engine.architecture).values()]))
     held = [weakref.ref(each) for each in tensors() if id(each) not in known]
     assert len(held) > 20
     gc.disable()
