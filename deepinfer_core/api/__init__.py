@@ -9,6 +9,7 @@ from deepinfer_core.api.attention import (
 from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
 from deepinfer_core.api.constraint import Constraint, ConstraintEngine, Matcher, Vocabulary
+from deepinfer_core.api.cost import Cost, Work
 from deepinfer_core.api.draft_stages import DraftStages
 from deepinfer_core.api.drafter import (
     Budgets,
@@ -70,6 +71,7 @@ __all__ = [
     "Command",
     "Constraint",
     "ConstraintEngine",
+    "Cost",
     "DenseAttention",
     "DenseAttentionSpec",
     "Dispatch",
@@ -132,5 +134,6 @@ __all__ = [
     "Weight",
     "Weights",
     "WindowLayer",
+    "Work",
     "hookimpl",
 ]

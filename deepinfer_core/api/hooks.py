@@ -79,9 +79,15 @@ class HookSpecs:
 
     @hookspec
     def deepinfer_model(
-        self, settings: Settings, config: Mapping[str, Any]
+        self,
+        settings: Settings,
+        config: Mapping[str, Any],
+        find_model: Callable[[Settings, Mapping[str, Any]], Architecture],
     ) -> Iterable[Offer[Architecture]]:
-        """Offer architectures, named as in the `architectures` of `config`, the config.json."""
+        """Offer architectures, named as in the `architectures` of `config`, the config.json.
+
+        One that wraps another gets it from `find_model`, which asks this hook again.
+        """
 
     @hookspec
     def deepinfer_attention(self, target: Target) -> Iterable[Offer[AttentionBackend]]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, StateSpec
+from deepinfer_core.api.cost import Cost, Work
 from deepinfer_core.api.draft_stages import DraftStages
 from deepinfer_core.api.errors import RequestError
 from deepinfer_core.api.platform import Platform
@@ -125,6 +126,10 @@ class Architecture(ABC):
 
     @abstractmethod
     def build(self, context: BuildContext) -> Model: ...
+
+    def cost(self, work: Work) -> Cost | None:
+        """Count what some work must take. None: benchmarks will show no share of the limit."""
+        return None
 
     def chat_format(self, folder: Path) -> ChatFormat | None:
         """Return the model's own format. None: use the checkpoint's Jinja template, if any."""

@@ -37,13 +37,22 @@ class Selection:
         return self.choices[-1]
 
     def architecture(self, config: Mapping[str, Any]) -> Architecture:
-        names = config.get("architectures")
-        if not (isinstance(names, list) and names and isinstance(names[0], str)):
-            raise StartupError('config.json names no architecture under "architectures"')
-        choice = self.registry.choose("model", name=names[0], settings=self.settings, config=config)
+        choice = self._choose_model(self.settings, config)
         self.choices.append(replace(choice, passed_over={}))
         architecture: Architecture = build(choice)
         return architecture
+
+    def _choose_model(self, settings: Settings, config: Mapping[str, Any]) -> Choice:
+        names = config.get("architectures")
+        if not (isinstance(names, list) and names and isinstance(names[0], str)):
+            raise StartupError('config.json names no architecture under "architectures"')
+        return self.registry.choose(
+            "model",
+            name=names[0],
+            settings=settings,
+            config=config,
+            find_model=lambda *other: build(self._choose_model(*other)),
+        )
 
     def drafter(self, architecture: Architecture, config: Mapping[str, Any]) -> Choice:
         def read_config(name: str) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ from deepinfer_core.api import (
     Architecture,
     Batch,
     BuildContext,
+    Cost,
     DenseAttention,
     DenseAttentionSpec,
     Hidden,
@@ -21,8 +22,10 @@ from deepinfer_core.api import (
     Rotary,
     TensorSpec,
     Weight,
+    Work,
 )
 from deepinfer_core.models.decoder_config import DecoderConfig, Family, read_config
+from deepinfer_core.models.decoder_cost import count_cost
 from deepinfer_core.models.decoder_tensors import (
     EMBEDDING,
     FINAL_NORM,
@@ -47,6 +50,9 @@ class DecoderArchitecture(Architecture):
 
     def build(self, context: BuildContext) -> Model:
         return Decoder(self, context)
+
+    def cost(self, work: Work) -> Cost:
+        return count_cost(self.config, work)
 
 
 class Decoder(Model):

@@ -6,9 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from deepinfer_core.api import Architecture, BuildContext, ChatFormat, Model, Settings, TensorSpec
+from deepinfer_core.api import (
+    Architecture,
+    BuildContext,
+    ChatFormat,
+    Cost,
+    Model,
+    Settings,
+    TensorSpec,
+    Work,
+)
 from deepinfer_core.models.deepseek_v41.chat import DeepseekChat
 from deepinfer_core.models.deepseek_v41.config import read_config
+from deepinfer_core.models.deepseek_v41.cost import count_cost
 from deepinfer_core.models.deepseek_v41.engram import primes
 from deepinfer_core.models.deepseek_v41.model import Transformer
 from deepinfer_core.models.deepseek_v41.replay import Replay
@@ -25,7 +35,7 @@ class DeepseekV41(Architecture):
         text = self.config.text
         # What these two refuse is better said before the download than after it.
         primes(text)
-        Replay(text, settings, rollback=0)
+        self._replay = Replay(text, settings, rollback=0)
 
         self.vocab_size = text.vocab_size
         self.max_positions = text.max_position_embeddings
@@ -47,6 +57,9 @@ class DeepseekV41(Architecture):
 
     def build(self, context: BuildContext) -> Model:
         return Transformer(self.config, context)
+
+    def cost(self, work: Work) -> Cost:
+        return count_cost(self._replay, self.tensors(), work)
 
     def chat_format(self, folder: Path) -> ChatFormat | None:
         tokenizer = folder / "tokenizer.json"
