@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from deepinfer_core.api import Engine, Output, RequestError, Result, SamplingParams, Settings
-from deepinfer_core.cli.openai import Request, Responder
+from deepinfer_core.api.openai import Request, Responder
 
 log = logging.getLogger("deepinfer")
 
@@ -53,7 +53,8 @@ def generate(
         if result.error is not None:
             raise RequestError(result.error)
         if as_json:
-            print(json.dumps(Responder(engine).body(request, result, uuid.uuid4().hex)))
+            responder = Responder(engine.settings.model, engine.token_bytes)
+            print(json.dumps(responder.body(request, result, uuid.uuid4().hex)))
         else:
             print()
             for output in result.outputs[1:]:

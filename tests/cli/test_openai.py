@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepinfer_core.api import Output, RequestError, Result, SamplingParams, Settings
-from deepinfer_core.cli.openai import CHAT, COMPLETIONS, RequestParser, Responder, requests
+from deepinfer_core.api.openai import CHAT, COMPLETIONS, RequestParser, Responder, requests
 from tests.cli.parrot import Parrot
 
 HELLO = [{"role": "user", "content": "é"}]
@@ -143,7 +143,9 @@ def test_a_chat_response(respond):
 def test_reasoning_and_tool_calls_are_in_the_message():
     call = {"id": "c", "type": "function", "function": {"name": "add", "arguments": "{}"}}
     output = Output(reasoning="hm", tool_calls=[call], finish_reason="tool_calls")
-    [choice] = Responder(Parrot(Settings())).body(chat(), Result([1], [output]), "x")["choices"]
+    [choice] = Responder("model", Parrot(Settings()).token_bytes).body(
+        chat(), Result([1], [output]), "x"
+    )["choices"]
     expected = {"role": "assistant", "content": None, "reasoning": "hm", "tool_calls": [call]}
     assert (choice["message"], choice["finish_reason"]) == (expected, "tool_calls")
 

@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 
 from deepinfer_core.api import SamplingParams, Settings, StartupError
+from deepinfer_core.api.openai import RequestParser
 from deepinfer_core.cli.batch.job import Job
 from deepinfer_core.cli.batch.output import OutputFile, open_output
 from deepinfer_core.cli.batch.plan import Plan
 from deepinfer_core.cli.batch.progress import Progress
 from deepinfer_core.cli.batch.reader import InputFile, open_input
 from deepinfer_core.cli.batch.rows import RowParser, read_rows
-from deepinfer_core.cli.openai import RequestParser
 
 log = logging.getLogger("deepinfer")
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from deepinfer_core.api import Engine, Prompt, RequestError, Result
+from deepinfer_core.api.openai import Request, Responder
 from deepinfer_core.cli.batch.output import OutputFile, request_name
 from deepinfer_core.cli.batch.progress import Progress
 from deepinfer_core.cli.batch.rows import Label, Row, RowParser
-from deepinfer_core.cli.openai import Request, Responder
 
 # One full batch runs while another waits, so the engine has work even if all finish together.
 OPEN_BATCHES = 2
@@ -24,7 +24,7 @@ class Job:
         self._parser = parser
         self._output = output
         self._progress = progress
-        self._responder = Responder(engine)
+        self._responder = Responder(engine.settings.model, engine.token_bytes)
         self._open: dict[int, tuple[Label, Request]] = {}
         self._free_sequences = OPEN_BATCHES * settings.max_num_seqs
         self._step_tokens = settings.max_num_batched_tokens

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from deepinfer_core.api import RequestError
 from deepinfer_core.api.errors import nearest
+from deepinfer_core.api.openai import CHAT, COMPLETIONS, Request, RequestParser
 from deepinfer_core.cli.batch.reader import Record
-from deepinfer_core.cli.openai import CHAT, COMPLETIONS, Request, RequestParser
 
 MAX_ID_LENGTH = 4096
 _ENVELOPE = ("custom_id", "method", "url", "body")

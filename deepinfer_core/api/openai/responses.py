@@ -5,11 +5,11 @@ from __future__ import annotations
 import codecs
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from deepinfer_core.api import Engine, Output, Result
-from deepinfer_core.cli.openai.requests import Request
+from deepinfer_core.api import Output, Result
+from deepinfer_core.api.openai.requests import Request
 
 LOGPROB_FLOOR = -9999.0
 """JSON has no infinity. OpenAI writes this value for a token that is all but impossible."""
@@ -18,11 +18,11 @@ Json = dict[str, Any]
 
 
 class Responder:
-    def __init__(self, engine: Engine) -> None:
-        self._model = engine.settings.model
+    def __init__(self, model: str, token_bytes: Callable[[int], bytes]) -> None:
+        self._model = model
         # Log-probabilities spell the same tokens over and over; the vocabulary bounds both caches.
-        self._bytes = functools.cache(engine.token_bytes)
-        self._text = functools.cache(lambda token: _spell(token, engine.token_bytes(token)))
+        self._bytes = functools.cache(token_bytes)
+        self._text = functools.cache(lambda token: _spell(token, token_bytes(token)))
 
     def body(self, request: Request, result: Result, name: str) -> Json:
         """Return the response to a request that was not refused. `name` goes into its id."""
@@ -30,8 +30,7 @@ class Responder:
         outputs = result.outputs
         if request.score_only:
             outputs = [Output(output.index, finish_reason="length") for output in outputs]
-        choice = self._chat_choice if chat else self._text_choice
-        choices = [choice(request, result, output) for output in outputs]
+        choices = [self.choice(request, result, output) for output in outputs]
         prompt_tokens = len(result.prompt_token_ids)
         output_tokens = sum(len(output.token_ids) for output in outputs)
         body = {
@@ -51,14 +50,18 @@ class Responder:
         about_prompt: Json = {}
         if request.token_ids:
             about_prompt["prompt_token_ids"] = result.prompt_token_ids
-            for entry, output in zip(choices, outputs, strict=True):
-                entry["token_ids"] = output.token_ids
         if result.prompt_logprobs is not None and not _echoes_logprobs(request):
             about_prompt["prompt_logprobs"] = [self._by_id(row) for row in result.prompt_logprobs]
         # As in vLLM: a chat has one prompt, while in the older API each choice has its own.
         for holder in [body] if chat else choices:
             holder.update(about_prompt)
         return body
+
+    def choice(self, request: Request, result: Result, output: Output) -> Json:
+        """Return one of a body's `choices`. Only an echo needs more of `result` than `output`."""
+        write = self._text_choice if request.messages is None else self._chat_choice
+        choice = write(request, result, output)
+        return choice | {"token_ids": output.token_ids} if request.token_ids else choice
 
     def _chat_choice(self, request: Request, result: Result, output: Output) -> Json:
         message: Json = {"role": "assistant", "content": output.text}
