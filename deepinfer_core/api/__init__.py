@@ -23,7 +23,17 @@ from deepinfer_core.api.drafter import (
 )
 from deepinfer_core.api.engine import Engine
 from deepinfer_core.api.errors import RequestError, SettingsError, StartupError
-from deepinfer_core.api.gemm import Dispatch, Experts, Gemm, Layer, Mixture, MlpWeights, Weight
+from deepinfer_core.api.gemm import (
+    Dispatch,
+    Experts,
+    Gemm,
+    Layer,
+    Mixture,
+    MlpWeights,
+    MovableExperts,
+    Placed,
+    Weight,
+)
 from deepinfer_core.api.hooks import Command, Offer, Target, hookimpl
 from deepinfer_core.api.layer_ops import LayerOps
 from deepinfer_core.api.model import (
@@ -38,6 +48,7 @@ from deepinfer_core.api.model import (
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Memory, Platform
 from deepinfer_core.api.prompt import ChatFormat, Media, Message, Prompt, Reply, ReplyParser
+from deepinfer_core.api.ranks import Ranks
 from deepinfer_core.api.record import Options
 from deepinfer_core.api.residual import (
     Engram,
@@ -102,13 +113,16 @@ __all__ = [
     "Mixture",
     "MlpWeights",
     "Model",
+    "MovableExperts",
     "Offer",
     "Options",
     "Outcome",
     "Output",
+    "Placed",
     "Platform",
     "Prompt",
     "PromptChunk",
+    "Ranks",
     "Reply",
     "ReplyParser",
     "RequestError",

@@ -115,7 +115,11 @@ class Drafter(ABC):
         return self.max_drafts
 
     def observe(self, batch: Batch, hidden: Hidden) -> None:  # noqa: B027
-        """Follow every step of the model, be it prefill or decode, drafted or not."""
+        """Follow every step of the model, be it prefill or decode, drafted or not.
+
+        Under context parallelism a batch may hold only this rank's pieces of a prompt. What is
+        written through the attention backend then reaches the other ranks, and nothing else does.
+        """
 
     @abstractmethod
     def draft(self, drafting: Drafting) -> Drafts: ...

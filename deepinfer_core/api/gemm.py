@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -58,8 +58,23 @@ class Experts(Protocol):
         """Return [T, k, d]: the output of each of a token's k experts.
 
         `expert_ids` is [T, k] int32 and `weights` [T, k] float32. A weight multiplies the
-        expert's activation, before the down projection.
+        expert's activation, before the down projection. An id of -1 names no expert, and its row
+        of the result may hold anything.
         """
+
+
+@dataclass(frozen=True)
+class MovableExperts:
+    """`Experts` that can be replaced, one by one and in place, by those of another rank."""
+
+    run: Experts
+    tensors: Sequence[Tensor]
+    """All that makes the experts what they are, scales too. Each has a row for each expert."""
+    refresh: Callable[[], None] = lambda: None
+    """Called after rows were overwritten. Captured graphs must stay valid."""
+
+    def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        return self.run(x, expert_ids, weights)
 
 
 class Gemm(ABC):
@@ -75,6 +90,10 @@ class Gemm(ABC):
     @abstractmethod
     def experts(self, weights: MlpWeights) -> Experts:
         """`weights` are stacks, one matrix for each expert."""
+
+    def movable_experts(self, weights: MlpWeights) -> MovableExperts:
+        """Like `experts`. Needed with `eplb_interval`."""
+        raise lacks(self, "experts that can move")
 
     def block_diagonal(self, weight: Weight, groups: int) -> Layer:
         """Map [T, groups * in] to [T, out]: the g-th share of the rows takes the g-th of x.
@@ -93,14 +112,34 @@ class Mixture(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class Placed:
+    """One layer's experts, as the load balancer sees them. At first slot s holds s % experts."""
+
+    slot_ranks: Sequence[int]
+    """The rank of each slot, rising. A rank's slots are the rows of its `experts`."""
+    load: Tensor
+    """[experts] int64. This rank's tokens add their picks to it, and the balancer clears it."""
+    experts: MovableExperts
+    place: Callable[[Sequence[int]], None]
+    """Told the expert of each slot, once the weights have moved."""
+
+
 class Dispatch(ABC):
     """Takes tokens to their experts and back."""
+
+    placed: Sequence[Placed] = ()
+    """With `eplb_interval` and several ranks, one for each mixture that was made."""
+
+    def held(self, num_experts: int) -> Sequence[int]:
+        """Return the experts that this process loads, of a layer with so many."""
+        return range(num_experts)
 
     @abstractmethod
     def mixture(
         self,
         num_experts: int,
-        load: Callable[[range], MlpWeights],
+        load: Callable[[Sequence[int]], MlpWeights],
         *,
         gemm: Gemm,
         shared: Layer | None = None,

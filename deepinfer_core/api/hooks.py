@@ -21,6 +21,7 @@ from deepinfer_core.api.gemm import Dispatch, Gemm
 from deepinfer_core.api.layer_ops import LayerOps
 from deepinfer_core.api.model import Architecture
 from deepinfer_core.api.platform import Platform
+from deepinfer_core.api.ranks import Ranks
 from deepinfer_core.api.record import Options
 from deepinfer_core.api.sampler import Sampler
 from deepinfer_core.api.settings import Settings
@@ -59,6 +60,8 @@ class Target:
     dtype: torch.dtype
     features: frozenset[str]
     """See `Architecture.features`."""
+    ranks: Ranks | None = None
+    """None if the engine is one process."""
 
 
 @dataclass(frozen=True)

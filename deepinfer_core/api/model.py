@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from deepinfer_core.api.backends import Backends
-from deepinfer_core.api.batch import Batch, StateSpec
+from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
 from deepinfer_core.api.cost import Cost, Work
 from deepinfer_core.api.draft_stages import DraftStages
-from deepinfer_core.api.errors import RequestError
+from deepinfer_core.api.errors import RequestError, lacks
 from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.prompt import ChatFormat, Media
 from deepinfer_core.api.settings import Settings
@@ -32,6 +32,8 @@ class TensorSpec:
     kept in the engine's."""
     on_host: bool = False
     """It stays out of the device's memory."""
+    of_experts: int = field(default=0, compare=False)
+    """If it belongs to routed experts, how many its layer has. A rank holds only some."""
 
 
 class Weights(Protocol):
@@ -103,6 +105,14 @@ class Model(ABC):
     def encode_media(self, media: Media) -> Tensor:
         """Return the [media.length, d] vectors of a span."""
         raise RequestError("this model takes only text")
+
+    def splittable(self, chunk: PromptChunk) -> int:
+        """Return how many of a chunk's first tokens may be shared out among ranks.
+
+        They must all run the same layers, and reach other tokens and state only through the
+        attention backend. Needed with `context_parallel_size`.
+        """
+        raise lacks(self, "context parallelism")
 
     def draft_stages(self) -> DraftStages | None:
         """Load the checkpoint's own drafting layers, if it has any. Call it once, at start-up."""

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 if TYPE_CHECKING:
@@ -38,6 +39,14 @@ class Platform(ABC):
 
     @abstractmethod
     def memory(self) -> Memory: ...
+
+    def take_device(self, local_rank: int, local_size: int) -> bool:
+        """Before any other use, become one of a machine's ranks. False if they share devices."""
+        return True
+
+    def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+        """Return a torch.distributed backend, such as NCCL's. None: gloo, by way of the host."""
+        return None
 
     def peak_memory(self, work: Callable[[], object]) -> int:
         """Run `work`, and return the most bytes that it held at once."""

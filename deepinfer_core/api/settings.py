@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypeVar
 
-from pydantic import ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from deepinfer_core.api.errors import SettingsError
 from deepinfer_core.api.record import Options, explain
 
 DEFAULT_MODEL = "deepseek-ai/DeepSeek-V4.1-Flash-1017"
+MAX_RANKS = 1024
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -77,5 +78,17 @@ class Settings(Options):
     """Never capture graphs."""
     load_format: Literal["safetensors", "dummy"] = "safetensors"
     """dummy makes up random weights, and needs only config.json."""
+    data_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)
+    """How many ranks take requests. Experts are spread over all ranks."""
+    context_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)
+    """How many ranks share the long prompts of each that takes requests, itself included."""
+    num_redundant_experts: NonNegativeInt = 0
+    """The spare places in each layer, over all ranks, for copies of busy experts."""
+    eplb_interval: NonNegativeInt | None = None
+    """The steps between rebalancings of experts. Default: 1000 with spares, else 0, for never."""
+    eplb_min_gain: float = Field(0.05, ge=0, le=1)
+    """A layer's experts move only if that would take this share off its busiest rank."""
+    rank_timeout: float = Field(600, ge=1, le=1e6)
+    """The seconds that a step of several ranks may take before one counts as hung."""
     plugins: PluginSettings = PluginSettings()
     backends: BackendNames = BackendNames()

@@ -16,6 +16,7 @@ from deepinfer_core.api import (
     Hidden,
     Media,
     Model,
+    PromptChunk,
     StartupError,
     TensorSpec,
     Weights,
@@ -49,6 +50,9 @@ class DraftedModel(Model):
 
     def encode_media(self, media: Media) -> Tensor:
         return self._model.encode_media(media)
+
+    def splittable(self, chunk: PromptChunk) -> int:
+        return self._model.splittable(chunk)
 
 
 def build_drafter(

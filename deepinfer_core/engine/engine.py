@@ -80,6 +80,10 @@ class LocalEngine:
         return self._intake.chat_format is not None
 
     @property
+    def intake(self) -> Intake:
+        return self._intake
+
+    @property
     def state_identity(self) -> str:
         return self._transfers.identity.digest
 

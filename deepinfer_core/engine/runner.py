@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -147,10 +147,19 @@ class Runner:
         del self._model, self.media, self.speculator, self.rows, self._layout, self._masks
 
     def _replay_decode(self, plan: Plan, verification: Verification, graphs: Graphs) -> Launched:
+        key = self._graph_key(plan, verification)
+        forward = graphs.run(key, self._padded_pass(plan, verification, *key))
+        return Launched(plan, plan.decodes, verification, forward, graph_key=key)
+
+    def _graph_key(self, plan: Plan, verification: Verification) -> tuple[int, int, int]:
         size = padded_size(len(plan.decodes))
         tokens = padded_size(len(plan.decodes) + verification.count)
         longest = max(sequence.launched for sequence in plan.decodes)
-        context = padded_context(longest, self._max_length)
+        return size, tokens, padded_context(longest, self._max_length)
+
+    def _padded_pass(
+        self, plan: Plan, verification: Verification, size: int, tokens: int, context: int
+    ) -> Callable[[], Forward]:
         layout = self._layout[: size + 1]
         layout.copy_(self.rows.upload(_lay_out(plan, size)))
 
@@ -168,8 +177,7 @@ class Runner:
             )
             return self._run_model(batch)
 
-        key = (size, tokens, context)
-        return Launched(plan, plan.decodes, verification, graphs.run(key, forward), graph_key=key)
+        return forward
 
     def _run_eagerly(self, plan: Plan, verification: Verification) -> Launched:
         decodes, sequences = len(plan.decodes), plan.decodes + [p.sequence for p in plan.prefills]

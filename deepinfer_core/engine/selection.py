@@ -12,6 +12,7 @@ from deepinfer_core.api import (
     Architecture,
     Backends,
     Platform,
+    Ranks,
     Settings,
     SettingsError,
     StartupError,
@@ -28,6 +29,7 @@ class Selection:
         self.settings = settings
         self.registry = Registry(settings.plugins)
         self.choices: list[Choice] = []
+        self.ranks: Ranks | None = None
         self.draft_checkpoints: list[Checkpoint] = []
         named = None if settings.accelerator == "auto" else settings.accelerator
         self.platform: Platform = build(self.choose("platform", name=named, settings=settings))
@@ -77,7 +79,7 @@ class Selection:
         dtype: str = self.settings.dtype
         if dtype == "auto":
             dtype = native_dtype or self.platform.default_dtype
-        return Target(self.settings, self.platform, getattr(torch, dtype), features)
+        return Target(self.settings, self.platform, getattr(torch, dtype), features, self.ranks)
 
     def backend_choices(self, target: Target) -> list[Choice]:
         return [

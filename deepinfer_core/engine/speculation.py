@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,12 @@ from deepinfer_core.engine.verification import Verdict, Verification, judge, ran
 EXACT_SIZES = 8
 
 
+class DraftShape(NamedTuple):
+    size: int
+    context: int
+    needs: SamplingNeeds
+
+
 class Speculator:
     """The host settles how many drafts a step verifies, and the device whose they are."""
 
@@ -57,10 +63,10 @@ class Speculator:
     def propose(self, plan: Plan) -> Verification:
         if not plan.decodes:
             return Verification()
-        step = _Step(self, plan, marks=[self.platform.mark()])
+        step = DraftedStep(self, plan, marks=[self.platform.mark()])
         budgets = self._budgets(len(plan.decodes), min(sum(plan.rooms), plan.spare_tokens))
         if len(budgets.sizes) > 1 and self.policy.wants_drafts(budgets):
-            proposed = self._queue_drafts(plan)
+            proposed = self._queue_drafts(plan, self._shape(plan))
             step.download = self.platform.download(proposed)
             step.count = self.policy.budget(budgets, proposed[2][: len(plan.decodes)])
         step.size = budgets.sizes[step.count]
@@ -79,22 +85,25 @@ class Speculator:
             sizes[count] = size
         return Budgets(decodes, sizes)
 
-    def _queue_drafts(self, plan: Plan) -> list[Tensor]:
+    def _shape(self, plan: Plan) -> DraftShape:
         decodes, needs = len(plan.decodes), needs_of(plan.decodes)
-        size = padded_size(decodes) if self._graphs else decodes
+        reach = max(sequence.launched for sequence in plan.decodes) + self.drafter.lookahead
+        limit = self.rows.history.shape[1]
+        if not self._graphs:
+            return DraftShape(decodes, min(reach, limit), needs)
+        return DraftShape(padded_size(decodes), padded_context(reach, limit), needs)
+
+    def _queue_drafts(self, plan: Plan, shape: DraftShape) -> list[Tensor]:
+        decodes, size = len(plan.decodes), shape.size
         layout = np.zeros((size, 2), np.int64)
         layout[:decodes, 0] = [sequence.row for sequence in plan.decodes]
         layout[:decodes, 1] = plan.rooms
         # The drafter would write past the pages of a sequence without room.
         layout[layout[:, 1] == 0] = 0
         self._layout[:size] = self.rows.upload(layout)
-
-        reach = max(sequence.launched for sequence in plan.decodes) + self.drafter.lookahead
-        limit = self.rows.history.shape[1]
         if not self._graphs:
-            return self._draft(size, min(reach, limit), needs)
-        key = (size, padded_context(reach, limit), needs)
-        return self._graphs.run(("draft", key), partial(self._draft, *key))
+            return self._draft(*shape)
+        return self._graphs.run(("draft", shape), partial(self._draft, *shape))
 
     def _draft(self, size: int, context: int, needs: SamplingNeeds) -> list[Tensor]:
         """Return the drafts, their ranks, their chances and any notes."""
@@ -134,7 +143,7 @@ class Speculator:
 
 
 @dataclass
-class _Step(Verification):
+class DraftedStep(Verification):
     speculator: Speculator
     plan: Plan
     marks: list[object]

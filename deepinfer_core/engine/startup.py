@@ -15,10 +15,12 @@ from deepinfer_core.engine.drafted_model import DraftedModel, build_drafter
 from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.identity import Identity
 from deepinfer_core.engine.intake import Intake
+from deepinfer_core.engine.member import Member
 from deepinfer_core.engine.runner import Runner
 from deepinfer_core.engine.selection import Selection, build, build_backends
 from deepinfer_core.engine.sizing import context_limit, size_engine
 from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.parallel.place import num_ranks
 from deepinfer_core.registry import Choice, PluginStatus
 from deepinfer_core.text import Tokenizer, load_chat_format
 
@@ -31,7 +33,17 @@ ORDINARY_FEATURES = frozenset({"dense_attention", "experts"})
 
 
 def start_engine(settings: Settings) -> Engine:
+    if num_ranks(settings) == 1:
+        return load_engine(settings)
+    from deepinfer_core.engine.rank import start_ranks  # It calls `load_engine` on each.
+
+    return start_ranks(settings)
+
+
+def load_engine(settings: Settings, member: Member | None = None) -> LocalEngine:
     selection = Selection(settings)
+    if member:
+        member.join(selection)
     platform = selection.platform
     _warn_of_unused_accelerator(selection)
     checkpoint = Checkpoint.open(settings.model)
@@ -51,11 +63,14 @@ def start_engine(settings: Settings) -> Engine:
     end_tokens = _end_tokens(checkpoint, tokenizer, vocab_size)
     with platform.activate(), torch.inference_mode():
         backends = build_backends(choices)
+        if member:
+            backends = member.adapt(backends, target.features)
         weights = checkpoint.weights(
             architecture.tensors(),
             platform=platform,
             dtype=target.dtype,
             dummy=settings.load_format == "dummy",
+            held=backends.dispatch.held,
         )
         context = BuildContext(
             settings=settings,
@@ -68,12 +83,12 @@ def start_engine(settings: Settings) -> Engine:
             rollback=STEPS_IN_FLIGHT * (1 + (drafter_spec.max_drafts if drafter_spec else 0)),
         )
         model, drafter = architecture.build(context), None
-        graphs = graphs and model.capturable
+        graphs = graphs and model.capturable and (not member or member.team.devices.direct)
         if drafter_spec:
             drafter = build_drafter(drafter_spec, model, context, selection, target.features)
             model = DraftedModel(model, drafter)
         make_runner = partial(
-            Runner,
+            member.runner(model, context, checkpoint.config, graphs=graphs) if member else Runner,
             model,
             backends.sampler,
             platform,
@@ -82,6 +97,8 @@ def start_engine(settings: Settings) -> Engine:
             drafter=drafter,
         )
         capacity = size_engine(settings, platform, model, drafter, max_model_len, make_runner)
+        if member:
+            capacity = member.settle(capacity)
         runner = make_runner(capacity)
 
     chat_format = architecture.chat_format(checkpoint.folder)

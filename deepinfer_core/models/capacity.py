@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
+from functools import cache
 
 from deepinfer_core.api import Platform, StartupError, TensorSpec
 from deepinfer_core.models.shards import ITEM_BYTES
@@ -32,10 +33,15 @@ def stored_bytes(specs: Iterable[TensorSpec], float_bytes: int) -> int:
     )
 
 
-def _device_bytes(specs: Iterable[TensorSpec], float_bytes: int) -> int:
+def _device_bytes(
+    specs: Iterable[TensorSpec], float_bytes: int, held: Callable[[int], Sized]
+) -> float:
     widths = ITEM_BYTES | _DEQUANTISED_BYTES if float_bytes == 4 else ITEM_BYTES
+    share = cache(lambda experts: len(held(experts)) / experts if experts else 1)
     return sum(
-        math.prod(spec.shape) * (widths[spec.dtype] if spec.dtype else float_bytes)
+        math.prod(spec.shape)
+        * (widths[spec.dtype] if spec.dtype else float_bytes)
+        * share(spec.of_experts)
         for spec in specs
         if not spec.on_host
     )
@@ -49,9 +55,13 @@ def check_capacity(
     float_bytes: int,
     download: int,
     free_disk: int,
+    held: Callable[[int], Sized] = range,
 ) -> None:
-    """Raise unless the weights fit the device, and the `download` bytes fit the disk."""
-    needed, memory = _device_bytes(specs.values(), float_bytes), platform.memory()
+    """Raise unless the weights fit the device, and the `download` bytes fit the disk.
+
+    `held` is `Dispatch.held`.
+    """
+    needed, memory = _device_bytes(specs.values(), float_bytes, held), platform.memory()
     shortages = []
     if needed > memory.free:
         shortages.append(
@@ -67,7 +77,7 @@ def check_capacity(
         return
 
     advice = []
-    halved = _device_bytes(specs.values(), 2)
+    halved = _device_bytes(specs.values(), 2, held)
     if halved <= memory.free and download <= free_disk:
         advice.append(f'With dtype="bfloat16" it would fit, in {_size(halved)}')
     for name, parameters in _ALTERNATIVES.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,6 +56,7 @@ class Checkpoint:
         platform: Platform,
         dtype: torch.dtype,
         dummy: bool,
+        held: Callable[[int], Sized] = range,
     ) -> Weights:
         """Check that the tensors would fit, download them, and check them against `specs`."""
         from deepinfer_core.models.dummy import DummyWeights
@@ -74,6 +75,7 @@ class Checkpoint:
                 float_bytes=4 if stored_as == "float32" else 2,
             ),
             free_disk=shutil.disk_usage(self.folder).free,
+            held=held,
         )
         if dummy:
             return DummyWeights(specs, platform.device, dtype)

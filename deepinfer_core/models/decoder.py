@@ -19,6 +19,7 @@ from deepinfer_core.api import (
     Layer,
     MlpWeights,
     Model,
+    PromptChunk,
     Rotary,
     TensorSpec,
     Weight,
@@ -116,6 +117,9 @@ class Decoder(Model):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
 
+    def splittable(self, chunk: PromptChunk) -> int:
+        return chunk.length
+
 
 class DecoderLayer:
     def __init__(self, names: LayerTensors, context: BuildContext, table: Tensor) -> None:
@@ -151,10 +155,19 @@ def _mixture_of_experts(
     load, backends = context.weights.load, context.backends
     d, width = config.hidden_size, config.moe_intermediate_size
 
-    def load_experts(experts: range) -> MlpWeights:
-        held = slice(experts.start, experts.stop)
-        gate_up = load(*names.gate_up).view(-1, 2 * width, d)[held]
-        return MlpWeights(Weight(gate_up), Weight(load(*names.down).view(-1, d, width)[held]))
+    def load_stack(tensors: list[str], experts: Sequence[int]) -> Tensor:
+        if list(experts) == list(range(config.num_experts)):
+            return load(*tensors)
+        if each := len(tensors) // config.num_experts:
+            return load(*(tensors[e * each + part] for e in experts for part in range(each)))
+        # One tensor holds all experts. Of a mapping, only what is touched is read.
+        rows = context.weights.map(tensors[0])[list(experts)]
+        return rows.to(context.platform.device, context.dtype)
+
+    def load_experts(experts: Sequence[int]) -> MlpWeights:
+        gate_up = load_stack(names.gate_up, experts).view(-1, 2 * width, d)
+        down = load_stack(names.down, experts).view(-1, d, width)
+        return MlpWeights(Weight(gate_up), Weight(down))
 
     router = backends.gemm.linear(Weight(load(router_name)), out_dtype=torch.float32)
     mixture = backends.dispatch.mixture(config.num_experts, load_experts, gemm=backends.gemm)

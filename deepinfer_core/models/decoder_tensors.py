@@ -28,8 +28,9 @@ class LayerTensors:
         self.specs: dict[str, TensorSpec] = {}
 
         def add(name: str, *shape: int) -> str:
+            routed = name.startswith("mlp.experts.") or name.endswith("put_linear.weight")
             name = f"model.layers.{index}.{name}"
-            self.specs[name] = TensorSpec(shape)
+            self.specs[name] = TensorSpec(shape, of_experts=config.num_experts * routed)
             return name
 
         d, head_dim = config.hidden_size, config.head_dim

@@ -3,6 +3,7 @@
 A backend may subclass these and override only what it can do better.
 """
 
+from deepinfer_core.reference.all_to_all import AllToAllDispatch
 from deepinfer_core.reference.attention import ReferenceAttention, ReferenceDenseAttention
 from deepinfer_core.reference.dispatch import LocalDispatch
 from deepinfer_core.reference.gemm import ReferenceGemm
@@ -11,6 +12,7 @@ from deepinfer_core.reference.sampler import ReferenceSampler
 from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
 
 __all__ = [
+    "AllToAllDispatch",
     "LocalDispatch",
     "ReferenceAttention",
     "ReferenceDenseAttention",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -13,7 +13,7 @@ class LocalDispatch(Dispatch):
     def mixture(
         self,
         num_experts: int,
-        load: Callable[[range], MlpWeights],
+        load: Callable[[Sequence[int]], MlpWeights],
         *,
         gemm: Gemm,
         shared: Layer | None = None,

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, Target, Weight
+from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, MovableExperts, Target, Weight
 from deepinfer_core.reference.invariant import matmul, silu
 from deepinfer_core.reference.quantize import round_to, weight_values
 
@@ -38,7 +38,8 @@ class ReferenceGemm(Gemm):
             tokens, k = expert_ids.shape
             ids, order = expert_ids.flatten().sort(stable=True)
             # This waits for the device, which is why the reference cannot be captured.
-            counts = ids.bincount(minlength=len(mlps)).tolist()
+            unnamed, *counts = (ids + 1).bincount(minlength=1 + len(mlps)).tolist()
+            order = order[unnamed:]
             inputs = x[order // k].split(counts)
             factors = weights.flatten()[order, None].split(counts)
             pieces = [mlps[i](inputs[i], factors[i]) for i, count in enumerate(counts) if count]
@@ -48,6 +49,22 @@ class ReferenceGemm(Gemm):
             return outputs.view(tokens, k, x.shape[1])
 
         return run
+
+    def movable_experts(self, weights: MlpWeights) -> MovableExperts:
+        # A subclass's `linear` may keep a layout of its own, so the layers are made anew.
+        stacks = [replace(stack, borrowed=True) for stack in (weights.gate_up, weights.down)]
+        lent = replace(weights, gate_up=stacks[0], down=stacks[1])
+        experts = self.experts(lent)
+
+        def refresh() -> None:
+            nonlocal experts
+            experts = self.experts(lent)
+
+        def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+            return experts(x, expert_ids, weights)
+
+        tensors = [t for stack in stacks for t in (stack.data, stack.scales) if t is not None]
+        return MovableExperts(run, tensors, refresh)
 
     def block_diagonal(self, weight: Weight, groups: int) -> Layer:
         scales = None if weight.scales is None else weight.scales.unflatten(0, (groups, -1))

@@ -19,6 +19,7 @@ from deepinfer_core.api import (
     hookimpl,
 )
 from deepinfer_core.reference import (
+    AllToAllDispatch,
     LocalDispatch,
     ReferenceAttention,
     ReferenceGemm,
@@ -60,8 +61,11 @@ def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
 
 
 @hookimpl
-def deepinfer_dispatch() -> Iterator[Offer[Dispatch]]:
-    yield Offer("reference", LocalDispatch, batch_invariant=True, capturable=True)
+def deepinfer_dispatch(target: Target) -> Iterator[Offer[Dispatch]]:
+    build: Callable[[], Dispatch] = LocalDispatch
+    if target.ranks:
+        build = partial(AllToAllDispatch, target)
+    yield Offer("reference", build, batch_invariant=True, capturable=True)
 
 
 @hookimpl

@@ -17,6 +17,7 @@ from deepinfer_core.cli.batch.plan import Plan
 from deepinfer_core.cli.batch.progress import Progress
 from deepinfer_core.cli.batch.reader import InputFile, open_input
 from deepinfer_core.cli.batch.rows import RowParser, read_rows
+from deepinfer_core.parallel.place import torchrun_place
 
 log = logging.getLogger("deepinfer")
 
@@ -57,6 +58,11 @@ def batch(
 
     Exits with 0; 1 if the output holds a failed row; 2 if the job could not start or go on.
     """
+    place = torchrun_place(settings)
+    if place and place.rank:  # Only rank 0 touches the files.
+        from deepinfer_core.engine.startup import start_engine
+
+        start_engine(settings)  # It serves until rank 0 is done, and then exits.
     parser = RowParser(RequestParser(defaults, token_ids=return_token_ids), chat)
     with open_input(input_path) as source, open_output(output_path, source) as output:
         plan = Plan(source, parser, settings.model)
@@ -66,7 +72,8 @@ def batch(
         elif done := plan.total - plan.left:
             log.info("%s already answers %d of %d rows", output.name, done, plan.total)
         output.flush()  # Both files have passed, so a half-written last line may now go.
-        failed = _run(settings, parser, source, output, plan) if plan.left else plan.failed
+        runs = plan.left or place  # Ranks that torchrun started are waiting for this one.
+        failed = _run(settings, parser, source, output, plan) if runs else plan.failed
     if failed:
         log.error("%d of %d rows failed; each has an error in %s", failed, plan.total, output.name)
         raise typer.Exit(1)

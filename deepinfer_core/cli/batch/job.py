@@ -26,8 +26,8 @@ class Job:
         self._progress = progress
         self._responder = Responder(engine.settings.model, engine.token_bytes)
         self._open: dict[int, tuple[Label, Request]] = {}
-        self._free_sequences = OPEN_BATCHES * settings.max_num_seqs
-        self._step_tokens = settings.max_num_batched_tokens
+        self._free_sequences = OPEN_BATCHES * settings.max_num_seqs * settings.data_parallel_size
+        self._step_tokens = settings.max_num_batched_tokens * settings.data_parallel_size
 
     def run(self, rows: Iterator[Row]) -> None:
         more = True

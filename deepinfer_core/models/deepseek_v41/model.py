@@ -14,6 +14,7 @@ from deepinfer_core.api import (
     Hidden,
     Media,
     Model,
+    PromptChunk,
     Residual,
     SparseAttentionSpec,
 )
@@ -101,6 +102,9 @@ class Transformer(Model):
 
     def encode_media(self, media: Media) -> Tensor:
         return self.vision(media.data) if self.vision else super().encode_media(media)
+
+    def splittable(self, chunk: PromptChunk) -> int:
+        return self.replay.same_layers(chunk)
 
     def draft_stages(self) -> DraftStages | None:
         if not self.text.num_nextn_predict_layers:

@@ -46,6 +46,13 @@ class Replay:
         floor = max(chunk.floor, self._first_needed(layer, chunk))
         return floor if floor > chunk.start - self.text.sliding_window else 0
 
+    def same_layers(self, chunk: PromptChunk) -> int:
+        """Return how many of a chunk's first tokens all skip the decoder, or all run it."""
+        if self.settings.swa_replay == "off":
+            return chunk.length
+        skipped = self._first_needed(self.text.first_decoder_layer, chunk) - chunk.start
+        return max(0, min(skipped, chunk.length))
+
     def _first_needed(self, layer: int, chunk: PromptChunk) -> int:
         text, mode = self.text, self.settings.swa_replay
         if mode == "off" or layer < text.first_decoder_layer or not chunk.horizon:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from deepinfer_core.api import TensorSpec
 from deepinfer_core.models.deepseek_v41.config import TILE, Config, TextConfig, VisionConfig
@@ -52,8 +53,9 @@ def _layer(config: Config, layer: int) -> Listing:
     width = text.moe_intermediate_size
     for name, shape in {"w1": (width, d), "w2": (d, width), "w3": (width, d)}.items():
         yield from _fp8(f"ffn.shared_experts.{name}", *shape)
+        parts = [(part, replace(spec, of_experts=experts)) for part, spec in routed(name, *shape)]
         for expert in range(experts):
-            yield from routed(f"ffn.experts.{expert}.{name}", *shape)
+            yield from ((f"ffn.experts.{expert}.{part}", spec) for part, spec in parts)
 
     if layer in text.engram_layer_ids:
         rows = text.engram_num_embeddings[text.engram_layer_ids.index(layer)]

@@ -1,0 +1,31 @@
+"""The processes that make up one engine, as a dispatch backend sees them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Ranks(ABC):
+    """One process to a device. All call each `Mixture` in the same order, with tokens or none."""
+
+    rank: int
+    size: int
+
+    same_shapes: bool = False
+    """Set during a pass that may be captured. Every rank then brings equally many tokens."""
+    live_tokens: Tensor | None = None
+    """During a pass, an int64 scalar: the tokens from this one on are padding. None: unknown."""
+
+    @abstractmethod
+    def exchange(
+        self, rows: Tensor, sent: Sequence[int] = (), received: Sequence[int] = ()
+    ) -> Callable[[], Tensor]:
+        """Start an all-to-all. Work that is queued before the result is called runs beside it.
+
+        `sent` and `received` count the rows for and from each rank. Omitted: equal shares.
+        """

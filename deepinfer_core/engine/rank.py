@@ -1,0 +1,57 @@
+"""Starts the ranks of an engine. Run as a program, it is one that rank 0 has started."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+
+from deepinfer_core.api import Engine, Settings, StartupError
+from deepinfer_core.engine.member import Member
+from deepinfer_core.engine.ranked import RankedEngine, serve
+from deepinfer_core.engine.startup import load_engine
+from deepinfer_core.parallel.place import num_ranks, torchrun_place
+from deepinfer_core.parallel.team import FAILED, Team, read_orders
+
+logger = logging.getLogger("deepinfer")
+
+DEFAULT_EPLB_INTERVAL = 1000
+
+
+def start_ranks(settings: Settings) -> Engine:
+    """Under torchrun this returns only on rank 0. The others serve, and then exit."""
+    if settings.eplb_interval is None:
+        interval = DEFAULT_EPLB_INTERVAL if settings.num_redundant_experts else 0
+        settings = settings.model_copy(update={"eplb_interval": interval})
+    if place := torchrun_place(settings):
+        return _run(settings, Team(place, settings.rank_timeout))
+    return _run(settings, Team.start(num_ranks(settings), settings, __name__))
+
+
+def _run(settings: Settings, team: Team) -> Engine:
+    member = Member(team)
+    try:
+        with team.together(timed=False):
+            local = load_engine(settings, member)
+            stats = team.meet("ready", local.stats())
+        if team.place.rank == 0:
+            return RankedEngine(local, member, stats)
+        serve(local, member)
+    except BaseException:
+        member.close()
+        raise
+    raise SystemExit(0)
+
+
+def _main() -> None:
+    place, settings = read_orders()
+    logger.setLevel(logging.ERROR)  # Rank 0 gives the same warnings.
+    try:
+        _run(settings, Team(place, settings.rank_timeout))
+    except StartupError:  # Rank 0 reports it. An orderly exit could wait for a lost exchange.
+        sys.stderr.flush()
+        os._exit(FAILED)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,1 @@
+"""Many devices: the ranks' processes and groups, where experts go, and how prompts are split."""
