@@ -14,6 +14,8 @@ SAMPLES = 3
 LIFETIME = 1024
 # How far one step may pull the whole curve towards its own time.
 PULL = 0.25
+# Kernels work in tiles, so a slightly smaller step can be this much cheaper than in proportion.
+TILE_SAVING = 0.9
 
 
 class CostCurve:
@@ -22,8 +24,8 @@ class CostCurve:
     Sizes are timed at different moments, between which contexts grow and clocks change. So a size
     keeps its cost relative to a level, and steps of sizes that are already known move the level.
 
-    Outside the known sizes the curve is as low as it could be, which is what makes the schedule
-    try them: more tokens may cost nothing, and fewer may save in proportion.
+    A size that has not been timed is as cheap as it could be, which is what makes the schedule try
+    it: more tokens may cost nothing, and fewer may save in proportion and a little more.
     """
 
     def __init__(self) -> None:
@@ -40,9 +42,11 @@ class CostCurve:
     def seconds(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
         if not self._known:
             return np.ones(len(sizes))
-        known, costs = zip(*sorted(self._known.items()), strict=True)
-        between = np.interp(sizes, known, np.maximum.accumulate(costs))
-        return np.asarray(self._level * between * np.minimum(sizes / known[0], 1))
+        known, costs = np.array(list(self._known.items())).T
+        shares = sizes[:, None] / known
+        bounds = (costs * np.where(shares < 1, TILE_SAVING * shares, 1)).max(axis=1)
+        relative = map(self._known.get, sizes.tolist(), bounds.tolist())
+        return self._level * np.fromiter(relative, float)
 
     def record(self, size: int, seconds: float, drafting_seconds: float | None) -> None:
         self._steps += 1
