@@ -18,7 +18,7 @@ import torch
 
 from deepinfer_core.api import StateSpec
 from deepinfer_core.testing.kit import Cache, Kit
-from deepinfer_nvidia.kernels import attention, experts, matmul, norm
+from deepinfer_nvidia.kernels import attention, experts, matmul
 from deepinfer_nvidia.kernels.launch import Tile
 
 # Each launch of a timing reads other weights, so that none comes from L2.
@@ -87,14 +87,12 @@ def from_pool(turn, *shape):
 
 
 def cublas(x, weight, *, gated=False, out_dtype=None):
-    products = torch.mm(x, weight.T, out_dtype=out_dtype) if out_dtype else x @ weight.T
-    return matmul.activate(products) if gated else products
+    """Of a gated weight only the product is timed, which flatters cuBLAS."""
+    return torch.mm(x, weight.T, out_dtype=out_dtype) if out_dtype else x @ weight.T
 
 
 def matmul_cases():
     def run(product, x, out, turn):
-        if len(x) <= 256:  # In a decode step a small kernel comes first, which a prefetch overlaps.
-            norm.rms_norm(x[:1, :1024], x[0], 1e-6)
         return product(x, from_pool(turn, out, x.shape[1]))
 
     for (name, (out, width, options)), rows in itertools.product(
@@ -104,9 +102,7 @@ def matmul_cases():
             continue
         variants = {}
         for tile in MATMUL_TILES.get(rows, ()) if rows <= 256 or "router" in name else ():
-            for prefetch in (0, 1024) if rows == 1 and "head" not in name else (0,):
-                product = partial(matmul.matmul, tile=tile, prefetch=prefetch)
-                variants[f"{tuple(tile)} prefetch {prefetch}"] = product
+            variants[str(tuple(tile))] = partial(matmul.matmul, tile=tile)
         for tile in STREAMING_TILES.get(rows, ()) if "out_dtype" not in options else ():
             variants[f"{tuple(tile)} streaming"] = partial(matmul.streaming_matmul, tile=tile)
         x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
@@ -133,10 +129,8 @@ def experts_cases():
 
 
 def attention_cases():
-    def run(queries, shape, work, masked, turn):
-        out = torch.empty_like(queries)
-        attention.attend(queries, from_pool(turn, *shape), out, work, 0.1, masked)
-        return out
+    def run(queries, shape, work, turn):
+        return attention.attend(queries, from_pool(turn, *shape), work, 0.1)
 
     kit = Kit({"accelerator": "nvidia"}, frozenset())
     workloads = [(1, 576, 1), (64, 576, 1), (256, 576, 1), (32, 512, 512), (1, 8192, 8192)]
@@ -149,19 +143,15 @@ def attention_cases():
         shape = len(batch.state[""]), 2, 8, 64, head_dim
         queries = kit.random(sequences * count, heads, head_dim)
         shapes = [(64, 4), (16, 4), (16, 2)] if count == 1 else [(64, 4), (128, 8), (128, 4)]
-        for (lines, warps), stages, masked, splits in itertools.product(
-            shapes, (3, 5), (False, True), (1, 4, 8) if sequences * count == 1 else (1,)
+        for (lines, warps), stages, splits in itertools.product(
+            shapes, (3, 5), (1, 4, 8) if sequences * count == 1 else (1,)
         ):
-            if lines == 64 and splits > 1:
-                continue
             tile = Tile(lines, 64, head_dim, warps, stages)
-            work = attention.cut_into_tiles(
-                batch, range(sequences), len(queries), heads // 8, tile, splits
-            )
+            work = attention.cut_into_tiles(batch, heads // 8, tile, splits)
             yield (
                 f"attention d{head_dim} {sequences}x{count} of {length}",
-                f"{lines, warps, stages} {masked=} {splits=}",
-                partial(run, queries, shape, work, masked),
+                f"{lines, warps, stages} {splits=}",
+                partial(run, queries, shape, work),
             )
 
 

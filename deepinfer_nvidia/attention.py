@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from deepinfer_core.api import (
@@ -22,7 +21,7 @@ from deepinfer_core.api import (
 from deepinfer_nvidia.kernels.attention import Work, attend, cut_into_tiles
 from deepinfer_nvidia.kernels.launch import multiprocessors, power_of_two
 from deepinfer_nvidia.kernels.rotary import rotate_and_cache
-from deepinfer_nvidia.tiles import PAGE_SIZE, attention_tiles
+from deepinfer_nvidia.tiles import PAGE_SIZE, for_attention
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
 MAX_SPLITS = 32
@@ -48,32 +47,19 @@ class TritonDenseAttention(DenseAttention):
         self.cache = StateSpec((2, spec.num_kv_heads, PAGE_SIZE, spec.head_dim), target.dtype)
         self._spec = spec
         self._invariant = target.settings.batch_invariant
-        self._tiles = attention_tiles(spec.head_dim, target.dtype)
+        self._dtype = target.dtype
 
-    def plan(self, batch: Batch) -> list[Work]:
-        group = self._spec.num_heads // self._spec.num_kv_heads
-        sequences, tokens = len(batch.rows), len(batch.positions)
-        if self._invariant:
-            return [cut_into_tiles(batch, range(sequences), tokens, group, self._tiles.invariant)]
-
-        plan = []
-        decodes, decode_tokens = batch.num_decodes, batch.num_decode_tokens
-        if decodes:
-            tile, splits = self._tiles.decode, self._splits(batch)
-            plan.append(cut_into_tiles(batch, range(decodes), decode_tokens, group, tile, splits))
-        if decodes < sequences:
-            chunks, tile = range(decodes, sequences), self._tiles.prefill
-            plan.append(cut_into_tiles(batch, chunks, tokens - decode_tokens, group, tile))
-        return plan
+    def plan(self, batch: Batch) -> Work:
+        spec = self._spec
+        splits = 1 if self._invariant or batch.chunks else self._splits(batch)
+        tile = for_attention(spec.head_dim, self._dtype, split=splits > 1)
+        return cut_into_tiles(batch, spec.num_heads // spec.num_kv_heads, tile, splits)
 
     def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
         return rotate_and_cache(qkv, rotary, cache, batch)
 
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
-        out = torch.empty_like(queries)
-        for work in plan:
-            attend(queries, cache, out, work, self._spec.scale)
-        return out
+        return attend(queries, cache, plan, self._spec.scale)
 
     def _splits(self, batch: Batch) -> int:
         """Share out each context until there are programs enough to keep memory busy."""

@@ -12,7 +12,6 @@ from deepinfer_core.reference import LocalDispatch
 from deepinfer_nvidia import tiles
 from deepinfer_nvidia.kernels.experts import expert_matmul, list_picks, sum_slots
 from deepinfer_nvidia.kernels.matmul import (
-    activate,
     can_stream,
     interleave,
     matmul,
@@ -45,7 +44,7 @@ class TritonGemm(Gemm):
     def mlp(self, weights: MlpWeights) -> Layer:
         if weights.down.format != "plain":
             return quantized.mlp(weights)
-        gate_up = _Linear(interleave(weights.gate_up.data), self._cublas, gated=True)
+        gate_up = _Linear(interleave(weights.gate_up.data), may_use_cublas=False, gated=True)
         down = _Linear(weights.down.data, self._cublas)
         return lambda x: down(gate_up(x))
 
@@ -76,15 +75,14 @@ class _Linear:
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias, gated = self.weight, self.bias, self.gated
         widens = self.out_dtype not in (None, x.dtype)
-        if self.may_use_cublas and not (widens and bias is not None):
-            if tiles.cublas_is_faster(len(x), weight, gated=gated):
-                if widens:
-                    return torch.mm(x, weight.T, out_dtype=torch.float32)
-                products = torch.nn.functional.linear(x, weight, bias)
-                return activate(products) if gated else products
-        if not widens and (tile := tiles.for_streaming(len(x), weight)) and can_stream(x, weight):
+        if self.may_use_cublas and tiles.cublas_is_faster(len(x), weight, widens=widens):
+            if not widens:
+                return torch.nn.functional.linear(x, weight, bias)
+            if bias is None:
+                return torch.mm(x, weight.T, out_dtype=torch.float32)
+        tile, streams = tiles.for_matmul(len(x), weight, not widens and can_stream(x, weight))
+        if streams:
             return streaming_matmul(x, weight, tile, bias=bias, gated=gated)
-        tile = tiles.for_matmul(len(x), weight)
         return matmul(x, weight, tile, bias=bias, gated=gated, out_dtype=self.out_dtype)
 
 

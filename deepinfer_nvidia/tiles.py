@@ -6,59 +6,53 @@ next time.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from deepinfer_nvidia.kernels.launch import Tile
+from deepinfer_nvidia.kernels.launch import Tile, cdiv
 
 PAGE_SIZE = 64
 # float32 is for checking results, and runs without tensor cores.
 FLOAT32 = Tile(32, 64, 32, warps=4, stages=2)
 
-
-def cublas_is_faster(rows: int, weight: Tensor, *, gated: bool) -> bool:
-    return rows > 16 and len(weight) % 8 == 0 and not (gated and rows > 256)
-
-
-def for_streaming(rows: int, weight: Tensor) -> Tile | None:
-    if rows <= 128 or len(weight) < 256 or weight.dtype == torch.float32:
-        return None
-    tiles = -(-rows // 128) * (len(weight) // 256)
-    return Tile(128, 256, 64, 8, 4) if tiles >= 128 else Tile(128, 64, 128, 4, 4)
+# A larger tile does more for each byte that it loads, so the largest is taken that still gives
+# work to about three quarters of the multiprocessors.
+ENOUGH_PROGRAMS = 96
+STREAMING_TILES = Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 4, 6), Tile(64, 128, 128, 4, 4)
+GENERAL_TILES = Tile(128, 128, 64, 8, 3), Tile(64, 64, 128, 4, 6), Tile(64, 32, 128, 4, 8)
+NARROWEST_TILE = Tile(64, 16, 256, 4, 4)
 
 
-def for_matmul(rows: int, weight: Tensor) -> Tile:
+def cublas_is_faster(rows: int, weight: Tensor, *, widens: bool) -> bool:
+    """With fewer rows memory is the limit, and our kernels gain by their overlapped launch."""
+    return rows > (128 if widens else 256) and len(weight) % 8 == 0
+
+
+def for_matmul(rows: int, weight: Tensor, can_stream: bool) -> tuple[Tile, bool]:
+    """Return a tile, and whether it is for the streaming kernel."""
+    columns = len(weight)
     if weight.dtype == torch.float32:
-        return FLOAT32
-    wide = len(weight) > 8192
+        return FLOAT32, False
     if rows <= 16:
-        return Tile(16, 64, 128, 4, 4) if wide else Tile(16, 32, 256, 4, 5)
-    if rows <= 128 or not wide:
-        return Tile(64, 128, 64, 4, 4) if wide else Tile(64, 32, 128, 4, 5)
-    return Tile(128, 128, 64, 8, 3)
+        return Tile(16, 64, 256, 4, 4) if columns >= 6144 else Tile(16, 32, 128, 4, 8), False
+    for tile in STREAMING_TILES + GENERAL_TILES[1:] if can_stream else GENERAL_TILES:
+        mostly_used = tile.m < 2 * max(rows, 64) and tile.n < 2 * columns
+        if mostly_used and cdiv(rows, tile.m) * cdiv(columns, tile.n) >= ENOUGH_PROGRAMS:
+            return tile, tile in STREAMING_TILES
+    return NARROWEST_TILE, False
 
 
 def for_experts(picks: int, weights: Tensor) -> Tile:
     if weights.dtype == torch.float32:
         return FLOAT32
     each = picks / len(weights)
-    if each <= 8:
+    if each <= 16:
         return Tile(16, 64, 128, 4, 4)
-    return Tile(64, 128, 64, 4, 4) if each <= 128 else Tile(128, 128, 64, 8, 3)
+    return Tile(64, 128, 64, 4, 3) if each <= 96 else Tile(128, 256, 64, 8, 3)
 
 
-class AttentionTiles(NamedTuple):
-    decode: Tile
-    prefill: Tile
-    invariant: Tile
-
-
-def attention_tiles(head_dim: int, dtype: torch.dtype) -> AttentionTiles:
-    def tile(lines: int, warps: int, stages: int) -> Tile:
-        return Tile(lines, PAGE_SIZE, head_dim, warps, stages)
-
+def for_attention(head_dim: int, dtype: torch.dtype, *, split: bool) -> Tile:
+    """Unsplit, one tile serves every batch. That is what makes attention batch-invariant."""
     if dtype == torch.float32 or head_dim > 128:
-        return AttentionTiles(*[tile(16, 4, 1)] * 3)
-    return AttentionTiles(tile(16, 4, 3), tile(128, 8, 3), tile(64, 4, 3))
+        return Tile(16, PAGE_SIZE, head_dim, warps=4, stages=1)
+    return Tile(16 if split else 64, PAGE_SIZE, head_dim, warps=4, stages=5)

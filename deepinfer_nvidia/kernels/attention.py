@@ -25,18 +25,17 @@ NO_PEAK = tl.constexpr(-1e30)
 
 
 class Work(NamedTuple):
-    """One launch: some of a batch's sequences, cut into tiles."""
+    """A batch, cut into tiles."""
 
     records: Tensor
     page_table: Tensor
     tile: Tile
     splits: int
     """Programs that share a tile's pages, so that a small batch can fill the GPU."""
-    num_tokens: int
 
 
 @triton.jit(
-    do_not_specialize=["first", "end", "num_tiles"],
+    do_not_specialize=["num_sequences", "num_tiles"],
     do_not_specialize_on_alignment=["query_starts", "seq_lens", "rows"],
 )
 def _cut_into_tiles(
@@ -44,8 +43,7 @@ def _cut_into_tiles(
     seq_lens: tl.tensor,
     rows: tl.tensor,
     records: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
+    num_sequences: tl.tensor,
     num_tiles: tl.tensor,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -54,18 +52,15 @@ def _cut_into_tiles(
     """Sequence i owns the tiles from (lines before it) // BLOCK_M + i, which wastes at most one."""
     await_inputs()
     tiles = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    base = tl.load(query_starts + first)
-    low, high = tl.full((BLOCK,), first, tl.int32), tl.full((BLOCK,), end, tl.int32)
+    low, high = tl.zeros((BLOCK,), tl.int32), tl.full((BLOCK,), num_sequences, tl.int32)
     while tl.max(high - low) > 1:
         middle = (low + high) // 2
-        reached = (
-            tl.load(query_starts + middle) - base
-        ) * GROUP // BLOCK_M + middle - first <= tiles
+        reached = tl.load(query_starts + middle) * GROUP // BLOCK_M + middle <= tiles
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
 
     start = tl.load(query_starts + low)
     count = tl.load(query_starts + low + 1) - start
-    index = tiles - ((start - base) * GROUP // BLOCK_M + low - first)
+    index = tiles - (start * GROUP // BLOCK_M + low)
     # Last lines first: they see the most keys, and should not be the ones that start late.
     first_line = (tl.cdiv(count * GROUP, BLOCK_M) - 1 - index) * BLOCK_M
     records += tiles * FIELDS
@@ -77,19 +72,16 @@ def _cut_into_tiles(
     tl.store(records + 4, first_line, mask)
 
 
-def cut_into_tiles(
-    batch: Batch, sequences: range, num_tokens: int, group: int, tile: Tile, splits: int = 1
-) -> Work:
-    """Only sequences at the head of the batch can be split."""
-    num_tiles, block = num_tokens * group // tile.m + len(sequences), 128
+def cut_into_tiles(batch: Batch, group: int, tile: Tile, splits: int = 1) -> Work:
+    num_tiles, block = len(batch.positions) * group // tile.m + len(batch.rows), 128
     records = batch.page_table.new_empty(num_tiles, FIELDS.value)
     launch(
         _cut_into_tiles,
         (cdiv(num_tiles, block),),
         *(batch.query_starts, batch.seq_lens, batch.rows, records),
-        *(sequences.start, sequences.stop, num_tiles, group, tile.m, block),
+        *(len(batch.rows), num_tiles, group, tile.m, block),
     )
-    return Work(records, batch.page_table, tile, splits, num_tokens)
+    return Work(records, batch.page_table, tile, splits)
 
 
 @triton.jit
@@ -99,10 +91,10 @@ def _fold_pages(
     positions: tl.tensor,
     cache: tl.tensor,
     pages: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
@@ -150,7 +142,6 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    ALL_MASKED: tl.constexpr,
 ) -> None:
     await_inputs()
     kv_head, split = tl.program_id(0) % KV_HEADS, tl.program_id(1)
@@ -178,17 +169,11 @@ def _attend(
         tl.zeros((BLOCK_M,), tl.float32),
         tl.zeros(q.shape, tl.float32),
     )
-    inputs = q, past + tokens, cache, pages
-    if not ALL_MASKED:
-        # Every line sees the whole of these pages.
-        whole = tl.minimum((past + first_line // GROUP + 1) // PAGE, end)
-        state = _fold_pages(
-            state, *inputs, first, whole, seen, scale, KV_HEADS, HEAD_DIM, PAGE, False
-        )
-        first = tl.maximum(first, whole)
-    peak, mass, mixed = _fold_pages(
-        state, *inputs, first, end, seen, scale, KV_HEADS, HEAD_DIM, PAGE, True
-    )
+    # Every line sees the whole of the pages before this one.
+    diagonal = tl.maximum(first, tl.minimum((past + first_line // GROUP + 1) // PAGE, end))
+    inputs = q, past + tokens, cache, pages, seen, scale
+    state = _fold_pages(state, *inputs, first, diagonal, KV_HEADS, HEAD_DIM, PAGE, False)
+    peak, mass, mixed = _fold_pages(state, *inputs, diagonal, end, KV_HEADS, HEAD_DIM, PAGE, True)
 
     if log_masses is not None:
         heads = heads * splits + split
@@ -217,25 +202,24 @@ def _merge_splits(
     tl.store(out + head * HEAD_DIM + channels, merged, mask)
 
 
-def attend(
-    queries: Tensor, cache: Tensor, out: Tensor, work: Work, scale: float, all_masked: bool = False
-) -> None:
-    """Write the outputs of the tokens of `work` into `out`."""
+def attend(queries: Tensor, cache: Tensor, work: Work, scale: float) -> Tensor:
     _, _, kv_heads, page_size, head_dim = cache.shape
     heads, tile, splits = queries.shape[1], work.tile, work.splits
+    out = torch.empty_like(queries)
     parts, log_masses = out, None
     if splits > 1:
-        log_masses = out.new_empty(work.num_tokens * heads, splits, dtype=torch.float32)
+        log_masses = out.new_empty(len(queries) * heads, splits, dtype=torch.float32)
         parts = log_masses.new_empty(*log_masses.shape, head_dim)
     launch(
         _attend,
         (len(work.records) * kv_heads, splits),
         *(queries, cache, parts, log_masses, work.records, work.page_table),
         *(work.page_table.stride(0), splits, scale * math.log2(math.e)),
-        *(heads // kv_heads, kv_heads, head_dim, page_size, tile.m, all_masked),
+        *(heads // kv_heads, kv_heads, head_dim, page_size, tile.m),
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,
     )
     if log_masses is not None:
         launch(_merge_splits, (len(parts),), parts, log_masses, out, splits, head_dim, num_warps=2)
+    return out

@@ -37,23 +37,27 @@ def _list_picks(
     BLOCK: tl.constexpr,
 ) -> None:
     await_inputs()
-    expert = tl.program_id(0)
-    picks += expert.to(tl.int64) * total
-    count = 0
-    for start in range(0, total, BLOCK):
-        index = start + tl.arange(0, BLOCK)
-        mine = tl.load(expert_ids + index, index < total, -1) == expert
-        tl.store(picks + count + tl.cumsum(mine.to(tl.int32), 0) - 1, index, mine)
-        count += tl.sum(mine.to(tl.int32))
-    tl.store(counts + expert, count)
+    expert, index = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mine = (tl.load(expert_ids + index, index < total, -1) == expert).to(tl.int32)
+    first = 0
+    if tl.num_programs(1) == 1:
+        tl.store(counts + expert, tl.sum(mine))
+    else:
+        # Blocks take their places in any order, which moves rows but changes none.
+        first = tl.atomic_add(counts + expert, tl.sum(mine), sem="relaxed")
+    places = expert.to(tl.int64) * total + first + tl.cumsum(mine, 0) - 1
+    tl.store(picks + places, index, mine != 0)
 
 
 def list_picks(expert_ids: Tensor, experts: int) -> PickLists:
     """List the picks of [T, k] int32 ids. One that names no expert is in no list."""
     total = expert_ids.numel()
-    lists = PickLists(expert_ids.new_empty(experts, total), expert_ids.new_empty(experts))
-    block, warps = (512, 4) if total <= 512 else (2048, 16) if total <= 4096 else (16384, 32)
-    launch(_list_picks, (experts,), expert_ids.contiguous(), *lists, total, block, num_warps=warps)
+    block, warps = (512, 4) if total <= 512 else (4096, 16)
+    blocks = max(cdiv(total, block), 1)
+    counts = expert_ids.new_empty(experts) if blocks == 1 else expert_ids.new_zeros(experts)
+    lists = PickLists(expert_ids.new_empty(experts, total), counts)
+    ids = expert_ids.contiguous()
+    launch(_list_picks, (experts, blocks), ids, *lists, total, block, num_warps=warps)
     return lists
 
 

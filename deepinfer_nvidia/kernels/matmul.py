@@ -1,4 +1,4 @@
-"""Products with plain weights. No kernel splits the inner dimension, so any tile gives the same bits.
+"""Products with plain weights. The inner dimension is never split, so all tiles give equal bits.
 
 A gated weight has its gate and up rows interleaved. The two factors of an activation then sit in
 one thread's registers, and the activation costs no pass over memory.
@@ -13,7 +13,6 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from deepinfer_nvidia.kernels.launch import (
-    INTERPRETED,
     Tile,
     await_inputs,
     cdiv,
@@ -79,16 +78,6 @@ def _locate(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl
     return first + within % height, within // height
 
 
-@triton.jit
-def _prefetch(rows: tl.tensor, COUNT: tl.constexpr) -> None:
-    """Start the first COUNT values of each row on their way to L2, a line of 64 at a time."""
-    if COUNT > 0 and not INTERPRETED:
-        lines = rows[:, None] + 64 * tl.arange(0, COUNT // 64)[None, :]
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1
-        )
-
-
 @triton.jit(do_not_specialize=["M"])
 def _matmul(
     x: tl.tensor,
@@ -101,18 +90,15 @@ def _matmul(
     width: tl.tensor,
     K: tl.constexpr,
     GATED: tl.constexpr,
-    PREFETCH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    await_inputs()
     tile_m, tile_n = _locate(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N))
     rows = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     columns = tl.minimum(tile_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
     weight_rows = weight + columns.to(tl.int64) * K
-    # The weights do not depend on the previous kernel, which may leave the memory bus idle.
-    _prefetch(weight_rows, PREFETCH)
-    await_inputs()
     total = dot_rows(x + rows * x_stride, rows < M, weight_rows, K, BLOCK_K)
     if bias is not None:
         total += tl.load(bias + columns).to(tl.float32)[None, :]
@@ -129,7 +115,6 @@ def matmul(
     bias: Tensor | None = None,
     gated: bool = False,
     out_dtype: torch.dtype | None = None,
-    prefetch: int = 0,
 ) -> Tensor:
     """Return x times the transpose of `weight`, for any shape and alignment."""
     (M, K), N = x.shape, len(weight)
@@ -138,7 +123,7 @@ def matmul(
         _matmul,
         (cdiv(M, tile.m) * cdiv(N, tile.n),),
         *(x, weight, bias, out, M, N, x.stride(0), out.shape[1], K, gated),
-        *(prefetch if prefetch <= K else 0, tile.m, tile.n, tile.k),
+        *(tile.m, tile.n, tile.k),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -190,16 +175,15 @@ def _streaming_matmul(
 
 def can_stream(x: Tensor, weight: Tensor) -> bool:
     """The copy engine wants every row to start on 16 bytes."""
-    strides = x.stride(0) | weight.stride(0) | len(weight) // 2
-    return (
-        (x.data_ptr() | weight.data_ptr() | strides * x.element_size()) % 16 == 0 == len(weight) % 2
-    )
+    widths = x.stride(0), weight.stride(0), len(weight) / 2
+    starts = x.data_ptr(), weight.data_ptr(), *(width * x.element_size() for width in widths)
+    return all(start % 16 == 0 for start in starts)
 
 
 def streaming_matmul(
     x: Tensor, weight: Tensor, tile: Tile, *, bias: Tensor | None = None, gated: bool = False
 ) -> Tensor:
-    """Like `matmul`, for many rows: a program stays on each multiprocessor, fed by the copy engine."""
+    """Like `matmul`, for many rows: one program on each multiprocessor, fed by the copy engine."""
     (M, K), N = x.shape, len(weight)
     out = x.new_empty(M, N // 2 if gated else N)
     programs = multiprocessors(x.device)
@@ -214,22 +198,4 @@ def streaming_matmul(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return out
-
-
-@triton.jit
-def _activate(products: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    await_inputs()
-    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    pairs = tile * 2 * BLOCK + tl.arange(0, 2 * BLOCK)[None, :]
-    values = swiglu(tl.load(products + row * 2 * width + pairs, pairs < 2 * width).to(tl.float32))
-    columns = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
-    tl.store(out + row * width + columns, values, columns < width)
-
-
-def activate(products: Tensor) -> Tensor:
-    """Apply the activation to the products with a gated weight that another library made."""
-    rows, width, block = len(products), products.shape[1] // 2, 1024
-    out = products.new_empty(rows, width)
-    launch(_activate, (rows, cdiv(width, block)), products, out, width, block, num_warps=8)
     return out

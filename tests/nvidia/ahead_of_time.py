@@ -17,11 +17,8 @@ from deepinfer_core.api import (
     DenseAttentionSpec,
     MlpWeights,
     Rotary,
-    Settings,
-    Target,
     Weight,
 )
-from deepinfer_core.reference.platform import CpuPlatform
 
 MAX_SHARED_BYTES = 227 * 1024
 
@@ -79,14 +76,13 @@ def launch_ordinary_kernels():
         return torch.empty(shape, dtype=dtype)
 
     kit = Kit({"accelerator": "cpu"}, frozenset())
-    for invariant in (False, True):
-        settings = Settings(batch_invariant=invariant)
-        target = Target(settings, CpuPlatform(settings), torch.bfloat16, frozenset())
-        attention = TritonAttention(target).dense(DenseAttentionSpec(32, 8, 128, 0.1))
-        cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=2, length=600)
-        batch = replace(cache.batch([(1, 1), (2, 599)], decodes=1), max_seq_len=4096)
-        rotary = Rotary(empty(600, 128, dtype=torch.float32), empty(128), empty(128), 1e-6)
-        queries = attention.store(empty(600, 48, 128), rotary, batch.state["kv"], batch)
+    target = replace(kit.target, dtype=torch.bfloat16)
+    attention = TritonAttention(target).dense(DenseAttentionSpec(32, 8, 128, 0.1))
+    cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=600)
+    rotary = Rotary(empty(600, 128, dtype=torch.float32), empty(128), empty(128), 1e-6)
+    for batch in (cache.batch([(1, 599)]), cache.batch([(1, 1)], decodes=1)):
+        qkv = empty(len(batch.positions), 48, 128)
+        queries = attention.store(qkv, rotary, batch.state["kv"], batch)
         attention.attend(queries, batch.state["kv"], attention.plan(batch))
 
     gemm, ops = TritonGemm(target), TritonLayerOps(target)
