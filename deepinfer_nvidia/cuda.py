@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +31,19 @@ class CudaPlatform(Platform):
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         return Memory(total, free)
+
+    def take_device(self, local_rank: int, local_size: int) -> bool:
+        count = torch.cuda.device_count()
+        self.device = torch.device("cuda", local_rank % count)
+        self.description = torch.cuda.get_device_name(self.device)
+        return local_size <= count
+
+    def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+        nccl: Any = torch.distributed.ProcessGroupNCCL  # type: ignore[attr-defined]
+        options = nccl.Options()
+        # At its own deadline NCCL ends the process. The engine's comes first, and raises an error.
+        options._timeout = 2 * timeout
+        return nccl(store, rank, size, options)
 
     def peak_memory(self, work: Callable[[], object]) -> int:
         torch.cuda.reset_peak_memory_stats(self.device)

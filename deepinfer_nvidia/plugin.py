@@ -94,7 +94,10 @@ def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
 
 @hookimpl
 def deepinfer_dispatch(target: Target) -> Iterator[Offer[Dispatch]]:
-    yield _offer(target, "gemm:TritonDispatch", general=True)
+    if target.ranks:
+        yield _offer(target, "all_to_all:TritonAllToAll", target, general=True)
+    else:
+        yield _offer(target, "gemm:TritonDispatch", general=True)
 
 
 @hookimpl
