@@ -31,6 +31,7 @@ from deepinfer_structured.language import (
 
 _MAX_UNROLLED_STATES = 2_048
 _MIN_COUNTED = 32
+_MAX_SERIALISED = 8 << 20
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 
 
@@ -48,13 +49,23 @@ class Library:
         self._tokens = xgrammar.TokenizerInfo(usable, stop_token_ids=[])
 
     def compile(self, term: Term) -> bytes:
-        threads = min(os.cpu_count() or 1, 8)
-        compiler = xgrammar.GrammarCompiler(self._tokens, max_threads=threads)
-        return compiler.compile_grammar(_Writer().grammar(term)).serialize_json().encode()
+        text = _Writer().grammar(term)
+        grammar = self._compile(text)
+        # Its serialised form repeats the whole grammar for each rule. For a large one it is quicker
+        # to compile again, now that this is known to end.
+        large = text.count("\n") * len(text) > _MAX_SERIALISED
+        return (text if large else grammar.serialize_json()).encode()
 
     def load(self, compiled: bytes) -> Callable[[], Cursor]:
-        grammar = xgrammar.CompiledGrammar.deserialize_json(compiled.decode(), self._tokens)
+        if compiled.startswith(b"{"):
+            grammar = xgrammar.CompiledGrammar.deserialize_json(compiled.decode(), self._tokens)
+        else:
+            grammar = self._compile(compiled.decode())
         return partial(_Cursor, grammar, self._leads, self._follows)
+
+    def _compile(self, text: str) -> xgrammar.CompiledGrammar:
+        threads = min(os.cpu_count() or 1, 8)
+        return xgrammar.GrammarCompiler(self._tokens, max_threads=threads).compile_grammar(text)
 
 
 class _Cursor:

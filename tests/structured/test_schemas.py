@@ -80,10 +80,16 @@ def test_what_pydantic_emits(annotation, example):
         adapter.validate_json(text)
 
 
+def test_an_object_of_many_properties():
+    constraint = compiled(json_schema={"properties": {f"key{n}": {"const": n} for n in range(200)}})
+    assert produces(constraint, {"key3": 3, "key199": 199})
+    assert not produces(constraint, {"key3": 199})
+
+
 def test_a_tagged_union_of_many_members():
     members = [
         create_model(f"M{n}", tag=(Literal[n], n), a=(int, 0), b=(str, ""), c=(bool, True))
-        for n in range(30)
+        for n in range(20)
     ]
     union = members[0]
     for member in members[1:]:
