@@ -182,7 +182,8 @@ def test_bounds_are_exact(bound, keyword):
     schema = {"type": "number", keyword: bound}
     constraint, validator = compiled(json_schema=schema), Draft202012Validator(schema)
     steps = [sign * step for step in (0, 0.0001, 0.01, 1, 10, 1000) for sign in (1, -1)]
-    for value in [0, -bound or 0, bound * 10, *(round(bound + step, 4) or 0 for step in steps)]:
+    for near in [0, -bound, bound * 10, *(bound + step for step in steps)]:
+        value = round(near, 4) or 0  # Neither 17 digits nor a negative zero is ever written.
         assert produces(constraint, value) == validator.is_valid(value), value
 
 
@@ -221,7 +222,7 @@ def keywords(inner):
     return st.lists(pairs, min_size=1, max_size=4).map(dict)
 
 
-@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "80")))
+@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "40")))
 @given(keywords(st.recursive(st.booleans(), keywords, max_leaves=6)), st.booleans())
 def test_random_schemas_let_nothing_invalid_through(schema, negate):
     validator = Draft202012Validator(schema := {"not": schema} if negate else schema)

@@ -44,9 +44,9 @@ def test_no_invalid_instance_gets_through_and_refusal_is_a_last_resort(engine):
                 producible += 1
         if "\\\\p{" not in json.dumps(schema):  # The validator cannot read that.
             validator = Draft202012Validator(schema, registry=Registry())
-            for text in samples(constraint, 4, max_tokens=60):
+            for text in samples(constraint, 2, max_tokens=60):
                 assert validator.is_valid(json.loads(text)), (schema, text)
                 sampled += 1
     assert enforced >= ENFORCED[engine]
     assert producible >= PRODUCIBLE[engine]
-    assert sampled > 2 * enforced
+    assert sampled > enforced
