@@ -1,0 +1,115 @@
+"""Entries as files, on a local disk or on a mount that many engines share.
+
+The files are the only index: a file's modification time is its last use. So any number of engines
+can use one directory without locks, and any of them can be killed at any moment.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from deepinfer_core.api import CacheStore, Entries, StartupError
+
+# Only such files are ever removed: the directory may hold others.
+_OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.part)?")
+# A sweep lists every file, so it makes room for a while.
+SWEEP_DOWN_TO = 0.9
+MAX_SWEEP_INTERVAL_SECONDS = 3600
+
+
+class DirectoryStore(CacheStore):
+    def __init__(self, folder: Path, max_bytes: int, ttl_seconds: float) -> None:
+        self._folder, self._max_bytes, self._ttl = folder.absolute(), max_bytes, ttl_seconds
+        try:
+            # State gives away the prompts that it was computed from.
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(f"cannot keep a cache in {folder}: {error.strerror}") from None
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise StartupError(f"cannot keep a cache in {folder}: it is not writable")
+        self._room = 0
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        threading.Thread(target=self._sweep_now_and_then, daemon=True).start()
+
+    def has(self, names: Sequence[str]) -> Sequence[bool]:
+        now = time.time_ns()
+        return [self._use(name, now - rank) for rank, name in enumerate(names)]
+
+    def get(self, names: Sequence[str]) -> Entries:
+        entries = {}
+        for name in names:
+            with suppress(FileNotFoundError):
+                entries[name] = self._path(name).read_bytes()
+        return entries
+
+    def put(self, entries: Entries) -> None:
+        now = time.time_ns()
+        with self._lock:
+            try:
+                for rank, (name, entry) in enumerate(entries.items()):
+                    self._room -= len(entry)
+                    self._write(self._path(name), entry, now - rank)
+            finally:
+                if self._room < 0:
+                    self._sweep()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _path(self, name: str) -> Path:
+        return self._folder / name[:2] / name
+
+    def _use(self, name: str, time_ns: int) -> bool:
+        """Later entries of a prompt are dated a little earlier, so that they are removed first."""
+        path = self._path(name)
+        try:
+            if time_ns / 1e9 - path.stat().st_mtime > self._ttl:
+                return False
+            with suppress(PermissionError):  # Another user's file can be read all the same.
+                os.utime(path, ns=(time_ns, time_ns))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _write(self, path: Path, entry: bytes, time_ns: int) -> None:
+        """There is no fsync: a file that a power cut has torn fails its checksum."""
+        path.parent.mkdir(exist_ok=True)
+        unfinished = path.with_suffix(f".{secrets.token_hex(8)}.part")
+        try:
+            unfinished.write_bytes(entry)
+            os.utime(unfinished, ns=(time_ns, time_ns))
+            unfinished.replace(path)
+        except OSError:
+            unfinished.unlink(missing_ok=True)
+            raise
+
+    def _sweep_now_and_then(self) -> None:
+        while not self._closed.is_set():
+            with self._lock, suppress(OSError):
+                self._sweep()
+            self._closed.wait(min(self._ttl, MAX_SWEEP_INTERVAL_SECONDS))
+
+    def _sweep(self) -> None:
+        files = sorted(self._files())
+        size, expired = sum(size for _, size, _ in files), time.time_ns() - self._ttl * 1e9
+        for used, file_size, path in files:
+            if used > expired and size <= SWEEP_DOWN_TO * self._max_bytes:
+                break
+            path.unlink(missing_ok=True)
+            size -= file_size
+        # Others write here too, and only a sweep shows how much.
+        self._room = int((1 - SWEEP_DOWN_TO) * self._max_bytes)
+
+    def _files(self) -> Iterator[tuple[int, int, Path]]:
+        for path in self._folder.glob("[0-9a-f][0-9a-f]/*"):
+            if _OURS.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    yield status.st_mtime_ns, status.st_size, path

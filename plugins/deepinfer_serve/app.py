@@ -1,0 +1,144 @@
+"""The routes. A server and a router have the same public ones."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from deepinfer_core.api import RequestError
+from deepinfer_core.api.openai import CHAT, COMPLETIONS
+from deepinfer_serve import wire
+from deepinfer_serve.completions import Completions
+from deepinfer_serve.gate import (
+    FAILURES,
+    FRAMES,
+    JSON,
+    Answer,
+    Exchange,
+    Gate,
+    Json,
+    error_response,
+    parse_object,
+    require_key,
+)
+from deepinfer_serve.images import ImagePolicy
+from deepinfer_serve.metrics import Metrics
+from deepinfer_serve.process import EngineProcess
+
+MAX_JOB_BYTES = 64 << 30
+MAX_PROFILE_SECONDS = 60
+PIECE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None
+    max_body_bytes: int
+    image_hosts: frozenset[str]
+
+
+class App:
+    def __init__(self, backend: wire.Backend, gate: Gate, access: Access) -> None:
+        self.asgi = FastAPI(openapi_url=None)
+        self._backend, self._gate, self._access = backend, gate, access
+        self._metrics = Metrics()
+        self._started = int(time.time())
+        for failure in FAILURES:
+            self.asgi.add_exception_handler(failure, self._refuse)
+        self.asgi.add_route("/health", self._health)
+        self.asgi.add_route("/metrics", self._measure)
+
+    def add_api(self) -> None:
+        images = ImagePolicy(self._access.image_hosts, self._access.max_body_bytes)
+        completions = Completions(self._backend, images, self._metrics)
+        self.asgi.add_route("/v1/models", self._models)
+        for url in (CHAT, COMPLETIONS):
+            self._post(url, partial(completions.answer, url))
+
+    def add_profiler(self, engine: EngineProcess, folder: Path) -> None:
+        async def record(body: Json) -> AsyncGenerator[bytes, None]:
+            seconds = body.pop("seconds", None)
+            if body or type(seconds) not in (int, float) or not 0 < seconds <= MAX_PROFILE_SECONDS:
+                raise RequestError(f'the body is {{"seconds": S}}, up to {MAX_PROFILE_SECONDS}')
+            path = str(folder / f"trace-{uuid.uuid4().hex}.json")
+            await engine.profile(seconds, path)
+            yield msgspec.json.encode({"trace": path})
+
+        self._post("/profile", lambda data: Answer(JSON, record(parse_object(data))))
+
+    def add_cluster_routes(self, engine: EngineProcess, key: str) -> None:
+        async def describe(request: Request) -> Response:
+            require_key(request, key)
+            await self._health(request)
+            whole = "vocabulary" in request.query_params
+            return Response(msgspec.msgpack.encode(engine.ready if whole else engine.ready.info))
+
+        async def run(request: Request) -> Response:
+            require_key(request, key)
+            return Exchange(self._gate, answer, max_bytes=MAX_JOB_BYTES, limited=False)
+
+        def answer(data: bytes) -> Answer:
+            try:
+                job = msgspec.msgpack.decode(data, type=wire.Job)
+            except msgspec.DecodeError as error:
+                raise RequestError(f"the job cannot be read: {error}") from None
+            return Answer(FRAMES, self._frames(engine, job))
+
+        self.asgi.add_route("/cluster/engine", describe)
+        self.asgi.add_route("/cluster/jobs", run, ["POST"])
+
+    async def _frames(self, engine: EngineProcess, job: wire.Job) -> AsyncGenerator[bytes, None]:
+        if self._gate.draining:  # It began while the job was on its way.
+            raise wire.Unavailable("the server is shutting down")
+        try:
+            async with aclosing(engine.run(job, routed=True)) as events:
+                async for event in events:
+                    frame = memoryview(wire.frame(event))
+                    for start in range(0, len(frame), PIECE_BYTES):
+                        yield bytes(frame[start : start + PIECE_BYTES])
+        except RequestError as error:
+            yield bytes(wire.frame(wire.Refused(str(error))))
+
+    def _post(self, url: str, answer: Callable[[bytes], Answer]) -> None:
+        async def endpoint(request: Request) -> Response:
+            require_key(request, self._access.api_key)
+            return Exchange(self._gate, answer, max_bytes=self._access.max_body_bytes)
+
+        self.asgi.add_route(url, endpoint, ["POST"])
+
+    async def _health(self, _: Request) -> Response:
+        if self._gate.draining:
+            raise wire.Unavailable("the server is shutting down")
+        if not self._backend.healthy:
+            raise wire.Unavailable("no engine can take requests")
+        return Response()
+
+    async def _measure(self, _: Request) -> Response:
+        counters = await self._backend.counters() | {"open_requests": self._gate.open_requests}
+        return Response(self._metrics.render(counters), media_type=CONTENT_TYPE_LATEST)
+
+    async def _models(self, request: Request) -> Response:
+        require_key(request, self._access.api_key)
+        info = self._backend.ready.info
+        model = {
+            "id": info.model,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "deepinfer",
+            "max_model_len": info.max_model_len,
+        }
+        return Response(msgspec.json.encode({"object": "list", "data": [model]}), media_type=JSON)
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        response = await error_response(request, error)
+        self._metrics.errors.labels(response.status_code).inc()
+        return response

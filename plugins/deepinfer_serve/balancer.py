@@ -1,0 +1,129 @@
+"""Which engine gets which work. It knows no socket and no clock, so a simulation can drive it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import get_args
+
+from deepinfer_serve.wire import BLOCK_TOKENS, Info, Measured, Stage
+
+# A prefill engine is given work for this many steps. The rest waits here, for whichever is free.
+QUOTA_STEPS = 2
+
+
+@dataclass(eq=False)
+class Member:
+    """An engine, with the work that it has from this balancer."""
+
+    name: str
+    info: Info
+    up: bool = True
+    tokens: int = 0
+    """By its role: queued image tokens, queued uncached tokens, or the length of all it runs."""
+    sequences: int = 0
+    blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    """A guess at its prefix cache: the blocks of the prompts that it was last given."""
+
+    @property
+    def stage(self) -> Stage:
+        return "decode" if self.info.role == "all" else self.info.role
+
+    def uncached(self, prompt: Measured) -> int:
+        cached = sum(1 for _ in takewhile(self.blocks.__contains__, prompt.blocks))
+        return prompt.tokens - cached * BLOCK_TOKENS
+
+    def remember(self, prompt: Measured) -> None:
+        for block in reversed(prompt.blocks):  # Like the engine, forget a prompt from its end.
+            self.blocks[block] = None
+            self.blocks.move_to_end(block)
+        while len(self.blocks) * BLOCK_TOKENS > self.info.kv_cache_tokens:
+            self.blocks.popitem(last=False)
+
+
+@dataclass(eq=False)
+class Claim:
+    """One stage of one request."""
+
+    stage: Stage
+    prompt: Measured
+    granted: Callable[[Claim], None]
+    sequences: int = 1
+    generated: int = 0
+    """How many tokens its outputs had on an earlier engine."""
+    member: Member | None = None
+    tokens: int = 0
+
+
+class Balancer:
+    def __init__(self) -> None:
+        self.members: dict[str, Member] = {}
+        self.waiting: dict[Stage, OrderedDict[Claim, None]] = {
+            stage: OrderedDict() for stage in get_args(Stage)
+        }
+
+    def serving(self, stage: Stage) -> list[Member]:
+        return [member for member in self.members.values() if member.up and member.stage == stage]
+
+    def add(self, member: Member) -> None:
+        self.members[member.name] = member
+        self._dispatch()
+
+    def claim(self, claim: Claim) -> None:
+        self.waiting[claim.stage][claim] = None
+        self._dispatch()
+
+    def grow(self, claim: Claim, tokens: int) -> None:
+        """Take note of tokens that a running claim has generated."""
+        assert claim.member
+        claim.tokens += tokens
+        claim.member.tokens += tokens
+
+    def release(self, claim: Claim) -> None:
+        self.waiting[claim.stage].pop(claim, None)
+        if claim.member:
+            claim.member.tokens -= claim.tokens
+            claim.member.sequences -= claim.sequences
+        self._dispatch()
+
+    def choose(self, claim: Claim) -> Member | None:
+        """Return the best engine for a claim, or None if it should wait."""
+        members, prompt = self.serving(claim.stage), claim.prompt
+
+        def quota_left(member: Member) -> int:
+            return QUOTA_STEPS * member.info.max_num_batched_tokens - member.tokens
+
+        def fullness(member: Member) -> float:
+            rows = (member.sequences + claim.sequences) / member.info.max_num_seqs
+            return rows + (member.tokens + member.uncached(prompt)) / member.info.kv_cache_tokens
+
+        if claim.stage == "encode":
+            return min(members, key=lambda member: member.tokens, default=None)
+        if claim.stage == "prefill":
+            # A prefilled request waits with its state in memory, so make no more than can go on.
+            if len(self.waiting["decode"]) > len(self.serving("decode")):
+                return None
+            free = [member for member in members if quota_left(member) > 0]
+            return max(free, key=lambda m: quota_left(m) - m.uncached(prompt), default=None)
+        free = [member for member in members if member.sequences < member.info.max_num_seqs]
+        return min(free, key=fullness, default=None)
+
+    def _dispatch(self) -> None:
+        for queue in reversed(self.waiting.values()):
+            while queue and (member := self.choose(claim := next(iter(queue)))):
+                del queue[claim]
+                claim.member, claim.tokens = member, _cost(claim, member)
+                member.tokens += claim.tokens
+                member.sequences += claim.sequences
+                member.remember(claim.prompt)
+                claim.granted(claim)
+
+
+def _cost(claim: Claim, member: Member) -> int:
+    if claim.stage == "encode":
+        return claim.prompt.image_tokens
+    if claim.stage == "prefill":
+        return member.uncached(claim.prompt)
+    return claim.prompt.tokens + claim.generated

@@ -1,0 +1,169 @@
+"""What every request goes through: a key, limits, errors as JSON, and a watch on its client."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from fastapi import HTTPException, Request, Response
+from starlette.exceptions import HTTPException as Refusal
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from deepinfer_core.api import RequestError
+from deepinfer_serve.wire import Unavailable
+
+Json = dict[str, Any]
+
+JSON, EVENTS, FRAMES = "application/json", "text/event-stream", "application/octet-stream"
+MAX_DEPTH = 200
+MAX_MESSAGE_LENGTH = 2_000
+UPLOAD_SECONDS = 120
+FAILURES = (Refusal, RequestError, Unavailable)
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+@dataclass
+class Gate:
+    max_requests: int
+    open_requests: int = 0
+    draining: bool = False
+
+    def enter(self, *, limited: bool) -> None:
+        if self.draining:
+            raise Unavailable("the server is shutting down")
+        if limited and self.open_requests >= self.max_requests:
+            raise HTTPException(429, f"{self.max_requests:,} requests are running or queued")
+        self.open_requests += 1
+
+
+@dataclass(frozen=True)
+class Answer:
+    media_type: str
+    pieces: AsyncGenerator[bytes, None]
+
+
+class Exchange(Response):
+    """Reads a body and sends its answer, which is closed as soon as the client leaves.
+
+    The status waits for the answer's first piece, so that a stream can still be refused.
+    """
+
+    def __init__(
+        self, gate: Gate, answer: Callable[[bytes], Answer], *, max_bytes: int, limited: bool = True
+    ) -> None:
+        super().__init__()
+        self._gate, self._answer = gate, answer
+        self._max_bytes, self._limited = max_bytes, limited
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._gate.enter(limited=self._limited)
+        try:
+            answer = self._answer(await _read(Request(scope, receive), self._max_bytes))
+            sending = asyncio.ensure_future(_send(answer, send))
+            # After the body, the only message that can come is that the client has left.
+            leaving = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                sending.cancel()
+                leaving.cancel()
+                await asyncio.wait([sending])
+            if not sending.cancelled():
+                sending.result()
+        except ClientDisconnect:
+            pass
+        finally:
+            self._gate.open_requests -= 1
+
+
+async def _send(answer: Answer, send: Send) -> None:
+    async with aclosing(answer.pieces) as pieces:
+        first, whole = await anext(pieces), answer.media_type == JSON
+        headers = [(b"content-type", answer.media_type.encode())]
+        headers += [(b"content-length", b"%d" % len(first)) if whole else _UNCACHED]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": first, "more_body": True})
+        last = b""
+        try:
+            async for piece in pieces:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        except FAILURES as error:
+            if answer.media_type == EVENTS:
+                last = server_event(_error_body(error)[1], "error")
+        await send({"type": "http.response.body", "body": last})
+
+
+_UNCACHED = (b"cache-control", b"no-cache")
+
+
+async def _read(request: Request, limit: int) -> bytes:
+    too_large = HTTPException(413, f"the body is larger than {limit:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise HTTPException(408, f"the body did not arrive in {UPLOAD_SECONDS} s") from None
+    return bytes(body)
+
+
+def parse_object(data: bytes) -> Json:
+    try:
+        body = msgspec.json.decode(data)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise RequestError("the body must be a JSON object")
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
+            return body
+    raise RequestError(f"the body is nested more than {MAX_DEPTH} deep")
+
+
+def server_event(data: Json, name: str | None = None) -> bytes:
+    label = f"event: {name}\n".encode() if name else b""
+    return b"%sdata: %s\n\n" % (label, msgspec.json.encode(data))
+
+
+def require_key(request: Request, key: str | None) -> None:
+    if key is None:
+        return
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    given = token if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
+    if not hmac.compare_digest(given.encode("latin-1"), key.encode()):
+        raise HTTPException(401, "the key is missing or wrong")
+
+
+async def error_response(_: Request, error: Exception) -> Response:
+    status, body = _error_body(error)
+    headers = {"retry-after": "1"} if status in (429, 503) else None
+    return Response(msgspec.json.encode(body), status, headers, JSON)
+
+
+def _error_body(error: Exception) -> tuple[int, Json]:
+    """The body has the fields that OpenAI's clients read, and those that Anthropic's do."""
+    status, message = 503 if isinstance(error, Unavailable) else 400, str(error)
+    if isinstance(error, Refusal):
+        status, message = error.status_code, error.detail
+    kind = _ERROR_TYPES.get(status, "invalid_request_error")
+    fields = {"message": message[:MAX_MESSAGE_LENGTH], "type": kind, "param": None, "code": None}
+    return status, {"type": "error", "error": fields}

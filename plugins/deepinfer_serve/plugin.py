@@ -1,0 +1,149 @@
+"""The commands. The web stack is imported only when one runs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Coroutine, Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from urllib.parse import urlsplit
+
+import typer
+from typer import Option
+
+from deepinfer_core.api import Command, Settings, SettingsError, hookimpl
+
+if TYPE_CHECKING:
+    from deepinfer_serve.lifecycle import Service
+
+T = TypeVar("T")
+
+MAX_REQUESTS = 2048
+MAX_BODY_MIB = 64
+ENGINE_DIED = 70
+
+
+class Role(StrEnum):
+    ALL = "all"
+    ENCODE = "encode"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65_535, help="0 takes any free port.")]
+ApiKey = Annotated[str | None, Option(envvar="SERVE_API_KEY", help="Clients must send this key.")]
+ClusterKey = Annotated[
+    str | None, Option(envvar="SERVE_CLUSTER_KEY", help="Shared by a router and its engines.")
+]
+MaxRequests = Annotated[int, Option(min=1, help="The most that run or wait. More get a 429.")]
+MaxBody = Annotated[int, Option(min=1, help="The largest body. A larger one gets a 413.")]
+ImageHosts = Annotated[
+    list[str] | None,
+    Option(metavar="HOST[:PORT]", help="Image URLs on this host are fetched. Repeatable."),
+]
+
+
+def serve(
+    settings: Settings,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key: ApiKey = None,
+    max_requests: MaxRequests = MAX_REQUESTS,
+    max_body_mib: MaxBody = MAX_BODY_MIB,
+    allow_image_host: ImageHosts = None,
+    served_model_name: Annotated[str | None, Option(help="Default: as given to --model.")] = None,
+    role: Annotated[Role, Option(help="Which work a router gives this engine.")] = Role.ALL,
+    cluster_key: ClusterKey = None,
+    profile_dir: Annotated[
+        Path | None,
+        Option(exists=True, file_okay=False, writable=True, help="Turn /profile on, for traces."),
+    ] = None,
+) -> int:
+    """Serve a model over OpenAI's HTTP API."""
+    _check_keys(api_key, cluster_key)
+    if role != Role.ALL and not cluster_key:
+        raise SettingsError(f"--role {role} takes work from a router, and needs --cluster-key")
+    if role in (Role.PREFILL, Role.DECODE) and not settings.enable_prefix_caching:
+        raise SettingsError(f"--role {role} needs enable_prefix_caching, to hand over state")
+    service = _service(host, port, api_key, max_requests, max_body_mib, allow_image_host)
+    serving = service.serve(
+        settings,
+        name=served_model_name,
+        role=role.value,
+        cluster_key=cluster_key,
+        profile_dir=profile_dir and profile_dir.absolute(),
+    )
+    if _run(serving):
+        return 0
+    logging.getLogger("deepinfer").error("the engine's process has died")
+    return ENGINE_DIED
+
+
+def route(
+    engine: Annotated[list[str], Option(metavar="URL", help="A `deepinfer serve`. Repeatable.")],
+    cluster_key: ClusterKey = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key: ApiKey = None,
+    max_requests: MaxRequests = MAX_REQUESTS,
+    max_body_mib: MaxBody = MAX_BODY_MIB,
+    allow_image_host: ImageHosts = None,
+) -> None:
+    """Put one endpoint before many engines, and split and balance their work."""
+    _check_keys(api_key, cluster_key)
+    if not cluster_key:
+        raise SettingsError("a router needs the --cluster-key that its engines were started with")
+    urls = [*dict.fromkeys(map(_engine_url, engine))]
+    service = _service(host, port, api_key, max_requests, max_body_mib, allow_image_host)
+    _run(service.route(urls, cluster_key))
+
+
+@hookimpl
+def deepinfer_command() -> Iterator[Command]:
+    yield Command("serve", serve)
+    yield Command("route", route)
+
+
+def _check_keys(api_key: str | None, cluster_key: str | None) -> None:
+    for flag, key in (("--api-key", api_key), ("--cluster-key", cluster_key)):
+        if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+            raise SettingsError(f"{flag} must be printable ASCII without spaces, and not empty")
+    if api_key and api_key == cluster_key:
+        raise SettingsError("--cluster-key must differ from --api-key: it can write to the cache")
+
+
+def _engine_url(text: str) -> str:
+    try:
+        url = urlsplit(text)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.username:
+            return text.rstrip("/")
+    except ValueError:
+        pass
+    raise SettingsError(f"--engine takes a URL such as http://127.0.0.1:8001, not {text!r}")
+
+
+def _service(
+    host: str,
+    port: int,
+    api_key: str | None,
+    max_requests: int,
+    max_body_mib: int,
+    image_hosts: list[str] | None,
+) -> Service:
+    from deepinfer_serve.app import Access
+    from deepinfer_serve.gate import Gate
+    from deepinfer_serve.lifecycle import Service
+
+    hosts = frozenset(name.lower() for name in image_hosts or ())
+    return Service(host, port, Gate(max_requests), Access(api_key, max_body_mib << 20, hosts))
+
+
+def _run(main: Coroutine[Any, Any, T]) -> T:
+    import asyncio
+
+    try:
+        return asyncio.run(main)
+    except asyncio.CancelledError:
+        raise typer.Abort from None

@@ -1,0 +1,130 @@
+"""Real servers and routers, as processes on loopback."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+API_KEY, CLUSTER_KEY = "for-clients", "for-engines"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MODEL = "tiny"
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    """It starts at once, and is waited for at its first use, so that several start together."""
+
+    def __init__(self, *arguments, port=0):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        environment = os.environ | {
+            "SERVE_API_KEY": API_KEY,
+            "SERVE_CLUSTER_KEY": CLUSTER_KEY,
+            "XDG_CACHE_HOME": self._folder.name,
+            "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
+            "OMP_NUM_THREADS": "1",
+        }
+        command = [sys.executable, "-m", "deepinfer_core", *map(str, arguments), f"--port={port}"]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stderr=log, env=environment)
+
+    @classmethod
+    def engine(cls, model, *arguments, port=0):
+        common = ["--served-model-name", MODEL, "--accelerator", "cpu", "--batch-invariant"]
+        return cls("serve", "--model", model, *common, *arguments, port=port)
+
+    @classmethod
+    def router(cls, engines, *arguments):
+        return cls("route", *(f"--engine={engine.url}" for engine in engines), *arguments)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def port(self):
+        def listening():
+            found = re.search(r"listening on http://127\.0\.0\.1:(\d+)\n", self.log)
+            assert found or self.process.poll() is None, self.log
+            return found
+
+        return int(until(listening)[1])
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def engine_process(self):
+        return psutil.Process(self.process.pid).children()[0]
+
+    def client(self):
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=API_KEY, max_retries=0, http_client=direct
+        )
+
+    def send(self, path, body=None, *, key=API_KEY):
+        """Return the connection, without waiting for the answer."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, **more):
+        with closing(self.send(path, body, **more)) as connection:
+            response = connection.getresponse()
+            data = response.read()
+        is_json = response.getheader("content-type") == "application/json"
+        return response.status, json.loads(data, parse_constant=int) if is_json else data
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.ask("/metrics")[1].decode())
+        samples = (sample for family in families for sample in family.samples)
+        return {sample.name.removeprefix("deepinfer_"): sample.value for sample in samples}
+
+    def holds_nothing(self):
+        now = self.metrics()
+        idle = now["running"] == now["waiting"] == now["open_requests"] == 0
+        return idle and now.get("free_pages") == now.get("total_pages")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            for process in psutil.Process(self.process.pid).children():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.process.kill()
+            self.process.wait()
+        log = self.log
+        self._folder.cleanup()
+        assert "Traceback" not in log, log
+
+
+def events(response):
+    """Yield the data of each server-sent event, up to [DONE]."""
+    for line in response:
+        if line == b"data: [DONE]\n":
+            return
+        if line.startswith(b"data: "):
+            yield json.loads(line[6:])
