@@ -6,7 +6,7 @@ import asyncio
 import time
 import uuid
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -99,8 +99,9 @@ class Completions:
                 match event:
                     case wire.Started(prompt_token_ids):
                         chunks.prompt = Result(prompt_token_ids)
-                    case wire.Delta(output) if chunk := chunks.of(output):
-                        yield server_event(chunk)
+                    case wire.Delta(output):
+                        for chunk in chunks.of(output):
+                            yield server_event(chunk)
                     case wire.Done(result) if with_usage:
                         yield server_event(chunks.usage(result))
         yield b"data: [DONE]\n\n"
@@ -120,28 +121,35 @@ class _Chunks:
         self._lengths: dict[int, int] = {}
         self._calls: Counter[int] = Counter()
 
-    def of(self, delta: Output) -> Json | None:
-        """Return the chunk for a delta, or None if it holds nothing that was asked for."""
+    def of(self, delta: Output) -> Iterator[Json]:
+        """Yield the chunks for a delta: none if it holds nothing that was asked for."""
         request, index = self._request, delta.index
-        first = index not in self._lengths
+        if index not in self._lengths:
+            yield self._opening(index)
         news = delta.text or delta.reasoning or delta.tool_calls or delta.finish_reason
-        if not (news or first or request.token_ids or request.params.logprobs is not None):
-            return None
-        choice = self._responder.choice(request if first else self._later, self.prompt, delta)
-        chunk = self._head | {"choices": [choice]}
-        length = self._lengths.get(index, 0)
-        self._lengths[index] = length + len(choice.get("text", ""))
+        if not (news or request.token_ids or request.params.logprobs is not None):
+            return
+        choice = self._responder.choice(self._later, self.prompt, delta)
         if self._chat:
             choice["delta"] = message = choice.pop("message")
-            if not first:
-                del message["role"]
+            del message["role"]
             if delta.tool_calls:
                 numbered = enumerate(delta.tool_calls, self._calls[index])
                 message["tool_calls"] = [call | {"index": number} for number, call in numbered]
                 self._calls[index] += len(delta.tool_calls)
         elif logprobs := choice["logprobs"]:
-            logprobs["text_offset"] = [length + offset for offset in logprobs["text_offset"]]
-        if first and request.token_ids:
+            logprobs["text_offset"] = [self._lengths[index] + at for at in logprobs["text_offset"]]
+        self._lengths[index] += len(delta.text)
+        yield self._head | {"choices": [choice]}
+
+    def _opening(self, index: int) -> Json:
+        """It has the role or the echo, and no token: OpenAI's client would count that twice."""
+        choice = self._responder.choice(self._request, self.prompt, Output(index))
+        chunk = self._head | {"choices": [choice]}
+        self._lengths[index] = len(choice.get("text", ""))
+        if self._chat:
+            choice["delta"] = choice.pop("message")
+        if self._request.token_ids:
             (chunk if self._chat else choice)["prompt_token_ids"] = self.prompt.prompt_token_ids
         return chunk
 

@@ -34,9 +34,7 @@ class ImagePolicy:
                         data = await _fetch(self._allowed(source), left)
                         left -= len(data)
                         encoded = base64.b64encode(data).decode()
-                        part["image_url"] = {
-                            "url": f"data:application/octet-stream;base64,{encoded}"
-                        }
+                        part["image_url"] = {"url": f"data:;base64,{encoded}"}
                 case _:
                     raise RequestError('a part of a message must be "text" or "image_url"')
 

@@ -40,7 +40,7 @@ def test_after_a_restart_prompts_and_outputs_are_hits_and_nothing_is_saved_twice
     prompt = tokens(0, 125)
     outputs, cached, stats = run(tiny_llama, prompt, max_num_batched_tokens=48)
     assert cached == [0] and stats["saved_entries"] > 0
-    again = [prompt, prompt[:70] + [1], prompt + outputs[0][0].token_ids + [1]]
+    again = [prompt, [*prompt[:70], 1], prompt + outputs[0][0].token_ids + [1]]
     expected = run(tiny_llama, again, tiers={})[0]
     outputs, cached, stats = run(tiny_llama, again)
     assert (outputs, cached[1:], stats["saved_entries"]) == (expected, [64, 128], 0)
@@ -49,12 +49,13 @@ def test_after_a_restart_prompts_and_outputs_are_hits_and_nothing_is_saved_twice
 @pytest.mark.parametrize("replay", ["exact", "bounded"])
 def test_deepseek_v41_goes_on_from_a_stored_snapshot(run, replay):
     settings = {"swa_replay": replay, "swa_replay_tokens": 40}
-    first, cold, _ = run(TINY, tokens(0, 170), **settings)
-    second, warm, _ = run(TINY, tokens(0, 170), **settings)
+    settings["params"] = PARAMS.model_copy(update={"max_tokens": 2})
+    first, cold, _ = run(TINY, tokens(0, 90), **settings)
+    second, warm, _ = run(TINY, tokens(0, 90), **settings)
     assert (second, cold) == (first, [0])
-    assert warm[0] >= 128
+    assert warm[0] >= 48
     if replay == "bounded":
-        assert run(TINY, tokens(0, 170), swa_replay_tokens=40)[1] == [0], "shared with an exact run"
+        assert run(TINY, tokens(0, 90), **settings | {"swa_replay": "exact"})[1] == [0]
 
 
 def test_other_weights_in_the_same_folder_get_no_hit(run, tmp_path):

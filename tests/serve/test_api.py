@@ -14,6 +14,9 @@ from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.cli import main
 from tests.serve.servers import CHAT, CLUSTER_KEY, COMPLETIONS, MODEL, Server, events, until
 
+# The client frowns on /v1/completions, which evaluation harnesses use.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "a", "ignore_eos": True}
 
