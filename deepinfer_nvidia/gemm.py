@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, Target, Weight
+from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, MovableExperts, Target, Weight
 from deepinfer_core.reference import LocalDispatch
 from deepinfer_nvidia import tiles
 from deepinfer_nvidia.kernels.experts import expert_matmul, list_picks, sum_slots
@@ -49,6 +49,9 @@ class TritonGemm(Gemm):
         return lambda x: down(gate_up(x))
 
     def experts(self, weights: MlpWeights) -> Experts:
+        return self.movable_experts(weights).run
+
+    def movable_experts(self, weights: MlpWeights) -> MovableExperts:
         if weights.down.format != "plain":
             return quantized.experts(weights)
         gate_up, down = interleave(weights.gate_up.data), weights.down.data
@@ -61,7 +64,7 @@ class TritonGemm(Gemm):
                 *expert_ids.shape, x.shape[1]
             )
 
-        return run
+        return MovableExperts(run, (gate_up, down))
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import pytest
 import torch
+from torch import Tensor
 
-from deepinfer_core.api import MlpWeights, Weight
+from deepinfer_core.api import MlpWeights, StartupError, Weight
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 # Backends change kernels and tiles with the number of rows.
@@ -20,6 +22,32 @@ def _mlp_weights(kit: Kit, d: int, width: int, *stack: int) -> list[MlpWeights]:
     gate_up = kit.random(*stack, 2 * width, d, scale=d**-0.5)
     down = kit.random(*stack, d, width, scale=width**-0.5)
     return [MlpWeights(Weight(gate_up.clone()), Weight(down.clone())) for _ in range(2)]
+
+
+def check_moving(kit: Kit, weights: MlpWeights, x: Tensor) -> None:
+    """Three experts must give the same outputs after each has taken the next one's place."""
+    try:
+        experts = kit.backends.gemm.movable_experts(weights)
+    except StartupError as error:
+        pytest.skip(str(error))
+    ids = torch.arange(len(x), dtype=torch.int32, device=kit.device)[:, None] % 3
+    factors = kit.random(len(x), 1, dtype=torch.float32).sigmoid()
+    before = experts(x, ids, factors).clone()
+    for tensor in experts.tensors:
+        tensor.copy_(tensor.roll(1, dims=0))
+    experts.refresh()
+    kit.assert_close(experts(x, (ids + 1) % 3, factors), before)
+
+
+def check_unnamed(kit: Kit, weights: MlpWeights, x: Tensor) -> None:
+    """Picks of -1, which are other ranks', must leave those of three experts as they are."""
+    experts = kit.backends.gemm.experts(weights)
+    ids = torch.arange(2 * len(x), dtype=torch.int32, device=kit.device).view(-1, 2) % 3
+    factors, named = kit.random(2, len(x), 2, dtype=torch.float32)
+    named = named > 0
+    some = experts(x, ids.masked_fill(~named, -1), factors)[named]
+    kit.assert_close(some, experts(x, ids, factors)[named])
+    assert experts(x, torch.full_like(ids, -1), factors).shape == (*ids.shape, x.shape[1])
 
 
 class GemmSuite(Suite):
@@ -47,6 +75,12 @@ class GemmSuite(Suite):
             kit.assert_close(ours(x[:count]), expected[:count])
         kit.assert_rowwise(ours, [x], _fewer_rows(rows))
         assert ours(x[:0]).shape == (0, d)
+
+    def test_picks_that_name_no_expert(self, kit: Kit) -> None:
+        check_unnamed(kit, _mlp_weights(kit, 64, 48, 3)[0], kit.random(9, 64))
+
+    def test_experts_that_move(self, kit: Kit) -> None:
+        check_moving(kit, _mlp_weights(kit, 64, 48, 3)[0], kit.random(9, 64))
 
     @shapes(
         small=[(35, 64, 48, 7, 3, True)],

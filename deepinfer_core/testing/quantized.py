@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deepinfer_core.api import Backends, Mixture, MlpWeights, Weight
 from deepinfer_core.reference.quantize import weight_values
-from deepinfer_core.testing.gemm import ROW_COUNTS
+from deepinfer_core.testing.gemm import ROW_COUNTS, check_moving, check_unnamed
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 _Format = Literal["fp8", "fp4"]
@@ -128,3 +128,11 @@ class QuantizedSuite(Suite):
         for count in (rows, *_counts(rows)):
             kit.assert_close(ours(*(tensor[:count] for tensor in inputs)), expected[:count])
         kit.assert_rowwise(ours, inputs, _counts(rows))
+
+    def test_quantised_picks_that_name_no_expert(self, kit: Kit) -> None:
+        weights = MlpWeights(_weight(kit, "fp4", 3, 128, 128), _weight(kit, "fp4", 3, 128, 64))
+        check_unnamed(kit, weights, kit.random(9, 128))
+
+    def test_quantised_experts_that_move(self, kit: Kit) -> None:
+        weights = MlpWeights(_weight(kit, "fp4", 3, 128, 128), _weight(kit, "fp4", 3, 128, 64))
+        check_moving(kit, weights, kit.random(9, 128))

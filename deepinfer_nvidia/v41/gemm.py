@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Experts, Layer, MlpWeights, Weight
+from deepinfer_core.api import Layer, MlpWeights, MovableExperts, Weight
 from deepinfer_nvidia.kernels.experts import list_picks
 from deepinfer_nvidia.v41 import tiles
 from deepinfer_nvidia.v41.matmul import packed_matmul
@@ -39,7 +39,7 @@ def mlp(weights: MlpWeights) -> Layer:
     return lambda x: _dense(_dense(round_to_fp8(x, gate_up.columns), gate_up, limit=limit), down)
 
 
-def experts(weights: MlpWeights) -> Experts:
+def experts(weights: MlpWeights) -> MovableExperts:
     gate_up, down, limit = _pack_mlp(weights, len(weights.down.data))
 
     def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def experts(weights: MlpWeights) -> Experts:
         packed_matmul(activation, down, out, tiles.for_experts(picks, down), lists=lists)
         return out.view(*expert_ids.shape, down.outputs)
 
-    return run
+    return MovableExperts(run, (gate_up.words, gate_up.scales, down.words, down.scales))
 
 
 def _pack_mlp(weights: MlpWeights, matrices: int) -> tuple[Packed, Packed, float]:
