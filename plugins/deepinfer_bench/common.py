@@ -9,10 +9,19 @@ from typing import Annotated, Any
 
 import typer
 
+from deepinfer_bench import options
 from deepinfer_core import LLM
 from deepinfer_core.api import Engine, SamplingParams, Settings, SettingsError
 
 Repeats = Annotated[int, typer.Option(min=1, help="Timed runs, of which the median counts.")]
+RankSlice = Annotated[
+    int | None,
+    typer.Option(
+        metavar="RANKS",
+        min=1,
+        help="Be one of this many ranks of DeepSeek-V4.1, with random weights and no network.",
+    ),
+]
 Profile = Annotated[
     Path | None,
     typer.Option(
@@ -34,6 +43,19 @@ def counts(flag: str, text: str) -> list[int]:
     raise SettingsError(f"{flag} takes positive numbers such as 1,64,256, not {text!r}")
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SettingsError(f"cannot make {path}: {error.strerror}") from None
+
+
+def sliced(settings: Settings, ranks: int | None) -> Settings:
+    if ranks is None:
+        return settings
+    return options.changed(settings, rank_slice=ranks).model_copy(update={"load_format": "dummy"})
+
+
 def start(settings: Settings, **defaults: Any) -> LLM:
     """Start an engine. The benchmark's own defaults yield to whatever the user has set."""
     given = settings.model_dump(exclude_unset=True)
@@ -46,13 +68,16 @@ def greedy(tokens: int) -> SamplingParams:
 
 
 def describe(engine: Engine) -> dict[str, Any]:
-    return {
+    fields = {
         "engine": f"deepinfer {version('deepinfer')}",
         "card": engine.platform.description,
         "model": Path(engine.settings.model).name,
         "dtype": engine.settings.dtype,
         "batch_invariant": engine.settings.batch_invariant,
     }
+    if ranks := options.read(engine.settings).rank_slice:
+        fields["note"] = f"One rank of {ranks}, with random weights; the network is left out"
+    return fields
 
 
 def print_line(fields: dict[str, Any]) -> None:

@@ -1,17 +1,74 @@
-"""The hooks."""
+"""The hooks. Unless `[plugins.bench]` asks for something, they offer only the commands."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
-import typer
+from deepinfer_bench import options
+from deepinfer_core.api import (
+    Architecture,
+    Command,
+    DrafterSpec,
+    Offer,
+    Options,
+    Settings,
+    hookimpl,
+)
 
-from deepinfer_bench.throughput import throughput
-from deepinfer_core.api import Command, hookimpl
+# What the user asked for by name outranks any other plugin's offer.
+PRIORITY = 1000
+
+Config = Mapping[str, Any]
+
+
+@hookimpl
+def deepinfer_options() -> type[Options]:
+    return options.BenchOptions
 
 
 @hookimpl
 def deepinfer_command() -> Iterator[Command]:
+    import typer
+
+    from deepinfer_bench.kernels import kernels
+    from deepinfer_bench.report import plot
+    from deepinfer_bench.sweep import sweep
+    from deepinfer_bench.throughput import throughput
+
     bench = typer.Typer(help="Measure speed.", no_args_is_help=True)
-    bench.command()(throughput)
+    for command in (throughput, sweep, plot, kernels):
+        bench.command()(command)
     yield Command("bench", bench)
+
+
+@hookimpl
+def deepinfer_model(
+    settings: Settings, config: Config, find_model: Callable[[Settings, Config], Architecture]
+) -> Iterator[Offer[Architecture]]:
+    wanted, name = options.read(settings), config["architectures"][0]
+    if wanted.record:
+        from deepinfer_bench.recorder import Recorder
+
+        inner = partial(find_model, options.changed(settings, record=False), config)
+        yield Offer(name, lambda: Recorder(inner(), config), priority=PRIORITY)
+    elif wanted.rank_slice:
+        from deepinfer_bench.rank_slice import RankSlice
+
+        whole = partial(find_model, options.changed(settings, rank_slice=None))
+        yield Offer(name, partial(RankSlice, whole, config, settings), priority=PRIORITY)
+
+
+@hookimpl
+def deepinfer_drafter(
+    settings: Settings, architecture: Architecture
+) -> Iterator[Offer[DrafterSpec]]:
+    wanted = options.read(settings)
+    if wanted.rank_slice and architecture.draft_block_size:
+        from deepinfer_bench.rank_slice import FixedDrafter
+
+        spec = DrafterSpec(wanted.drafts, partial(FixedDrafter, wanted.drafts))
+        yield Offer(
+            "rank_slice", lambda: spec, priority=PRIORITY, batch_invariant=True, capturable=True
+        )

@@ -75,8 +75,11 @@ def time_by_kernel(spans: list[Span]) -> str:
         return "the profiler saw no work on the device"
     calls = Counter(span.name for span in spans)
     times = dict.fromkeys(calls, 0.0)
-    for span in spans:
-        times[span.name] += span.end - span.start
+    reached = -math.inf
+    # A kernel may start early and wait for the one before, so it counts from that one's end.
+    for span in sorted(spans, key=lambda span: span.end):
+        times[span.name] += span.end - max(span.start, reached)
+        reached = span.end
     total = sum(times.values())
     lines = [f"{'share':>6} {'ms':>9} {'calls':>7} {'us/call':>9}  kernel"]
     for name in sorted(times, key=times.__getitem__, reverse=True)[:TABLE_ROWS]:

@@ -82,10 +82,10 @@ def throughput(
             _race(contenders, partial(make_jobs, size), repeats=1)
         for size in sizes:
             common.print_line(heading | _race(contenders, partial(make_jobs, size), repeats))
-        for size in sizes if profile else ():
-            assert profile
-            work = partial(_generate, llm, make_jobs(size))
-            write_profile(engine.platform, work, profile / f"batch-{size}.trace.json")
+        if profile:
+            for size in sizes:
+                work = partial(_generate, llm, make_jobs(size))
+                write_profile(engine.platform, work, profile / f"batch-{size}.trace.json")
 
 
 def _length_range(text: str) -> tuple[int, int]:

@@ -1,0 +1,73 @@
+"""`deepinfer bench kernels`: the chosen backends' operations, at the shapes of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from deepinfer_bench import common, options
+from deepinfer_bench.profiling import write_profile
+from deepinfer_core.api import Settings, SettingsError
+
+# The tables are not read here.
+ENGRAM_GB = 0.01
+
+
+def kernels(
+    settings: Settings,
+    rows: Annotated[
+        str, typer.Option(metavar="N,N", help="Tokens in a call, each of its own sequence.")
+    ] = "1,64,256",
+    context: Annotated[int, typer.Option(min=2, help="The length that attention sees.")] = 1024,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="Time only what has this in its name. Repeatable."),
+    ] = None,
+    rank_slice: common.RankSlice = None,
+    repeats: common.Repeats = 5,
+    profile: common.Profile = None,
+) -> None:
+    """Time each product and attention of a model by itself, and print JSON lines."""
+    sizes = common.counts("--rows", rows)
+    settings = common.sliced(settings, rank_slice)
+    settings = options.changed(settings, record=True, engram_gb=ENGRAM_GB)
+    smallest = {"max_num_seqs": 1, "max_model_len": 2, "kv_cache_tokens": 2}
+    with common.start(settings, load_format="dummy", **smallest) as llm:
+        import torch
+
+        from deepinfer_bench.cases import Cases
+        from deepinfer_bench.limits import Ceilings, median_seconds
+        from deepinfer_bench.recorder import Recorder
+
+        engine, platform, model = llm.engine, llm.engine.platform, llm.engine.architecture
+        assert isinstance(model, Recorder)
+        dtype, graph = getattr(torch, engine.settings.dtype), not engine.settings.enforce_eager
+        cases = [
+            (name, size, prepare)
+            for size in sizes
+            for name, prepare in Cases(model, size, context, dtype, platform.device)
+            if any(part in name for part in only or [""])
+        ]
+        if not cases:
+            raise SettingsError(f"no operation of this model has {only} in its name")
+        ceilings = Ceilings.measure(platform, engine.settings.dtype)
+        common.print_line(common.describe(engine) | ceilings.describe())
+
+        with platform.activate(), torch.inference_mode():
+            for name, size, prepare in cases:
+                calls, cost = prepare()
+                work = partial(_call_each, calls)
+                seconds = median_seconds(platform, work, repeats, graph=graph) / len(calls)
+                line = {"kernel": name, "rows": size, "microseconds": round(seconds * 1e6, 1)}
+                common.print_line(line | ceilings.compare(cost, seconds))
+                if profile:
+                    stem = f"{name} rows {size}".replace(" ", "-")
+                    write_profile(platform, work, profile / f"{stem}.trace.json")
+
+
+def _call_each(calls: list[Callable[[], object]]) -> None:
+    for call in calls:
+        call()

@@ -1,0 +1,84 @@
+"""What the device can do at best, measured now, and how near to that some work came."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from deepinfer_core.api import Cost, Platform
+
+# Far more than any device's caches hold.
+BUFFER_BYTES = 1 << 29
+SIDES = (512, 1024, 2048, 4096, 8192)
+# A product that takes this long is large enough to reach the device's best rate.
+LONG_ENOUGH_S = 0.02
+TRIES = 5
+
+
+def timings(platform: Platform, work: Callable[[], object], repeats: int) -> list[float]:
+    """Return seconds by the device's clock. An untimed run lets the host get ahead of it."""
+    work()
+    marks = [platform.mark()]
+    for _ in range(repeats):
+        work()
+        marks.append(platform.mark())
+    platform.synchronize()
+    return [platform.seconds(marks[index], marks[index + 1]) for index in range(repeats)]
+
+
+def median_seconds(
+    platform: Platform, work: Callable[[], object], repeats: int, *, graph: bool
+) -> float:
+    if graph:
+        work()
+        work = platform.capture(work)
+    return statistics.median(timings(platform, work, repeats))
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops_per_s: float
+    bytes_per_s: float
+
+    @classmethod
+    def measure(cls, platform: Platform, dtype: str) -> Ceilings:
+        """Take the best of PyTorch's own products in `dtype`, and of its copies and sums."""
+
+        def best(work: Callable[[], object]) -> float:
+            return min(timings(platform, work, TRIES))
+
+        with platform.activate(), torch.inference_mode():
+            flops = 0.0
+            for side in SIDES:
+                a, b = torch.randn(2, side, side, device=platform.device).to(getattr(torch, dtype))
+                seconds = best(partial(torch.mm, a, b.T))
+                flops = max(flops, 2 * side**3 / seconds)
+                if seconds > LONG_ENOUGH_S:
+                    break
+            buffer = torch.ones(2, BUFFER_BYTES // 8, device=platform.device)
+            seconds = min(best(buffer.sum), best(partial(buffer[0].copy_, buffer[1])))
+        return cls(flops, buffer.nbytes / seconds)
+
+    def describe(self) -> dict[str, float]:
+        return {
+            "ceiling_tflops": round(self.flops_per_s / 1e12, 4),
+            "ceiling_gb_per_s": round(self.bytes_per_s / 1e9, 1),
+        }
+
+    def compare(self, cost: Cost | None, seconds: float) -> dict[str, Any]:
+        """The limit is the longer of the arithmetic's time and the reading's."""
+        if cost is None:
+            return {}
+        floors = {"compute": cost.flops / self.flops_per_s, "memory": cost.bytes / self.bytes_per_s}
+        bound = max(floors, key=floors.__getitem__)
+        return {
+            "flops": round(cost.flops),
+            "bytes": round(cost.bytes),
+            "bound": bound,
+            "share_of_limit": round(floors[bound] / seconds, 4),
+        }

@@ -1,0 +1,30 @@
+"""The `[plugins.bench]` table, which is how a command speaks to this plugin's hooks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from deepinfer_core.api import Options, Settings
+
+
+class BenchOptions(Options):
+    rank_slice: PositiveInt | None = None
+    """Run as one of this many expert-parallel ranks, with random weights and no network."""
+    drafts: NonNegativeInt = 3
+    """How many drafts a rank slice verifies for each request in each step."""
+    engram_gb: PositiveFloat = 4
+    """The size of a rank slice's Engram tables together, in host memory."""
+    record: bool = False
+    """List the operations that the model asks the backends for. `bench kernels` sets this."""
+
+
+def read(settings: Settings) -> BenchOptions:
+    return settings.plugins.options("bench", BenchOptions)
+
+
+def changed(settings: Settings, **options: Any) -> Settings:
+    table = settings.plugins.tables.get("bench", {}) | options
+    plugins = settings.plugins.model_copy(update={"bench": table})
+    return settings.model_copy(update={"plugins": plugins})

@@ -1,0 +1,124 @@
+"""Notes the operations that a model builds, so that they can be timed one by one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import (
+    Architecture,
+    AttentionBackend,
+    BuildContext,
+    DenseAttention,
+    DenseAttentionSpec,
+    Experts,
+    Gemm,
+    Layer,
+    MlpWeights,
+    Model,
+    SparseAttention,
+    SparseAttentionSpec,
+    TensorSpec,
+    Weight,
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Product:
+    """A kind of product, and its shape. The sizes are those of one expert, if there are several."""
+
+    name: str
+    inputs: int
+    """The width of a row."""
+    values: int
+    """The multiply-adds of a row."""
+    bytes: int
+    experts: int = 0
+
+
+class RecordedGemm(Gemm):
+    def __init__(self, gemm: Gemm) -> None:
+        self._gemm = gemm
+        self.made: dict[Product, list[Any]] = defaultdict(list)
+
+    def linear(
+        self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+    ) -> Layer:
+        product = _describe("linear", weight)
+        return self._note(product, self._gemm.linear(weight, bias=bias, out_dtype=out_dtype))
+
+    def block_diagonal(self, weight: Weight, groups: int) -> Layer:
+        product = _describe(f"block-diagonal {groups} of", weight)
+        product = replace(product, inputs=groups * product.inputs)
+        return self._note(product, self._gemm.block_diagonal(weight, groups))
+
+    def mlp(self, weights: MlpWeights) -> Layer:
+        return self._note(_describe("mlp", weights.down, weights.gate_up), self._gemm.mlp(weights))
+
+    def experts(self, weights: MlpWeights) -> Experts:
+        count = len(weights.down.data)
+        one = _describe(f"experts {count} of", weights.down, weights.gate_up)
+        product = replace(one, values=one.values // count, bytes=one.bytes // count, experts=count)
+        return self._note(product, self._gemm.experts(weights))
+
+    def _note(self, product: Product, operation: T) -> T:
+        self.made[product].append(operation)
+        return operation
+
+
+def _describe(kind: str, *weights: Weight) -> Product:
+    """The first weight gives the name, and the last one takes the input."""
+    first, last = weights[0], weights[-1]
+    per_element = 2 if first.format == "fp4" else 1
+    rows, columns = first.data.shape[-2:]
+    stored = [t for weight in weights for t in (weight.data, weight.scales) if t is not None]
+    return Product(
+        name=f"{kind} {rows} x {columns * per_element} {first.format}".removesuffix(" plain"),
+        inputs=last.data.shape[-1] * per_element,
+        values=sum(weight.data.numel() for weight in weights) * per_element,
+        bytes=sum(tensor.nbytes for tensor in stored),
+    )
+
+
+class RecordedAttention(AttentionBackend):
+    def __init__(self, backend: AttentionBackend) -> None:
+        self._backend = backend
+        self.dense_made: list[tuple[DenseAttentionSpec, DenseAttention]] = []
+        self.sparse_made: list[tuple[SparseAttentionSpec, SparseAttention]] = []
+
+    def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
+        self.dense_made.append((spec, self._backend.dense(spec)))
+        return self.dense_made[-1][1]
+
+    def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
+        self.sparse_made.append((spec, self._backend.sparse(spec)))
+        return self.sparse_made[-1][1]
+
+
+class Recorder(Architecture):
+    """Another architecture, less its draft stages. `gemm` and `attention` are set once built."""
+
+    gemm: RecordedGemm
+    attention: RecordedAttention
+
+    def __init__(self, inner: Architecture, config: Mapping[str, Any]) -> None:
+        self._inner = inner
+        self.vocab_size, self.max_positions = inner.vocab_size, inner.max_positions
+        self.features, self.native_dtype = inner.features, inner.native_dtype
+        self.top_k: int = config.get("text_config", config).get("num_experts_per_tok") or 1
+
+    def tensors(self) -> Mapping[str, TensorSpec]:
+        return self._inner.tensors()
+
+    def build(self, context: BuildContext) -> Model:
+        self.gemm = RecordedGemm(context.backends.gemm)
+        self.attention = RecordedAttention(context.backends.attention)
+        backends = replace(context.backends, gemm=self.gemm, attention=self.attention)
+        return self._inner.build(replace(context, backends=backends))
