@@ -160,7 +160,7 @@ def filled_cache(backend: TritonSparseAttention, batch: Batch) -> GlobalCache:
 def attention() -> Iterator[Case]:
     backend = TritonSparseAttention(SPEC)
     layer = WindowLayer(rotary(), normal(512), normal(64, dtype=torch.float32))
-    others = [Tile(64, 64, 512, 8, 2), Tile(64, 32, 512, 8, 3), Tile(32, 64, 512, 4, 2)]
+    others = [Tile(64, 64, 512, 8, 2), Tile(64, 32, 512, 8, 3)]
     for sequences, tokens in ((8, 4), (256, 1), (256, 4), (1, 8192)):
         count, batch = sequences * tokens, batch_of(sequences, tokens, 32768, backend.page_size)
         window = torch.zeros(sequences, *backend.window.shape, dtype=backend.window.dtype)

@@ -3,7 +3,8 @@
     python benchmarks/v41_model.py CONFIG.json [--experts 48] [--prompt 131072] [--profile]
 
 All layers run, with fewer experts and smaller Engram tables. For each prompt length it reports the
-prefill, a lone sequence's decoding after it, and the peak of scratch memory.
+prefill, a lone sequence's decoding after it, and the peak of scratch memory. A prompt of the full
+context takes minutes, so `--last-chunk` runs only its most demanding step, over a cache of zeros.
 """
 
 from __future__ import annotations
@@ -15,16 +16,22 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from deepinfer_core import LLM, SamplingParams
+from deepinfer_core.api import Model, Settings
+from deepinfer_core.models.deepseek_v41 import DeepseekV41
+from deepinfer_core.testing.kit import Cache, Kit
 
 # Tables of about 1 GB. Dummy tables that are larger than this have rows that overlap.
 ENGRAM_MODULUS = 160_000
+CONTEXT = 1 << 20
 WARM_STEPS, TIMED_STEPS = 6, 24
 
 
@@ -99,7 +106,7 @@ def decode(llm: LLM, title: str, *, profiled: bool) -> None:
 
 def measure(llm: LLM, options: Any) -> None:
     tokens = WARM_STEPS + TIMED_STEPS + 10
-    submit(llm, min(40_000, *options.prompt), tokens)  # This compiles the kernels.
+    submit(llm, min(32_768, *options.prompt), tokens)  # This compiles the kernels.
     finish(llm)
     for length in options.prompt:
         torch.cuda.reset_peak_memory_stats()
@@ -122,6 +129,21 @@ def measure(llm: LLM, options: Any) -> None:
         decode(llm, title, profiled=options.profile)
 
 
+@torch.inference_mode()
+def last_chunk(model: Model, settings: Settings) -> None:
+    length, tokens = settings.max_model_len or 0, settings.max_num_batched_tokens or 0
+    kit = Kit({"accelerator": settings.accelerator}, frozenset())
+    cache = Cache(kit, model.state, model.page_size, rows=1, length=length)
+    for tensor in cache.rows.state.values():
+        tensor.zero_()
+    cache.rows.history.random_(3, 128_000)
+    for end in (2 * tokens, length):
+        cache.rows.lengths[1] = end - tokens
+        peak = kit.target.platform.peak_memory(partial(model.forward, cache.batch([(1, tokens)])))
+        torch.cuda.synchronize()
+        print(f"all layers on {tokens:,} tokens up to {end:,}: {peak / 1e9:.2f} GB of scratch")
+
+
 def main(**settings: Any) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path, help="the released model's config.json")
@@ -131,12 +153,19 @@ def main(**settings: Any) -> None:
     parser.add_argument("--batch-prompt", type=int, default=1200)
     parser.add_argument("--replay", default="exact")
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--last-chunk", action="store_true")
     options = parser.parse_args()
-    longest = min(max(options.prompt) + 128, 1 << 20)
+    longest = CONTEXT if options.last_chunk else min(max(options.prompt) + 128, CONTEXT)
     options.prompt = [min(length, longest - 64) for length in options.prompt]
     sequences = max([1, *options.batch])
     settings = {"accelerator": "nvidia", "plugins": {"enabled": ["nvidia"]}, **settings}
-    with tempfile.TemporaryDirectory() as folder:
+    models, build = [], DeepseekV41.build
+
+    def remember(*arguments: Any) -> Model:
+        models.append(build(*arguments))
+        return models[0]
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(DeepseekV41, "build", remember):
         write_config(options.config, Path(folder), options.experts)
         with LLM(
             folder,
@@ -151,6 +180,8 @@ def main(**settings: Any) -> None:
             print(torch.cuda.get_device_name(), "graphs:", not llm.engine.settings.enforce_eager)
             measure(llm, options)
             print(llm.stats())
+            if options.last_chunk:
+                last_chunk(models[0], llm.engine.settings)
 
 
 if __name__ == "__main__":
