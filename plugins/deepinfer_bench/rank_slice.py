@@ -162,7 +162,7 @@ class _EvenDispatch(Dispatch):
     def mixture(
         self,
         num_experts: int,
-        load: Callable[[range], MlpWeights],
+        load: Callable[[Sequence[int]], MlpWeights],
         *,
         gemm: Gemm,
         shared: Layer | None = None,

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+import torch
+
+from deepinfer_core import LLM, SamplingParams
+from deepinfer_core.api import Settings, SettingsError, Work
+from deepinfer_core.models.deepseek_v41 import DeepseekV41
+from deepinfer_core.reference import ReferenceGemm, ReferenceSparseAttention
+from tests.bench.support import V41
+from tests.support import outside_data
+
+
+def start(load_format="dummy", **options):
+    return LLM(
+        V41,
+        accelerator="cpu",
+        load_format=load_format,
+        max_model_len=128,
+        max_num_seqs=2,
+        enable_prefix_caching=False,
+        plugins={"bench": options},
+    )
+
+
+def test_local_experts_get_all_rows_evenly_and_attention_reads_random_caches(monkeypatch):
+    loads, caches = [], []
+    make_experts, attend = ReferenceGemm.experts, ReferenceSparseAttention.attend
+
+    def counted_experts(gemm, weights):
+        run = make_experts(gemm, weights)
+
+        def counted(x, ids, factors):
+            loads.append(ids.flatten().bincount(minlength=len(weights.down.data)).tolist())
+            return run(x, ids, factors)
+
+        return counted
+
+    def watched_attend(backend, queries, kv, layer, window, plan, selection=None):
+        assert not plan.batch.chunks
+        caches.append(window[1:].clone())
+        if selection:
+            assert (selection.entries >= 0).all()
+            caches.extend([selection.cache.entries[1:], selection.cache.index_keys[1:]])
+        return attend(backend, queries, kv, layer, window, plan, selection)
+
+    monkeypatch.setattr(ReferenceGemm, "experts", counted_experts)
+    monkeypatch.setattr(ReferenceSparseAttention, "attend", watched_attend)
+    with start(rank_slice=2) as llm:
+        llm.engine.architecture.skips_prompts = True
+        for token in (5, 6):
+            params = SamplingParams(max_tokens=20, ignore_eos=True, seed=0)
+            llm.engine.submit(llm.engine.encode([token] * 100), params)
+        llm.engine.step()
+        llm.engine.step()
+
+    # Three stages draft blocks of 5 with 2 of 4 experts. Twelve layers verify 4 with 3 of 12.
+    assert loads == [[2 * 5 * 2 // 2] * 2] * 3 + [[2 * 4 * 3 // 6] * 6] * 12
+    assert len(caches) == 12 + 2 * 10
+    for cache in caches:
+        entries = cache.flatten(0, 1)
+        assert len(torch.unique(entries, dim=0)) == len(entries)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"rank_slice": 5}, "5 ranks cannot share 12 experts"),
+        ({"rank_slice": 2, "drafts": 6}, "can be 5 at most"),
+        ({"rank_slice": 2, "load_format": "safetensors"}, "gives no real answers"),
+    ],
+)
+def test_a_slice_that_cannot_be_is_refused(options, cause):
+    with pytest.raises(SettingsError, match=cause):
+        start(**options)
+
+
+def test_the_released_models_cost_is_what_its_shapes_add_up_to():
+    config = json.loads(outside_data("deepseek-v41/config.json").read_text())
+    model = DeepseekV41(config, Settings(swa_replay="bounded"))
+    token = model.cost(Work(1, 131_072, 1, element_bytes=2))
+    step = model.cost(Work(256, 131_072, 4, element_bytes=2, drafts=3, ranks=64))
+    prompt = model.cost(Work(1, 0, 32_768, element_bytes=2))
+    found = token.flops, token.bytes, step.flops, prompt.flops
+    assert found == pytest.approx((38.7e9, 13.0e9, 43e12, 17.5e9 * 32_768 + 2.4e12), rel=0.01)
