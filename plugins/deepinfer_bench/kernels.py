@@ -39,12 +39,13 @@ def kernels(
         import torch
 
         from deepinfer_bench.cases import Cases
-        from deepinfer_bench.limits import Ceilings, median_seconds
+        from deepinfer_bench.limits import Ceilings, Stopwatch
         from deepinfer_bench.recorder import Recorder
 
         engine, platform, model = llm.engine, llm.engine.platform, llm.engine.architecture
         assert isinstance(model, Recorder)
-        dtype, graph = getattr(torch, engine.settings.dtype), not engine.settings.enforce_eager
+        dtype = getattr(torch, engine.settings.dtype)
+        stopwatch = Stopwatch(platform, repeats, use_graphs=not engine.settings.enforce_eager)
         cases = [
             (name, size, prepare)
             for size in sizes
@@ -60,7 +61,7 @@ def kernels(
             for name, size, prepare in cases:
                 calls, cost = prepare()
                 work = partial(_call_each, calls)
-                seconds = median_seconds(platform, work, repeats, graph=graph) / len(calls)
+                seconds = stopwatch.median_seconds(work) / len(calls)
                 line = {"kernel": name, "rows": size, "microseconds": round(seconds * 1e6, 1)}
                 common.print_line(line | ceilings.compare(cost, seconds))
                 if profile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -31,13 +31,20 @@ def timings(platform: Platform, work: Callable[[], object], repeats: int) -> lis
     return [platform.seconds(marks[index], marks[index + 1]) for index in range(repeats)]
 
 
-def median_seconds(
-    platform: Platform, work: Callable[[], object], repeats: int, *, graph: bool
-) -> float:
-    if graph:
-        work()
-        work = platform.capture(work)
-    return statistics.median(timings(platform, work, repeats))
+@dataclass
+class Stopwatch:
+    platform: Platform
+    repeats: int
+    use_graphs: bool
+    # Graphs share a pool of memory, which cannot be used again once the last of them is gone.
+    _graphs: list[Callable[[], object]] = field(default_factory=list)
+
+    def median_seconds(self, work: Callable[[], object]) -> float:
+        if self.use_graphs:
+            work()
+            work = self.platform.capture(work)
+            self._graphs.append(work)
+        return statistics.median(timings(self.platform, work, self.repeats))
 
 
 @dataclass(frozen=True)
