@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
+import time
+import traceback
 
 from deepinfer_core.api import Engine, Settings, StartupError
 from deepinfer_core.engine.member import Member
 from deepinfer_core.engine.ranked import RankedEngine, serve
 from deepinfer_core.engine.startup import load_engine
 from deepinfer_core.parallel.place import num_ranks, torchrun_place
-from deepinfer_core.parallel.team import FAILED, Team, read_orders
+from deepinfer_core.parallel.team import EXIT_SECONDS, FAILED, Team, read_orders
 
 logger = logging.getLogger("deepinfer")
 
@@ -48,8 +49,10 @@ def _main() -> None:
     logger.setLevel(logging.ERROR)  # Rank 0 gives the same warnings.
     try:
         _run(settings, Team(place, settings.rank_timeout))
-    except StartupError:  # Rank 0 reports it. An orderly exit could wait for a lost exchange.
-        sys.stderr.flush()
+    except StartupError as error:  # Rank 0 reports it, but cannot show where a fault lay.
+        if error.__cause__ and str(error).startswith(f"rank {place.rank}:"):
+            traceback.print_exception(error.__cause__)
+        time.sleep(EXIT_SECONDS)  # Rank 0 ends this process, or its own end does and tidies up.
         os._exit(FAILED)
 
 

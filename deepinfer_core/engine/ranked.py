@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 import signal
 import threading
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -56,8 +58,7 @@ class RankedEngine:
         self.architecture, self.has_chat_format = local.architecture, local.has_chat_format
         self.encode, self.encode_chat = local.encode, local.encode_chat
         self.token_bytes, self.export_media = local.token_bytes, local.export_media
-        self.rank_stats = rank_stats
-        """As of the last step."""
+        self._last_stats = rank_stats
         self._desk, self._member, self._team = orders.Desk(local), member, member.team
         self._others = range(1, member.team.place.size)
         # Of a context group, only the first rank takes requests.
@@ -69,6 +70,8 @@ class RankedEngine:
         self._orders: defaultdict[int, list[Any]] = defaultdict(list)
         self._updates: list[Update] = []
         self._closed = False
+        # Also when a program ends without `close`, which other ranks would take for a loss.
+        self._end = weakref.finalize(self, _end, local, member, os.getpid())
 
     @property
     def busy(self) -> bool:
@@ -140,31 +143,27 @@ class RankedEngine:
         return updates
 
     def stats(self) -> dict[str, int]:
-        if not self._closed:
-            self.rank_stats[0] = self._desk.engine.stats() | self._member.stats()
-        serving = [self.rank_stats[rank] for rank in self._loads]
+        """Sums over the ranks that take requests, except for the steps."""
+        serving = self.rank_stats()[:: self.settings.context_parallel_size]
         totals: Counter[str] = Counter()
         for stats in serving:
             totals.update(stats)
         return {**totals, "steps": max(stats["steps"] for stats in serving)}
 
+    def rank_stats(self) -> list[dict[str, int]]:
+        ours = self._last_stats[0] if self._closed else self._desk.engine.stats()
+        return [ours | self._member.stats(), *self._last_stats[1:]]
+
     def close(self) -> None:
         if self._closed:
             return
-        self._closed = True
         with _interrupts_deferred():
-            try:
-                with suppress(RankError):
-                    for request_id in self._open:
-                        self.abort(request_id)
-                    self._step()  # For what the aborted requests had produced.
-                    with self._team.together():
-                        self._team.expect_exits()
-                        self._team.host.send(dict.fromkeys(self._others))
-                self.rank_stats[0] = self._desk.engine.stats() | self._member.stats()
-                self._desk.engine.close()
-            finally:
-                self._member.close()
+            for request_id in self._open:
+                self.abort(request_id)
+            with suppress(RankError):
+                self._step()  # For what the aborted requests had produced.
+            self._last_stats, self._closed = self.rank_stats(), True
+            self._end()
 
     def _step(self) -> None:
         host = self._team.host
@@ -173,7 +172,7 @@ class RankedEngine:
             updates = self._desk.step()
             answers = host.receive(self._others)
         for rank, answer in zip(self._others, answers, strict=True):
-            self.rank_stats[rank] = answer["stats"]
+            self._last_stats[rank] = answer["stats"]
             updates += orders.read_updates(answer["updates"])
         for update in updates:
             self._take(update)
@@ -191,6 +190,19 @@ class RankedEngine:
             del self._open[update.request_id]
             self._loads[request.rank] -= request.load
         self._updates.append(update)
+
+
+def _end(local: LocalEngine, member: Member, owner: int) -> None:
+    if os.getpid() != owner:  # A fork of rank 0 is ending.
+        return
+    team = member.team
+    try:
+        with suppress(RankError), team.together():
+            team.expect_exits()
+            team.host.send(dict.fromkeys(range(1, team.place.size)))
+        local.close()
+    finally:
+        member.close()
 
 
 def serve(local: LocalEngine, member: Member) -> None:

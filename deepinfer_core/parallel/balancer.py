@@ -81,11 +81,14 @@ class Balancer:
         self.stats["rebalances"] += bool(moved)
 
     def _plan(self, layer: _Layer, recent: Floats) -> Integers:
-        """A plan is judged on counts that it has not seen. On its own, even noise shows a gain."""
+        """A plan must gain on counts that it has not seen, too: on its own, even noise does."""
         if not (layer.history.any() and recent.any()):
             return layer.placement
         planned = plan(layer.history, layer.placement, layer.slot_ranks, self._nodes)
-        gain = 1 - layer.peak(recent, planned) / layer.peak(recent, layer.placement)
+        gain = min(
+            1 - layer.peak(load, planned) / layer.peak(load, layer.placement)
+            for load in (layer.history, recent)
+        )
         return planned if gain > 0 and gain >= self._min_gain else layer.placement
 
     def _add_up(self, tensors: list[torch.Tensor]) -> list[Integers]:

@@ -60,8 +60,6 @@ class Team:
     def start(cls, size: int, settings: Settings, module: str) -> Team:
         """Become rank 0, and run `module` for each other rank. It begins with `read_orders`."""
         place = Place(0, size, 0, size, tempfile.mkdtemp(prefix="deepinfer-"))
-        # These have no other way to be told to listen on loopback.
-        os.environ.update(NCCL_SOCKET_IFNAME="lo", HCCL_SOCKET_IFNAME="lo")
         team = cls(place, settings.rank_timeout)
         # The same path finds the same plugins.
         path = os.pathsep.join(entry or "." for entry in sys.path)
@@ -116,7 +114,10 @@ class Team:
         self.devices = self.device_group("all", place.rank, place.size)
 
     def device_group(self, name: str, rank: int, size: int) -> DeviceGroup:
-        store = PrefixStore(name, self._store)
+        store, on_cpu = PrefixStore(name, self._store), self._platform.device.type == "cpu"
+        if self.place.folder and not on_cpu:
+            # These have no other way to be told to listen on loopback.
+            os.environ.update(NCCL_SOCKET_IFNAME="lo", HCCL_SOCKET_IFNAME="lo")
         if self._apart:
             with self._platform.activate():
                 backend = self._platform.process_group(store, rank, size, self._timeout)
@@ -124,7 +125,7 @@ class Team:
                 self._device_groups.append(backend)
                 return DeviceGroup(backend, direct=True)
         # To a CPU the host is no detour.
-        return DeviceGroup(self._gloo(name, rank, size), direct=self._platform.device.type == "cpu")
+        return DeviceGroup(self._gloo(name, rank, size), direct=on_cpu)
 
     @contextmanager
     def together(self, *, timed: bool = True) -> Iterator[None]:
@@ -134,17 +135,17 @@ class Team:
         self._deadline = time.monotonic() + self._timeout.total_seconds() if timed else None
         try:
             yield
+        except RankError as error:
+            self._fail(str(error))
+            raise
+        except StartupError as error:
+            self._fail(f"{self._name}: {error}")
+            raise
         except Exception as error:
+            # An error here is often only the echo of another rank's.
             self._deadline = None
             lost = self.failure or self._reported() or self._lost_child(wait=0.5)
-            own = isinstance(error, StartupError)
-            if isinstance(error, RankError) or not lost:
-                cause = str(error) if own else self._describe(error)
-                self._fail(cause if isinstance(error, RankError) else f"{self._name}: {cause}")
-            else:
-                self._fail(lost)
-            if own:
-                raise
+            self._fail(lost or self._describe(error))
             raise RankError(self.failure) from error
         except BaseException:
             self._fail(f"{self._name} was interrupted")
@@ -172,11 +173,10 @@ class Team:
     def check(self) -> None:
         """Called by the watching thread, which can act while the main one waits for a device."""
         deadline = self._deadline
-        failure = self._lost_child(wait=0)
-        if deadline is not None and time.monotonic() > deadline:
-            failure = self._too_slow
+        late = deadline is not None and time.monotonic() > deadline
+        failure = self._too_slow if late else self._reported() or self._lost_child(wait=0)
         if failure and not self._ending.is_set():
-            self._fail(self._reported() or failure)
+            self._fail(failure)
             if self.place.rank:
                 logger.error("%s", self.failure)
                 os._exit(FAILED)
@@ -192,7 +192,7 @@ class Team:
     def _describe(self, error: Exception) -> str:
         text = " ".join(str(error).split())
         if "gloo" not in text:
-            return f"{type(error).__name__}: {text}"
+            return f"{self._name}: {type(error).__name__}: {text}"
         return self._too_slow if "Timed out" in text else f"another rank was lost ({text})"
 
     def _gloo(self, name: str, rank: int, size: int) -> Any:
@@ -223,12 +223,12 @@ class Team:
             return
         self.failure = failure
         self._ending.set()
-        with suppress(RuntimeError):
-            self._store.compare_set("failure", "", failure)
         _kill(self._children)
         # This frees a device that waits for a lost rank. It returns only once the graphs are gone.
         for backend in self._device_groups:
             threading.Thread(target=backend.abort, daemon=True).start()
+        with suppress(RuntimeError):
+            self._store.compare_set("failure", "", failure)
 
 
 def read_orders() -> tuple[Place, Settings]:

@@ -1,0 +1,77 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from types import SimpleNamespace
+
+import psutil
+import torch
+from torch.distributed import HashStore, PrefixStore
+
+from deepinfer_core import LLM, SamplingParams
+from deepinfer_core.parallel.groups import DeviceGroup, HostGroup, gloo
+from deepinfer_core.parallel.place import Place
+
+SMALL = {"accelerator": "cpu", "batch_invariant": True, "max_num_seqs": 8}
+SMALL |= {"max_model_len": 512, "kv_cache_tokens": 2048, "max_num_batched_tokens": 128}
+RESTLESS = {"eplb_interval": 2, "eplb_min_gain": 0, "num_redundant_experts": 3}
+
+
+def start(folder, plugins=(), **settings):
+    tables = plugins if isinstance(plugins, dict) else {}
+    return LLM(folder, plugins={"enabled": list(plugins), **tables}, **SMALL | settings)
+
+
+def tokens(length, seed=0):
+    return torch.randint(3, 256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def params(max_tokens, **more):
+    return SamplingParams(max_tokens=max_tokens, seed=7, ignore_eos=True, logprobs=2, **more)
+
+
+def outputs(results):
+    assert [result.error for result in results] == [None] * len(results)
+    return [(result.outputs, result.prompt_logprobs) for result in results]
+
+
+def generated(llm):
+    return [stats["generated_tokens"] for stats in llm.engine.rank_stats()]
+
+
+def rank_processes(llm):
+    return [psutil.Process(child.pid) for child in llm.engine._team._children]
+
+
+def assert_gone(processes, seconds=20):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + seconds
+    while any(map(lives, processes)):
+        assert time.monotonic() < deadline, "a process was left behind"
+        time.sleep(0.05)
+
+
+def in_threads(size, work, *, node_size=None):
+    """Run `work(team)` on real gloo groups, without the cost of a process for each rank."""
+    store, timeout, node_size = HashStore(), timedelta(seconds=60), node_size or size
+
+    def run(rank):
+        host, devices = (
+            gloo(PrefixStore(name, store), rank, size, timeout, loopback=True) for name in "hd"
+        )
+        team = SimpleNamespace(
+            place=Place(rank, size, rank % node_size, node_size),
+            host=HostGroup(host, timeout),
+            devices=DeviceGroup(devices, direct=True),
+        )
+        with torch.inference_mode():
+            result = work(team)
+        team.host.gather([0])  # No group may close while another rank still reads from it.
+        return result
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))

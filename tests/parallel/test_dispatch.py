@@ -1,0 +1,156 @@
+"""One layer of experts over gloo groups, against the same layer on one rank."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from deepinfer_core.api import MlpWeights, Settings, Target, Weight
+from deepinfer_core.parallel.balancer import Balancer
+from deepinfer_core.reference import AllToAllDispatch, LocalDispatch, ReferenceGemm, onednn
+from deepinfer_core.reference.platform import CpuPlatform
+from deepinfer_core.reference.quantize import dequantize, round_to
+from tests.parallel.support import in_threads
+
+D, WIDTH, K = 64, 32, 2
+
+
+def make_target(ranks, *, quantized=True, platform=None, **settings):
+    settings = Settings(batch_invariant=True, **settings)
+    features = frozenset(["experts"] + ["quantized_weights"] * quantized)
+    dtype = torch.bfloat16 if quantized else torch.float32
+    return Target(settings, platform or CpuPlatform(settings), dtype, features, ranks)
+
+
+def load(target, experts):
+    """Each expert has scales unlike any other's."""
+
+    def stack(rows, columns):
+        generators = [torch.Generator().manual_seed(expert) for expert in experts]
+        if target.dtype == torch.float32:
+            data = torch.stack([torch.randn(rows, columns, generator=g) / 8 for g in generators])
+            return Weight(data.to(target.platform.device))
+        codes = [torch.randint(256, (rows, columns // 2), generator=g) for g in generators]
+        scales = [torch.randint(119, 125, (rows, columns // 32), generator=g) for g in generators]
+        data, scales = (torch.stack(t).byte().to(target.platform.device) for t in (codes, scales))
+        return Weight(data, "fp4", scales)
+
+    return MlpWeights(stack(2 * WIDTH, D), stack(D, WIDTH))
+
+
+def inputs(target, count, seed, chances):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(count, D, generator=generator).to(target.dtype)
+    ids = torch.rand(count, len(chances), generator=generator).pow(1 / chances).topk(K).indices
+    tensors = x, ids.int(), torch.rand(count, K, generator=generator)
+    return [tensor.to(target.platform.device) for tensor in tensors]
+
+
+def layers(target, experts, gemm=ReferenceGemm):
+    dispatch = AllToAllDispatch(target)
+    spread, local = (
+        each.mixture(experts, partial(load, target), gemm=gemm(target), shared=torch.neg)
+        for each in (dispatch, LocalDispatch())
+    )
+    return dispatch, spread, local
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize(("size", "experts", "spares"), [(2, 7, 0), (3, 7, 4), (4, 3, 0)])
+def test_both_exchanges_give_the_bits_of_one_rank(size, experts, spares, quantized):
+    def work(team):
+        ranks = team.devices
+        target = make_target(ranks, quantized=quantized, num_redundant_experts=spares)
+        dispatch, spread, local = layers(target, experts)
+        for same_shapes, counts in [(False, [9, 0, 1, 30]), (False, [0] * 4), (True, [5] * 4)]:
+            ranks.same_shapes = same_shapes
+            given = inputs(target, counts[ranks.rank], ranks.rank, torch.ones(experts))
+            assert torch.equal(spread(*given), local(*given))
+        return dispatch.held(experts)
+
+    held = in_threads(size, work)
+    assert max(map(len, held)) - min(map(len, held)) <= 1
+    assert sum(map(len, held)) == max(experts + spares, size)
+
+
+@pytest.mark.parametrize("same_shapes", [False, True])
+def test_padding_reaches_no_expert_and_is_not_counted(same_shapes):
+    def work(team):
+        ranks, live = team.devices, 3 * team.devices.rank
+        target = make_target(ranks, eplb_interval=1)
+        dispatch, spread, local = layers(target, 5)
+        x, ids, weights = inputs(target, 4, 0, torch.ones(5))
+        x[live:], ranks.same_shapes, ranks.live_tokens = torch.nan, same_shapes, torch.tensor(live)
+        assert torch.equal(spread(x, ids, weights)[:live], local(x, ids, weights)[:live])
+        assert torch.equal(dispatch.placed[0].load, ids[:live].flatten().bincount(minlength=5))
+
+    in_threads(2, work)
+
+
+def test_a_fixed_exchange_reads_no_value_sends_fp8_and_overlaps_the_shared_expert():
+    """Meta tensors have no values, so whatever would wait for a device raises an error."""
+    events = []
+
+    def exchange(rows, sent=(), received=()):
+        assert not sent
+        events.append(("start", *rows.shape))
+        return lambda: events.append("wait") or torch.empty_like(rows)
+
+    ranks = SimpleNamespace(rank=1, size=3, same_shapes=True, exchange=exchange)
+    ranks.live_tokens = torch.tensor(2, device="meta")
+    platform = SimpleNamespace(device=torch.device("meta"))
+    target = make_target(ranks, platform=platform, eplb_interval=1, num_redundant_experts=2)
+    gemm = SimpleNamespace(movable_experts=lambda _: lambda x, ids, _: x.new_empty(*ids.shape, D))
+    mixture = AllToAllDispatch(target).mixture(
+        7, lambda _: None, gemm=gemm, shared=lambda x: events.append("shared") or x
+    )
+    assert mixture(*inputs(target, 4, 0, torch.ones(7))).shape == (4, D)
+    row = D + D // 32 + 8 * K
+    assert events == [("start", 12, row), "shared", "wait", ("start", 12, K, D), "wait"]
+
+
+def test_quantising_twice_changes_nothing():
+    codes = torch.arange(256, dtype=torch.uint8)
+    codes = codes[codes % 128 != 127]
+    # Every code beside every largest code, at every scale from the smallest up.
+    runs = torch.stack(torch.meshgrid(codes, codes[codes < 128], indexing="ij"), -1).view(-1, 2)
+    runs = runs[runs[:, 1] >= (runs[:, 0] & 127).clamp(min=0x76)].repeat(1, 16)
+    for scale in range(105, 160, 3):
+        x = dequantize(runs, torch.full((len(runs), 1), scale, dtype=torch.uint8), "fp8").bfloat16()
+        assert torch.equal(round_to(x, "fp8"), x)
+
+
+def balance(team, chances, *, steps, tokens, quantized=True, gemm=ReferenceGemm, **settings):
+    target = make_target(team.devices, quantized=quantized, **settings)
+    dispatch, spread, local = layers(target, len(chances), gemm)
+    balancer = Balancer(dispatch.placed, target.settings, team, target.platform)
+    imbalances = []
+    for step in range(steps):
+        given = inputs(target, tokens, 100 * step + team.place.rank, chances)
+        assert torch.equal(spread(*given), local(*given))
+        if balancer.tick():
+            imbalances.append(balancer.stats["expert_imbalance_permille"])
+    return balancer.stats, imbalances
+
+
+@pytest.mark.parametrize("gemm", [ReferenceGemm, onednn.OneDnnGemm])
+def test_experts_move_with_their_scales_and_their_backends_layout(gemm):
+    if gemm is not ReferenceGemm and onednn.why_unsupported(make_target(None, quantized=False)):
+        pytest.skip("oneDNN cannot be used here")
+    chances = torch.tensor([1, 1, 1, 1, 1, 1, 6, 30, 1, 1.0])
+    settings = {"eplb_interval": 2, "num_redundant_experts": 2, "quantized": gemm is ReferenceGemm}
+    work = partial(balance, chances=chances, steps=8, tokens=60, gemm=gemm, **settings)
+    stats, imbalances = in_threads(4, work, node_size=2)[0]
+    assert stats["rebalances"] and stats["moved_experts"] >= 2
+    assert imbalances[0] > 2000 and imbalances[-1] < 1300
+
+
+def test_even_routing_moves_nothing_and_the_stall_is_reported():
+    work = partial(balance, chances=torch.ones(8), steps=20, tokens=200, quantized=False)
+    stats, imbalances = in_threads(2, partial(work, eplb_interval=1))[0]
+    assert len(imbalances) == 20
+    assert (stats["rebalances"], stats["moved_experts"]) == (0, 0)
+    assert stats["rebalance_stall_ms"] > 0
+    # It is the least gain that holds them back.
+    assert in_threads(2, partial(work, eplb_interval=1, eplb_min_gain=0))[0][0]["rebalances"]

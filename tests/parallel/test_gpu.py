@@ -1,0 +1,92 @@
+"""What one GPU can show. The first test runs on the CPU too, with gloo in NCCL's place."""
+
+from dataclasses import replace
+from functools import cache, partial
+from unittest import mock
+
+import pytest
+import torch
+
+from deepinfer_core.api import Settings
+from deepinfer_core.engine import startup
+from deepinfer_core.engine.rank import start_ranks
+from deepinfer_core.engine.selection import Selection, build_backends
+from deepinfer_core.parallel.team import Team
+from tests.parallel.support import RESTLESS, generated, outputs, params, start, tokens
+from tests.parallel.test_dispatch import inputs, load
+
+
+def on(folder, accelerator, **settings):
+    return start(folder, [accelerator], accelerator=accelerator, **settings)
+
+
+def work(llm):
+    return outputs(llm.generate([tokens(9), tokens(14, 1)], [params(20), params(12)]))
+
+
+@cache
+def alone(folder, accelerator):
+    with on(folder, accelerator) as llm:
+        return work(llm)
+
+
+@pytest.mark.parametrize("name", ["replaying", pytest.param("nvidia", marks=pytest.mark.gpu)])
+def test_one_rank_captures_its_exchanges(tiny_moe, name):
+    expected = alone(tiny_moe, name)
+    with mock.patch.object(startup, "start_engine", start_ranks):
+        llm = on(tiny_moe, name, eplb_interval=8, kv_cache_tokens=None)
+    devices = llm.engine._team.devices
+    captured = []
+
+    def exchange(*arguments):
+        if name == "nvidia":
+            captured.append(torch.cuda.is_current_stream_capturing())
+        return type(devices).exchange(devices, *arguments)
+
+    with llm, mock.patch.object(devices, "exchange", exchange):
+        assert devices.backend.name() == ("nccl" if name == "nvidia" else "gloo")
+        assert work(llm) == expected
+        stats = llm.stats()
+    assert stats["graph_replays"] > 10 and stats["expert_imbalance_permille"] == 1000
+    if name == "nvidia":
+        assert any(captured) and not all(captured)
+
+
+@pytest.mark.gpu
+def test_two_processes_that_share_the_card_match_one(tiny_moe):
+    with on(
+        tiny_moe, "nvidia", data_parallel_size=2, **RESTLESS | {"num_redundant_experts": 2}
+    ) as llm:
+        assert not llm.engine._team.devices.direct
+        assert work(llm) == alone(tiny_moe, "nvidia")
+        assert generated(llm) == [20, 12]
+        assert llm.stats()["rebalances"]
+
+
+@pytest.mark.gpu
+def test_fp8_activations_go_through_a_captured_exchange():
+    settings = Settings(accelerator="nvidia", batch_invariant=True, plugins={"enabled": ["nvidia"]})
+    selection, team = Selection(settings), Team.start(1, settings, "")
+    team.connect(platform := selection.platform)
+    target = selection.target(frozenset({"experts", "quantized_weights"}))
+
+    def mixture(ranks):
+        backends = build_backends(selection.backend_choices(replace(target, ranks=ranks)))
+        return backends.dispatch.mixture(7, partial(load, target), gemm=backends.gemm)
+
+    def replayed():
+        """The graph is gone when this returns, as it must be before NCCL is."""
+        local, spread = mixture(None), mixture(team.devices)
+        given, later = (inputs(target, 8, seed, torch.ones(7)) for seed in range(2))
+        team.devices.same_shapes = True
+        spread(*given)
+        replay = platform.capture(lambda: spread(*given))
+        for tensor, values in zip(given, later, strict=True):
+            tensor.copy_(values)
+        return replay().cpu(), local(*later).cpu()
+
+    with platform.activate(), torch.inference_mode():
+        actual, expected = replayed()
+    platform.close()
+    team.close()
+    assert expected.any() and torch.equal(actual, expected)

@@ -1,0 +1,223 @@
+"""Two ranks as a user meets them: requests, interrupts, and losses."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+from deepinfer_core import LLM
+from deepinfer_core.api import Memory, Prompt, SettingsError, StartupError
+from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.models.decoder import DecoderArchitecture
+from deepinfer_core.models.decoder_config import FAMILIES
+from deepinfer_core.models.weights import StoredWeights
+from deepinfer_core.reference.platform import CpuPlatform
+from deepinfer_core.text.reply import TaggedReplyParser
+from tests.parallel.support import (
+    assert_gone,
+    generated,
+    outputs,
+    params,
+    rank_processes,
+    start,
+    tokens,
+)
+
+
+def drain(engine):
+    updates = []
+    while engine.busy:
+        updates += engine.step()
+    return updates
+
+
+def on_rank_1(llm, prompt, its_params, **how):
+    """Return a request's updates. A heavier one has taken rank 0."""
+    before = generated(llm)
+    heavy = llm.engine.submit(Prompt(tokens(100)), params(1))
+    llm.engine.submit(prompt, its_params, **how)
+    updates = [update for update in drain(llm.engine) if update.request_id != heavy]
+    assert generated(llm)[0] == before[0] + 1
+    return updates
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_moe):
+    with start(tiny_moe) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="class")
+def read():
+    return []
+
+
+@pytest.fixture(scope="class")
+def llm(tiny_moe, read):
+    fill = StoredWeights._fill
+
+    def noting(self, name, out):
+        read.append(name)
+        fill(self, name, out)
+
+    with mock.patch.object(StoredWeights, "_fill", noting):
+        llm = start(tiny_moe, data_parallel_size=2)
+    with llm:
+        yield llm
+
+
+class TestOnOneEngine:
+    """The last test ends it."""
+
+    def test_a_rank_reads_only_its_own_experts(self, llm, read):
+        assert {name.split(".")[5] for name in read if ".experts." in name} == {"0", "1", "2"}
+
+    def test_an_idle_rank_stays_in_step(self, llm, alone):
+        assert outputs(llm.generate([5, 6], params(9))) == outputs(
+            alone.generate([5, 6], params(9))
+        )
+        assert generated(llm) == [9, 0]
+        both = [[7], [8]], [params(1), params(40)]
+        assert outputs(llm.generate(*both)) == outputs(alone.generate(*both))
+        assert generated(llm) == [10, 40]
+
+    def test_requests_go_by_load(self, llm):
+        before = generated(llm)
+        llm.generate([tokens(200), *[[5]] * 6], params(2))
+        assert [now - then for now, then in zip(generated(llm), before, strict=True)] == [2, 12]
+
+    def test_parameters_and_refusals_travel(self, llm, alone):
+        odd = params(6, logit_bias={65: 9}, stop=["é\u2028"], prompt_logprobs=-1, min_p=0.01)
+        [update] = on_rank_1(llm, Prompt([9, 8, 7]), odd)
+        assert [update.result] == alone.generate([9, 8, 7], odd)
+        results = llm.generate([[1], [], [2], [3]], [params(1)] * 2 + [params(1, regex="a"), odd])
+        assert [result.error is None for result in results] == [True, False, False, True]
+        assert "plugin" in results[2].error
+
+    def test_a_stream_is_parsed_and_resumed_on_another_rank(self, llm, alone):
+        def parser():
+            return TaggedReplyParser(may_think=True, thinking=True, may_call=False, salt=b"")
+
+        prompt, letters = Prompt(tokens(40, 9), reply_parser=parser), {97: 50, 98: 50}
+        alone.engine.submit(prompt, params(8, logit_bias=letters))
+        [whole] = drain(alone.engine)[0].result.outputs
+        *_, last = on_rank_1(llm, prompt, params(3, logit_bias=letters))
+
+        entries = llm.engine.export_state(prompt, last.result.outputs)()
+        assert entries.keys() == alone.engine.export_state(prompt, last.result.outputs)().keys()
+        how = {"stream": True, "resume": last.result.outputs, "entries": entries}
+        *deltas, last = on_rank_1(llm, prompt, params(8, logit_bias=letters), **how)
+        assert last.result.outputs == [whole] and len(entries) == 2
+        assert "".join(update.delta.reasoning for update in deltas) == whole.reasoning[3:]
+
+    def test_an_interrupt_in_an_exchange_leaves_the_engine_usable(self, llm, alone):
+        exchange = llm.engine._team.devices.exchange
+        calls = iter(range(10_000))
+
+        def interrupted(*arguments):
+            if next(calls) == 20:
+                signal.raise_signal(signal.SIGINT)
+            return exchange(*arguments)
+
+        patch = mock.patch.object(llm.engine._team.devices, "exchange", interrupted)
+        with patch, pytest.raises(KeyboardInterrupt):
+            llm.generate([[1], [2]], params(400))
+        both = [[3], [4]], params(3)
+        assert outputs(llm.generate(*both)) == outputs(alone.generate(*both))
+        stats = llm.stats()
+        assert (stats["running"], stats["free_pages"]) == (0, stats["total_pages"])
+
+    def test_ranks_listen_on_loopback_only(self, llm):
+        for process in [psutil.Process(), *rank_processes(llm)]:
+            listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+            assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+
+    def test_a_lost_rank_is_an_error_within_seconds(self, llm):
+        [rank], folder = rank_processes(llm), llm.engine._team.place.folder
+        stream = llm.stream([1], params(400))
+        next(stream)
+        rank.kill()
+        started = time.monotonic()
+        with pytest.raises(RuntimeError, match="rank 1 was ended by SIGKILL"):
+            list(stream)
+        assert time.monotonic() - started < 30  # Far from rank_timeout.
+        with pytest.raises(RuntimeError, match="rank 1"):
+            llm.generate([1])
+        llm.close()
+        assert not rank.is_running() and not Path(folder).exists()
+
+
+def test_a_hung_rank_is_an_error_at_the_timeout(tiny_llama):
+    with start(tiny_llama, data_parallel_size=2, rank_timeout=4) as llm:
+        [rank] = rank_processes(llm)
+        assert len(outputs(llm.generate([[1], [2]], params(2)))) == 2
+        rank.suspend()
+        with pytest.raises(RuntimeError, match=r"4 s \(rank_timeout\)"):
+            llm.generate([[1], [2]], params(2))
+        assert_gone([rank])
+
+
+def test_ranks_with_other_plugins_refuse_to_start(tiny_moe, install_plugin):
+    source = f"import os\nassert os.getpid() == {os.getpid()}, 'not here'"
+    install_plugin("choosy", "choosy_plugin", source)
+    before = psutil.Process().children()
+    message = 'differ in plugin choosy: "1.0, loaded" on rank 0, "1.0, broken" on rank 1'
+    with pytest.raises(StartupError, match=message):
+        LLM(tiny_moe, accelerator="cpu", data_parallel_size=2).close()
+    assert psutil.Process().children() == before
+
+
+def test_torchrun_must_have_started_as_many_ranks(tiny_moe, monkeypatch):
+    for name in ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+        monkeypatch.setenv(name, "3")
+    with pytest.raises(SettingsError, match="started 3 ranks"):
+        start(tiny_moe, data_parallel_size=2)
+
+
+def test_the_size_check_counts_only_the_experts_that_are_held(tiny_moe):
+    checkpoint = Checkpoint.open(str(tiny_moe))
+    specs = DecoderArchitecture(checkpoint.config, FAMILIES["Qwen3MoeForCausalLM"]).tensors()
+    size = (tiny_moe / "model.safetensors").stat().st_size
+    platform = mock.Mock(CpuPlatform, description="a chip", device=torch.device("cpu"))
+    platform.memory.return_value = Memory(size, int(0.8 * size))
+    how = {"platform": platform, "dtype": torch.float32, "dummy": True}
+    checkpoint.weights(specs, held=lambda experts: range(experts // 2), **how)
+    with pytest.raises(StartupError, match="does not fit"):
+        checkpoint.weights(specs, held=lambda experts: range(experts - 1), **how)
+
+
+SCRIPT = """
+import json, sys, time
+from deepinfer_core import LLM, SamplingParams
+
+print("begun")
+llm = LLM(sys.argv[1], data_parallel_size=2, accelerator="cpu", plugins={"enabled": []})
+results = llm.generate(["a", "b"], SamplingParams(max_tokens=3, ignore_eos=True))
+print(json.dumps([len(result.outputs[0].token_ids) for result in results]), flush=True)
+time.sleep(600)
+"""
+
+
+def test_a_script_needs_no_guard_and_its_ranks_end_with_it(tiny_moe, tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    (temporary := tmp_path / "temporary").mkdir()
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    command = [sys.executable, script, tiny_moe]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as program:
+        try:
+            assert program.stdout.readline() == b"begun\n"
+            assert json.loads(program.stdout.readline()) == [3, 3]
+            [rank] = psutil.Process(program.pid).children()
+            assert list(temporary.glob("deepinfer-*"))
+        finally:
+            program.kill()
+    assert_gone([rank])
+    assert not list(temporary.glob("deepinfer-*"))
