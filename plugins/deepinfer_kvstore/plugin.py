@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
 from deepinfer_core.api import CacheStore, Offer, Options, Settings, hookimpl
 from deepinfer_kvstore.directory import DirectoryStore
 from deepinfer_kvstore.memory import MemoryStore
+from deepinfer_kvstore.mooncake import MooncakeStore
 from deepinfer_kvstore.tiers import Tiers
 
 GB = 10**9
@@ -26,11 +28,23 @@ class DirectoryOptions(Options):
     """An entry that nobody has used for this long is removed."""
 
 
+class MooncakeOptions(Options):
+    master: str = Field(pattern=r"^.+:[0-9]{1,5}$")
+    """The host and port of mooncake_master."""
+    host: str = "127.0.0.1"
+    """The address at which the pool's other machines reach this one."""
+    lend_gb: float = Field(4, ge=0)
+    """The memory that this engine adds to the pool. What lies there goes when the engine does."""
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    rdma_devices: str = ""
+
+
 class KvstoreOptions(Options):
     """Each table that is given is a tier. They are asked in this order."""
 
     memory: MemoryOptions | None = None
     directory: DirectoryOptions | None = None
+    mooncake: MooncakeOptions | None = None
 
 
 @hookimpl
@@ -51,4 +65,12 @@ def _open(options: KvstoreOptions) -> Iterator[CacheStore]:
     if table := options.directory:
         yield DirectoryStore(
             table.path.expanduser(), int(table.max_gb * GB), table.ttl_hours * 3600
+        )
+    if pool := options.mooncake:
+        yield MooncakeStore(
+            master=pool.master,
+            host=pool.host,
+            lent_bytes=int(pool.lend_gb * GB),
+            protocol=pool.protocol,
+            rdma_devices=pool.rdma_devices,
         )

@@ -63,6 +63,11 @@ class App:
         self.asgi.add_route("/v1/models", self._models)
         for url in (CHAT, COMPLETIONS):
             self._post(url, partial(completions.answer, url))
+        if self._backend.ready.info.architecture == "DeepseekV41":
+            from deepinfer_serve import dialects  # Only this model needs deepseek-recipe.
+
+            for url, dialect in dialects.DIALECTS.items():
+                self._post(url, partial(dialects.answer, completions, dialect))
 
     def add_profiler(self, engine: EngineProcess, folder: Path) -> None:
         async def record(body: Json) -> AsyncGenerator[bytes, None]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import takewhile
+from functools import cached_property
 from typing import get_args
 
 from deepinfer_serve.wire import BLOCK_TOKENS, Info, Measured, Stage
@@ -27,16 +28,17 @@ class Member:
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
     """A guess at its prefix cache: the blocks of the prompts that it was last given."""
 
-    @property
+    @cached_property
     def stage(self) -> Stage:
         return "decode" if self.info.role == "all" else self.info.role
 
     def uncached(self, prompt: Measured) -> int:
-        cached = sum(1 for _ in takewhile(self.blocks.__contains__, prompt.blocks))
+        # A prompt is forgotten from its end, so the blocks that are known come first.
+        cached = bisect_left(prompt.blocks, True, key=lambda block: block not in self.blocks)
         return prompt.tokens - cached * BLOCK_TOKENS
 
     def remember(self, prompt: Measured) -> None:
-        for block in reversed(prompt.blocks):  # Like the engine, forget a prompt from its end.
+        for block in reversed(prompt.blocks):
             self.blocks[block] = None
             self.blocks.move_to_end(block)
         while len(self.blocks) * BLOCK_TOKENS > self.info.kv_cache_tokens:

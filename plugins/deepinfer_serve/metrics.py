@@ -32,7 +32,7 @@ class Metrics:
             )
         )
         self.errors = Counter("deepinfer_errors", "Refusals", ["status"], registry=registry)
-        registry.register(self)  # type: ignore[arg-type]
+        registry.register(self)
 
     def render(self, counters: Mapping[str, int]) -> bytes:
         self._values = dict(counters)

@@ -1,0 +1,129 @@
+"""Simulate 64 saturated engines behind the router's own balancer.
+
+    python benchmarks/routing_simulation.py
+
+Each client sends its next request when its last one ends. Lengths are log-normal, and no prompts
+share a prefix. Perfect balance is one prefill engine and one decode engine, each 32 times as
+large. The engines' costs are assumptions, chosen so that both halves saturate together.
+"""
+
+import heapq
+import itertools
+import math
+import random
+from collections import deque
+
+from deepinfer_serve.balancer import Balancer, Claim, Member
+from deepinfer_serve.wire import Info, Measured
+
+ENGINES_PER_ROLE = 32
+MEDIAN_INPUT, MEDIAN_OUTPUT, SIGMA, MAX_LENGTH = 8_000, 600, 1.2, 1 << 20
+MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, KV_CACHE_TOKENS = 128, 16_384, 8_000_000
+PREFILL_TOKENS_PER_SECOND = 60_000
+STEP_SECONDS, SECONDS_PER_SEQUENCE, SECONDS_PER_CONTEXT_TOKEN = 10e-3, 50e-6, 5e-9
+# Enough to fill every decode engine, with four more requests for each prefill engine.
+CLIENTS = ENGINES_PER_ROLE * (MAX_NUM_SEQS + 4)
+TICK_SECONDS = 0.05
+"""Also the time that a job takes to reach its engine."""
+
+
+class RoundRobin(Balancer):
+    def __init__(self):
+        super().__init__()
+        self._turns = {stage: itertools.count() for stage in self.waiting}
+
+    def choose(self, claim):
+        members = self.serving(claim.stage)
+        return members[next(self._turns[claim.stage]) % len(members)]
+
+
+class PrefillEngine:
+    def __init__(self, size):
+        self.queue, self._rate, self._progress = deque(), size * PREFILL_TOKENS_PER_SECOND, 0
+
+    def tick(self):
+        self._progress += self._rate * TICK_SECONDS
+        while self.queue and self._progress >= self.queue[0][0].prompt.tokens:
+            self._progress -= self.queue[0][0].prompt.tokens
+            yield self.queue.popleft()
+        if not self.queue:
+            self._progress = 0
+
+
+class DecodeEngine:
+    def __init__(self, size):
+        self.queue, self.generated = deque(), 0
+        self._size, self._running, self._order = size, [], itertools.count()
+        self._steps = self._context = 0
+
+    def tick(self):
+        while self.queue and len(self._running) < self._size * MAX_NUM_SEQS:
+            claim, output = self.queue.popleft()
+            heapq.heappush(self._running, (self._steps + output, next(self._order), claim, output))
+            self._context += claim.prompt.tokens
+        count = len(self._running)
+        load = count * SECONDS_PER_SEQUENCE + self._context * SECONDS_PER_CONTEXT_TOKEN
+        steps = TICK_SECONDS / (STEP_SECONDS + load / self._size)
+        self._steps += steps
+        self._context += steps * count
+        self.generated += steps * count
+        while self._running and self._running[0][0] <= self._steps:
+            end, _, claim, output = heapq.heappop(self._running)
+            self._context -= claim.prompt.tokens + output + self._steps - end
+            self.generated -= self._steps - end
+            yield claim, output
+
+    def report(self, balancer):
+        for end, _, claim, output in self._running:
+            length = claim.prompt.tokens + int(output - (end - self._steps))
+            balancer.grow(claim, length - claim.tokens)
+
+
+def throughput(balancer, *, pooled=False, seed=0, warm_up=200, seconds=600):
+    """Return the output tokens per second after the warm-up."""
+    count, size = (1, ENGINES_PER_ROLE) if pooled else (ENGINES_PER_ROLE, 1)
+    engines, on_their_way, lengths = {}, [], random.Random(seed)
+    for role, kind in (("prefill", PrefillEngine), ("decode", DecodeEngine)):
+        limits = MAX_LENGTH, MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, KV_CACHE_TOKENS
+        for index in range(count):
+            engines[f"{role}{index}"] = kind(size)
+            balancer.add(Member(f"{role}{index}", Info("model", *limits, "", None, role)))
+    decoders = [engine for engine in engines.values() if isinstance(engine, DecodeEngine)]
+
+    def length(median):
+        return min(math.ceil(lengths.lognormvariate(math.log(median), SIGMA)), MAX_LENGTH)
+
+    def send(stage, prompt, output):
+        balancer.claim(Claim(stage, prompt, lambda claim: on_their_way.append((claim, output))))
+
+    def send_new():
+        send("prefill", Measured(length(MEDIAN_INPUT), 0, []), length(MEDIAN_OUTPUT))
+
+    def run(seconds):
+        for _ in range(seconds):
+            for _ in range(round(1 / TICK_SECONDS)):
+                while on_their_way:
+                    job = on_their_way.pop(0)
+                    engines[job[0].member.name].queue.append(job)
+                for claim, output in [job for each in engines.values() for job in each.tick()]:
+                    balancer.release(claim)
+                    send("decode", claim.prompt, output) if claim.stage == "prefill" else send_new()
+            for engine in decoders:
+                engine.report(balancer)
+        return sum(engine.generated for engine in decoders)
+
+    for _ in range(CLIENTS):
+        send_new()
+    before = run(warm_up)
+    return (run(seconds) - before) / seconds
+
+
+def shares_of_perfect(**settings):
+    perfect = throughput(RoundRobin(), pooled=True, **settings)
+    return [throughput(kind(), **settings) / perfect for kind in (Balancer, RoundRobin)]
+
+
+if __name__ == "__main__":
+    for seed in range(3):
+        ours, round_robin = shares_of_perfect(seed=seed)
+        print(f"seed {seed}: router {ours:.1%}, round-robin {round_robin:.1%} of perfect balance")

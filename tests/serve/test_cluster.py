@@ -1,0 +1,203 @@
+"""The tiny DeepSeek-V4.1 with DSpark, on engines of every role behind a router.
+
+With CLUSTER_MODEL set to another model, the last test runs on that.
+"""
+
+import base64
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+import pytest
+
+from deepinfer_core import LLM, SamplingParams
+from tests.deepseek_v41.support import DATA, TINY
+from tests.serve.servers import CHAT, COMPLETIONS, MODEL, Server, events, until
+
+CHECKPOINT = os.environ.get("CLUSTER_MODEL", TINY)
+PNG = (DATA / "image.png").read_bytes()
+DATA_URL = "data:image/png;base64," + base64.b64encode(PNG).decode()
+ENGINE = ["--max-num-seqs=4", "--kv-cache-tokens=2048", "--dtype=float32"]
+ENGINE += ["--set=plugins.spec.schedule=fixed", "--set=plugins.spec.max_draft_tokens=2"]
+LONG = list(range(20, 90))
+
+
+class Pictures(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        self.send_response(302 if self.path == "/moved" else 200)
+        self.send_header("location", "/picture")
+        self.end_headers()
+        self.wfile.write(PNG)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def picture_host():
+    with HTTPServer(("127.0.0.1", 0), Pictures) as host:
+        host.asked, host.name = [], f"127.0.0.1:{host.server_port}"
+        threading.Thread(target=host.serve_forever, args=(0.05,)).start()
+        try:
+            yield host
+        finally:
+            host.shutdown()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ExitStack() as stack:
+        roles = ("encode", "prefill", "decode", "decode")
+        engines = [
+            stack.enter_context(Server.engine(CHECKPOINT, f"--role={role}", *ENGINE))
+            for role in roles
+        ]
+        settings = {"dtype": "float32", "batch_invariant": True, "plugins": {"enabled": []}}
+        single = stack.enter_context(LLM(CHECKPOINT, accelerator="cpu", **settings))
+        host = stack.enter_context(picture_host())
+        router = stack.enter_context(Server.router(engines, f"--allow-image-host={host.name}"))
+        encode, prefill, *decodes = engines
+        yield SimpleNamespace(**locals())
+
+
+@contextmanager
+def paused(*servers):
+    """Hold engines still, so that what happens meanwhile does not depend on their speed."""
+    processes = [server.engine_process for server in servers]
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def about(url):
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+    return [{"role": "user", "content": parts}]
+
+
+def test_an_image_is_encoded_by_one_engine_and_read_by_the_next(cluster):
+    [result] = cluster.single.chat(about(DATA_URL), SamplingParams(max_tokens=3, seed=1))
+    body = {"messages": about(f"http://{cluster.host.name}/picture"), "max_tokens": 3, "seed": 1}
+    status, reply = cluster.router.ask(CHAT, body | {"logprobs": True})
+    assert status == 200, reply
+    [choice], [output] = reply["choices"], result.outputs
+    assert [each["logprob"] for each in choice["logprobs"]["content"]] == output.token_logprobs
+    assert choice["message"]["reasoning"] == output.reasoning
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert cluster.prefill.metrics()["loaded_entries_total"] == 1
+    cached = sum(engine.metrics()["cached_tokens_total"] for engine in cluster.decodes)
+    assert cached == (len(result.prompt_token_ids) - 1) // 16 * 16
+
+
+def test_no_file_is_read_and_no_other_host_is_asked(cluster):
+    file = DATA / "image.png"
+    with picture_host() as other:
+        sources = [str(file), file.as_uri(), f"http://{other.name}/picture"]
+        sources += [f"http://{cluster.host.name}@{other.name}/", f"ftp://{cluster.host.name}/"]
+        for source in [*sources, f"http://{cluster.host.name}/moved"]:
+            assert cluster.router.ask(CHAT, {"messages": about(source)})[0] == 400
+    by_path = [{"role": "user", "content": [{"type": "image", "path": str(file)}]}]
+    assert cluster.router.ask(CHAT, {"messages": by_path})[0] == 400
+    assert (other.asked, cluster.host.asked[-1]) == ([], "/moved")
+    assert cluster.prefill.ask(COMPLETIONS, {"prompt": "a"})[0] == 404
+
+
+def test_responses_and_messages_give_the_answer_of_the_same_chat(cluster):
+    chat, options = [{"role": "user", "content": "Hi"}], {"thinking": False}
+    params = SamplingParams(max_tokens=3, temperature=0)
+    [result] = cluster.single.chat(chat, params, chat_template_kwargs=options)
+    ask = {"model": MODEL, "input": "Hi", "max_output_tokens": 3, "temperature": 0}
+    ask["reasoning"] = {"effort": "none"}
+    with cluster.router.client() as client:
+        whole = client.responses.create(**ask)
+        *_, last = client.responses.create(**ask, stream=True)
+    for response in (whole, last.response):
+        assert (response.output_text, response.status) == (result.outputs[0].text, "incomplete")
+        assert response.usage.input_tokens == len(result.prompt_token_ids)
+    body = {"messages": chat, "max_tokens": 3, "temperature": 0, "thinking": {"type": "disabled"}}
+    _, reply = cluster.router.ask("/v1/messages", body)
+    assert reply["content"] == [{"type": "text", "text": result.outputs[0].text}]
+    assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == ("max_tokens", 3)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["prefill", "hand-over", "decode"])
+def test_a_client_that_leaves_frees_both_sides(cluster, stage, stream):
+    router, prefill, decodes = cluster.router, cluster.prefill, cluster.decodes
+    body = {"prompt": LONG, "ignore_eos": True, "stream": stream}
+
+    def generated():
+        return sum(engine.metrics()["generated_tokens_total"] for engine in decodes)
+
+    def handed_over():
+        return router.metrics()["handed_over_bytes_total"]
+
+    tokens, handed = generated(), handed_over()
+    with closing(router.send(COMPLETIONS, body)) as connection, ExitStack() as held:
+        if stage == "prefill":
+            until(lambda: router.metrics()["running"])
+        elif stage == "hand-over":
+            until(lambda: handed_over() > handed)
+        else:
+            until(lambda: generated() > tokens)
+        held.enter_context(paused(prefill, *decodes))
+        connection.close()
+        until(router.holds_nothing)
+    until(lambda: all(engine.holds_nothing() for engine in cluster.engines))
+    assert generated() - tokens < 100, "it would have gone on to 2,048"
+
+
+def test_one_answer_though_an_engine_is_drained_and_another_is_killed(cluster):
+    """It ends both decode engines, so it comes last."""
+    router, (drained, killed) = cluster.router, cluster.decodes
+    prompts = [LONG, LONG[:66] + LONG[:9], LONG[:5]]
+    fields = [
+        {"max_tokens": 24, "ignore_eos": True, "seed": seed, "logprobs": 1, "n": n}
+        for seed, n in enumerate((1, 1, 2))
+    ]
+    results = cluster.single.generate(prompts, [SamplingParams(**each) for each in fields])
+    before = [engine.metrics() for engine in cluster.decodes]
+    chunks = [[] for _ in prompts]
+
+    def follow(prompt, its_fields, received):
+        body = its_fields | {"prompt": prompt, "stream": True, "return_token_ids": True}
+        with closing(router.send(COMPLETIONS, body)) as connection:
+            for chunk in events(connection.getresponse()):
+                received += chunk["choices"]
+
+    with ThreadPoolExecutor(len(prompts)) as clients, ExitStack() as stack:
+        # The prefill engine keeps these, so that all three requests begin to decode together.
+        for prompt in prompts:
+            router.ask(COMPLETIONS, {"prompt": prompt, "max_tokens": 1})
+        following = clients.map(follow, prompts, fields, chunks)
+        until(lambda: all(len(received) > 3 for received in chunks))
+        drained.process.send_signal(signal.SIGTERM)
+        moved = until(lambda: router.metrics()["moved_requests_total"])
+        until(lambda: killed.metrics()["running"] == 4)
+        state = killed.metrics()
+        killed.engine_process.kill()
+        port = drained.port
+        assert drained.process.wait(60) == 0
+        assert killed.process.wait(60) == 70
+        stack.enter_context(Server.engine(CHECKPOINT, "--role=decode", *ENGINE, port=port))
+        list(following)
+
+    for received, result in zip(chunks, results, strict=True):
+        for output in result.outputs:
+            its = [choice for choice in received if choice["index"] == output.index]
+            assert [token for each in its for token in each["token_ids"]] == output.token_ids
+            logprobs = [value for each in its for value in each["logprobs"]["token_logprobs"]]
+            assert logprobs == output.token_logprobs
+            assert "".join(each["text"] for each in its) == output.text
+    assert moved and router.metrics()["lost_jobs_total"] == 3
+    assert state["loaded_entries_total"] > before[1]["loaded_entries_total"]
+    if CHECKPOINT == TINY:
+        assert state["drafted_tokens_total"] > before[1]["drafted_tokens_total"]
