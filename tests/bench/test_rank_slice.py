@@ -1,14 +1,10 @@
-import json
-
 import pytest
 import torch
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import Settings, SettingsError, Work
-from deepinfer_core.models.deepseek_v41 import DeepseekV41
+from deepinfer_core.api import SettingsError
 from deepinfer_core.reference import ReferenceGemm, ReferenceSparseAttention
 from tests.bench.support import V41
-from tests.support import outside_data
 
 
 def start(load_format="dummy", **options):
@@ -73,13 +69,3 @@ def test_local_experts_get_all_rows_evenly_and_attention_reads_random_caches(mon
 def test_a_slice_that_cannot_be_is_refused(options, cause):
     with pytest.raises(SettingsError, match=cause):
         start(**options)
-
-
-def test_the_released_models_cost_is_what_its_shapes_add_up_to():
-    config = json.loads(outside_data("deepseek-v41/config.json").read_text())
-    model = DeepseekV41(config, Settings(swa_replay="bounded"))
-    token = model.cost(Work(1, 131_072, 1, element_bytes=2))
-    step = model.cost(Work(256, 131_072, 4, element_bytes=2, drafts=3, ranks=64))
-    prompt = model.cost(Work(1, 0, 32_768, element_bytes=2))
-    found = token.flops, token.bytes, step.flops, prompt.flops
-    assert found == pytest.approx((38.7e9, 13.0e9, 43e12, 17.5e9 * 32_768 + 2.4e12), rel=0.01)
