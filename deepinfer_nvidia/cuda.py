@@ -39,7 +39,7 @@ class CudaPlatform(Platform):
         return local_size <= count
 
     def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-        nccl: Any = torch.distributed.ProcessGroupNCCL  # type: ignore[attr-defined]
+        nccl: Any = torch.distributed.ProcessGroupNCCL
         options = nccl.Options()
         # At its own deadline NCCL ends the process. The engine's comes first, and raises an error.
         options._timeout = 2 * timeout

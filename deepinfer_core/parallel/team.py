@@ -21,7 +21,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import FileStore, PrefixStore, Store, rendezvous
+from torch.distributed import FileStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from deepinfer_core.api import Platform, Settings, StartupError
 from deepinfer_core.parallel.groups import DeviceGroup, HostGroup, gloo
