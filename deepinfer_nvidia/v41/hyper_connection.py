@@ -64,7 +64,7 @@ def _mix(
     if projection is not None:
         offsets = tl.arange(0, SLICE)[:, None] + SLICE * tl.arange(0, 2 * MIXES)[None, :]
         projection += tl.program_id(0) * (N * 2 * MIXES * SLICE) + offsets
-        weights = ()
+        weights: tl.tuple = ()
         for j in tl.static_range(N):
             weights += (tl.load(projection + j * (2 * MIXES * SLICE)),)
 
@@ -73,7 +73,7 @@ def _mix(
         tokens = (start + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
         real = tokens < count
         mask = real & (channels < D)
-        x = ()
+        x: tl.tuple = ()
         for j in tl.static_range(N):
             x += (tl.load(streams + (tokens * N + j) * D + channels, mask, 0.0),)
         if output is not None:

@@ -170,7 +170,8 @@ class TritonSparseAttention(SparseAttention):
     ) -> Tensor:
         spec, out = self.spec, queries.new_empty(queries.shape)
         tile = tiles.for_attention(power_of_two(spec.num_heads), self._padded)
-        chosen, table_stride, per_page = (None, None, None), 0, 0
+        chosen: tuple[Tensor | None, ...] = None, None, None
+        table_stride = per_page = 0
         if selection is not None and page_table is not None:
             chosen = selection.entries.contiguous(), selection.cache.entries, page_table
             table_stride, per_page = page_table.stride(0), self.page_size // selection.cache.ratio
