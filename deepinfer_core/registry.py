@@ -40,8 +40,8 @@ class Choice:
     offer: Offer[Any] | None
     passed_over: dict[str, str]
     """The reason against each of the other offers."""
-    version: str = ""
-    """Of the plugin that made the offer."""
+    plugin: PluginStatus | None = None
+    """The one that made the offer, unless it is built in."""
 
     @property
     def chosen(self) -> str | None:
@@ -90,18 +90,18 @@ class Registry:
         offers = self._call(f"deepinfer_{kind}", Offer, **arguments)
         offers.sort(key=lambda pair: (-pair[1].priority, pair[1].name))
 
-        chosen, version = None, ""
+        chosen, status = None, None
         passed_over: dict[str, str] = {}
         for plugin, offer in offers:
             if reason := _objection(offer, name, invariant, chosen):
                 passed_over.setdefault(offer.name, reason)
             else:
                 chosen = offer
-                version = self._statuses[plugin].version if plugin in self._statuses else ""
+                status = self._statuses.get(plugin)
                 self._required.add(plugin)
         if name is not None and chosen is None:
             raise self._unavailable(kind, name, passed_over)
-        return Choice(kind, chosen, passed_over, version)
+        return Choice(kind, chosen, passed_over, status)
 
     def _load(self, point: EntryPoint) -> None:
         try:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from deepinfer_core.api import BuildContext, Model
+from deepinfer_core.api import BuildContext, Model, Settings
 from deepinfer_core.models.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice
 
@@ -45,7 +45,7 @@ class Identity:
             version("deepinfer"),
             settings.model_dump(include=_NUMERICS),
             [str(context.dtype), context.rollback, model.page_size],
-            [(choice.kind, choice.chosen, choice.version) for choice in choices],
+            [_describe(choice, settings) for choice in choices],
             [(name, spec.shape, str(spec.dtype), spec.paged) for name, spec in model.state.items()],
             # Another chip or build rounds otherwise, which matters only where bits are promised.
             [platform.description, torch.__version__] if settings.batch_invariant else None,
@@ -61,7 +61,16 @@ class Identity:
     def digest(self) -> str:
         with ThreadPoolExecutor() as readers:
             contents = list(readers.map(_content_hash, self._stamps, self._stamps.values()))
-        return hashlib.sha256(json.dumps([self._facts, contents]).encode()).hexdigest()
+        text = json.dumps([self._facts, contents], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _describe(choice: Choice, settings: Settings) -> list[object]:
+    if choice.plugin is None:
+        return [choice.kind, choice.chosen]
+    # A backend's options may change its bits. A drafter's change only its speed.
+    table = None if choice.kind == "drafter" else settings.plugins.tables.get(choice.plugin.name)
+    return [choice.kind, choice.chosen, choice.plugin.version, table]
 
 
 def _stamp(path: Path) -> str | None:

@@ -119,11 +119,15 @@ class Transfers:
         }
 
     def close(self) -> None:
-        self._loaders.shutdown(wait=False, cancel_futures=True)
+        self._loaders.shutdown(wait=not self._stuck, cancel_futures=True)
         self._saver.shutdown()
         self.counts["saved_entries"] += sum(save.result() for save, _ in self._saves)
         if self.store:
             self.store.close()
+
+    @property
+    def _stuck(self) -> bool:
+        return self._overdue is not None and not self._overdue.done()
 
     def _name(self, key: bytes) -> str:
         return entry_name(self.identity.digest, key)
@@ -167,7 +171,7 @@ class Transfers:
         for sequence in islice(self._scheduler.waiting, capacity.max_num_seqs):
             if sequence not in self.expected or sequence in self._loads:
                 pass
-            elif self._overdue and not self._overdue.done():
+            elif self._stuck:
                 self._deliver(sequence, _Arrival({}, {}))
             elif twin and twin.media is sequence.media and twin.tokens == sequence.tokens:
                 self._loads[sequence] = self._loads[twin]
