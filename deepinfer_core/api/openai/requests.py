@@ -34,6 +34,14 @@ _UNSUPPORTED: dict[str, Any] = {
     "suffix": "",
     "verbosity": None,
     "web_search_options": None,
+    # vllm-router adds these to every body that it passes on.
+    "continue_final_message": False,
+    "include_reasoning": True,
+    "no_stop_trim": False,
+    "return_hidden_states": False,
+    "separate_reasoning": True,
+    "skip_special_tokens": True,
+    "stream_reasoning": True,
 }
 _SHARED = _SAMPLING.union(
     _LABELS,
