@@ -22,7 +22,7 @@ MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, KV_CACHE_TOKENS = 128, 16_384, 8_000_000
 PREFILL_TOKENS_PER_SECOND = 60_000
 STEP_SECONDS, SECONDS_PER_SEQUENCE, SECONDS_PER_CONTEXT_TOKEN = 10e-3, 50e-6, 5e-9
 # Enough to fill every decode engine, with four more requests for each prefill engine.
-CLIENTS = ENGINES_PER_ROLE * (MAX_NUM_SEQS + 4)
+CLIENTS_PER_PAIR = MAX_NUM_SEQS + 4
 TICK_SECONDS = 0.05
 """Also the time that a job takes to reach its engine."""
 
@@ -79,9 +79,9 @@ class DecodeEngine:
             balancer.grow(claim, length - claim.tokens)
 
 
-def throughput(balancer, *, pooled=False, seed=0, warm_up=200, seconds=600):
+def throughput(balancer, *, pooled=False, pairs=ENGINES_PER_ROLE, seed=0, warm_up=200, seconds=600):
     """Return the output tokens per second after the warm-up."""
-    count, size = (1, ENGINES_PER_ROLE) if pooled else (ENGINES_PER_ROLE, 1)
+    count, size = (1, pairs) if pooled else (pairs, 1)
     engines, on_their_way, lengths = {}, [], random.Random(seed)
     for role, kind in (("prefill", PrefillEngine), ("decode", DecodeEngine)):
         limits = MAX_LENGTH, MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, KV_CACHE_TOKENS
@@ -112,7 +112,7 @@ def throughput(balancer, *, pooled=False, seed=0, warm_up=200, seconds=600):
                 engine.report(balancer)
         return sum(engine.generated for engine in decoders)
 
-    for _ in range(CLIENTS):
+    for _ in range(pairs * CLIENTS_PER_PAIR):
         send_new()
     before = run(warm_up)
     return (run(seconds) - before) / seconds

@@ -102,8 +102,7 @@ class App:
         self.asgi.add_route("/cluster/jobs", run, ["POST"])
 
     async def _frames(self, engine: EngineProcess, job: wire.Job) -> AsyncGenerator[bytes, None]:
-        if self._gate.draining:  # It began while the job was on its way.
-            raise wire.Unavailable("the server is shutting down")
+        self._gate.check()  # A drain may have begun while the job was on its way.
         try:
             async with aclosing(engine.run(job, routed=True)) as events:
                 async for event in events:
@@ -121,14 +120,13 @@ class App:
         self.asgi.add_route(url, endpoint, ["POST"])
 
     async def _health(self, _: Request) -> Response:
-        if self._gate.draining:
-            raise wire.Unavailable("the server is shutting down")
+        self._gate.check()
         if not self._backend.healthy:
             raise wire.Unavailable("no engine can take requests")
         return Response()
 
     async def _measure(self, _: Request) -> Response:
-        counters = await self._backend.counters() | {"open_requests": self._gate.open_requests}
+        counters = await self._backend.counters() | {"open_requests": len(self._gate.exchanges)}
         return Response(self._metrics.render(counters), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self, request: Request) -> Response:

@@ -16,10 +16,11 @@ import msgspec
 from deepinfer_core.api import RequestError, StartupError
 from deepinfer_serve import wire
 from deepinfer_serve.balancer import Balancer, Member
-from deepinfer_serve.gate import UPLOAD_SECONDS
+from deepinfer_serve.gate import TRANSFER_SECONDS
 
 logger = logging.getLogger("deepinfer")
 
+DRAINING = "it is draining"
 POLL_SECONDS = 1.0
 SILENCE_SECONDS = 15.0
 """An engine that sends nothing for this long, not even a heartbeat, is lost."""
@@ -67,7 +68,7 @@ class Cluster:
         self.counts["handed_over_bytes"] += sum(map(len, job.entries.values()))
         del job  # Its entries need not stay in memory while it runs.
         try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
+            async with asyncio.timeout(TRANSFER_SECONDS):
                 response = await self._session.post(
                     f"{member.name}/cluster/jobs", data=body, allow_redirects=False
                 )
@@ -84,10 +85,16 @@ class Cluster:
                     if not isinstance(event, wire.Alive):
                         yield event
         except (aiohttp.ClientError, TimeoutError, EOFError, msgspec.DecodeError) as error:
-            self._take_down(member, error)
-            unsent = _is_refusal(error) or isinstance(error, aiohttp.ClientConnectorError)
+            self.take_down(member, _cause(error))
+            unsent = _cause(error) == DRAINING or isinstance(error, aiohttp.ClientConnectorError)
             raise Gone(had_begun=not unsent) from error
         yield event
+
+    def take_down(self, member: Member, cause: str) -> None:
+        """Give an engine no more work until it answers a poll again."""
+        if member.up:
+            member.up = False
+            logger.warning("%s gets no more work: %s", member.name, cause)
 
     async def find_engines(self) -> None:
         """Wait for an engine that decodes, and take the model from it."""
@@ -119,7 +126,7 @@ class Cluster:
                 raise StartupError(f"{url} serves {info.model!r}, not {ours.model!r}")
         except (aiohttp.ClientError, TimeoutError, StartupError) as error:
             if member:
-                self._take_down(member, error)
+                self.take_down(member, _cause(error))
             if isinstance(error, StartupError):
                 self._warn_once(str(error))
             return
@@ -127,7 +134,10 @@ class Cluster:
             self._warn_once(f"{url} has other weights or numerics, and cannot exchange state")
         if not (member and member.up and member.info == info):
             logger.info("%s is up, in the role %s", url, info.role)
-            self.balancer.add(Member(url, info))
+            # If it was only out of reach for a moment, it still has its other jobs.
+            member = member if member and member.info == info else Member(url, info)
+            member.up = True
+            self.balancer.add(member)
 
     async def _get(self, url: str, query: str, kind: type[_T]) -> _T:
         async with self._session.get(
@@ -141,20 +151,16 @@ class Cluster:
             except msgspec.DecodeError:
                 raise StartupError(f"{url} is not an engine of this release") from None
 
-    def _take_down(self, member: Member, error: Exception) -> None:
-        if member.up:
-            member.up = False
-            cause = "it is draining" if _is_refusal(error) else type(error).__name__
-            logger.warning("%s gets no more work: %s", member.name, cause)
-
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning("%s", message)
 
 
-def _is_refusal(error: Exception) -> bool:
-    return isinstance(error, aiohttp.ClientResponseError) and error.status == 503
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientResponseError):
+        return DRAINING if error.status == 503 else f"HTTP {error.status}"
+    return type(error).__name__
 
 
 @asynccontextmanager

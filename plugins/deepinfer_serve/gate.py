@@ -13,7 +13,7 @@ import msgspec
 from fastapi import HTTPException, Request, Response
 from starlette.exceptions import HTTPException as Refusal
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from deepinfer_core.api import RequestError
 from deepinfer_serve.wire import Unavailable
@@ -23,7 +23,8 @@ Json = dict[str, Any]
 JSON, EVENTS, FRAMES = "application/json", "text/event-stream", "application/octet-stream"
 MAX_DEPTH = 200
 MAX_MESSAGE_LENGTH = 2_000
-UPLOAD_SECONDS = 120
+TRANSFER_SECONDS = 120
+SHUTTING_DOWN = "the server is shutting down"
 FAILURES = (Refusal, RequestError, Unavailable)
 
 _ERROR_TYPES = {
@@ -34,18 +35,18 @@ _ERROR_TYPES = {
 }
 
 
-@dataclass
 class Gate:
-    max_requests: int
-    open_requests: int = 0
-    draining: bool = False
+    def __init__(self, max_requests: int) -> None:
+        self.draining = False
+        self.exchanges: set[asyncio.Task[None]] = set()
+        """To cancel one answers it with a 503."""
+        self._max_requests = max_requests
 
-    def enter(self, *, limited: bool) -> None:
+    def check(self, *, limited: bool = False) -> None:
         if self.draining:
-            raise Unavailable("the server is shutting down")
-        if limited and self.open_requests >= self.max_requests:
-            raise HTTPException(429, f"{self.max_requests:,} requests are running or queued")
-        self.open_requests += 1
+            raise Unavailable(SHUTTING_DOWN)
+        if limited and len(self.exchanges) >= self._max_requests:
+            raise HTTPException(429, f"{self._max_requests:,} requests are running or queued")
 
 
 @dataclass(frozen=True)
@@ -66,46 +67,57 @@ class Exchange(Response):
         super().__init__()
         self._gate, self._answer = gate, answer
         self._max_bytes, self._limited = max_bytes, limited
+        self._watch: asyncio.Future[Message] | None = None
+        self._begun: str | None = None
+        """The media type, once the status has been sent."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._gate.enter(limited=self._limited)
-        try:
-            answer = self._answer(await _read(Request(scope, receive), self._max_bytes))
-            sending = asyncio.ensure_future(_send(answer, send))
-            # After the body, the only message that can come is that the client has left.
-            leaving = asyncio.ensure_future(receive())
-            try:
-                await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                sending.cancel()
-                leaving.cancel()
-                await asyncio.wait([sending])
-            if not sending.cancelled():
-                sending.result()
-        except ClientDisconnect:
-            pass
-        finally:
-            self._gate.open_requests -= 1
-
-
-async def _send(answer: Answer, send: Send) -> None:
-    async with aclosing(answer.pieces) as pieces:
-        first, whole = await anext(pieces), answer.media_type == JSON
-        headers = [(b"content-type", answer.media_type.encode())]
-        headers += [(b"content-length", b"%d" % len(first)) if whole else _UNCACHED]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": first, "more_body": True})
+        self._gate.check(limited=self._limited)
+        task = asyncio.create_task(self._run(Request(scope, receive), send))
+        self._gate.exchanges.add(task)
         last = b""
         try:
-            async for piece in pieces:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await asyncio.wait([task])
+            if task.cancelled():
+                raise Unavailable(SHUTTING_DOWN)
+            task.result()
+        except (ClientDisconnect, TimeoutError):
+            return
         except FAILURES as error:
-            if answer.media_type == EVENTS:
+            if self._watch and self._watch.done():
+                return  # Nobody is left to tell.
+            if not self._begun:
+                raise
+            if self._begun == EVENTS:
                 last = server_event(_error_body(error)[1], "error")
+        finally:
+            task.cancel()
+            self._gate.exchanges.remove(task)
+            if self._watch:
+                self._watch.cancel()
         await send({"type": "http.response.body", "body": last})
 
+    async def _run(self, request: Request, send: Send) -> None:
+        answer, task = self._answer(await _read(request, self._max_bytes)), asyncio.current_task()
+        assert task
+        # After the body, the only message that can come is that the client has left.
+        self._watch = asyncio.ensure_future(request.receive())
+        self._watch.add_done_callback(lambda _: task.cancel())
+        async with aclosing(answer.pieces) as pieces:
+            async for piece in pieces:
+                if not self._begun:
+                    self._begun = answer.media_type
+                    await send(_start(answer.media_type, piece))
+                # A client that has stopped reading would keep its place for ever.
+                async with asyncio.timeout(TRANSFER_SECONDS):
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
 
-_UNCACHED = (b"cache-control", b"no-cache")
+
+def _start(media_type: str, first: bytes) -> Message:
+    headers = {b"content-type": media_type.encode(), b"cache-control": b"no-cache"}
+    if media_type == JSON:  # It comes in one piece.
+        headers[b"content-length"] = b"%d" % len(first)
+    return {"type": "http.response.start", "status": 200, "headers": [*headers.items()]}
 
 
 async def _read(request: Request, limit: int) -> bytes:
@@ -114,13 +126,13 @@ async def _read(request: Request, limit: int) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(UPLOAD_SECONDS):
+        async with asyncio.timeout(TRANSFER_SECONDS):
             async for piece in request.stream():
                 body += piece
                 if len(body) > limit:
                     raise too_large
     except TimeoutError:
-        raise HTTPException(408, f"the body did not arrive in {UPLOAD_SECONDS} s") from None
+        raise HTTPException(408, f"the body did not arrive in {TRANSFER_SECONDS} s") from None
     return bytes(body)
 
 

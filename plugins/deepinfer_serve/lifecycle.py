@@ -6,8 +6,8 @@ import asyncio
 import logging
 import signal
 import socket
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
@@ -80,16 +80,21 @@ class Service:
         task = asyncio.current_task()
         assert task
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        try:
+        with self._refusals():
             family, kind, protocol, _, address = socket.getaddrinfo(
                 self.host, self.port, type=socket.SOCK_STREAM
             )[0]
             listener = socket.socket(family, kind, protocol)
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
-        except OSError as error:
-            raise StartupError(f"cannot listen on {self.host}:{self.port}: {error}") from None
         return listener
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"cannot listen on {self.host}:{self.port}: {error}") from None
 
     async def _listen(
         self,
@@ -110,7 +115,8 @@ class Service:
             timeout_graceful_shutdown=1,
         )
         server = _Server(config)
-        listener.listen()
+        with self._refusals():
+            listener.listen()
         serving = asyncio.create_task(server.serve([listener]))
         host, port, *_ = listener.getsockname()
         if not (ip_address(host).is_loopback or self.access.api_key):
@@ -122,7 +128,9 @@ class Service:
         hand_over()
         with suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):
-                while self.gate.open_requests and signals.empty():  # A second signal ends the wait.
+                while self.gate.exchanges and signals.empty():  # A second signal ends the wait.
                     await asyncio.sleep(POLL_SECONDS)
+        for exchange in self.gate.exchanges:
+            exchange.cancel()
         server.should_exit = True
         await serving

@@ -19,7 +19,7 @@ from deepinfer_core.api import Output, SamplingParams
 from deepinfer_core.api.openai import RequestParser
 from deepinfer_serve import wire
 from deepinfer_serve.balancer import Claim
-from deepinfer_serve.cluster import POLL_SECONDS, Cluster, Gone
+from deepinfer_serve.cluster import DRAINING, POLL_SECONDS, Cluster, Gone
 
 OUTAGE_SECONDS = 60.0
 """How long a request waits when no engine that could decode it is up."""
@@ -129,6 +129,7 @@ class _Journey:
                             self._remember(delta)
                             self._balancer.grow(claim, len(delta.token_ids))
                         case wire.State():
+                            self._cluster.take_down(claim.member, DRAINING)
                             self._cluster.counts["moved_requests"] += 1
                             self._entries = event.entries
                             if self._cached_tokens is None:

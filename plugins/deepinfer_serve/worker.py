@@ -229,6 +229,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logger.setLevel(logging.INFO)
     channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)  # Its end must be this process's end.
     frames = _frames(channel)
     settings, clustered = msgspec.msgpack.decode(next(frames), type=tuple[dict[str, Any], bool])
     try:

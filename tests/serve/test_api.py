@@ -2,7 +2,7 @@ import json
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import openai
@@ -140,6 +140,20 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(request, which):
         assert cause in answer[1]["error"]["message"]
 
 
+def test_the_defaults_that_vllm_router_spells_out_are_accepted_and_no_other_values(server):
+    added = dict.fromkeys(["no_stop_trim", "continue_final_message", "return_hidden_states"], False)
+    for name in (
+        "skip_special_tokens",
+        "separate_reasoning",
+        "stream_reasoning",
+        "include_reasoning",
+    ):
+        added[name] = True
+    body = {"messages": HELLO, "max_tokens": 1, **added}
+    assert server.ask(CHAT, body)[0] == 200
+    assert {server.ask(CHAT, body | {name: not added[name]})[0] for name in added} == {400}
+
+
 ANYTHING = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: (
@@ -232,6 +246,23 @@ def test_mistakes_at_start_up_are_one_line(server, tmp_path, capfd):
         assert main(arguments) == 2
         [line] = capfd.readouterr().err.splitlines()
         assert cause in line
+
+
+def test_a_second_signal_ends_a_drain_and_each_client_is_told(server):
+    with Server.router([server]) as router, ExitStack() as stack:
+        streamed, whole = (
+            stack.enter_context(closing(router.send(COMPLETIONS, ENDLESS | {"n": 4} | more)))
+            for more in ({"stream": True}, {})
+        )
+        chunks = events(streamed.getresponse())
+        until(lambda: router.metrics()["open_requests"] == 2)
+        router.process.send_signal(signal.SIGTERM)
+        until(lambda: router.ask("/health")[0] == 503)
+        router.process.send_signal(signal.SIGINT)
+        assert "shutting down" in list(chunks)[-1]["error"]["message"]
+        assert whole.getresponse().status == 503
+        assert router.process.wait(60) == 0
+    until(server.holds_nothing)
 
 
 def test_on_sigterm_a_server_finishes_its_clients_and_takes_no_more(server):

@@ -74,6 +74,6 @@ def test_in_whatever_order_claims_end_nothing_is_left_on_the_books(work, data):
     assert {(member.tokens, member.sequences) for member in balancer.members.values()} == {(0, 0)}
 
 
-def test_64_simulated_engines_come_close_to_perfect_balance():
-    ours, round_robin = shares_of_perfect(warm_up=60, seconds=60)
-    assert ours >= 0.9
+def test_simulated_engines_come_close_to_perfect_balance():
+    ours, round_robin = shares_of_perfect(pairs=6, warm_up=150, seconds=150)
+    assert ours > max(0.9, round_robin)
