@@ -73,6 +73,11 @@ class Member:
 
     def settle(self, capacity: Capacity) -> Capacity:
         """All take the smallest cache, so that any request fits any rank."""
+        # The steps that measured memory ran on made-up prompts.
+        if self._balancer:
+            self._balancer.forget()
+        if self._splitter:
+            self._splitter.tokens = 0
         sizes = self.team.meet("sized", [capacity.num_pages, capacity.max_model_len])
         pages, length = map(min, zip(*sizes, strict=True))
         return replace(capacity, num_pages=pages, max_model_len=length)

@@ -58,6 +58,12 @@ class Balancer:
         self.stats["rebalance_stall_ms"] = round(1000 * self._stall)
         return True
 
+    def forget(self) -> None:
+        self._steps = 0
+        for layer in self._layers:
+            layer.placed.load.zero_()
+            layer.history[:] = 0
+
     def close(self) -> None:
         """Let go of the experts' weights."""
         self._layers.clear()

@@ -1,0 +1,54 @@
+"""Too long for CI, so it runs only by name: pytest tests/parallel/matrix.py"""
+
+import pytest
+
+from tests.deepseek_v41.support import TINY
+from tests.parallel.support import RESTLESS, generated, outputs, params, start, tokens
+from tests.parallel.test_batch import torchrun_nodes
+from tests.parallel.test_one_answer import DSPARK, check, expected  # noqa: F401
+from tests.support import GRANITE
+
+
+@pytest.mark.parametrize(("data", "context"), [(2, 1), (4, 1), (1, 2), (1, 3), (1, 4)])
+def test_v41(expected, data, context):  # noqa: F811
+    plugins = DSPARK | {"spec": {"schedule": "confidence" if data == 2 else "fixed"}}
+    stats = check(expected, plugins=plugins, data_parallel_size=data, context_parallel_size=context)
+    assert context == 1 or stats["context_parallel_tokens"]
+
+
+@pytest.mark.parametrize("swa_replay", ["off", "bounded"])
+def test_context_parallelism_under_other_replay(swa_replay):
+    def run(**settings):
+        replay = {"swa_replay": swa_replay, "swa_replay_tokens": 40, "dtype": "float32"}
+        with start(TINY, DSPARK, **replay, **settings) as llm:
+            results = llm.generate(tokens(200), params(4))
+            results += llm.generate(tokens(64) + tokens(250, 1), params(4))
+            return outputs(results), llm.stats()
+
+    (alone, its_stats), (split, stats) = run(), run(context_parallel_size=2)
+    assert split == alone and stats["context_parallel_tokens"] > 200
+    assert stats["cached_tokens"] == its_stats["cached_tokens"]
+
+
+def test_a_script_under_torchrun_need_not_close_its_engine(tmp_path, monkeypatch, capfd):
+    """It also runs in the default mode, which is not batch-invariant."""
+    (script := tmp_path / "script.py").write_text(
+        "from deepinfer_core import LLM, SamplingParams\n"
+        f"llm = LLM({str(TINY)!r}, accelerator='cpu', data_parallel_size=2, max_num_seqs=2)\n"
+        "results = llm.generate([[5], [6]], SamplingParams(max_tokens=3, ignore_eos=True))\n"
+        "print([len(result.outputs[0].token_ids) for result in results])\n"
+    )
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    [node] = torchrun_nodes(1, ["--nproc-per-node=2", str(script)])
+    assert node.wait(600) == 0
+    assert capfd.readouterr().out == "[3, 3]\n"
+
+
+def test_trained_granite_on_two_ranks():
+    def run(**settings):
+        with start(GRANITE, **settings) as llm:
+            results = llm.generate(["The capital of France is", "1, 2,"], [params(5), params(3)])
+            return outputs(results), llm.stats(), settings and generated(llm)
+
+    (alone, *_), (spread, stats, counts) = run(), run(data_parallel_size=2, **RESTLESS)
+    assert spread == alone and counts == [5, 3] and stats["rebalances"]
