@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import random
 import statistics
 import time
@@ -50,7 +51,8 @@ def throughput(
     began = time.perf_counter()
     sizes = common.counts("--batch", batch)
     shortest, longest = _length_range(output_tokens)
-    texts = workloads.read_texts(prompts, field, max(sizes)) if prompts else []
+    needed = 1 + sum(sizes) * (1 + repeats)
+    texts = workloads.read_texts(prompts, field, fewest=max(sizes), most=needed) if prompts else []
     if transformers and not importlib.util.find_spec("transformers"):
         raise SettingsError("--transformers needs the transformers package")
 
@@ -60,12 +62,12 @@ def throughput(
     with common.start(settings, **limits) as llm:
         started = time.perf_counter()
         engine, rng = llm.engine, random.Random(workloads.SEED)
-        encoded = [workloads.encode(engine, text, raw=raw) for text in texts]
+        encoded = itertools.cycle([workloads.encode(engine, text, raw=raw) for text in texts])
         draw = partial(workloads.random_prompt, rng, engine.architecture.vocab_size, input_tokens)
 
         def make_jobs(size: int) -> list[Job]:
-            lengths = enumerate(workloads.output_lengths(shortest, longest, size))
-            return [Job(encoded[index] if encoded else draw(), n) for index, n in lengths]
+            lengths = workloads.output_lengths(shortest, longest, size)
+            return [Job(next(encoded) if texts else draw(), length) for length in lengths]
 
         _generate(llm, [Job(make_jobs(1)[0].prompt, 1)])
         answered = time.perf_counter()

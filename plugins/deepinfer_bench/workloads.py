@@ -23,18 +23,18 @@ def random_prompt(rng: random.Random, vocab_size: int, length: int) -> list[int]
     return rng.choices(range(vocab_size), k=length)
 
 
-def read_texts(path: Path, field: str, count: int) -> list[str]:
+def read_texts(path: Path, field: str, *, fewest: int, most: int) -> list[str]:
     """Return a field of the first rows of a JSON Lines file."""
     texts = []
     try:
         with path.open(encoding="utf-8-sig") as file:
             rows = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-            for number, line in itertools.islice(rows, count):
+            for number, line in itertools.islice(rows, most):
                 texts.append(_text(line, field, f"{path}, line {number}"))
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"cannot read {path}: {error}") from None
-    if len(texts) < count:
-        raise SettingsError(f"{path} has {len(texts)} prompts, too few for a batch of {count}")
+    if len(texts) < fewest:
+        raise SettingsError(f"{path} has {len(texts)} prompts, too few for a batch of {fewest}")
     return texts
 
 
