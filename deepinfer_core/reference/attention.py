@@ -106,7 +106,9 @@ class ReferenceDenseAttention(DenseAttention):
         for group in plan:
             n, q = group.tokens.shape
             # The heads that share a key head become further rows of its queries.
-            by_head = queries[group.tokens].float().unflatten(2, (self.spec.num_kv_heads, -1))
+            tokens = group.tokens.flatten()
+            picked = queries.index_select(0, tokens).float()
+            by_head = picked.view(n, q, self.spec.num_kv_heads, -1, self.spec.head_dim)
             rows = by_head.transpose(1, 2).flatten(2, 3)
             gathered = entries.index_select(0, group.slots.flatten()).float().unflatten(0, (n, -1))
             keys, values = gathered.permute(2, 0, 3, 1, 4)
@@ -116,8 +118,8 @@ class ReferenceDenseAttention(DenseAttention):
                 mixed = scaled_dot_product_attention(
                     rows, keys, values, group.mask, scale=self.spec.scale
                 )
-            by_token = mixed.unflatten(2, (q, -1)).transpose(1, 2).flatten(2, 3)
-            out[group.tokens] = by_token.to(out.dtype)
+            by_token = mixed.unflatten(2, (q, -1)).transpose(1, 2).reshape(picked.shape)
+            out.index_copy_(0, tokens, by_token.to(out.dtype))
         return out
 
     def _tiles(self, batch: Batch) -> Iterator[_Tile]:

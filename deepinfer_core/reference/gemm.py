@@ -79,16 +79,17 @@ class ReferenceGemm(Gemm):
 
 
 class _Mlp:
-    def __init__(self, gemm: Gemm, weights: MlpWeights) -> None:
+    def __init__(self, gemm: ReferenceGemm, weights: MlpWeights) -> None:
         self._gate_up = gemm.linear(weights.gate_up)
         self._down = gemm.linear(weights.down)
         self._limit = weights.limit
+        self._silu = silu if gemm.invariant else torch.nn.functional.silu
 
     def __call__(self, x: Tensor, factors: Tensor | None = None) -> Tensor:
         gate, up = self._gate_up(x).float().chunk(2, dim=-1)
         if self._limit is not None:
             gate, up = gate.clamp(max=self._limit), up.clamp(-self._limit, self._limit)
-        activation = silu(gate) * up
+        activation = self._silu(gate).mul_(up)
         if factors is not None:
             activation *= factors
         return self._down(activation.to(x.dtype))

@@ -15,6 +15,8 @@ from deepinfer_core.api import Layer, Target, Weight
 from deepinfer_core.reference.gemm import ReferenceGemm
 from deepinfer_core.reference.invariant import TILE_ROWS, by_tiles
 
+FEW_ROWS = 32
+
 
 def why_unsupported(target: Target) -> str | None:
     if target.platform.device.type != "cpu":
@@ -37,7 +39,14 @@ class OneDnnGemm(ReferenceGemm):
             packed = torch.ops.mkldnn._reorder_linear_weight(packed, TILE_ROWS)
 
         def product(x: Tensor) -> Tensor:
-            y: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
-            return y
+            if weight.borrowed and bias is None and 1 < len(x) <= FEW_ROWS:
+                # oneDNN packs its second operand for each call, so that should be the small one.
+                return _linear(packed, x, None).T.contiguous()
+            return _linear(x, packed, bias)
 
         return partial(by_tiles, product) if self.invariant else product
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return y
