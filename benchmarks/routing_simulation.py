@@ -79,10 +79,10 @@ class DecodeEngine:
             balancer.grow(claim, length - claim.tokens)
 
 
-def throughput(balancer, *, pooled=False, pairs=ENGINES_PER_ROLE, seed=0, warm_up=200, seconds=600):
+def throughput(balancer, *, pooled=False, pairs=ENGINES_PER_ROLE, warm_up=200, seconds=600):
     """Return the output tokens per second after the warm-up."""
     count, size = (1, pairs) if pooled else (pairs, 1)
-    engines, on_their_way, lengths = {}, [], random.Random(seed)
+    engines, on_their_way, lengths = {}, [], random.Random(0)
     for role, kind in (("prefill", PrefillEngine), ("decode", DecodeEngine)):
         limits = MAX_LENGTH, MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, KV_CACHE_TOKENS
         for index in range(count):
@@ -124,6 +124,5 @@ def shares_of_perfect(**settings):
 
 
 if __name__ == "__main__":
-    for seed in range(3):
-        ours, round_robin = shares_of_perfect(seed=seed)
-        print(f"seed {seed}: router {ours:.1%}, round-robin {round_robin:.1%} of perfect balance")
+    ours, round_robin = shares_of_perfect()
+    print(f"router {ours:.1%}, round-robin {round_robin:.1%} of perfect balance")

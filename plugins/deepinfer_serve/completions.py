@@ -112,7 +112,7 @@ class _Chunks:
         self.prompt = Result()
         self._responder, self._chat = responder, chat
         self._request, self._later = request, replace(request, echo=False)
-        self._head = {
+        self._head: Json = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": "chat.completion.chunk" if chat else "text_completion",
             "created": int(time.time()),

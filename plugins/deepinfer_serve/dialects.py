@@ -225,9 +225,9 @@ class _Reply:
 
     def _count_cached(self, holder: Json) -> None:
         """The package wants this figure at the start, and an engine reports it at the end."""
-        match holder.get("usage"):
-            case {"input_tokens_details": dict(details)}:
-                details["cached_tokens"] = self._cached_tokens
-            case {"input_tokens": int()} as usage:
-                usage["input_tokens"] -= self._cached_tokens
-                usage["cache_read_input_tokens"] = self._cached_tokens
+        usage = holder.get("usage") or {}
+        if "input_tokens_details" in usage:
+            usage["input_tokens_details"]["cached_tokens"] = self._cached_tokens
+        elif "input_tokens" in usage:
+            usage["input_tokens"] -= self._cached_tokens
+            usage["cache_read_input_tokens"] = self._cached_tokens
