@@ -180,3 +180,11 @@ def test_a_dspark_checkpoint_that_does_not_fit_is_refused(qwen3, dspark, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(StartupError, match=message):
         LLM(qwen3, accelerator="cpu", plugins={"spec": {"model": str(tmp_path)}})
+
+
+def test_the_drafter_in_the_manual(install_plugin, scripted, accelerator):
+    manual = (Path(__file__).parents[2] / "docs" / "speculation.md").read_text()
+    install_plugin("repeat", "repeat_drafter", manual.split("```python")[-1].split("```")[0])
+    with LLM(scripted("aaaaaaab"), accelerator=accelerator) as llm:
+        assert llm.generate([0], SamplingParams(temperature=0))[0].outputs[0].text == "aaaaaaab"
+        assert llm.stats()["accepted_tokens"] >= 4
