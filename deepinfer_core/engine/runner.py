@@ -96,7 +96,9 @@ class Runner:
         self._platform = platform
         self._max_length = capacity.max_length
         self.media = MediaVectors(model, platform, self.rows)
-        self.speculator = drafter and Speculator(drafter, sampler, platform, self.rows, self.graphs)
+        self.speculator = (
+            Speculator(drafter, sampler, platform, self.rows, self.graphs) if drafter else None
+        )
         self._graph_misses = 0
         # Graphs read their inputs from these fixed addresses.
         size, device = padded_size(capacity.max_num_seqs), platform.device
