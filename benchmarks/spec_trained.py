@@ -1,4 +1,4 @@
-"""Speculation with trained weights: SmolLM2-360M, on the CPU unless told otherwise.
+"""Speculation with trained weights: SmolLM2-360M, on the CPU.
 
     python benchmarks/spec_trained.py speed [--rounds 3]
     python benchmarks/spec_trained.py acceptance GSM8K.jsonl [--questions 32]
@@ -13,6 +13,7 @@ import argparse
 import itertools
 import json
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -42,16 +43,23 @@ PROMPTS = {
 }
 
 
-def user(text: str) -> list[dict[str, str]]:
-    return [{"role": "user", "content": text}]
+def counted(llms: list[LLM], texts: list[str], params: list[SamplingParams]) -> list[Counter[str]]:
+    """Run the same chats on each engine, a step of each in turn so that noise falls on all alike.
 
-
-def counted(llm: LLM, *request: Any) -> dict[str, float]:
-    """Return by how much a chat moves each counter, and the seconds that it takes."""
-    before, start = llm.stats(), time.perf_counter()
-    llm.chat(*request)
-    seconds = time.perf_counter() - start
-    return {name: count - before[name] for name, count in llm.stats().items()} | {"time": seconds}
+    Return by how much each engine's counters moved, and its `nanoseconds`.
+    """
+    totals = [Counter({name: -count for name, count in llm.stats().items()}) for llm in llms]
+    for llm, (text, its_params) in itertools.product(llms, zip(texts, params, strict=True)):
+        llm.engine.submit(llm.engine.encode_chat([{"role": "user", "content": text}]), its_params)
+    while any(llm.engine.busy for llm in llms):
+        for llm, total in zip(llms, totals, strict=True):
+            start = time.perf_counter_ns()
+            if llm.engine.busy:
+                llm.engine.step()
+                total["nanoseconds"] += time.perf_counter_ns() - start
+    for llm, total in zip(llms, totals, strict=True):
+        total.update(llm.stats())
+    return totals
 
 
 def speed(options: argparse.Namespace, **settings: Any) -> None:
@@ -61,19 +69,14 @@ def speed(options: argparse.Namespace, **settings: Any) -> None:
         LLM(MODEL, plugins={"spec": {"method": "ngram"}}, **settings) as speculating,
     ):
         print(plain.engine.platform.description)
-        for llm in (plain, speculating):
-            llm.chat(user("Hi"), SamplingParams(max_tokens=2))
+        counted([plain, speculating], ["Hi"], [SamplingParams(max_tokens=2)])
         ratios: dict[str, list[float]] = {name: [] for name in PROMPTS}
-        for turn, name in itertools.product(range(options.rounds), PROMPTS):
+        for name in [*PROMPTS] * options.rounds:
             text, temperature = PROMPTS[name]
             params = SamplingParams(max_tokens=options.tokens, temperature=temperature, seed=0)
-            order = (plain, speculating) if turn % 2 else (speculating, plain)
-            runs = {llm: counted(llm, user(text), params) for llm in order}
-            without, with_ = (
-                runs[llm]["generated_tokens"] / runs[llm]["time"] for llm in (plain, speculating)
-            )
+            _, run = runs = counted([plain, speculating], [text], [params])
+            without, with_ = (1e9 * r["generated_tokens"] / r["nanoseconds"] for r in runs)
             ratios[name].append(with_ / without)
-            run = runs[speculating]
             print(
                 f"{name}: {without:.1f} tokens/s without drafts, {with_:.1f} with; "
                 f"{run['generated_tokens']} tokens in {run['steps']} steps, "
@@ -85,7 +88,7 @@ def speed(options: argparse.Namespace, **settings: Any) -> None:
 
 def acceptance(options: argparse.Namespace, **settings: Any) -> None:
     rows = options.gsm8k.read_text().splitlines()[: options.questions]
-    chats = [user(json.loads(row)["question"]) for row in rows]
+    chats = [json.loads(row)["question"] for row in rows]
     table = {"method": "draft_model", "model": SMALL_MODEL, "schedule": "fixed"}
     with LLM(MODEL, plugins={"spec": table | {"max_draft_tokens": DRAFTS}}, **settings) as llm:
         for temperature in (0, 1):
@@ -93,7 +96,7 @@ def acceptance(options: argparse.Namespace, **settings: Any) -> None:
                 SamplingParams(max_tokens=options.tokens, temperature=temperature, seed=seed)
                 for seed in range(len(chats))
             ]
-            run = counted(llm, chats, params)
+            [run] = counted([llm], chats, params)
             share = run["accepted_tokens"] / run["drafted_tokens"]
             print(
                 f"temperature {temperature}: {run['accepted_tokens']} of {run['drafted_tokens']} "
@@ -103,7 +106,6 @@ def acceptance(options: argparse.Namespace, **settings: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--accelerator", default="cpu")
     parser.add_argument("--tokens", type=int, default=128)
     commands = parser.add_subparsers(required=True)
     timing = commands.add_parser("speed")
@@ -114,7 +116,7 @@ def main() -> None:
     counting.add_argument("--questions", type=int, default=32)
     counting.set_defaults(run=acceptance)
     options = parser.parse_args()
-    options.run(options, accelerator=options.accelerator)
+    options.run(options, accelerator="cpu")
 
 
 if __name__ == "__main__":
