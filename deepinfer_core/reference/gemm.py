@@ -51,14 +51,15 @@ class ReferenceGemm(Gemm):
         return run
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
-        # A subclass's `linear` may keep a layout of its own, so the layers are made anew.
-        stacks = [replace(stack, borrowed=True) for stack in (weights.gate_up, weights.down)]
-        lent = replace(weights, gate_up=stacks[0], down=stacks[1])
-        experts = self.experts(lent)
+        """The stacks move, and the layers are then made anew, since `linear` may keep a copy.
+
+        A subclass whose `linear` repacks a weight in place must override this.
+        """
+        stacks, experts = (weights.gate_up, weights.down), self.experts(weights)
 
         def refresh() -> None:
             nonlocal experts
-            experts = self.experts(lent)
+            experts = self.experts(weights)
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             return experts(x, expert_ids, weights)

@@ -1,10 +1,16 @@
 """Too long for CI, so it runs only by name: pytest tests/parallel/matrix.py"""
 
+import shlex
+import sys
+import time
+from subprocess import PIPE
+
+import psutil
 import pytest
 
 from tests.deepseek_v41.support import TINY
-from tests.parallel.support import RESTLESS, generated, outputs, params, start, tokens
-from tests.parallel.test_batch import torchrun_nodes
+from tests.parallel.support import RESTLESS, assert_gone, generated, outputs, params, start, tokens
+from tests.parallel.test_batch import arguments, torchrun_nodes  # noqa: F401
 from tests.parallel.test_one_answer import DSPARK, check, expected  # noqa: F401
 from tests.support import GRANITE
 
@@ -44,9 +50,42 @@ def test_a_script_under_torchrun_need_not_close_its_engine(tmp_path, monkeypatch
     assert capfd.readouterr().out == "[3, 3]\n"
 
 
+def test_torchrun_nodes_with_other_settings_refuse_to_start(arguments, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    program = f"{sys.executable} -m deepinfer_core {shlex.join(arguments)} - "
+    program += "--data-parallel-size 2 --max-model-len 10$RANK"
+    nodes = torchrun_nodes(2, ["--no-python", "sh", "-c", program], stderr=PIPE, text=True)
+    errors = [node.communicate(timeout=300)[1] for node in nodes]
+    assert all(node.returncode for node in nodes)
+    assert "ranks differ in max_model_len: 100 on rank 0, 101 on rank 1" in "".join(errors)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_lost_torchrun_node_fails_the_other(arguments, tmp_path, monkeypatch, lost):  # noqa: F811
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    output = tmp_path / "out.jsonl"
+    command = [
+        *arguments,
+        str(output),
+        "--data-parallel-size=2",
+        "--max-tokens=300",
+        "--ignore-eos",
+    ]
+    nodes = torchrun_nodes(2, ["-m", "deepinfer_core", *command], stderr=PIPE, text=True)
+    while not (output.exists() and output.stat().st_size):
+        assert nodes[0].poll() is None
+        time.sleep(0.1)
+    ranks = [psutil.Process(node.pid).children()[0] for node in nodes]
+    ranks[lost].kill()
+    assert_gone(ranks)
+    errors = [node.communicate(timeout=300)[1] for node in nodes]
+    assert all(node.returncode for node in nodes)
+    assert "error: another rank was lost" in errors[1 - lost]
+
+
 def test_trained_granite_on_two_ranks():
     def run(**settings):
-        with start(GRANITE, **settings) as llm:
+        with start(GRANITE, dtype="bfloat16", **settings) as llm:
             results = llm.generate(["The capital of France is", "1, 2,"], [params(5), params(3)])
             return outputs(results), llm.stats(), settings and generated(llm)
 

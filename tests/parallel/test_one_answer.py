@@ -4,6 +4,7 @@ import pytest
 
 from tests.deepseek_v41.support import DATA, TINY
 from tests.parallel.support import RESTLESS, generated, outputs, params, start, tokens
+from tests.support.checkpoints import write_checkpoint
 
 DSPARK = {"spec": {"schedule": "fixed", "max_draft_tokens": 2}, "structured": {}}
 IMAGE = {"type": "image", "path": str(DATA / "image.png")}
@@ -52,9 +53,12 @@ def test_two_context_groups_of_two(expected):
     assert stats["context_parallel_tokens"] > 64
 
 
-def test_context_parallelism_in_an_ordinary_model(tiny_moe):
+def test_context_parallelism_in_an_ordinary_model(tmp_path):
+    # Granite stores all of a layer's experts as one tensor, of which a rank reads a part.
+    folder = write_checkpoint(tmp_path, "GraniteMoeForCausalLM", num_local_experts=7)
+
     def run(**settings):
-        with start(tiny_moe, **settings) as llm:
+        with start(folder, **settings) as llm:
             # Several chunks; one that begins at a prefix hit; and two that share new pages.
             results = llm.generate([tokens(301), tokens(7, 1)], params(5))
             results += llm.generate(tokens(100) + tokens(90, 2), params(5))
