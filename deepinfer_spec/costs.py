@@ -46,7 +46,7 @@ class CostCurve:
         shares = sizes[:, None] / known
         bounds = (costs * np.where(shares < 1, TILE_SAVING * shares, 1)).max(axis=1)
         relative = map(self._known.get, sizes.tolist(), bounds.tolist())
-        return self._level * np.fromiter(relative, float)
+        return np.array([self._level * cost for cost in relative])
 
     def record(self, size: int, seconds: float, drafting_seconds: float | None) -> None:
         self._steps += 1
