@@ -30,6 +30,7 @@ logger = logging.getLogger("deepinfer")
 STEPS_IN_FLIGHT = 2
 SHAPES_STATE = ("platform", "model", "attention", "gemm", "dispatch", "layer_ops", "drafter")
 ORDINARY_FEATURES = frozenset({"dense_attention", "experts"})
+BYTE_VOCABULARY = Vocabulary(256, lambda: [bytes([byte]) for byte in range(256)], frozenset())
 
 
 def start_engine(settings: Settings) -> Engine:
@@ -145,12 +146,17 @@ def survey(settings: Settings, *, with_model: bool) -> Survey:
     """Say what `start_engine` would choose, without loading any weights."""
     selection = Selection(settings)
     if with_model:
-        config = Checkpoint.open(settings.model).config
-        architecture = selection.architecture(config)
-        selection.drafter(architecture, config)
+        checkpoint = Checkpoint.open(settings.model)
+        architecture = selection.architecture(checkpoint.config)
+        selection.drafter(architecture, checkpoint.config)
         target = selection.target(architecture.features, architecture.native_dtype)
+        if tokenizer := Tokenizer.load(checkpoint.folder):
+            size = architecture.vocab_size
+            end_tokens = _end_tokens(checkpoint, tokenizer, size)
+            _constraint_choice(selection, tokenizer, size, end_tokens)
     else:
         target = selection.target(ORDINARY_FEATURES)
+        selection.choose("constraint_engine", settings=settings, vocabulary=BYTE_VOCABULARY)
     selection.backend_choices(target)
     selection.cache_store()
     return Survey(selection.registry.plugins, selection.choices)
@@ -168,11 +174,15 @@ def _constraint_engine(
 ) -> ConstraintEngine | None:
     if tokenizer is None:
         return None
-    vocabulary = Vocabulary(vocab_size, partial(tokenizer.spellings, vocab_size), end_tokens)
-    choice = selection.choose(
-        "constraint_engine", settings=selection.settings, vocabulary=vocabulary
-    )
+    choice = _constraint_choice(selection, tokenizer, vocab_size, end_tokens)
     return build(choice) if choice.offer else None
+
+
+def _constraint_choice(
+    selection: Selection, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int]
+) -> Choice:
+    vocabulary = Vocabulary(vocab_size, partial(tokenizer.spellings, vocab_size), end_tokens)
+    return selection.choose("constraint_engine", settings=selection.settings, vocabulary=vocabulary)
 
 
 def _warn_of_unused_accelerator(selection: Selection) -> None:

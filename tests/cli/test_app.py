@@ -127,6 +127,14 @@ def test_nothing_breaks_help(cli, install_plugin, config):
     assert "no driver" in done.err
 
 
+@pytest.mark.parametrize("with_model", [False, True])
+def test_plugins_shows_the_constraint_engine(cli, tiny_llama, with_model):
+    pytest.importorskip("xgrammar")
+    flags = ["--model", str(tiny_llama)] if with_model else []
+    choices = json.loads(cli("plugins", "--json", *flags).out)["choices"]
+    assert {each["kind"]: each["chosen"] for each in choices}["constraint_engine"] == "xgrammar"
+
+
 def test_plugins_shows_what_is_broken_and_what_is_chosen(cli, install_plugin):
     install_plugin("broken", "cli_broken", "raise OSError('no [driver]')")
     report = json.loads(cli("plugins", "--json", "--accelerator", "cpu").out)
