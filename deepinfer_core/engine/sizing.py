@@ -76,11 +76,12 @@ def size_engine(
         spare = memory.free - (1 - settings.gpu_memory_utilization) * memory.total
         pages = min(useful, pages_in(spare - scratch))
     if pages < required:
+        by_utilization = not (settings.kv_cache_tokens or platform.default_kv_cache_tokens)
         raise StartupError(
             f"a cache of {required * model.page_size:,} tokens needs "
             f"{(required * page_bytes + fixed_bytes) / 1e9:.2f} GB, and beside the weights there "
             f"is room for {pages * model.page_size:,} tokens; lower kv_cache_tokens, max_model_len "
-            "or max_num_seqs, or raise gpu_memory_utilization"
+            f"or max_num_seqs{', or raise gpu_memory_utilization' if by_utilization else ''}"
         )
     capacity = replace(capacity, num_pages=pages)
     return replace(capacity, max_model_len=settings.max_model_len or capacity.max_length)

@@ -284,7 +284,7 @@ def test_a_prompt_that_only_the_cache_limits_is_told_so(tiny_llama, start):
     [
         ({"max_model_len": 1025}, SettingsError, "only 1,024 positions"),
         ({"kv_cache_tokens": 10**12}, StartupError, "lower kv_cache_tokens"),
-        ({"max_num_seqs": 10**12}, StartupError, "max_num_seqs"),
+        ({"max_num_seqs": 10**12}, StartupError, "or max_num_seqs$"),
         ({"max_num_seq": 2}, SettingsError, "did you mean 'max_num_seqs'"),
         ({"dtype": "bfloat16", "backends": {"gemm": "onednn"}}, StartupError, "only float32"),
     ],
