@@ -23,6 +23,8 @@ from deepinfer_core.api import (
 PRIORITY = 10
 # The kernels use the copy engine and dependent launches, which came with Hopper.
 MIN_CAPABILITY = (9, 0)
+# Blackwell for desktops gives a program 99 KiB of shared memory, and the tiles take twice that.
+DESKTOP_BLACKWELL = 12
 FEATURES = frozenset({"dense_attention", "experts"})
 BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
@@ -46,8 +48,12 @@ def _why_no_kernels(target: Target, features: frozenset[str]) -> str | None:
         return "needs an NVIDIA GPU"
     if find_spec("triton") is None:
         return "Triton is not installed"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < MIN_CAPABILITY:
-        return "needs a Hopper GPU or a later one"
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        if capability < MIN_CAPABILITY:
+            return "needs a Hopper GPU or a later one"
+        if capability[0] == DESKTOP_BLACKWELL:
+            return "needs more shared memory than a GPU of compute capability 12 has"
     missing = features - FEATURES
     if target.dtype == torch.bfloat16:
         missing -= BFLOAT16_FEATURES
