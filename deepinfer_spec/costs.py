@@ -45,8 +45,8 @@ class CostCurve:
         known, costs = np.array(list(self._known.items())).T
         shares = sizes[:, None] / known
         bounds = (costs * np.where(shares < 1, TILE_SAVING * shares, 1)).max(axis=1)
-        relative = map(self._known.get, sizes.tolist(), bounds.tolist())
-        return np.array([self._level * cost for cost in relative])
+        pairs = zip(sizes.tolist(), bounds.tolist(), strict=True)
+        return np.array([self._level * self._known.get(size, bound) for size, bound in pairs])
 
     def record(self, size: int, seconds: float, drafting_seconds: float | None) -> None:
         self._steps += 1
