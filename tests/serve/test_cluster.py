@@ -158,9 +158,9 @@ def test_a_client_that_leaves_frees_both_sides(cluster, stage, stream):
 def test_one_answer_though_an_engine_is_drained_and_another_is_killed(cluster):
     """It ends both decode engines, so it comes last."""
     router, (drained, killed) = cluster.router, cluster.decodes
-    prompts = [LONG, LONG[:66] + LONG[:9], LONG[:5]]
+    prompts = [LONG, LONG[:66] + LONG[:9], LONG[:20]]
     fields = [
-        {"max_tokens": 24, "ignore_eos": True, "seed": seed, "logprobs": 1, "n": n}
+        {"max_tokens": 32, "ignore_eos": True, "seed": seed, "logprobs": 1, "n": n}
         for seed, n in enumerate((1, 1, 2))
     ]
     results = cluster.single.generate(prompts, [SamplingParams(**each) for each in fields])
@@ -174,15 +174,20 @@ def test_one_answer_though_an_engine_is_drained_and_another_is_killed(cluster):
                 received += chunk["choices"]
 
     with ThreadPoolExecutor(len(prompts)) as clients, ExitStack() as stack:
-        # The prefill engine keeps these, so that all three requests begin to decode together.
+        # The engines keep these, so that all three requests begin to decode together.
         for prompt in prompts:
             router.ask(COMPLETIONS, {"prompt": prompt, "max_tokens": 1})
         following = clients.map(follow, prompts, fields, chunks)
         until(lambda: all(len(received) > 3 for received in chunks))
+        prefilled = cluster.prefill.metrics()["prompt_tokens_total"]
+        handed_over = router.metrics()["handed_over_bytes_total"]
         drained.process.send_signal(signal.SIGTERM)
         moved = until(lambda: router.metrics()["moved_requests_total"])
         until(lambda: killed.metrics()["running"] == 4)
         state = killed.metrics()
+        # So the state that has come is the drained engine's.
+        assert router.metrics()["handed_over_bytes_total"] > handed_over
+        assert cluster.prefill.metrics()["prompt_tokens_total"] == prefilled
         killed.engine_process.kill()
         port = drained.port
         assert drained.process.wait(60) == 0
