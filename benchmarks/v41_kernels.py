@@ -181,9 +181,9 @@ def attention() -> Iterator[Case]:
 
 def indexer() -> Iterator[Case]:
     backend = TritonSparseAttention(SPEC)
-    rules = {
+    rules: dict[str, Sequence[Any]] = {
         "for_scores": [Tile(0, 64, 0, 4, 7), Tile(0, 128, 0, 8, 5), Tile(0, 64, 0, 4, 3)],
-        "for_choice": [(4096, 8), (4096, 16), (8192, 16)],
+        "for_choice": [(4096, 4), (4096, 16), (8192, 16)],
     }
     for sequences, tokens, context in ((8, 4, CONTEXT), (256, 4, CONTEXT), (1, 8192, 32768)):
         count, batch = sequences * tokens, batch_of(sequences, tokens, context, backend.page_size)
@@ -234,7 +234,7 @@ def microseconds(case: Case) -> float:
         end.record()
         end.synchronize()
         times.append(1e3 * start.elapsed_time(end) / len(calls))
-    return statistics.median(times[2:])
+    return float(statistics.median(times[2:]))
 
 
 def run(groups: Sequence[str], *, sweep: bool) -> None:

@@ -75,7 +75,7 @@ def submit(llm: LLM, length: int, tokens: int) -> None:
 
 def until_tokens(llm: LLM, requests: int = 1) -> float:
     """Return the seconds until so many requests have each given a token."""
-    start, seen = time.perf_counter(), set()
+    start, seen = time.perf_counter(), set[int]()
     while len(seen) < requests:
         seen |= {update.request_id for update in llm.engine.step()}
     return time.perf_counter() - start

@@ -35,7 +35,8 @@ def _fold(
     """One step of the online softmax."""
     peak, mass, mixed = state
     # Triton shares a product out by rows alone if it sees that another one uses it. With 64 heads
-    # both groups of warps would then compute all of it. The branch hides that use.
+    # both groups of warps would then compute all of it. The branch hides that use. Its other arm
+    # never runs, but were it cheap, Triton would move the softmax's layout changes into the first.
     if always:
         logits = dot(q, entries.T, tl.zeros(mass.shape, tl.float32))
     else:

@@ -1,6 +1,8 @@
-"""Which tile serves which shape, as `benchmarks/v41_kernels.py --sweep` measured on an H100.
+"""Which tile serves which shape. In a product, `m` counts tokens and `n` rows of weights.
 
-`m` counts tokens and `n` rows of weights. No choice here changes a result's bits.
+These follow from counts of registers, shared memory and programs on an H100, and have not been
+timed: `benchmarks/v41_kernels.py --sweep` compares them with others. Only tiles that leave the
+order of sums alone may depend on the batch.
 """
 
 from __future__ import annotations
@@ -47,7 +49,7 @@ def for_scores(tokens: int) -> Tile:
 
 def for_choice(rows: int) -> tuple[int, int]:
     """Return how many ranks a program reads at once, and its warps."""
-    return 4096, 4
+    return 4096, 8 if rows > 132 else 16
 
 
 def for_streams(token_tiles: int, slices: int) -> tuple[int, int]:
