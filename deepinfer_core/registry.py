@@ -47,6 +47,10 @@ class Choice:
     def chosen(self) -> str | None:
         return self.offer.name if self.offer else None
 
+    @property
+    def reasons(self) -> str:
+        return "; ".join(f"{name}: {reason}" for name, reason in self.passed_over.items())
+
 
 class Registry:
     """A plugin that breaks is left out, unless it was named or is in use: that stops start-up."""

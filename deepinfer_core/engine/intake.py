@@ -13,6 +13,8 @@ from deepinfer_core.text import Tokenizer
 
 # Longer text cannot fit however it is tokenised, so it is refused without the work.
 MAX_CHARACTERS_PER_TOKEN = 256
+# Each takes about 100 bytes of the result, so more could end the whole job for want of memory.
+MAX_PROMPT_LOGPROBS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,13 @@ class Intake:
             raise RequestError(
                 f"the prompt is too long: it has {length:,} tokens and needs room for an output, "
                 f"and {limit}"
+            )
+        asked = params.prompt_logprobs or 0
+        each = asked if 0 <= asked < self.vocab_size else self.vocab_size
+        if length * each > MAX_PROMPT_LOGPROBS:
+            raise RequestError(
+                f"prompt_logprobs asks for {each:,} values at each of {length:,} tokens, "
+                f"and the limit is {MAX_PROMPT_LOGPROBS:,} in all"
             )
         self._check_ids("the prompt", prompt.token_ids)
         self._check_ids("logit_bias", params.logit_bias)

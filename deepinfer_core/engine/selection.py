@@ -95,8 +95,7 @@ class Selection:
 
 def build(choice: Choice) -> Any:
     if choice.offer is None:
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in choice.passed_over.items())
-        raise StartupError(f"no {choice.kind} can be used here ({reasons})")
+        raise StartupError(f"no {choice.kind} can be used here ({choice.reasons})")
     try:
         return choice.offer.build()
     except StartupError:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from deepinfer_core.api import (
     Drafter,
     DraftPolicy,
@@ -71,7 +73,13 @@ def size_engine(
         pages = min(wanted, pages_in(platform.memory().free * SHARED_MEMORY_FRACTION))
     else:
         # Twice: graphs keep their scratch memory apart from that of the steps that run directly.
-        scratch = 2 * _largest_step(platform, capacity, make_runner)
+        try:
+            scratch = 2 * _largest_step(platform, capacity, make_runner)
+        except torch.OutOfMemoryError:
+            raise StartupError(
+                f"beside the weights there is no room for a step of {tokens:,} tokens and "
+                f"{capacity.max_num_seqs:,} sequences; lower max_num_batched_tokens or max_num_seqs"
+            ) from None
         memory = platform.memory()
         spare = memory.free - (1 - settings.gpu_memory_utilization) * memory.total
         pages = min(useful, pages_in(spare - scratch))

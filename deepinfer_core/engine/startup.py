@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from deepinfer_core.api import BuildContext, ConstraintEngine, Engine, Settings, Vocabulary
+from deepinfer_core.api import BuildContext, ConstraintEngine, Engine, Settings, Target, Vocabulary
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.drafted_model import DraftedModel, build_drafter
 from deepinfer_core.engine.engine import LocalEngine
@@ -53,6 +53,7 @@ def load_engine(settings: Settings, member: Member | None = None) -> LocalEngine
     max_model_len = context_limit(settings, architecture.max_positions)
     target = selection.target(architecture.features, architecture.native_dtype)
     choices = selection.backend_choices(target)
+    _warn_of_missing_kernels(target, choices)
     drafting = selection.drafter(architecture, checkpoint.config)
     drafter_spec = build(drafting) if drafting.offer else None
     used = [*choices, drafting] if drafter_spec else choices
@@ -190,9 +191,16 @@ def _warn_of_unused_accelerator(selection: Selection) -> None:
         return
     # A CPU build of PyTorch does not see the card, but its driver shows.
     if torch.accelerator.is_available() or any(Path("/dev").glob("nvidia[0-9]*")):
-        reasons = selection.choices[0].passed_over
-        why = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+        why = selection.choices[0].reasons
         logger.warning(
             "running on the CPU although this machine has a GPU (%s)",
             why or 'no plugin drives it; for NVIDIA, pip install ".[nvidia]" in a clone',
         )
+
+
+def _warn_of_missing_kernels(target: Target, choices: list[Choice]) -> None:
+    if target.platform.device.type == "cpu":
+        return
+    for choice in choices:
+        if choice.chosen == "reference" and not getattr(target.settings.backends, choice.kind):
+            logger.warning("the %s backend is the slow reference (%s)", choice.kind, choice.reasons)
