@@ -12,8 +12,9 @@ run: install
 		-i examples/prompts.jsonl -o build/answers.jsonl
 	@$(BIN)/python examples/show_answers.py build/answers.jsonl
 
+# Whole files go to a worker, because their tests share engines.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check
