@@ -15,7 +15,7 @@ from deepinfer_core.engine.drafted_model import DraftedModel, build_drafter
 from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.identity import Identity
 from deepinfer_core.engine.intake import Intake
-from deepinfer_core.engine.member import Member
+from deepinfer_core.engine.ranks.member import Member
 from deepinfer_core.engine.runner import Runner
 from deepinfer_core.engine.selection import Selection, build, build_backends
 from deepinfer_core.engine.sizing import context_limit, size_engine
@@ -36,7 +36,7 @@ BYTE_VOCABULARY = Vocabulary(256, lambda: [bytes([byte]) for byte in range(256)]
 def start_engine(settings: Settings) -> Engine:
     if num_ranks(settings) == 1:
         return load_engine(settings)
-    from deepinfer_core.engine.rank import start_ranks  # It calls `load_engine` on each.
+    from deepinfer_core.engine.ranks.start import start_ranks  # It calls `load_engine` on each.
 
     return start_ranks(settings)
 

@@ -9,7 +9,7 @@ import torch
 
 from deepinfer_core.api import Settings
 from deepinfer_core.engine import startup
-from deepinfer_core.engine.rank import start_ranks
+from deepinfer_core.engine.ranks.start import start_ranks
 from deepinfer_core.engine.selection import Selection, build_backends
 from deepinfer_core.parallel.team import Team
 from tests.parallel.support import RESTLESS, generated, outputs, params, start, tokens

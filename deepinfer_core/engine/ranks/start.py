@@ -8,8 +8,8 @@ import time
 import traceback
 
 from deepinfer_core.api import Engine, Settings, StartupError
-from deepinfer_core.engine.member import Member
-from deepinfer_core.engine.ranked import RankedEngine, serve
+from deepinfer_core.engine.ranks.member import Member
+from deepinfer_core.engine.ranks.ranked import RankedEngine, serve
 from deepinfer_core.engine.startup import load_engine
 from deepinfer_core.parallel.place import num_ranks, torchrun_place
 from deepinfer_core.parallel.team import EXIT_SECONDS, FAILED, Team, read_orders

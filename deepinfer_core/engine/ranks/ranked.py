@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deepinfer_core.api import Entries, Output, Prompt, ReplyParser, SamplingParams, Update
-from deepinfer_core.engine import orders
 from deepinfer_core.engine.engine import LocalEngine
-from deepinfer_core.engine.member import Member
+from deepinfer_core.engine.ranks import orders
+from deepinfer_core.engine.ranks.member import Member
 from deepinfer_core.parallel.place import RankError
 from deepinfer_core.text import TextStream
 

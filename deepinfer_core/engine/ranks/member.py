@@ -12,11 +12,11 @@ from typing import Any
 
 from deepinfer_core.api import Backends, BuildContext, Model, PromptChunk
 from deepinfer_core.api.errors import lacks
-from deepinfer_core.engine.lockstep import LockstepRunner
+from deepinfer_core.engine.ranks.lockstep import LockstepRunner
+from deepinfer_core.engine.ranks.splitting import Splitter
 from deepinfer_core.engine.runner import Runner
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.selection import Selection
-from deepinfer_core.engine.splitting import Splitter
 from deepinfer_core.parallel.balancer import Balancer
 from deepinfer_core.parallel.context import SplitAttention
 from deepinfer_core.parallel.team import Team

@@ -1,0 +1,1 @@
+"""One engine over several processes. Start reading at `ranked.py`."""
