@@ -213,9 +213,13 @@ def _frames(channel: socket.socket) -> Iterator[bytes]:
 
 
 def _describe(engine: Engine, *, clustered: bool) -> wire.Ready:
-    limits = {"max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"}
+    settings = engine.settings
+    per_rank = settings.model_dump(
+        include={"max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"}
+    )
     info = wire.Info(
-        **engine.settings.model_dump(include={"model", *limits}),
+        **settings.model_dump(include={"model", "max_model_len"}),
+        **{name: limit * settings.data_parallel_size for name, limit in per_rank.items()},
         architecture=type(engine.architecture).__name__,
         identity=engine.state_identity if clustered else None,
     )
