@@ -30,6 +30,8 @@ BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
 )
 QUANTIZED_FEATURES = frozenset({"quantized_weights", "swiglu_limit"})
+# The attention and products for these fail the conformance kit on Hopper at some shapes.
+ONLY_BY_NAME = frozenset({"sparse_attention", "quantized_weights"})
 
 
 def _why_no_gpu() -> str | None:
@@ -65,13 +67,15 @@ def _why_no_kernels(target: Target, features: frozenset[str]) -> str | None:
     return None
 
 
-def _offer(target: Target, path: str, *arguments: Any, general: bool = False) -> Offer[Any]:
+def _offer(
+    target: Target, path: str, *arguments: Any, general: bool = False, by_name: bool = False
+) -> Offer[Any]:
     """Offer one of our backends. A `general` one works whatever the model's features."""
     return Offer(
         "triton",
         lambda: resolve_name(f"deepinfer_nvidia.{path}")(*arguments),
         # On the CPU they run in Triton's interpreter, which only a test would want.
-        priority=PRIORITY if target.platform.device.type == "cuda" else -1,
+        priority=PRIORITY if target.platform.device.type == "cuda" and not by_name else -1,
         unsupported=_why_no_kernels(target, frozenset() if general else target.features),
         batch_invariant=True,
         capturable=True,
@@ -90,12 +94,14 @@ def deepinfer_platform() -> Iterator[Offer[Platform]]:
 
 @hookimpl
 def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
-    yield _offer(target, "attention:TritonAttention", target)
+    by_name = bool(target.features & ONLY_BY_NAME)
+    yield _offer(target, "attention:TritonAttention", target, by_name=by_name)
 
 
 @hookimpl
 def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
-    yield _offer(target, "gemm:TritonGemm", target)
+    by_name = bool(target.features & ONLY_BY_NAME)
+    yield _offer(target, "gemm:TritonGemm", target, by_name=by_name)
 
 
 @hookimpl
