@@ -141,10 +141,11 @@ def test_one_answer_alone_or_preempted_and_without_async_scheduling(llm, model, 
         SamplingParams(seed=seed, n=2, max_tokens=40, **constraint)
         for seed, constraint in enumerate([{"json_schema": INTEGERS}, {"regex": "[a-zé]{30}"}, {}])
     ]
-    alone = [llm.generate("a", one)[0].outputs for one in params]
-    settings = {"async_scheduling": False, "kv_cache_tokens": 64, "accelerator": accelerator}
+    prompt = "a" * 60  # Two of these fill the cache and then need more, at either page size.
+    alone = [llm.generate(prompt, one)[0].outputs for one in params]
+    settings = {"async_scheduling": False, "kv_cache_tokens": 128, "accelerator": accelerator}
     with LLM(model, batch_invariant=True, **settings) as other:
-        assert [result.outputs for result in other.generate(["a"] * 3, params)] == alone
+        assert [result.outputs for result in other.generate([prompt] * 3, params)] == alone
         assert other.stats()["preemptions"]
 
 
