@@ -25,18 +25,11 @@ class ImagePolicy:
     async def inline(self, messages: list[Any]) -> None:
         """Replace the URLs of allowed hosts by their content, and refuse all other sources."""
         left = self.max_bytes
-        for part in _parts(messages):
-            match part:
-                case {"type": "text"}:
-                    pass
-                case {"type": "image_url", "image_url": {"url": str(source)} | str(source)}:
-                    if not source.startswith("data:"):
-                        data = await _fetch(self._allowed(source), left)
-                        left -= len(data)
-                        encoded = base64.b64encode(data).decode()
-                        part["image_url"] = {"url": f"data:;base64,{encoded}"}
-                case _:
-                    raise RequestError('a part of a message must be "text" or "image_url"')
+        for part, source in _outside_images(messages):
+            data = await _fetch(self._allowed(source), left)
+            left -= len(data)
+            given = part["image_url"] if isinstance(part["image_url"], dict) else {}
+            part["image_url"] = given | {"url": f"data:;base64,{base64.b64encode(data).decode()}"}
 
     def _allowed(self, source: str) -> URL:
         try:
@@ -52,10 +45,25 @@ class ImagePolicy:
         return url
 
 
-def _parts(messages: list[Any]) -> Iterator[Any]:
+def require_inline(messages: list[Any]) -> None:
+    """Check at the engine's door, since a router's job does not pass this server's policy."""
+    for _, source in _outside_images(messages):
+        raise RequestError(f"the image {source[:200]!r} is not a data URL")
+
+
+def _outside_images(messages: list[Any]) -> Iterator[tuple[Any, str]]:
+    """Yield each image part that is not a data URL, with its source."""
     for message in messages:
-        if isinstance(content := message.get("content"), list):
-            yield from content
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            match part:
+                case {"type": "text"}:
+                    pass
+                case {"type": "image_url", "image_url": {"url": str(source)} | str(source)}:
+                    if not source.startswith("data:"):
+                        yield part, source
+                case _:
+                    raise RequestError('a part of a message must be "text" or "image_url"')
 
 
 async def _fetch(url: URL, limit: int) -> bytes:

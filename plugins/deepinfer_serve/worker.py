@@ -33,6 +33,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.api.openai import RequestParser
 from deepinfer_serve import wire
+from deepinfer_serve.images import require_inline
 
 logger = logging.getLogger("deepinfer")
 
@@ -95,7 +96,9 @@ class Worker:
 
     def _prepare(self, number: int, job: wire.Job) -> None:
         try:
-            request = self._parser.parse(job.url, msgspec.json.decode(job.body))
+            body = msgspec.json.decode(job.body)
+            request = self._parser.parse(job.url, body)
+            require_inline(body.get("messages") or [])
             prompt = request.encode(self._engine)
             if job.task == "measure":
                 self._send([(number, measure(prompt))])

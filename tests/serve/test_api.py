@@ -224,8 +224,7 @@ def test_500_requests_from_64_clients_some_malformed_and_some_leaving(server):
     until(server.holds_nothing)
 
 
-def test_a_profile_is_a_trace_of_the_steps_and_is_off_by_default(server, router):
-    assert router.ask("/profile", {"seconds": 1})[0] == 404
+def test_a_profile_is_a_trace_of_the_steps(server):
     assert server.ask("/profile", {"seconds": 1e9})[0] == 400
     with closing(server.send(COMPLETIONS, ENDLESS | {"n": 32})):
         until(lambda: server.metrics()["running"])

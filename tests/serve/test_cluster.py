@@ -4,19 +4,23 @@ With CLUSTER_MODEL set to another model, the last test runs on that.
 """
 
 import base64
+import json
 import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
+import msgspec
 import pytest
+from deepinfer_serve import wire
 
 from deepinfer_core import LLM, SamplingParams
 from tests.deepseek_v41.support import DATA, TINY
-from tests.serve.servers import CHAT, COMPLETIONS, MODEL, Server, events, until
+from tests.serve.servers import CHAT, CLUSTER_KEY, COMPLETIONS, MODEL, Server, events, until
 
 CHECKPOINT = os.environ.get("CLUSTER_MODEL", TINY)
 PNG = (DATA / "image.png").read_bytes()
@@ -108,6 +112,31 @@ def test_no_file_is_read_and_no_other_host_is_asked(cluster):
     assert cluster.router.ask(CHAT, {"messages": by_path})[0] == 400
     assert (other.asked, cluster.host.asked[-1]) == ([], "/moved")
     assert cluster.prefill.ask(COMPLETIONS, {"prompt": "a"})[0] == 404
+
+
+def test_a_routers_job_reads_no_file_either(cluster):
+    def refused(source):
+        job = wire.Job(CHAT, json.dumps({"messages": about(source)}).encode(), task="measure")
+        with closing(HTTPConnection("127.0.0.1", cluster.prefill.port, timeout=60)) as connection:
+            headers = {"authorization": f"Bearer {CLUSTER_KEY}"}
+            connection.request("POST", "/cluster/jobs", msgspec.msgpack.encode(job), headers)
+            response = connection.getresponse()
+            assert response.status == 200
+            return b"is not a data URL" in response.read()
+
+    assert refused(str(DATA / "image.png"))
+    assert not refused(DATA_URL)
+
+
+def test_an_images_detail_is_not_ignored(cluster):
+    part = {"type": "image_url", "image_url": {"url": f"http://{cluster.host.name}/picture"}}
+    part["image_url"]["detail"] = "low"
+    status, reply = cluster.router.ask(CHAT, {"messages": [{"role": "user", "content": [part]}]})
+    assert status == 400 and "detail" in reply["error"]["message"]
+
+
+def test_profiling_is_off_by_default(cluster):
+    assert cluster.prefill.ask("/profile", {"seconds": 1})[0] == 404
 
 
 def test_responses_and_messages_give_the_answer_of_the_same_chat(cluster):

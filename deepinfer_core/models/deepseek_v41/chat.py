@@ -127,6 +127,8 @@ def _message(message: object, images: list[object]) -> object:
 
 def _part(part: object, images: list[object]) -> object:
     match part:
+        case {"image_url": {"detail": detail}} if detail not in (None, "auto", "high"):
+            raise RequestError(f"an image's detail cannot be {detail!r}: it is always read in full")
         case (
             {"type": "image_url", "image_url": {"url": source} | source}
             | {"type": "image", "image": source}
