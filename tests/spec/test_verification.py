@@ -15,6 +15,7 @@ from deepinfer_core import SamplingParams
 from deepinfer_core.api import Prompt
 from deepinfer_core.engine.verification import rank
 from tests.support.checkpoints import END, FIRST_WORD, TURN
+from tests.support.driving import stream_to_the_end
 from tests.support.ring import greedy_tokens, write_ring
 
 greedy = partial(SamplingParams, temperature=0)
@@ -26,12 +27,7 @@ def both(start, accelerator):
     """Return a function that gives an output, having checked it against the unspeculated one."""
 
     def run(llm, prompt, params):
-        llm.engine.submit(prompt, params, stream=True)
-        updates = []
-        while llm.engine.busy:
-            updates += llm.engine.step()
-        [output] = updates[-1].result.outputs
-        assert "".join(update.delta.text for update in updates[:-1]) == output.text
+        output, _ = stream_to_the_end(llm, prompt, params)
         return output, llm.stats()
 
     def both(model, prompt, params, foresight, **settings):

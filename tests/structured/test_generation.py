@@ -18,6 +18,7 @@ from deepinfer_core.text.reply import TaggedReplyParser
 from deepinfer_structured import matcher
 from tests.structured import support
 from tests.support.checkpoints import END, SECOND_END, TURN, write_checkpoint
+from tests.support.driving import stream_to_the_end
 
 INTEGERS = {"type": "array", "items": {"type": "integer"}, "minItems": 1, "maxItems": 2}
 THINKING = Prompt(
@@ -150,13 +151,8 @@ def test_one_answer_alone_or_preempted_and_without_async_scheduling(llm, model, 
 
 
 def drive(llm, prompt, params):
-    llm.engine.submit(prompt, params, stream=True)
-    updates = []
-    while llm.engine.busy:
-        updates += llm.engine.step()
-    [output] = updates[-1].result.outputs
-    assert "".join(update.delta.text for update in updates[:-1]) == output.text
-    assert "".join(update.delta.reasoning or "" for update in updates[:-1]) == output.reasoning
+    output, deltas = stream_to_the_end(llm, prompt, params)
+    assert "".join(delta.reasoning or "" for delta in deltas) == output.reasoning
     return output
 
 
