@@ -39,7 +39,8 @@ T_co = TypeVar("T_co", covariant=True)
 @dataclass(frozen=True)
 class Offer(Generic[T_co]):
     name: str
-    build: Callable[[], T_co]
+    build: Callable[..., T_co]
+    """It takes no argument, unless the offer is `partial`."""
     _: KW_ONLY
     priority: int = 0
     """The reference offers have 0. One below 0 is taken only by name."""
@@ -49,6 +50,11 @@ class Offer(Generic[T_co]):
     """A token's result has the same bits whatever else is in the batch."""
     capturable: bool = False
     """A decode step never waits for the device, and its shapes do not depend on device values."""
+    proven: bool = True
+    """False if this backend has never been run on the present chip."""
+    partial: bool = False
+    """This backend does only some of the work. `build` is given another to leave the rest to: the
+    best of the usable offers that are not partial."""
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,15 +84,52 @@ class Selection:
         return Target(self.settings, self.platform, getattr(torch, dtype), features, self.ranks)
 
     def backend_choices(self, target: Target) -> list[Choice]:
-        return [
-            self.choose(
-                kind.name,
-                name=getattr(self.settings.backends, kind.name),
-                invariant=self.settings.batch_invariant,
-                target=target,
-            )
-            for kind in fields(Backends)
-        ]
+        return [self._choose_backend(kind.name, target) for kind in fields(Backends)]
+
+    def _choose_backend(self, kind: str, target: Target) -> Choice:
+        choose = partial(
+            self.registry.choose, kind, invariant=self.settings.batch_invariant, target=target
+        )
+        choice = choose(name=getattr(self.settings.backends, kind))
+        if choice.offer and choice.offer.partial:
+            base = _base(choice, choose)
+            self.choices.append(replace(base, passed_over={}))
+            choice = _stack(choice, base)
+        self.choices.append(choice)
+        return choice
+
+
+def unproven(choices: Iterable[Choice]) -> list[Choice]:
+    """Return the choices whose backends have never been run on the present chip."""
+    return [choice for choice in choices if choice.offer and not choice.offer.proven]
+
+
+def _base(top: Choice, choose: Callable[..., Choice]) -> Choice:
+    """Find the backend for what a partial one leaves out."""
+    for name in top.passed_over:  # They come best first.
+        with suppress(StartupError):
+            base = choose(name=name)
+            if base.offer and base.offer.priority >= 0 and not base.offer.partial:
+                return base
+    raise StartupError(
+        f"{top.kind} {top.chosen!r} does only some of the work, and no other can do the rest"
+        f" ({top.reasons})"
+    )
+
+
+def _stack(top: Choice, base: Choice) -> Choice:
+    """Return the two as one backend, which promises only what both do."""
+    upper, lower = top.offer, base.offer
+    assert upper and lower
+    offer = replace(
+        upper,
+        build=lambda: upper.build(build(base)),
+        capturable=upper.capturable and lower.capturable,
+        proven=upper.proven and lower.proven,
+        partial=False,
+    )
+    reasons = {**top.passed_over, lower.name: f"does what {upper.name} leaves out"}
+    return replace(top, offer=offer, passed_over=reasons)
 
 
 def build(choice: Choice) -> Any:
