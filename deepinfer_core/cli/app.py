@@ -18,10 +18,16 @@ from deepinfer_core.cli.batch import batch
 from deepinfer_core.cli.flags import with_flags
 from deepinfer_core.cli.generate import generate
 from deepinfer_core.cli.plugins import plugins
+from deepinfer_core.cli.verify import verify
 from deepinfer_core.config import load_settings
 from deepinfer_core.registry import Registry
 
-BUILT_IN = [Command("generate", generate), Command("batch", batch), Command("plugins", plugins)]
+BUILT_IN = [
+    Command("generate", generate),
+    Command("batch", batch),
+    Command("verify", verify),
+    Command("plugins", plugins),
+]
 USER_ERROR = 2
 CRASH = 70  # EX_SOFTWARE. Python's own 1 would read as "the job ran, and a row failed".
 INTERRUPTED = 130

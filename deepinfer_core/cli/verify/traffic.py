@@ -1,0 +1,104 @@
+"""Sends requests to an engine in a seeded muddle, and holds each answer to the expected one."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from deepinfer_core.api import Engine, Result, Settings
+from deepinfer_core.cli.verify.cases import Case, Cases
+
+MIN_VISITS = 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    difference: str | None
+    """The first that was found."""
+    counts: Counter[str]
+    """The engine's `stats`, and what was seen between its steps."""
+
+
+class _Visit(NamedTuple):
+    case: Case
+    arrival: int = 0
+    abort: int | None = None
+    """Like `arrival`, the step before which it happens."""
+    resumes: bool = False
+    """After the abort it is handed over, as if to another engine."""
+
+
+def play(settings: Settings, cases: Cases, seed: int) -> Outcome:
+    from deepinfer_core.engine.startup import start_engine
+
+    counts: Counter[str] = Counter()
+    with closing(start_engine(settings)) as engine:
+        waves = _waves(cases, engine.settings, random.Random(f"traffic {seed}"))
+        answers = (answer for wave in waves for answer in _run(engine, wave, counts))
+        difference = next(filter(None, itertools.starmap(Case.difference, answers)), None)
+        stats = engine.stats()
+    if not difference and (held := stats["total_pages"] - stats["free_pages"]):
+        difference = f"the end, where {held} pages are still held"
+    return Outcome(difference, counts + Counter(stats))
+
+
+def _waves(cases: Cases, settings: Settings, rng: random.Random) -> Iterator[list[_Visit]]:
+    """The first waves make sure that each mechanism runs. In the last, they meet by chance."""
+    for case in cases.opening:
+        yield [_Visit(case)]
+    crowd = itertools.islice(itertools.cycle(cases.crowd), settings.data_parallel_size + 1)
+    yield [_Visit(case) for case in crowd]
+
+    extra = max(MIN_VISITS, settings.max_num_seqs or 0) - len(cases.others)
+    everyone = cases.opening + cases.crowd + 2 * cases.others
+    visits = [_Visit(cases.opening[0], abort=rng.randint(1, 2))]
+    for case in cases.others + rng.choices(everyone, k=max(0, extra)):
+        arrival = rng.choice([0, rng.randrange(12)])
+        abort = arrival + rng.randrange(16) if rng.random() < 0.3 else None
+        resumes = case.params.constrained or rng.random() < 0.5
+        resumes &= case.params.prompt_logprobs is None  # A hand-over cannot carry those.
+        visits.append(_Visit(case, arrival, abort, resumes))
+    yield rng.sample(visits, len(visits))
+
+
+def _run(
+    engine: Engine, visits: Sequence[_Visit], counts: Counter[str]
+) -> Iterator[tuple[Case, Result]]:
+    """Yield each result as it comes, until the engine is idle."""
+    sent: dict[int, _Visit] = {}
+    last_arrival = max(visit.arrival for visit in visits)
+    for step in itertools.count():
+        for visit in visits:
+            if visit.arrival == step:
+                stream = len(sent) % 2 == 1
+                sent[engine.submit(visit.case.prompt, visit.case.params, stream=stream)] = visit
+        for request_id, visit in sent.items():
+            if visit.abort == step:
+                engine.abort(request_id)
+        if step >= last_arrival and not sent:
+            return
+        before, updates, after = engine.stats(), engine.step(), engine.stats()
+        drew = after["generated_tokens"] > before["generated_tokens"]
+        counts["late_steps"] += drew and after["steps"] == before["steps"]
+        counts["shared_steps"] += after["running"] > engine.settings.data_parallel_size
+        counts["cut_prompts"] += after["queued_tokens"] > 0 and not after["waiting"]
+        for update in updates:
+            if result := update.result:
+                case, _, _, resumes = sent.pop(update.request_id)
+                yield case, result
+                aborted = any(output.finish_reason == "abort" for output in result.outputs)
+                counts["aborts"] += aborted
+                counts["constrained"] += case.params.constrained and not aborted
+                if aborted and resumes:
+                    counts["hand_overs"] += 1
+                    sent[_hand_over(engine, case, result)] = _Visit(case)
+
+
+def _hand_over(engine: Engine, case: Case, result: Result) -> int:
+    entries = engine.export_state(case.prompt, result.outputs)()
+    return engine.submit(case.prompt, case.params, resume=result.outputs, entries=entries)

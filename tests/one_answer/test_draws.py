@@ -1,0 +1,133 @@
+"""Drawn settings and traffic give the bits of the plainest run, and leave every page free.
+
+DRAWS=300 runs that many seeds in place of the quick few, and DRAWS=40:50 runs seeds 40 to 49.
+"""
+
+import os
+from contextlib import closing
+from functools import cache
+from unittest import mock
+
+import pytest
+
+from deepinfer_core.api import SamplingParams, Settings
+from deepinfer_core.cli.verify.cases import Case, Cases
+from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
+from deepinfer_core.cli.verify.traffic import play
+from deepinfer_core.engine.startup import start_engine
+from deepinfer_core.models.deepseek_v41.replay import Replay
+from tests.deepseek_v41.support import DATA, TINY
+
+QUICK = (0, 1, 2)
+CONTEXT = 256
+# The plainest run is the slowest, so this many seeds in a row draw from the same requests.
+SEEDS_PER_CASES = 50
+IMAGE = {"type": "image", "path": str(DATA / "image.png")}
+
+
+def seeds():
+    given = os.environ.get("DRAWS")
+    return range(*map(int, given.split(":"))) if given else QUICK
+
+
+def plugin(name, **options):
+    return {"plugins": {"enabled": [name], name: options}}
+
+
+def axes(accelerator, drafters, folder):
+    drafts = [
+        plugin("spec", **drafter, schedule=schedule, max_draft_tokens=count)
+        for drafter in drafters
+        for schedule in ("fixed", "confidence")
+        for count in (2, 5)
+    ]
+    store = plugin("kvstore", directory={"path": str(folder)}) | {"enable_prefix_caching": True}
+    constraints = [plugin("structured", engine=name) for name in ("outlines", "xgrammar")]
+    shapes = [(2, 1), (1, 2)] if accelerator != "cpu" else [(2, 1), (3, 1), (1, 2), (1, 3), (2, 2)]
+    ranks = [{"data_parallel_size": data, "context_parallel_size": each} for data, each in shapes]
+    restless = {"eplb_interval": 3, "eplb_min_gain": 0}
+    eplb = [restless | {"num_redundant_experts": spares} for spares in (0, 3)]
+    return [
+        *engine_axes(CONTEXT),
+        Axis("drafts", drafts, "drafted_tokens"),
+        Axis("store", [store], "saved_entries", chance=0.25),
+        Axis("constraint", constraints, chance=0.25),
+        Axis("ranks", ranks, chance=0.15),
+        Axis("eplb", eplb, "rebalances"),
+    ]
+
+
+@cache
+def answered(model, accelerator, seed, constrained):
+    plugins = [] if accelerator == "cpu" else [accelerator]
+    plain = plainest(Settings(model=str(model), accelerator=accelerator), CONTEXT, plugins)
+    if constrained:
+        _, cases = answered(model, accelerator, seed, False)
+        outlines = Draw(0, {"constraint": plugin("structured", engine="outlines")})
+        with closing(start_engine(outlines.on(plain))) as engine:
+            return plain, cases.with_constraint(engine)
+    with closing(start_engine(plain)) as engine:
+        cases = Cases.answered(engine, seed)
+        if model == TINY:
+            content = [{"type": "text", "text": "Look. " * 9}, IMAGE]
+            prompt = engine.encode_chat([{"role": "user", "content": content}])
+            params = SamplingParams(max_tokens=5, seed=seed)
+            cases.others.append(Case.answered("image", prompt, params, engine))
+    return plain, cases
+
+
+@pytest.fixture
+def skipped_layers():
+    """Collects how far into a prompt chunk replay lets layers begin, on this rank."""
+    floors, floor = [], Replay.floor
+
+    def watched(replay, layer, chunk):
+        floors.append(floor(replay, layer, chunk) - chunk.start)
+        return floors[-1] + chunk.start
+
+    with mock.patch.object(Replay, "floor", watched):
+        yield floors
+
+
+@pytest.mark.parametrize("seed", seeds())
+def test_draw(seed, accelerator, tiny_moe, tiny_llama, tmp_path, install_plugin, skipped_layers):
+    install_plugin("replaying", "tests.parallel.graphs")
+    if seed % 3 == 0:
+        model, drafters = TINY, [{"method": "dspark"}]
+    else:
+        # The model itself always guesses right, and the other hardly ever.
+        small = tiny_moe, tiny_llama
+        model, drafters = tiny_moe, [{"method": "draft_model", "model": str(m)} for m in small]
+    every = axes(accelerator, [*drafters, {"method": "ngram"}], tmp_path)
+    draw = Draw.among(every, seed)
+    if "ranks" not in draw.changes:
+        draw = draw.without("eplb")
+    print(model.name, draw)
+    drawn = draw.changes.keys()
+    # The CPU itself captures nothing. That platform has backends, and so answers, of its own.
+    platform = "replaying" if accelerator == "cpu" and "graphs" in drawn else accelerator
+    plain, cases = answered(model, platform, seed // SEEDS_PER_CASES, "constraint" in drawn)
+    settings = draw.on(plain)
+
+    outcome = play(settings, cases, seed)
+    assert outcome.difference is None
+    counts = outcome.counts
+
+    expected = {axis.counter for axis in every if axis.name in drawn and axis.counter} | {"aborts"}
+    if "batching" not in drawn:
+        expected.discard("preemptions")  # A lone sequence never has to give way.
+    if "ranks" in drawn and accelerator != "cpu":
+        expected.discard("graph_replays")  # Ranks that share a card talk through the host.
+    if "constraint" in drawn:
+        expected.add("constrained")
+    if settings.context_parallel_size > 1:
+        expected.add("context_parallel_tokens")
+    if "drafts" in drawn and settings.plugins.tables["spec"]["method"] == "ngram":
+        expected.add("accepted_tokens")
+    assert not {counter for counter in expected if not counts[counter]}, counts
+    assert (max(skipped_layers, default=0) > 0) == (model == TINY and "replay" in drawn)
+
+    if "store" in drawn:
+        again = play(settings, cases, -seed - 1)
+        assert again.difference is None
+        assert again.counts["loaded_entries"] and again.counts["cached_tokens"]
