@@ -18,7 +18,7 @@ from deepinfer_core.engine.startup import start_engine
 from deepinfer_core.models.deepseek_v41.replay import Replay
 from tests.deepseek_v41.support import DATA, TINY
 
-QUICK = (0, 1, 2)
+QUICK = (2, 5, 8, 10, 11, 15, 17, 23, 34)
 CONTEXT = 256
 # The plainest run is the slowest, so this many seeds in a row draw from the same requests.
 SEEDS_PER_CASES = 50
@@ -34,7 +34,7 @@ def plugin(name, **options):
     return {"plugins": {"enabled": [name], name: options}}
 
 
-def axes(accelerator, drafters, folder):
+def axes(accelerator, drafters, folder, spread):
     drafts = [
         plugin("spec", **drafter, schedule=schedule, max_draft_tokens=count)
         for drafter in drafters
@@ -52,8 +52,8 @@ def axes(accelerator, drafters, folder):
         Axis("drafts", drafts, "drafted_tokens"),
         Axis("store", [store], "saved_entries", chance=0.25),
         Axis("constraint", constraints, chance=0.25),
-        Axis("ranks", ranks, chance=0.15),
-        Axis("eplb", eplb, "rebalances"),
+        Axis("ranks", ranks, chance=spread),
+        Axis("eplb", eplb, "rebalances", chance=0.75 * spread),
     ]
 
 
@@ -98,10 +98,9 @@ def test_draw(seed, accelerator, tiny_moe, tiny_llama, tmp_path, install_plugin,
         # The model itself always guesses right, and the other hardly ever.
         small = tiny_moe, tiny_llama
         model, drafters = tiny_moe, [{"method": "draft_model", "model": str(m)} for m in small]
-    every = axes(accelerator, [*drafters, {"method": "ngram"}], tmp_path)
+    # Ranks are slow to start, so they are rare, but not left to chance.
+    every = axes(accelerator, [*drafters, {"method": "ngram"}], tmp_path, spread=seed % 7 == 6)
     draw = Draw.among(every, seed)
-    if "ranks" not in draw.changes:
-        draw = draw.without("eplb")
     print(model.name, draw)
     drawn = draw.changes.keys()
     # The CPU itself captures nothing. That platform has backends, and so answers, of its own.
