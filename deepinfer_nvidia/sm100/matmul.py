@@ -1,0 +1,202 @@
+"""Block-scaled products: dense, block-diagonal, and by expert.
+
+The product is formed transposed, weights times activations. The left operand must have 128 rows,
+which weights always fill, while the right one can follow the batch. Tiles differ only in their
+number of tokens, so each runs the same instruction over the same columns in the same order.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from deepinfer_nvidia.kernels.experts import PickLists, find_picks
+from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
+from deepinfer_nvidia.sm100.weights import RUN, SIDE, Tiled
+from deepinfer_nvidia.v41.numerics import narrow, rounded
+from deepinfer_nvidia.v41.quantize import quantize
+
+# `m` counts tokens. Triton waits for each product, so these leave shared and tensor memory for a
+# second program to fill the gaps. They have not been timed.
+NARROW, WIDE = Tile(64, SIDE, SIDE, 4, 5), Tile(128, SIDE, SIDE, 4, 4)
+# Programs walk this many tiles of tokens for each tile of weights, which keeps both in L2.
+GROUP = tl.constexpr(8)
+
+
+class Fp8(NamedTuple):
+    """Rows of activations, as `LayerOps.quantize` gives them."""
+
+    codes: Tensor
+    scales: Tensor
+
+
+@triton.jit
+def _by_row(scales: tl.tensor) -> tl.tensor:
+    """From the order of tensor memory to [128 rows, 4 runs]. Triton knows this pattern, and has the
+    hardware copy the bytes as they lie."""
+    return scales.reshape(1, 1, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape(128, 4)
+
+
+@triton.jit
+def _load_step(
+    rows: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    columns = step * BLOCK + tl.arange(0, BLOCK)[None, :]
+    if WIDTH % BLOCK == 0:
+        return tl.load(rows[:, None] + columns)
+    else:
+        return tl.load(rows[:, None] + columns, columns < WIDTH, 0.0)
+
+
+@triton.jit
+def _gather_scales(rows: tl.tensor, step: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
+    if RUNS % 4 == 0:
+        # Triton fetches nothing ahead that comes in pieces smaller than a word.
+        words = tl.load(rows.to(tl.pointer_type(tl.uint32)) + step)
+        return (words[:, None] >> 8 * tl.arange(0, 4)[None, :]).to(tl.uint8)
+    else:
+        return _load_step(rows, step, 4, RUNS)
+
+
+@triton.jit
+def _store_tile(
+    out: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    values: tl.tensor,
+    tile: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    columns = tile * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
+    tl.store(out + rows[:, None] * WIDTH + columns, values, mask[:, None] & (columns < WIDTH))
+
+
+@triton.jit(do_not_specialize=["count", "tiles_m"])
+def _scaled_matmul(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    out_scales: tl.tensor,
+    factors: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
+    count: tl.tensor,
+    tiles_m: tl.tensor,
+    PICKS_PER_ROW: tl.constexpr,
+    LIMIT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    MATRICES: tl.constexpr,
+    TILES_N: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> None:
+    await_inputs()
+    PER_GROUP: tl.constexpr = GROUP * TILES_N
+    first, within = tl.program_id(0) // PER_GROUP * GROUP, tl.program_id(0) % PER_GROUP
+    height = tl.minimum(tiles_m - first, GROUP)
+    tile_m, tile_n = first + within % height, within // height
+    if picks is None:
+        matrix, tokens = tl.program_id(1), tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+        rows, mask = tokens * MATRICES + matrix, tokens < count
+    else:
+        matrix, rows, mask = find_picks(picks, counts, count, tile_m, MATRICES, BLOCK_M)
+        if matrix >= MATRICES:
+            return
+
+    # A tile's spare places read row 0, and their results are dropped.
+    rows = tl.where(mask, rows, 0).to(tl.int64)
+    x = x.to(tl.pointer_type(tl.float8e4nv))
+    if FORMAT == "e4m3":
+        codes = codes.to(x.dtype)
+    sources, tile = rows // PICKS_PER_ROW, matrix.to(tl.int64) * TILES_N + tile_n
+    STEPS: tl.constexpr = (K + 127) // 128
+    BYTES: tl.constexpr = 128 if FORMAT == "e4m3" else 64
+    codes += (tile * 128 + tl.arange(0, 128)) * (STEPS * BYTES)
+    scales += (tile + tl.arange(0, 1)) * (STEPS * 512)
+    total = tl.zeros((128, BLOCK_M), tl.float32)
+    for step in range(STEPS):
+        total = tl.dot_scaled(
+            _load_step(codes, step, BYTES, STEPS * BYTES),
+            _by_row(_load_step(scales, step, 512, STEPS * 512)),
+            FORMAT,
+            _load_step(x + sources * K, step, 128, K).T,
+            _gather_scales(x_scales + sources * (K // 32), step, K // 32),
+            "e4m3",
+            total,
+            fast_math=True,
+        )
+
+    if LIMIT is None:
+        values = narrow(total.T) if out.dtype.element_ty == tl.bfloat16 else total.T
+        _store_tile(out, rows, mask, values, tile_n, N)
+    else:
+        gate, up = rounded(total).reshape(2, 64, BLOCK_M).permute(2, 1, 0).split()
+        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+        values = gate * tl.sigmoid(gate) * up
+        if factors is not None:
+            values *= tl.load(factors + rows)[:, None]
+        new_codes, new_scales, _ = quantize(rounded(values), "fp8")
+        _store_tile(out, rows, mask, new_codes.to(tl.uint8), tile_n, N)
+        _store_tile(out_scales, rows, mask, new_scales.to(tl.uint8), tile_n, N // 32)
+
+
+def product(
+    x: Fp8, weight: Tiled, *, dtype: torch.dtype = torch.bfloat16, lists: PickLists | None = None
+) -> Tensor:
+    """Without `lists`, each matrix of the stack takes its share of every row of `x`. With them, the
+    result has a row for each pick, and `x` one for each token or each pick."""
+    out = x.codes.new_empty(_shape(x, weight, lists), dtype=dtype)
+    _launch(x, weight, lists, out)
+    return out
+
+
+def activation(
+    x: Fp8,
+    weight: Tiled,
+    limit: float,
+    *,
+    lists: PickLists | None = None,
+    factors: Tensor | None = None,
+) -> Fp8:
+    """The `product` with a gated matrix, activated, times any `factors`, and quantised."""
+    rows, width = _shape(x, weight, lists)
+    out = Fp8(x.codes.new_empty(rows, width), x.codes.new_empty(rows, width // RUN))
+    _launch(x, weight, lists, *out, factors, limit)
+    return out
+
+
+def _shape(x: Fp8, weight: Tiled, lists: PickLists | None) -> tuple[int, int]:
+    if lists is None:
+        return len(x.codes), len(weight.codes) * weight.outputs
+    return lists.picks.shape[1], weight.outputs
+
+
+def _launch(
+    x: Fp8,
+    weight: Tiled,
+    lists: PickLists | None,
+    out: Tensor,
+    out_scales: Tensor | None = None,
+    factors: Tensor | None = None,
+    limit: float | None = None,
+) -> None:
+    count, (matrices, tiles_n) = len(out), weight.scales.shape[:2]
+    each = count if lists is None else count / matrices
+    tile = NARROW if each <= NARROW.m else WIDE
+    tiles_m = cdiv(count, tile.m) if lists is None else lists.max_tiles(tile.m)
+    launch(
+        _scaled_matmul,
+        (tiles_m * tiles_n, matrices if lists is None else 1),
+        *(*x, weight.codes, weight.scales, out, out_scales, factors, *(lists or (None, None))),
+        *(count, tiles_m, count // max(len(x.codes), 1), limit, weight.format, matrices, tiles_n),
+        *(weight.outputs, weight.inputs, tile.m),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
