@@ -14,16 +14,16 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+from unittest import mock
 
-import numpy as np
 from pydantic import BaseModel, Field
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import Result, Vocabulary
-from deepinfer_structured.engine import StructuredEngine
+from deepinfer_core.engine.constraints import Constraints
 
 
 class Line(BaseModel):
@@ -71,8 +71,8 @@ def make_spellings(count: int) -> list[bytes]:
     return list(found)[:count]
 
 
-def write_model(source: Path, folder: Path) -> list[bytes]:
-    """Write a config and a byte-level tokenizer whose last token is the end. Return its bytes."""
+def write_model(source: Path, folder: Path) -> None:
+    """Write a config and a byte-level tokenizer whose last token is the end."""
     config = json.loads((source / "config.json").read_text())
     spellings = make_spellings(config["vocab_size"] - 1)
     (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": len(spellings)}))
@@ -86,27 +86,52 @@ def write_model(source: Path, folder: Path) -> list[bytes]:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    return [*spellings, b""]
 
 
-def mask_milliseconds(spellings: list[bytes], results: list[Result]) -> float:
-    """Replay the outputs without a model, and return the host's mean time for one step's masks."""
-    ends = frozenset([len(spellings) - 1])
-    vocabulary = Vocabulary(len(spellings), lambda: spellings, ends)
-    engine = StructuredEngine(
-        "deepinfer_structured.backends.xgrammar", vocabulary, compile_timeout=60, max_whitespace=8
-    )
-    constraint = engine.compile(SamplingParams(json_schema=Orders)).result()
-    engine.close()
-    matchers = [constraint.matcher(ends) for _ in results]
-    masks = np.empty((len(results), -(-len(spellings) // 32)), np.int32)
-    steps = list(zip(*(result.outputs[0].token_ids for result in results), strict=True))
-    started = time.thread_time()
-    for token_ids in steps:
-        for matcher, mask, token_id in zip(matchers, masks, token_ids, strict=True):
-            matcher.fill_mask(mask)
-            assert matcher.advance(token_id)
-    return (time.thread_time() - started) / len(steps) * 1000
+def timed(method: Callable[..., Any], spans: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = method(*arguments)
+        spans.append(time.perf_counter() - started)
+        return result
+
+    return call
+
+
+def run(llm: LLM, prompts: list[list[int]], tokens: int, constrained: int) -> tuple[float, float]:
+    """Return the seconds of a batch, and those that the host spent on its constraints."""
+    kinds = [{"json_schema": Orders}] * constrained + [{"ignore_eos": True}] * len(prompts)
+    params = [SamplingParams(seed=i, max_tokens=tokens, **kinds[i]) for i in range(len(prompts))]
+    spans: list[float] = []
+    methods = {name: timed(getattr(Constraints, name), spans) for name in ("masks", "advance")}
+    with mock.patch.multiple(Constraints, **methods):
+        started = time.perf_counter()
+        results = llm.generate(prompts, params)
+        seconds = time.perf_counter() - started
+    for result in results:
+        assert result.error is None, result.error
+        assert len(result.outputs[0].token_ids) == tokens
+    return seconds, sum(spans)
+
+
+def compare(llm: LLM, prompts: list[list[int]], tokens: int, rounds: int) -> None:
+    # The schema compiles while the kernels do. Then graphs are captured, without masks and with.
+    for constrained in (1, 0, len(prompts)):
+        run(llm, prompts, 8, constrained)
+    ratios = []
+    for _ in range(rounds):
+        times = []
+        for name, constrained in {"plain": 0, "schema": len(prompts)}.items():
+            seconds, on_host = run(llm, prompts, tokens, constrained)
+            times.append(seconds)
+            print(
+                f"{name:>6}: {len(prompts) * tokens / seconds:,.0f} tokens/s; a step takes "
+                f"{1e3 * seconds / tokens:.2f} ms, and its masks {1e3 * on_host / tokens:.2f} ms "
+                "of the host's time",
+                flush=True,
+            )
+        ratios.append(times[0] / times[1])
+    print(f"with a schema: {statistics.median(ratios):.1%} of plain (target: 90%)", flush=True)
 
 
 def main() -> None:
@@ -116,11 +141,10 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=32)
     parser.add_argument("--output-tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--masks", action="store_true", help="also time the masks by themselves")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        spellings = write_model(args.folder, Path(folder))
+        write_model(args.folder, Path(folder))
         rng = random.Random(1)
         prompts = [rng.choices(range(256), k=args.prompt_tokens) for _ in range(args.requests)]
         length = args.prompt_tokens + args.output_tokens
@@ -132,32 +156,8 @@ def main() -> None:
             kv_cache_tokens=2 * args.requests * length,
             enable_prefix_caching=False,
         ) as llm:
-
-            def run(tokens: int, **options: object) -> tuple[float, list[Result]]:
-                common = {"max_tokens": tokens, **options}
-                params = [SamplingParams(seed=seed, **common) for seed in range(args.requests)]
-                started = time.perf_counter()
-                results = llm.generate(prompts, params)
-                seconds = time.perf_counter() - started
-                for result in results:
-                    assert result.error is None, result.error
-                    assert len(result.outputs[0].token_ids) == tokens
-                return args.requests * tokens / seconds, results
-
-            variants = {"plain": {"ignore_eos": True}, "schema": {"json_schema": Orders}}
-            for options in variants.values():
-                run(8, **options)  # Compiles the schema and the kernels, and captures the graphs.
-            rates: dict[str, list[float]] = {name: [] for name in variants}
-            for _, name in itertools.product(range(args.rounds), variants):
-                rate, results = run(args.output_tokens, **variants[name])
-                rates[name].append(rate)
-
-    for name, measured in rates.items():
-        print(f"{name}: {', '.join(f'{rate:,.0f}' for rate in measured)} tokens/s")
-    ratio = statistics.median(rates["schema"]) / statistics.median(rates["plain"])
-    print(f"with a schema: {ratio:.1%} of unconstrained throughput (target: 90%)", flush=True)
-    if args.masks:
-        print(f"masks for one step: {mask_milliseconds(spellings, results):.2f} ms on the host")
+            print(llm.engine.platform.description, flush=True)
+            compare(llm, prompts, args.output_tokens, args.rounds)
 
 
 if __name__ == "__main__":
