@@ -46,8 +46,16 @@ def key_words(channels: int) -> int:
 
 
 @triton.jit
-def _store(out: tl.tensor, words: tl.tensor) -> None:
-    tl.store(out + tl.arange(0, words.shape[0]), words)
+def _store(
+    out: tl.tensor, items: tl.tensor, A: tl.constexpr, B: tl.constexpr, INNER: tl.constexpr = 1
+) -> None:
+    """Store items that are in the order [..., A, B, INNER] in the order [..., B, A, INNER]."""
+    # The addresses are permuted, not the items. Triton 3.6 would carry their new order back into
+    # the search for each run's peak, and it reduces wrongly over lanes that are not neighbours.
+    index = tl.arange(0, items.numel)
+    a, b = index // (B * INNER) % A, index // INNER % B
+    places = index // (A * B * INNER) * (A * B * INNER) + (b * A + a) * INNER + index % INNER
+    tl.store(out.to(tl.pointer_type(items.dtype)) + places, items.reshape(items.numel))
 
 
 @triton.jit
@@ -59,8 +67,8 @@ def _load(rows: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 def store_window_entry(out: tl.tensor, x: tl.tensor) -> None:
     D: tl.constexpr = x.shape[1]
     codes, scales, _ = quantize(x, "fp8")
-    _store(out, arrange(to_words(codes.reshape(2, 2, D // 32, 8).permute(0, 2, 1, 3), 8), 8))
-    _store(out + D // 4, to_words(bias_scales(scales, 8).reshape(4, D // 128).T, 8))
+    _store(out, arrange(to_words(codes, 8), 8), 2, D // 32, 2)
+    _store(out + D // 4, bias_scales(scales, 8).to(tl.uint8), 4, D // 128)
 
 
 @triton.jit
@@ -77,8 +85,8 @@ def load_window_entries(rows: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> tl
 def store_global_entry(out: tl.tensor, x: tl.tensor) -> None:
     D: tl.constexpr = x.shape[1]
     codes, scales, _ = quantize(x, "fp4_e4m3")
-    _store(out, arrange(to_words(codes.reshape(4, D // 32, 8).permute(1, 0, 2), 4), 4))
-    _store(out + D // 8, to_words(scales.reshape(4, D // 64).T, 8))
+    _store(out, arrange(to_words(codes, 4), 4), 4, D // 32)
+    _store(out + D // 8, scales.to(tl.uint8), 4, D // 64)
 
 
 @triton.jit
@@ -104,8 +112,11 @@ def locate_keys(
 def store_index_key(out: tl.tensor, out_scales: tl.tensor, x: tl.tensor) -> None:
     D: tl.constexpr = x.shape[1]
     codes, scales, _ = quantize(x, "fp4")
-    _store(out, arrange(to_words(codes.reshape(D // 128, 16, 4, 2).permute(0, 2, 1, 3), 4), 4))
-    _store(out_scales, to_words(bias_scales(scales, 4), 8))
+    # A word takes the same pair of each of a run's four pieces.
+    shifts = (8 * tl.arange(0, 4)[:, None, None] + 4 * tl.arange(0, 2)).to(tl.uint32)
+    words = tl.sum(tl.sum(codes.reshape(D // 32, 4, 4, 2) << shifts, 3), 1)
+    _store(out, arrange(words, 4), 4, 4)
+    _store(out_scales, bias_scales(scales, 4).to(tl.uint8), 1, 1)
 
 
 @triton.jit

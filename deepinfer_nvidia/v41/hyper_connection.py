@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from deepinfer_core.api import HyperConnection, HyperConnectionSpec, Residual
 from deepinfer_nvidia.kernels.launch import INTERPRETED, await_inputs, cdiv, launch, power_of_two
 from deepinfer_nvidia.v41 import tiles
-from deepinfer_nvidia.v41.numerics import dot, load_row, narrow, widen
+from deepinfer_nvidia.v41.numerics import dot, load_row, narrow, opaque, widen
 
 SLICE = tl.constexpr(128)
 TOKENS = tl.constexpr(16)
@@ -29,16 +29,6 @@ def _combine(
     for j in tl.static_range(len(streams)):
         total = tl.fma(tl.load(weights + j * STRIDE, mask, 0.0), widen(streams[j]), total)
     return narrow(total)
-
-
-@triton.jit
-def _opaque(x: tl.tensor) -> tl.tensor:
-    """Keep Triton from computing a product's operand all over again in each warp that needs it."""
-    if not INTERPRETED:
-        x = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [x], tl.bfloat16, is_pure=False, pack=2
-        )
-    return x
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -90,7 +80,8 @@ def _mix(
             products = tl.zeros((TOKENS, 2 * MIXES), tl.float32)
             for j in tl.static_range(N):
                 squares = tl.fma(widen(x[j]), widen(x[j]), squares)
-                products = dot(_opaque(x[j]), weights[j], products)
+                # Else each warp that needs the operand would compute it all over again.
+                products = dot(opaque(x[j]), weights[j], products)
             high, low = products.reshape(TOKENS, MIXES, 2).split()
             mixes = tl.arange(0, MIXES)[None, :]
             part = parts + (tokens * tl.num_programs(0) + tl.program_id(0)) * MIXES

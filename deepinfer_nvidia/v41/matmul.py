@@ -13,7 +13,7 @@ from torch import Tensor
 from deepinfer_nvidia.kernels.experts import PickLists, find_picks
 from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
 from deepinfer_nvidia.kernels.matmul import store_rows
-from deepinfer_nvidia.v41.numerics import dot, narrow, rounded
+from deepinfer_nvidia.v41.numerics import dot, narrow, opaque, rounded
 from deepinfer_nvidia.v41.packing import GROW
 from deepinfer_nvidia.v41.quantize import quantize
 from deepinfer_nvidia.v41.weights import Packed, unpack_tile
@@ -79,7 +79,9 @@ def _packed_matmul(
             tl.load(scales + step * (BLOCK_K // 8)),
             BITS,
         )
-        total = dot(weights, tl.load(x + step * BLOCK_K, mask[None, :], 0.0), total)
+        # The product has to end here. Left to run on, Triton 3.6 lets the next step's unpacking
+        # overwrite the registers that it reads. Another program fills the gap.
+        total = opaque(dot(weights, tl.load(x + step * BLOCK_K, mask[None, :], 0.0), total))
 
     if LIMIT is None:
         values = total.T * GROW

@@ -44,6 +44,15 @@ def rounded(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """Return `x`, at no cost. Triton will not move, repeat or overlap the work that makes it."""
+    if not INTERPRETED:
+        PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACK)
+    return x
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         # In float32, NumPy would give a row other bits in another place.
