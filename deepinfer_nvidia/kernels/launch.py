@@ -48,6 +48,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
 # Triton's own versions of these two take microseconds a call, as they also serve inside kernels.
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from deepinfer_core.api import Layer, MlpWeights, MovableExperts, Weight
 from deepinfer_nvidia.kernels.experts import list_picks
+from deepinfer_nvidia.kernels.launch import Tile
 from deepinfer_nvidia.v41 import tiles
+from deepinfer_nvidia.v41.hopper_matmul import hopper_matmul
 from deepinfer_nvidia.v41.matmul import packed_matmul
 from deepinfer_nvidia.v41.quantize import round_to_fp8
 from deepinfer_nvidia.v41.weights import Packed, pack
@@ -44,7 +47,7 @@ def experts(weights: MlpWeights) -> MovableExperts:
 
     def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         picks, lists = expert_ids.numel(), list_picks(expert_ids, len(down.words))
-        activation = packed_matmul(
+        activation = _product(
             round_to_fp8(x, gate_up.columns),
             gate_up,
             x.new_empty(picks, gate_up.outputs),
@@ -54,7 +57,7 @@ def experts(weights: MlpWeights) -> MovableExperts:
             factors=weights.contiguous(),
         )
         out = x.new_empty(picks, down.outputs)
-        packed_matmul(activation, down, out, tiles.for_experts(picks, down), lists=lists)
+        _product(activation, down, out, tiles.for_experts(picks, down), lists=lists)
         return out.view(*expert_ids.shape, down.outputs)
 
     return MovableExperts(run, (gate_up.words, gate_up.scales, down.words, down.scales))
@@ -72,4 +75,10 @@ def _dense(
     x: Tensor, weight: Packed, *, limit: float | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
     out = x.new_empty(len(x), len(weight.words) * weight.outputs, dtype=dtype)
-    return packed_matmul(x, weight, out, tiles.for_dense(len(x), weight), limit=limit)
+    tile = tiles.for_dense(len(x), weight, widens=out.dtype != x.dtype)
+    return _product(x, weight, out, tile, limit=limit)
+
+
+def _product(x: Tensor, weight: Packed, out: Tensor, tile: Tile, **options: Any) -> Tensor:
+    kernel = hopper_matmul if tile.warps == tiles.THREE_GROUPS else packed_matmul
+    return kernel(x, weight, out, tile, **options)

@@ -14,20 +14,20 @@ from deepinfer_nvidia.kernels.experts import PickLists, find_picks
 from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
 from deepinfer_nvidia.kernels.matmul import store_rows
 from deepinfer_nvidia.v41.numerics import dot, narrow, opaque, rounded
-from deepinfer_nvidia.v41.packing import GROW
+from deepinfer_nvidia.v41.packing import GROW, unpack
 from deepinfer_nvidia.v41.quantize import quantize
-from deepinfer_nvidia.v41.weights import Packed, unpack_tile
+from deepinfer_nvidia.v41.weights import Packed, tile_factors, tile_values, tile_words
 
 # Programs walk this many tiles of tokens for each tile of weights, which keeps both in L2.
 GROUP = tl.constexpr(8)
 
 
 @triton.jit
-def _activate(products: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """From [rows of a gated matrix, tokens] to [tokens, channels]."""
-    ROWS: tl.constexpr = products.shape[0]
-    TOKENS: tl.constexpr = products.shape[1]
-    halves = rounded(products).reshape(ROWS // 16, 2, 8, TOKENS).permute(3, 0, 2, 1)
+def activate(products: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """From [tokens, rows of a gated matrix] to [tokens, channels]."""
+    TOKENS: tl.constexpr = products.shape[0]
+    ROWS: tl.constexpr = products.shape[1]
+    halves = products.reshape(TOKENS, ROWS // 16, 2, 8).permute(0, 1, 3, 2)
     gate, up = halves.reshape(TOKENS, ROWS // 2, 2).split()
     gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
     return gate * tl.sigmoid(gate) * up
@@ -74,19 +74,16 @@ def _packed_matmul(
     x += (rows // PICKS_PER_ROW).to(tl.int64)[None, :] * K + tl.arange(0, BLOCK_K)[:, None]
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(K // BLOCK_K):
-        weights = unpack_tile(
-            tl.load(words + step * (BLOCK_K * BITS // 2)),
-            tl.load(scales + step * (BLOCK_K // 8)),
-            BITS,
-        )
+        packed = tile_words(tl.load(words + step * (BLOCK_K * BITS // 2)))
+        scaling = tile_factors(tl.load(scales + step * (BLOCK_K // 8)), BITS)
+        weights = tile_values(unpack(packed, scaling, BITS), BITS)
         # The product has to end here. Left to run on, Triton 3.6 lets the next step's unpacking
         # overwrite the registers that it reads. Another program fills the gap.
         total = opaque(dot(weights, tl.load(x + step * BLOCK_K, mask[None, :], 0.0), total))
 
-    if LIMIT is None:
-        values = total.T * GROW
-    else:
-        values = _activate(total * GROW, LIMIT)
+    values = total.T * GROW
+    if LIMIT is not None:
+        values = activate(rounded(values), LIMIT)
         if factors is not None:
             values *= tl.load(factors + rows, mask, 0.0)[:, None]
         values = quantize(rounded(values), "fp8")[2]

@@ -7,21 +7,28 @@ order of sums alone may depend on the batch.
 
 from __future__ import annotations
 
-from deepinfer_nvidia.kernels.launch import Tile
+from deepinfer_nvidia.kernels.launch import Tile, cdiv, is_hopper
 from deepinfer_nvidia.v41.weights import Packed
 
+# So many warps mark a tile as one for a kernel that only Hopper has.
+THREE_GROUPS = 12
 
-def for_dense(tokens: int, weight: Packed) -> Tile:
+
+def for_dense(tokens: int, weight: Packed, *, widens: bool) -> Tile:
     rows = weight.rows * len(weight.words)
     if tokens <= 16:
         return Tile(16, 64, 256, 4, 4)
     if tokens <= 32:
         return Tile(32, 64, 256, 4, 4)
-    if tokens * rows <= 132 * 64 * 128:
+    if tokens * rows <= 132 * 64 * 64 or tokens <= 64:
         return Tile(64, 64, 128, 4, 4)
-    if tokens <= 128 or tokens * rows <= 132 * 128 * 128:
-        return Tile(128, 128, 64, 8, 4)
-    return Tile(256, 128, 64, 8, 4)
+    if widens or not is_hopper(weight.words.device):
+        return Tile(128, 128, 64, 4, 4)
+    # The smaller tile is slower, but may leave fewer multiprocessors idle in the last round.
+    rounds = [cdiv(cdiv(tokens, 128) * rows // n, 132) * n for n in (128, 256)]
+    if 1.15 * rounds[0] < rounds[1]:
+        return Tile(128, 128, 128, THREE_GROUPS, 4)
+    return Tile(128, 256, 64, THREE_GROUPS, 5)
 
 
 def for_experts(picks: int, weight: Packed) -> Tile:
@@ -32,7 +39,9 @@ def for_experts(picks: int, weight: Packed) -> Tile:
         return Tile(32, 128, 128, 4, 4)
     if each <= 64:
         return Tile(64, 128, 128, 4, 3)
-    return Tile(128, 256, 64, 8, 4)
+    if is_hopper(weight.words.device):
+        return Tile(128, 256, 64, THREE_GROUPS, 5)
+    return Tile(128, 128, 64, 4, 4)
 
 
 def for_attention(heads: int, width: int) -> Tile:

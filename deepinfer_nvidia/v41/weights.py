@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 from deepinfer_core.api import Weight
 from deepinfer_nvidia.kernels.launch import cdiv
 from deepinfer_nvidia.v41.numerics import as_bits
-from deepinfer_nvidia.v41.packing import arrange, bias_scales, bytes_of, power_factors, unpack
+from deepinfer_nvidia.v41.packing import arrange, bias_scales, bytes_of, power_factors
 
 # Both sides are filled up with zeros to a multiple of every tile, so no load needs a mask.
 MULTIPLE = 256
@@ -83,17 +83,28 @@ def _bias_scales(scales: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr) -> 
 
 
 @triton.jit
-def unpack_tile(words: tl.tensor, scales: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Return the bfloat16 [rows, columns] of [slabs, words]. No value leaves its thread."""
-    SLABS: tl.constexpr = words.shape[0]
+def tile_words(words: tl.tensor) -> tl.tensor:
+    """From [slabs, words] to [slab, unit, r, c, upper or lower, 2]."""
+    return as_bits(words).reshape(words.shape[0], words.shape[1] // 128, 8, 4, 2, 2)
+
+
+@triton.jit
+def tile_factors(scales: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Return `unpack`'s factors for `tile_words`."""
+    SLABS: tl.constexpr = scales.shape[0]
     PIECES: tl.constexpr = scales.shape[1] // 8
     factors = power_factors(bytes_of(as_bits(scales).reshape(SLABS, PIECES, 8)))
     if BITS == 8:
-        factors = factors.permute(0, 1, 4, 2, 3).reshape(SLABS, 2 * PIECES, 8, 1, 2, 1)
+        return factors.permute(0, 1, 4, 2, 3).reshape(SLABS, 2 * PIECES, 8, 1, 2, 1)
     else:
-        factors = factors.reshape(SLABS, PIECES, 8, 1, 2, 2)
-    UNITS: tl.constexpr = words.shape[1] // 128
-    values = unpack(as_bits(words).reshape(SLABS, UNITS, 8, 4, 2, 2), factors, BITS)
+        return factors.reshape(SLABS, PIECES, 8, 1, 2, 2)
+
+
+@triton.jit
+def tile_values(unpacked: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Return unpacked `tile_words` as [rows, columns]. No value leaves its thread."""
+    SLABS: tl.constexpr = unpacked.shape[0]
+    UNITS: tl.constexpr = unpacked.shape[1]
     # From [slab, unit, r, c, upper or lower, the thread's pair, 2].
-    values = values.reshape(SLABS, UNITS, 8, 4, 2, 32 // BITS, 2).permute(0, 4, 2, 1, 5, 3, 6)
-    return values.reshape(SLABS * 16, PIECES * 64)
+    values = unpacked.reshape(SLABS, UNITS, 8, 4, 2, 32 // BITS, 2).permute(0, 4, 2, 1, 5, 3, 6)
+    return values.reshape(SLABS * 16, UNITS * 256 // BITS)
