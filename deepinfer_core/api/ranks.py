@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,6 +15,13 @@ class Ranks(ABC):
 
     rank: int
     size: int
+
+    direct: bool = False
+    """Tensors go from device to device. Otherwise they go by way of the host."""
+    backend: Any = None
+    """The torch.distributed backend of `exchange`, for a library that has its own transport."""
+    store: Any = None
+    """A torch.distributed store that all ranks share, for such a library's rendezvous."""
 
     same_shapes: bool = False
     """Set during a pass that may be captured. Every rank then brings equally many tokens."""

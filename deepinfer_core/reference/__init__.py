@@ -8,6 +8,7 @@ from deepinfer_core.reference.attention import ReferenceAttention, ReferenceDens
 from deepinfer_core.reference.dispatch import LocalDispatch
 from deepinfer_core.reference.gemm import ReferenceGemm
 from deepinfer_core.reference.layer_ops import ReferenceLayerOps
+from deepinfer_core.reference.quantize import dequantize
 from deepinfer_core.reference.sampler import ReferenceSampler
 from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
 
@@ -20,4 +21,5 @@ __all__ = [
     "ReferenceLayerOps",
     "ReferenceSampler",
     "ReferenceSparseAttention",
+    "dequantize",
 ]

@@ -1,0 +1,1 @@
+"""Adapters to FlashMLA, DeepGEMM, DeepEP, TileKernels and DeepSelect, on NVIDIA and Ascend."""

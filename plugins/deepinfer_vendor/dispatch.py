@@ -1,0 +1,178 @@
+"""Experts spread over ranks: DeepEP around any products, or DeepGEMM's Mega MoE for all of it."""
+
+from __future__ import annotations
+
+import uuid
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import Dispatch, Gemm, Layer, Mixture, MlpWeights, StartupError, Target
+from deepinfer_vendor.formats import WIDTH_STEP, cast, shape_of, weight_pair
+from deepinfer_vendor.probe import Chip
+
+# A drafter's pass is not held to the step's budget of tokens.
+DRAFTS_PER_SEQUENCE = 16
+
+
+class _Spread(Dispatch):
+    """Each rank holds an equal run of a layer's experts. Other layers go to the other backend."""
+
+    def __init__(self, target: Target, chip: Chip, base: Dispatch) -> None:
+        assert target.ranks
+        self._ranks, self._chip, self._base = target.ranks, chip, base
+        settings, platform = target.settings, target.platform
+        self._device = platform.device
+        self._capacity = max(
+            settings.max_num_batched_tokens or platform.default_max_num_batched_tokens,
+            (settings.max_num_seqs or platform.default_max_num_seqs) * DRAFTS_PER_SEQUENCE,
+        )
+        self._buffers: dict[tuple[int, ...], Any] = {}
+        """Layers of one shape share one. It is made in their first pass, which all ranks join."""
+
+    def held(self, num_experts: int) -> Sequence[int]:
+        share, uneven = divmod(num_experts, self._ranks.size)
+        if uneven:
+            return self._base.held(num_experts)
+        return range(self._ranks.rank * share, (self._ranks.rank + 1) * share)
+
+    def mixture(
+        self,
+        num_experts: int,
+        load: Callable[[Sequence[int]], MlpWeights],
+        *,
+        gemm: Gemm,
+        shared: Layer | None = None,
+    ) -> Mixture:
+        if num_experts % self._ranks.size:
+            return self._base.mixture(num_experts, load, gemm=gemm, shared=shared)
+        mix = self._mixture(num_experts, load(self.held(num_experts)), gemm, shared)
+
+        def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+            if len(x) > self._capacity:
+                raise RuntimeError(
+                    f"a pass of {len(x):,} tokens does not fit the experts' buffer of "
+                    f"{self._capacity:,}; raise max_num_batched_tokens"
+                )
+            ids = expert_ids.long()
+            if (live := self._ranks.live_tokens) is not None:
+                ids = ids.masked_fill(torch.arange(len(x), device=x.device)[:, None] >= live, -1)
+            return mix(x.contiguous(), ids.contiguous(), weights.contiguous())
+
+        return run
+
+    @abstractmethod
+    def _mixture(
+        self, num_experts: int, held: MlpWeights, gemm: Gemm, shared: Layer | None
+    ) -> Mixture:
+        """Its ids are int64, and -1 for padding."""
+
+    @cached_property
+    def _group(self) -> Any:
+        """The libraries take a whole ProcessGroup, and the engine has only its backend."""
+        ranks, c10d = self._ranks, import_module("torch._C._distributed_c10d")
+        # NCCL and HCCL make the communicator, which the libraries borrow, on first use. It also
+        # gives all ranks one name for the group, which no other engine in the process has.
+        drawn = torch.tensor([list(uuid.uuid4().bytes)] * ranks.size, device=self._device)
+        name = bytes(ranks.exchange(drawn)()[0].tolist()).hex()
+        store = c10d.HashStore() if ranks.store is None else c10d.PrefixStore(name, ranks.store)
+        group, kinds = (
+            c10d.ProcessGroup(store, ranks.rank, ranks.size),
+            c10d.ProcessGroup.BackendType,
+        )
+        kind = {"cuda": kinds.NCCL, "cpu": kinds.GLOO}.get(self._device.type, kinds.CUSTOM)
+        group._set_default_backend(kind)
+        group._register_backend(self._device, kind, ranks.backend)
+        group._set_group_name(name)
+        return group
+
+
+class DeepEp(_Spread):
+    def _mixture(
+        self, num_experts: int, held: MlpWeights, gemm: Gemm, shared: Layer | None
+    ) -> Mixture:
+        experts, ranks = gemm.experts(held), self._ranks
+
+        def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+            buffer = self._buffer(x.shape[1], expert_ids.shape[1])
+            arriving = buffer.dispatch(
+                x,
+                topk_idx=expert_ids,
+                topk_weights=weights,
+                num_experts=num_experts,
+                # Unless the host waits for the counts, rows are allocated for the worst routing.
+                # That is little only if every rank is known to bring as few tokens as this one.
+                num_max_tokens_per_rank=max(len(x), 1) if ranks.same_shapes else self._capacity,
+                do_cpu_sync=not ranks.same_shapes,
+                expert_alignment=1,
+                do_expand=True,
+                async_with_compute_stream=True,
+                defer_epilogue=True,
+            )
+            bias = shared(x) if shared and len(x) else None
+            rows, _, factors, handle = arriving.wait()
+            if len(rows):
+                ends = handle.psum_num_recv_tokens_per_expert
+                numbers = torch.arange(len(rows), dtype=ends.dtype, device=x.device)
+                ids = torch.searchsorted(ends, numbers, right=True, out_int32=True)
+                ids.masked_fill_(ids == len(ends), -1)
+                rows = experts(rows, ids[:, None], factors[:, None])[:, 0].contiguous()
+            combined: Tensor = buffer.combine(rows, handle, bias=bias)[0]
+            return combined
+
+        return run
+
+    def _buffer(self, width: int, top_k: int) -> Any:
+        if (width, top_k) not in self._buffers:
+            self._buffers[width, top_k] = import_module("deep_ep").EPBuffer(
+                self._group, num_max_tokens_per_rank=self._capacity, hidden=width, num_topk=top_k
+            )
+        return self._buffers[width, top_k]
+
+
+class MegaMoe(_Spread):
+    """One kernel sends the tokens, runs both products and the activation, and sums the results."""
+
+    def _mixture(
+        self, num_experts: int, held: MlpWeights, gemm: Gemm, shared: Layer | None
+    ) -> Mixture:
+        library, limit, widths = import_module("deep_gemm"), held.limit, shape_of(held.down)
+        if held.down.format != "fp4" or any(width % WIDTH_STEP for width in widths):
+            raise StartupError(
+                f"dispatch 'deepgemm' needs FP4 experts whose widths are multiples of {WIDTH_STEP}"
+            )
+        first, second = library.transform_weights_for_mega_moe(
+            weight_pair(held.gate_up), weight_pair(held.down)
+        )
+
+        def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+            buffer, out = (
+                self._buffer(num_experts, expert_ids.shape[1], *widths),
+                torch.empty_like(x),
+            )
+            if len(x):
+                inputs = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
+                for place, given in zip(
+                    inputs, (*cast(x, "fp8"), expert_ids, weights), strict=True
+                ):
+                    place[: len(x)].copy_(given)
+            library.fp8_fp4_mega_moe(out, first, second, buffer, activation_clamp=limit)
+            return out.add_(shared(x)) if shared and len(x) else out
+
+        return run
+
+    def _buffer(self, num_experts: int, *shape: int) -> Any:
+        """`shape` is the picks of a token, its width, and an expert's."""
+        if not self._buffers and self._chip != Chip.ASCEND:
+            # PyTorch's symmetric memory looks the group up by its name.
+            c10d = import_module("torch._C._distributed_c10d")
+            c10d._register_process_group(self._group.group_name, self._group)
+        if (key := (num_experts, *shape)) not in self._buffers:
+            make = import_module("deep_gemm").SymmBuffer
+            self._buffers[key] = make(self._group, num_experts, self._capacity, *shape)
+        return self._buffers[key]
