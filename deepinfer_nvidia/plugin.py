@@ -25,6 +25,9 @@ PRIORITY = 10
 MIN_CAPABILITY = (9, 0)
 # Blackwell for desktops gives a program 99 KiB of shared memory, and the tiles take twice that.
 DESKTOP_BLACKWELL = 12
+HOPPER, BLACKWELL = 9, 10
+# The compute capabilities on which each family of our kernels has passed the conformance kit.
+PROVEN_ON = {"triton": (HOPPER,), "block_scaled": (), "tilelang": ()}
 FEATURES = frozenset({"dense_attention", "experts"})
 BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
@@ -67,18 +70,42 @@ def _why_no_kernels(target: Target, features: frozenset[str]) -> str | None:
     return None
 
 
+def _why_no_tilelang(target: Target) -> str | None:
+    if "sparse_attention" not in target.features:
+        return "differs from triton only for sparse attention"
+    return None if find_spec("tilelang") else "TileLang is not installed"
+
+
+def _generation(target: Target) -> int | None:
+    """Return the GPU's major compute capability. None is the CPU."""
+    import torch
+
+    device = target.platform.device
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
+
+
 def _offer(
-    target: Target, path: str, *arguments: Any, general: bool = False, by_name: bool = False
+    target: Target,
+    path: str,
+    *arguments: Any,
+    name: str = "triton",
+    priority: int = PRIORITY,
+    objection: str | None = None,
+    general: bool = False,
+    by_name: bool = False,
 ) -> Offer[Any]:
     """Offer one of our backends. A `general` one works whatever the model's features."""
+    generation = _generation(target)
     return Offer(
-        "triton",
+        name,
         lambda: resolve_name(f"deepinfer_nvidia.{path}")(*arguments),
         # On the CPU they run in Triton's interpreter, which only a test would want.
-        priority=PRIORITY if target.platform.device.type == "cuda" and not by_name else -1,
-        unsupported=_why_no_kernels(target, frozenset() if general else target.features),
+        priority=-1 if by_name or generation is None else priority,
+        unsupported=_why_no_kernels(target, frozenset() if general else target.features)
+        or objection,
         batch_invariant=True,
         capturable=True,
+        proven=generation in (None, *PROVEN_ON[name]),
     )
 
 
@@ -96,12 +123,31 @@ def deepinfer_platform() -> Iterator[Offer[Platform]]:
 def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
     by_name = bool(target.features & ONLY_BY_NAME)
     yield _offer(target, "attention:TritonAttention", target, by_name=by_name)
+    # It needs nvcc at run time, so a TileLang that came with another package must not bring it in.
+    yield _offer(
+        target,
+        "tilelang_attention:TileLangAttention",
+        target,
+        name="tilelang",
+        objection=_why_no_tilelang(target),
+        by_name=True,
+    )
 
 
 @hookimpl
 def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
     by_name = bool(target.features & ONLY_BY_NAME)
     yield _offer(target, "gemm:TritonGemm", target, by_name=by_name)
+    quantized = "quantized_weights" in target.features
+    yield _offer(
+        target,
+        "sm100.gemm:BlockScaledGemm",
+        target,
+        name="block_scaled",
+        priority=PRIORITY + 1,
+        objection=None if quantized else "differs from triton only for quantised weights",
+        by_name=_generation(target) != BLACKWELL,
+    )
 
 
 @hookimpl

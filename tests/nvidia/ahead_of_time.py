@@ -3,24 +3,30 @@
 python -m tests.nvidia.ahead_of_time 90
 """
 
+import ast
+import pkgutil
 import re
 import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from importlib import import_module
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import deepinfer_nvidia
 from deepinfer_core.api import (
     DenseAttentionSpec,
+    GlobalCache,
     MlpWeights,
     Rotary,
     Weight,
 )
 
 MAX_SHARED_BYTES = 227 * 1024
+INSTRUCTIONS = "wgmma", "tcgen05.mma", "mma.sync", "mxf8f6f4.block_scale"
 
 
 class AbsentDriver:
@@ -59,8 +65,31 @@ def describe(kernel):
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "--dump-resource-usage", cubin.name], text=True)
     registers = re.search(r"REG:\d+ STACK:\d+", usage)[0]
-    units = [name for name in ("wgmma", "tcgen05.mma", "mma.sync") if name in kernel.asm["ptx"]]
+    units = [name for name in INSTRUCTIONS if name in kernel.asm["ptx"]]
     return f"{kernel.name} {registers} SHARED:{kernel.metadata.shared} {' '.join(units)}"
+
+
+def all_kernels():
+    """Return the package's Triton functions that no other one calls."""
+    modules = pkgutil.walk_packages(deepinfer_nvidia.__path__, "deepinfer_nvidia.")
+    names = [module.name for module in modules if ".tilelang_" not in module.name]
+    functions = [
+        value
+        for name in names
+        for value in vars(import_module(name)).values()
+        if isinstance(value, triton.JITFunction) and value.fn.__module__ == name
+    ]
+    called = {
+        id(function.fn.__globals__.get(node.id))
+        for function in functions
+        for node in ast.walk(function.parse())
+        if isinstance(node, ast.Name) and node.id not in function.fn.__code__.co_varnames
+    }
+    return [function for function in functions if id(function) not in called]
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
 
 
 def launch_ordinary_kernels():
@@ -71,9 +100,6 @@ def launch_ordinary_kernels():
     from deepinfer_nvidia.gemm import TritonDispatch, TritonGemm
     from deepinfer_nvidia.layer_ops import TritonLayerOps
     from deepinfer_nvidia.sampler import TritonSampler
-
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype)
 
     kit = Kit({"accelerator": "cpu"}, frozenset())
     target = replace(kit.target, dtype=torch.bfloat16)
@@ -98,7 +124,63 @@ def launch_ordinary_kernels():
     sampler.log_sum_exp(logits)
 
 
-if __name__ == "__main__":
-    kernels = compile_instead_of_launching(int(sys.argv[1]))
+def launch_block_scaled_products():
+    """One with FP8 weights and the wide tile, then two with FP4 experts and the narrow one."""
+    from deepinfer_core.testing.kit import Kit
+    from deepinfer_core.testing.quantized import _weight
+    from deepinfer_nvidia.sm100.gemm import BlockScaledGemm
+
+    kit = Kit({"accelerator": "cpu"}, frozenset())
+    gemm = BlockScaledGemm(kit.target)
+    gemm.linear(_weight(kit, "fp8", 256, 5120))(empty(256, 5120))
+    stacks = MlpWeights(_weight(kit, "fp4", 2, 4608, 5120), _weight(kit, "fp4", 2, 5120, 2304), 10)
+    ids, factors = empty(32, 2, dtype=torch.int32), empty(32, 2, dtype=torch.float32)
+    gemm.experts(stacks)(empty(32, 5120), ids, factors)
+
+
+def launch_v41_kernels():
+    """Launch the large ones that have a test of their own, and then the rest."""
+    from deepinfer_core.testing.kit import Cache, Kit
+    from deepinfer_core.testing.residual import _engram
+    from deepinfer_nvidia.layer_ops import TritonLayerOps
+    from deepinfer_nvidia.v41.places import place_blocks
+    from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
+    from tests.nvidia.test_v41_compiles import floats, launch_kernels
+    from tests.nvidia.test_v41_memory import RELEASED
+
+    launch_kernels()
+    kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())
+    attention, ops = TritonSparseAttention(RELEASED), TritonLayerOps(kit.target)
+    specs = {"e": attention.entries(2), "k": attention.index_keys(2), "p": attention.pending(2)}
+    cache = Cache(kit, specs, attention.page_size, rows=1, length=64)
+    batch, (entries, keys, pending) = cache.batch([(1, 32)]), cache.rows.state.values()
+    plan, stored = attention.plan(batch), GlobalCache(2, entries, keys)
+    latents = attention.pool(floats(32, 1024), empty(512), 2, pending, plan)
+    attention.store_global(latents, empty(32, 128), empty(128), floats(64, 64), stored, plan)
+    place_blocks(batch.rows, batch.rows, 5)
+
+    ops.route_biased(floats(32, 384), 6, floats(2, 384), None, scale=1.5)
+    engram = ops.engram(_engram(kit, 4, 5120, 4, 8, 256, 10))
+    engram.fetch(engram.hash(batch))
+    engram.gate(empty(32, 4, 5120), empty(32, 5, 5120), empty(32, dtype=torch.bool))
+
+
+def main(capability):
+    """Print a line for each compiled kernel, and one for each that nothing here has launched."""
+    from deepinfer_nvidia.kernels import launch
+
+    launch.is_hopper = lambda device: capability == 90
+    launch.multiprocessors = lambda device: 132
+    compiled = compile_instead_of_launching(capability)
     launch_ordinary_kernels()
-    print("\n".join(map(describe, kernels)))
+    launch_block_scaled_products()
+    launch_v41_kernels()
+    print("\n".join(map(describe, compiled)))
+    reached = {id(kernel.src.fn) for kernel in compiled}
+    for kernel in all_kernels():
+        if id(kernel) not in reached:
+            print("MISSED", kernel.fn.__module__, kernel.fn.__name__)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

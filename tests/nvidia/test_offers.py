@@ -7,18 +7,30 @@ from deepinfer_core.api import Settings, Target
 
 pytest.importorskip("triton")
 
+from deepinfer_nvidia import plugin
 from deepinfer_nvidia.plugin import deepinfer_attention, deepinfer_gemm
+
+
+@pytest.fixture
+def offers(monkeypatch):
+    """Return a function that gives a hook's offers by name, on a GPU of some capability."""
+
+    def on(capability, hook, *features):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        platform = SimpleNamespace(device=torch.device("cuda", 0))
+        target = Target(Settings(), platform, torch.bfloat16, frozenset(features))
+        return {offer.name: offer for offer in hook(target)}
+
+    return on
 
 
 @pytest.mark.parametrize(
     ("capability", "objection"),
     [((8, 0), "Hopper"), ((9, 0), None), ((10, 0), None), ((12, 0), "shared memory")],
 )
-def test_the_kernels_are_offered_only_where_they_can_run(monkeypatch, capability, objection):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    platform = SimpleNamespace(device=torch.device("cuda", 0))
-    [offer] = deepinfer_gemm(Target(Settings(), platform, torch.bfloat16, frozenset({"experts"})))
-    assert objection in offer.unsupported if objection else offer.unsupported is None
+def test_the_kernels_are_offered_only_where_they_can_run(offers, capability, objection):
+    for offer in offers(capability, deepinfer_gemm, "experts", "quantized_weights").values():
+        assert objection in offer.unsupported if objection else offer.unsupported is None
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's tests lift the restriction")
@@ -26,12 +38,30 @@ def test_the_kernels_are_offered_only_where_they_can_run(monkeypatch, capability
     ("hook", "feature"),
     [(deepinfer_gemm, "quantized_weights"), (deepinfer_attention, "sparse_attention")],
 )
-def test_kernels_with_known_faults_are_taken_only_by_name(monkeypatch, hook, feature):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    platform = SimpleNamespace(device=torch.device("cuda", 0))
-    [faulty], [sound] = (
-        hook(Target(Settings(), platform, torch.bfloat16, frozenset({name})))
-        for name in (feature, "experts")
-    )
+def test_kernels_with_known_faults_are_taken_only_by_name(offers, hook, feature):
+    faulty, sound = (offers((9, 0), hook, name)["triton"] for name in (feature, "experts"))
     assert faulty.unsupported is None
     assert faulty.priority < 0 < sound.priority
+
+
+def test_block_scaled_products_come_first_only_on_blackwell_with_quantised_weights(offers):
+    for capability in ((10, 0), (10, 3)):
+        found = offers(capability, deepinfer_gemm, "quantized_weights")
+        assert found["block_scaled"].priority > max(found["triton"].priority, plugin.PRIORITY)
+    assert offers((9, 0), deepinfer_gemm, "quantized_weights")["block_scaled"].priority < 0
+    assert "quantised" in offers((10, 0), deepinfer_gemm, "experts")["block_scaled"].unsupported
+
+
+def test_nothing_is_proven_on_blackwell(offers):
+    features = "quantized_weights", "sparse_attention"
+    for hook in (deepinfer_attention, deepinfer_gemm):
+        assert offers((9, 0), hook, *features)["triton"].proven
+        assert not any(offer.proven for offer in offers((10, 0), hook, *features).values())
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_tilelang_is_taken_by_name_if_it_is_installed(offers, monkeypatch, installed):
+    monkeypatch.setattr(plugin, "find_spec", lambda name: name != "tilelang" or installed or None)
+    offer = offers((9, 0), deepinfer_attention, "sparse_attention")["tilelang"]
+    assert offer.unsupported == (None if installed else "TileLang is not installed")
+    assert offer.priority < 0
