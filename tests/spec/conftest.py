@@ -20,7 +20,7 @@ def dspark(tmp_path_factory, qwen3):
 def start(install_plugin):
     """Return a function that starts an invariant engine, which must end with its pages free."""
     install_plugin("foresight", "tests.spec.foresight")
-    install_plugin("taped", "tests.spec.taped")
+    install_plugin("replaying", "tests.support.graphs")
 
     @contextmanager
     def start(model, accelerator="cpu", plugins=None, **settings):

@@ -7,8 +7,8 @@ import torch
 
 from deepinfer_core import SamplingParams
 from tests.deepseek_v41.support import CASES, TINY
-from tests.spec.taped import TapedPlatform
 from tests.support.checkpoints import write_checkpoint
+from tests.support.graphs import Replaying
 
 # Outputs cross a page boundary, be pages of 16 tokens or of 64.
 LENGTHS = (50, 1, 61, 30, 44)
@@ -144,14 +144,14 @@ def test_drafts_stop_short_of_the_end_of_the_context(trial, drafters, name):
 
 @pytest.mark.parametrize("name", ["ngram", "itself", "dspark", "foresight"])
 def test_drafting_and_verification_replay_as_graphs(start, qwen3, drafters, name, monkeypatch):
-    captured, capture = set(), TapedPlatform.capture
+    captured, capture = set(), Replaying.capture
 
     def note(platform, work):
         captured.add(getattr(work, "func", work).__name__)
         return capture(platform, work)
 
-    monkeypatch.setattr(TapedPlatform, "capture", note)
-    trial = Trial(start, qwen3, "taped")
+    monkeypatch.setattr(Replaying, "capture", note)
+    trial = Trial(start, qwen3, "replaying")
     plugins = trial.foresight(wrong=[4], ragged=True)
     if name != "foresight":
         plugins = {"spec": drafters[name] | {"schedule": "fixed"}}
@@ -162,8 +162,8 @@ def test_drafting_and_verification_replay_as_graphs(start, qwen3, drafters, name
         assert stats["accepted_tokens"] == stats["drafted_tokens"]
 
 
-def test_the_taped_platform_is_as_strict_as_it_says(start, qwen3):
-    with start(qwen3, "taped") as llm:
+def test_the_replaying_platform_is_as_strict_as_it_says(start, qwen3):
+    with start(qwen3, "replaying") as llm:
         platform, inputs, host = llm.engine.platform, torch.ones(2), [1]
     replay = platform.capture(lambda: inputs.add_(1) * host[0])
     assert inputs.tolist() == [1, 1]

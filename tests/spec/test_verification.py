@@ -104,7 +104,7 @@ def test_constrained_and_free_requests_share_ragged_steps(start, accelerator, qw
 
     texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in expected]
     plugins = {"foresight": {"texts": texts, "wrong": [3], "ragged": True}}
-    devices = [accelerator, "taped"] if accelerator == "cpu" else [accelerator] * 2
+    devices = [accelerator, "replaying"] if accelerator == "cpu" else [accelerator] * 2
     for device, async_scheduling in zip(devices, [False, True], strict=True):
         scheduling = {"async_scheduling": async_scheduling, "max_model_len": 128}
         with start(qwen3, device, plugins | xgrammar, **scheduling) as llm:
