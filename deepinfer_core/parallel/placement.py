@@ -23,9 +23,10 @@ def rank_loads(load: Floats, placement: Integers, slot_ranks: Integers) -> Float
 def plan(load: Floats, placement: Integers, slot_ranks: Integers, nodes: Integers) -> Integers:
     """Improve on a placement with few moves. `nodes` gives the node of each rank.
 
-    Experts change places across nodes only when no swap within one helps the busiest rank.
+    A new copy goes to a node that has the expert, if a spare slot there can take it. Experts change
+    places across nodes only when no swap within one helps the busiest rank.
     """
-    placement = _recopy(load, placement, slot_ranks)
+    placement = _recopy(load, placement, slot_ranks, nodes)
     shares = load / np.bincount(placement)
     for _ in range(len(placement)):
         swap = _best_swap(shares, placement, slot_ranks, nodes)
@@ -48,23 +49,24 @@ def moves(
     return [(source(slot), slot) for slot in np.flatnonzero(old != new).tolist()]
 
 
-def _recopy(load: Floats, placement: Integers, slot_ranks: Integers) -> Integers:
+def _recopy(load: Floats, placement: Integers, slot_ranks: Integers, nodes: Integers) -> Integers:
     """Give the spare slots to the experts whose copies have the most to do."""
     wanted, most = np.ones(len(load), np.int64), len(np.unique(slot_ranks))
     for _ in range(len(placement) - len(load)):
         wanted[np.argmax(np.where(wanted < most, load / wanted, -1))] += 1
 
     placement, shares = placement.copy(), load / wanted
-    for slot, expert in enumerate(placement.tolist()):
-        wanted[expert] -= 1
-        if wanted[expert] < 0:
-            placement[slot] = -1
-    missing = np.repeat(np.arange(len(load)), wanted.clip(min=0))
+    surplus = np.bincount(placement) - wanted
+    missing = np.repeat(np.arange(len(load)), (-surplus).clip(min=0))
     for expert in missing[np.argsort(-shares[missing], kind="stable")]:
-        totals = np.bincount(slot_ranks, np.where(placement < 0, 0, shares[placement]))
-        free = np.flatnonzero(placement < 0)
-        has_it = np.isin(slot_ranks[free], slot_ranks[placement == expert])
-        placement[free[np.lexsort((totals[slot_ranks[free]], has_it))[0]]] = expert
+        spare = np.flatnonzero(surplus[placement] > 0)
+        ranks, holders = slot_ranks[spare], slot_ranks[placement == expert]
+        rest = np.bincount(slot_ranks, shares[placement])[ranks] - shares[placement[spare]]
+        abroad = ~np.isin(nodes[ranks], nodes[holders])
+        # The last key counts most: a second copy on one rank would relieve nobody.
+        slot = spare[np.lexsort((rest, abroad, np.isin(ranks, holders)))[0]]
+        surplus[placement[slot]] -= 1
+        placement[slot] = expert
     return placement
 
 

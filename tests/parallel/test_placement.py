@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -53,6 +54,17 @@ def test_experts_leave_their_node_only_if_that_is_needed():
 
     assert crossings([9, 9, 1, 1, 1, 1, 9, 9]) == 0
     assert crossings([9, 9, 1, 1, 9, 9, 1, 1]) == 4
+
+
+@pytest.mark.parametrize("nodes", [[0, 0, 1, 1], [0, 1, 0, 1]])
+def test_a_spare_copy_stays_on_its_experts_node(nodes):
+    # Experts 0 and 3 are hot, and 4 and 5 each have a copy to spare.
+    placement, slot_ranks = np.array([0, 4, 1, 4, 2, 5, 3, 5]), np.arange(8) // 2
+    load, nodes = np.array([20.0, 1, 1, 20, 1, 1]), np.array(nodes)
+    planned = plan(load, placement, slot_ranks, nodes)
+    assert rank_loads(load, planned, slot_ranks).tolist() == [11] * 4
+    pairs = nodes[slot_ranks[moves(placement, planned, slot_ranks, nodes)]]
+    assert len(pairs) == 2 and (pairs[:, 0] == pairs[:, 1]).all()
 
 
 def test_a_copy_comes_from_the_nearest_holder():
