@@ -21,6 +21,11 @@ def start(folder, plugins=(), **settings):
     return LLM(folder, plugins={"enabled": list(plugins), **tables}, **SMALL | settings)
 
 
+def on(folder, accelerator, **settings):
+    plugins = [] if accelerator == "cpu" else [accelerator]
+    return start(folder, plugins, accelerator=accelerator, **settings)
+
+
 def tokens(length, seed=0):
     return torch.randint(3, 256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 

@@ -12,12 +12,9 @@ from deepinfer_core.engine import startup
 from deepinfer_core.engine.ranks.start import start_ranks
 from deepinfer_core.engine.selection import Selection, build_backends
 from deepinfer_core.parallel.team import Team
-from tests.parallel.support import RESTLESS, generated, outputs, params, start, tokens
+from tests.deepseek_v41.support import TINY
+from tests.parallel.support import RESTLESS, generated, on, outputs, params, tokens
 from tests.parallel.test_dispatch import inputs, load
-
-
-def on(folder, accelerator, **settings):
-    return start(folder, [accelerator], accelerator=accelerator, **settings)
 
 
 def work(llm):
@@ -61,6 +58,16 @@ def test_two_processes_that_share_the_card_match_one(tiny_moe):
         assert work(llm) == alone(tiny_moe, "nvidia")
         assert generated(llm) == [20, 12]
         assert llm.stats()["rebalances"]
+
+
+@pytest.mark.gpu
+def test_two_processes_that_share_the_card_split_a_deepseek_v41_prompt():
+    def run(**settings):
+        with on(TINY, "nvidia", **settings) as llm:
+            return outputs(llm.generate(tokens(300), params(4))), llm.stats()
+
+    (whole, _), (split, stats) = run(), run(context_parallel_size=2)
+    assert split == whole and stats["context_parallel_tokens"] > 100
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.deepseek_v41.support import DATA, TINY
-from tests.parallel.support import RESTLESS, generated, outputs, params, start, tokens
+from tests.parallel.support import RESTLESS, generated, on, outputs, params, start, tokens
 from tests.support.checkpoints import write_checkpoint
 
 DSPARK = {"spec": {"schedule": "fixed", "max_draft_tokens": 2}, "structured": {}}
@@ -53,20 +53,23 @@ def test_two_context_groups_of_two(expected):
     assert stats["context_parallel_tokens"] > 64
 
 
-def test_context_parallelism_in_an_ordinary_model(tmp_path):
-    # Granite stores all of a layer's experts as one tensor, of which a rank reads a part.
-    folder = write_checkpoint(tmp_path, "GraniteMoeForCausalLM", num_local_experts=7)
+# Granite stores all of a layer's experts as one tensor, of which a rank reads a part.
+@pytest.mark.parametrize("family", ["GraniteMoe", "Qwen3"])
+def test_context_parallelism_in_an_ordinary_model(tmp_path, family, accelerator):
+    """On a GPU the ranks share the card."""
+    folder = write_checkpoint(tmp_path, f"{family}ForCausalLM", num_local_experts=7)
+    ranks = 3 if (family, accelerator) == ("GraniteMoe", "cpu") else 2
 
     def run(**settings):
-        with start(folder, **settings) as llm:
+        with on(folder, accelerator, **settings) as llm:
             # Several chunks; one that begins at a prefix hit; and two that share new pages.
             results = llm.generate([tokens(301), tokens(7, 1)], params(5))
             results += llm.generate(tokens(100) + tokens(90, 2), params(5))
-            results += llm.generate([tokens(33, 3), tokens(32, 3) + tokens(80, 4)], params(2))
+            results += llm.generate([tokens(65, 3), tokens(64, 3) + tokens(80, 4)], params(2))
             results += llm.generate(tokens(70, 5), params(1, prompt_logprobs=0))
             assert [bool(result.num_cached_tokens) for result in results[2:5]] == [1, 0, 1]
             return outputs(results), llm.stats()
 
-    (alone, _), (split, stats) = run(), run(context_parallel_size=3)
+    (alone, _), (split, stats) = run(), run(context_parallel_size=ranks)
     assert split == alone
     assert stats["context_parallel_tokens"] > 350

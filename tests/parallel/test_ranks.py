@@ -1,5 +1,6 @@
 """Two ranks as a user meets them: requests, interrupts, and losses."""
 
+import itertools
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from deepinfer_core import LLM
 from deepinfer_core.api import Memory, Prompt, SettingsError, StartupError
@@ -30,6 +32,7 @@ from tests.parallel.support import (
     start,
     tokens,
 )
+from tests.support.checkpoints import write_checkpoint
 
 
 def drain(engine):
@@ -47,6 +50,19 @@ def on_rank_1(llm, prompt, its_params, **how):
     updates = [update for update in drain(llm.engine) if update.request_id != heavy]
     assert generated(llm)[0] == before[0] + 1
     return updates
+
+
+def before_exchange(llm, number, action):
+    """Return a patch that acts as rank 0 comes to an exchange, which the others have yet to end."""
+    devices, calls = llm.engine._team.devices, itertools.count()
+    exchange = devices.exchange
+
+    def acting(*arguments):
+        if next(calls) == number:
+            action()
+        return exchange(*arguments)
+
+    return mock.patch.object(devices, "exchange", acting)
 
 
 @pytest.fixture(scope="module")
@@ -119,15 +135,7 @@ class TestOnOneEngine:
         assert "".join(update.delta.reasoning for update in deltas) == whole.reasoning[3:]
 
     def test_an_interrupt_in_an_exchange_leaves_the_engine_usable(self, llm, alone):
-        exchange = llm.engine._team.devices.exchange
-        calls = iter(range(10_000))
-
-        def interrupted(*arguments):
-            if next(calls) == 20:
-                signal.raise_signal(signal.SIGINT)
-            return exchange(*arguments)
-
-        patch = mock.patch.object(llm.engine._team.devices, "exchange", interrupted)
+        patch = before_exchange(llm, 20, lambda: signal.raise_signal(signal.SIGINT))
         with patch, pytest.raises(KeyboardInterrupt):
             llm.generate([[1], [2]], params(400))
         both = [[3], [4]], params(3)
@@ -155,14 +163,40 @@ class TestOnOneEngine:
         assert not rank.is_running() and not Path(folder).exists()
 
 
-def test_a_hung_rank_is_an_error_at_the_timeout(tiny_llama):
-    with start(tiny_llama, data_parallel_size=2, rank_timeout=4) as llm:
+@pytest.mark.parametrize("where", ["between steps", "in an exchange"])
+def test_a_hung_rank_is_an_error_at_the_timeout(tiny_llama, tiny_moe, where):
+    model = tiny_llama if where == "between steps" else tiny_moe
+    with start(model, data_parallel_size=2, rank_timeout=4) as llm:
         [rank] = rank_processes(llm)
         assert len(outputs(llm.generate([[1], [2]], params(2)))) == 2
-        rank.suspend()
-        with pytest.raises(RuntimeError, match=r"4 s \(rank_timeout\)"):
-            llm.generate([[1], [2]], params(2))
+        if where == "between steps":
+            rank.suspend()
+        # Exchange 7 takes the tokens out, so rank 1 hangs with the outputs still to return.
+        timeout = pytest.raises(RuntimeError, match=r"4 s \(rank_timeout\)")
+        with before_exchange(llm, 7, rank.suspend), timeout:
+            llm.generate([[1], [2]], params(4))
         assert_gone([rank])
+
+
+def test_many_short_requests_with_even_routing_move_no_expert(tmp_path):
+    # Each token picks its experts by its own random embedding, with no expert favoured.
+    path = write_checkpoint(tmp_path, "Qwen3MoeForCausalLM") / "model.safetensors"
+    tensors = load_file(path)
+    tensors["model.embed_tokens.weight"] *= 100
+    for layer in range(2):
+        tensors[f"model.layers.{layer}.post_attention_layernorm.weight"].fill_(1)
+        tensors[f"model.layers.{layer}.mlp.gate.weight"] = torch.eye(64)[6 * layer :][:6].clone()
+    save_file(tensors, path)
+
+    prompts = [tokens(12, seed) for seed in range(200)]
+    with start(tmp_path, data_parallel_size=2, eplb_interval=2) as llm:
+        expected, stats = outputs(llm.generate(prompts, params(2))), llm.stats()
+        assert stats["steps"] > 20 and 1000 < stats["expert_imbalance_permille"] < 1150
+        assert stats["rebalances"] == stats["moved_experts"] == 0 < stats["rebalance_stall_ms"]
+        # It is the least gain that holds them back.
+        llm.engine._member._balancer._min_gain = 0
+        assert outputs(llm.generate(prompts, params(2))) == expected
+        assert llm.stats()["moved_experts"]
 
 
 def test_ranks_with_other_plugins_refuse_to_start(tiny_moe, install_plugin):
