@@ -32,8 +32,8 @@ def gloo(store: Store, rank: int, size: int, timeout: timedelta, *, loopback: bo
 class DeviceGroup(Ranks):
     """Unless `direct`, the backend is gloo, and tensors go by way of the host."""
 
-    def __init__(self, backend: Any, *, direct: bool) -> None:
-        self.backend = backend
+    def __init__(self, backend: Any, *, direct: bool, store: Store | None = None) -> None:
+        self.backend, self.store = backend, store
         self.rank, self.size = backend.rank(), backend.size()
         self.direct = direct
 

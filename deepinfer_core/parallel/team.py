@@ -123,7 +123,7 @@ class Team:
                 backend = self._platform.process_group(store, rank, size, self._timeout)
             if backend is not None:
                 self._device_groups.append(backend)
-                return DeviceGroup(backend, direct=True)
+                return DeviceGroup(backend, direct=True, store=PrefixStore("plugins", store))
         # To a CPU the host is no detour.
         return DeviceGroup(self._gloo(name, rank, size), direct=on_cpu)
 
