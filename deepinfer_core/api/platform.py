@@ -29,6 +29,8 @@ class Platform(ABC):
     device: torch.device
     description: str
     """The chip, as a benchmark report would name it."""
+    toolkit: str | None = None
+    """The vendor's software under PyTorch and its version, for a bug report."""
 
     default_dtype: Literal["float32", "bfloat16"] = "bfloat16"
     default_max_num_seqs: int = 256

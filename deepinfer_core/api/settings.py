@@ -49,7 +49,7 @@ class Settings(Options):
     model: str = Field(DEFAULT_MODEL, min_length=1)
     """A Hugging Face Hub name or a folder."""
     accelerator: str = "auto"
-    """auto, cpu, nvidia, or the name of another plugin's platform."""
+    """auto, cpu, nvidia, ascend, or the name of another plugin's platform."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type of weights and activations. float32 also turns off all quantisation."""
     batch_invariant: bool = False
@@ -76,6 +76,8 @@ class Settings(Options):
     """The size of the paged cache, rounded up to whole pages. Default: from free memory."""
     enforce_eager: bool = False
     """Never capture graphs."""
+    self_check: bool = True
+    """At start-up, hold a backend that has never been run on this chip against the reference."""
     load_format: Literal["safetensors", "dummy"] = "safetensors"
     """dummy makes up random weights, and needs only config.json."""
     data_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)

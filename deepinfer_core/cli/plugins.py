@@ -3,24 +3,44 @@
 from __future__ import annotations
 
 import json
+import platform
+import sys
 from dataclasses import asdict
-from typing import Annotated
+from importlib.metadata import packages_distributions, version
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from deepinfer_core.api import Settings
+from deepinfer_core.api import Settings, StartupError
+
+if TYPE_CHECKING:
+    from deepinfer_core.testing.runner import Outcome
+
+# A report is for pasting, so it leaves out the plugins' tables, which may hold keys.
+SHAPE_THE_CHECK = {"model", "accelerator", "dtype", "batch_invariant", "backends"}
 
 
 def plugins(
     settings: Settings,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
-) -> None:
+    check: Annotated[
+        bool, typer.Option("--check", help="Hold the chosen backends against the reference.")
+    ] = False,
+) -> int:
     """Show what is installed, what would be chosen, and why."""
+    with_model = "model" in settings.model_fields_set
+    if check:
+        return 0 if _check(settings, with_model=with_model, as_json=as_json) else 1
+    _show(settings, with_model=with_model, as_json=as_json)
+    return 0
+
+
+def _show(settings: Settings, *, with_model: bool, as_json: bool) -> None:
     from deepinfer_core.engine.startup import survey
 
-    found = survey(settings, with_model="model" in settings.model_fields_set)
+    found = survey(settings, with_model=with_model)
     if as_json:
         report = {
             "plugins": [asdict(plugin) for plugin in found.plugins],
@@ -40,6 +60,60 @@ def plugins(
         choices.add_row(choice.kind, choice.chosen or "(none)", reasons)
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(installed, "", choices)
+
+
+def _check(settings: Settings, *, with_model: bool, as_json: bool) -> bool:
+    before = set(sys.modules) - {"torch"}
+    from deepinfer_core.engine.startup import identify
+    from deepinfer_core.testing.runner import run_suites
+
+    chip, plugins = identify(settings)
+    facts = {
+        "deepinfer": version("deepinfer"),
+        "system": f"{platform.platform()}, Python {platform.python_version()}",
+        "chip": ", ".join(filter(None, [chip.description, chip.toolkit])),
+        "plugins": ", ".join(f"{p.name} {p.version} ({p.state})" for p in plugins),
+        "settings": settings.model_dump_json(include=SHAPE_THE_CHECK, exclude_defaults=True),
+    }
+
+    def say(text: str) -> None:
+        if not as_json:  # As it goes, because a kernel may take the process with it.
+            print(text, flush=True)
+
+    say("".join(f"{name}: {value}\n" for name, value in facts.items()))
+    outcomes = []
+    for outcome in run_suites(settings, with_model=with_model):
+        outcomes.append(outcome)
+        say(_describe(outcome))
+    if not any(outcome.passed or outcome.failed for outcome in outcomes):
+        why = next((text for each in outcomes for text in each.skipped), "no suite fits the model")
+        raise StartupError(f"nothing could be checked: {why}")
+
+    # The core knows no kernel library by name, but it can see what was loaded.
+    owners, loaded = packages_distributions(), set(sys.modules) - before
+    names = sorted({name for module in loaded for name in owners.get(module, ())})
+    libraries = ", ".join(f"{name} {version(name)}" for name in names)
+    passed = not any(outcome.failed for outcome in outcomes)
+    say(f"\nlibraries: {libraries}\nresult: {'passed' if passed else 'FAILED'}")
+    if as_json:
+        suites = [asdict(outcome) for outcome in outcomes]
+        report = {**facts, "libraries": libraries, "suites": suites, "passed": passed}
+        # JSON has no infinity, which is the error of a NaN.
+        print(json.dumps(report, indent=2).replace(": Infinity", ": 1e999"))
+    return passed
+
+
+def _describe(outcome: Outcome) -> str:
+    state = "FAILED" if outcome.failed else "passed" if outcome.passed else "skipped"
+    line = f"{outcome.suite}: {state}"
+    if outcome.backends:
+        backends = ", ".join(f"{kind}={name}" for kind, name in outcome.backends.items())
+        cases = outcome.passed + len(outcome.failed) + len(outcome.skipped)
+        line += f" ({outcome.passed} of {cases} cases pass in {outcome.dtype}; {backends})"
+    if outcome.worst_error is not None:
+        line += f", worst error {outcome.worst_error:.1e} of {outcome.tolerance:.0e} allowed"
+    notes = [f"  failed: {text}" for text in outcome.failed]
+    return "\n".join([line, *notes, *(f"  skipped: {text}" for text in outcome.skipped)])
 
 
 def _table(*headers: str) -> Table:

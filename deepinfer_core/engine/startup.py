@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
-import torch
+from deepinfer_core.api import (
+    BuildContext,
+    ConstraintEngine,
+    Engine,
+    Platform,
+    Settings,
+    StartupError,
+    Target,
+    Vocabulary,
+)
 
-from deepinfer_core.api import BuildContext, ConstraintEngine, Engine, Settings, Target, Vocabulary
+try:
+    import torch
+except RuntimeError as error:  # It loads every device's extension, with or without the driver.
+    cause = f"{error} ({error.__cause__})".replace("\n", " ")
+    raise StartupError(f"PyTorch cannot be imported: {cause}") from error
+
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.drafted_model import DraftedModel, build_drafter
 from deepinfer_core.engine.engine import LocalEngine
@@ -17,7 +33,7 @@ from deepinfer_core.engine.identity import Identity
 from deepinfer_core.engine.intake import Intake
 from deepinfer_core.engine.ranks.member import Member
 from deepinfer_core.engine.runner import Runner
-from deepinfer_core.engine.selection import Selection, build, build_backends
+from deepinfer_core.engine.selection import Selection, build, build_backends, unproven
 from deepinfer_core.engine.sizing import context_limit, size_engine
 from deepinfer_core.models.checkpoint import Checkpoint
 from deepinfer_core.parallel.place import num_ranks
@@ -30,6 +46,9 @@ logger = logging.getLogger("deepinfer")
 STEPS_IN_FLIGHT = 2
 SHAPES_STATE = ("platform", "model", "attention", "gemm", "dispatch", "layer_ops", "drafter")
 ORDINARY_FEATURES = frozenset({"dense_attention", "experts"})
+# It is made of the conformance kit, which stands above the engine. So it comes by name, as the
+# built-in plugins do, and only if it is needed.
+SELF_CHECK = "deepinfer_core.testing.self_check:SelfCheck"
 BYTE_VOCABULARY = Vocabulary(256, lambda: [bytes([byte]) for byte in range(256)], frozenset())
 
 
@@ -60,6 +79,10 @@ def load_engine(settings: Settings, member: Member | None = None) -> LocalEngine
     capturable = all(choice.offer and choice.offer.capturable for choice in used)
     graphs = platform.supports_graphs and capturable and not settings.enforce_eager
 
+    check = None
+    if settings.self_check and (doubtful := unproven(choices)):
+        check = resolve_name(SELF_CHECK)(doubtful, target, checkpoint.config, vocab_size)
+
     storing = selection.cache_store()
     tokenizer = Tokenizer.load(checkpoint.folder)
     end_tokens = _end_tokens(checkpoint, tokenizer, vocab_size)
@@ -84,11 +107,12 @@ def load_engine(settings: Settings, member: Member | None = None) -> LocalEngine
             max_model_len=max_model_len,
             rollback=STEPS_IN_FLIGHT * (1 + (drafter_spec.max_drafts if drafter_spec else 0)),
         )
-        model, drafter = architecture.build(context), None
-        graphs = graphs and model.capturable and (not member or member.team.devices.direct)
-        if drafter_spec:
-            drafter = build_drafter(drafter_spec, model, context, selection, target.features)
-            model = DraftedModel(model, drafter)
+        with check.watching(backends) if check else nullcontext():
+            model, drafter = architecture.build(context), None
+            graphs = graphs and model.capturable and (not member or member.team.devices.direct)
+            if drafter_spec:
+                drafter = build_drafter(drafter_spec, model, context, selection, target.features)
+                model = DraftedModel(model, drafter)
         make_runner = partial(
             member.runner(model, context, checkpoint.config, graphs=graphs) if member else Runner,
             model,
@@ -98,6 +122,8 @@ def load_engine(settings: Settings, member: Member | None = None) -> LocalEngine
             graphs=graphs,
             drafter=drafter,
         )
+        if check:  # The ranks have met, and the cache has not yet taken the memory.
+            check.run()
         capacity = size_engine(settings, platform, model, drafter, max_model_len, make_runner)
         if member:
             capacity = member.settle(capacity)
@@ -163,6 +189,11 @@ def survey(settings: Settings, *, with_model: bool) -> Survey:
     return Survey(selection.registry.plugins, selection.choices)
 
 
+def identify(settings: Settings) -> tuple[Platform, list[PluginStatus]]:
+    selection = Selection(settings)
+    return selection.platform, selection.registry.plugins
+
+
 def _end_tokens(
     checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int
 ) -> frozenset[int]:
@@ -190,11 +221,12 @@ def _warn_of_unused_accelerator(selection: Selection) -> None:
     if selection.settings.accelerator != "auto" or selection.platform.device.type != "cpu":
         return
     # A CPU build of PyTorch does not see the card, but its driver shows.
-    if torch.accelerator.is_available() or any(Path("/dev").glob("nvidia[0-9]*")):
+    cards = (*Path("/dev").glob("nvidia[0-9]*"), *Path("/dev").glob("davinci[0-9]*"))
+    if torch.accelerator.is_available() or cards:
         why = selection.choices[0].reasons
         logger.warning(
             "running on the CPU although this machine has a GPU (%s)",
-            why or 'no plugin drives it; for NVIDIA, pip install ".[nvidia]" in a clone',
+            why or 'no plugin drives it; in a clone, pip install ".[nvidia]" or ".[ascend]"',
         )
 
 

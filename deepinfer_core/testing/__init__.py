@@ -4,21 +4,23 @@ Subclass a suite in a test file, and say in `settings` which backends to choose:
 
     class TestMyGemm(GemmSuite):
         settings = {"backends": {"gemm": "mine"}}
+
+`deepinfer plugins --check` and the check at start-up run the same suites, without pytest.
 """
 
+import sys
 from pkgutil import iter_modules
 
-import pytest
+if pytest := sys.modules.get("pytest"):
+    pytest.register_assert_rewrite(*(f"{__name__}.{each.name}" for each in iter_modules(__path__)))
 
-pytest.register_assert_rewrite(*(f"{__name__}.{each.name}" for each in iter_modules(__path__)))
-
-from deepinfer_core.testing.attention import DenseAttentionSuite  # noqa: E402
-from deepinfer_core.testing.gemm import GemmSuite  # noqa: E402
-from deepinfer_core.testing.layer_ops import LayerOpsSuite  # noqa: E402
-from deepinfer_core.testing.quantized import QuantizedSuite  # noqa: E402
-from deepinfer_core.testing.residual import ResidualSuite  # noqa: E402
-from deepinfer_core.testing.sampler import SamplerSuite  # noqa: E402
-from deepinfer_core.testing.sparse_attention import SparseAttentionSuite  # noqa: E402
+from deepinfer_core.testing.attention import DenseAttentionSuite
+from deepinfer_core.testing.gemm import GemmSuite
+from deepinfer_core.testing.layer_ops import LayerOpsSuite
+from deepinfer_core.testing.quantized import QuantizedSuite
+from deepinfer_core.testing.residual import ResidualSuite
+from deepinfer_core.testing.sampler import SamplerSuite
+from deepinfer_core.testing.sparse_attention import SparseAttentionSuite
 
 __all__ = [
     "DenseAttentionSuite",

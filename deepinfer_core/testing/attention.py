@@ -31,6 +31,8 @@ def _ragged_steps(length: int) -> list[_Step]:
 
 
 class DenseAttentionSuite(Suite):
+    kinds = ("attention",)
+
     @shapes(
         small=[(6, 2, 32, 150), (2, 2, 16, 70)],
         real=[(32, 8, 128, 5000), (16, 8, 64, 700), (9, 3, 64, 700), (28, 4, 128, 700)],

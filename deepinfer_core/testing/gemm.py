@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-import pytest
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from unittest import SkipTest
+
 import torch
 from torch import Tensor
 
@@ -24,12 +28,24 @@ def _mlp_weights(kit: Kit, d: int, width: int, *stack: int) -> list[MlpWeights]:
     return [MlpWeights(Weight(gate_up.clone()), Weight(down.clone())) for _ in range(2)]
 
 
+def held_experts(weights: MlpWeights, experts: Sequence[int]) -> MlpWeights:
+    """Return some of a stack's experts, for a dispatch that shares them among ranks."""
+    if list(experts) == list(range(len(weights.down.data))):
+        return weights
+
+    def pick(stack: Weight) -> Weight:
+        scales = None if stack.scales is None else stack.scales[list(experts)]
+        return replace(stack, data=stack.data[list(experts)], scales=scales)
+
+    return replace(weights, gate_up=pick(weights.gate_up), down=pick(weights.down))
+
+
 def check_moving(kit: Kit, weights: MlpWeights, x: Tensor) -> None:
     """Three experts must give the same outputs after each has taken the next one's place."""
     try:
         experts = kit.backends.gemm.movable_experts(weights)
     except StartupError as error:
-        pytest.skip(str(error))
+        raise SkipTest(str(error)) from None
     ids = torch.arange(len(x), dtype=torch.int32, device=kit.device)[:, None] % 3
     factors = kit.random(len(x), 1, dtype=torch.float32).sigmoid()
     before = experts(x, ids, factors).clone()
@@ -51,6 +67,8 @@ def check_unnamed(kit: Kit, weights: MlpWeights, x: Tensor) -> None:
 
 
 class GemmSuite(Suite):
+    kinds = ("gemm", "dispatch")
+
     @shapes(
         small=[(35, 72, 96), (131, 51, 40)],
         real=[(4200, 6144, 4096), (4200, 4096, 14336), (300, 49155, 1024), (4200, 32, 1024)],
@@ -97,7 +115,7 @@ class GemmSuite(Suite):
 
         shared = torch.neg if with_shared else None
         ours = kit.backends.dispatch.mixture(
-            experts, lambda _: weights, gemm=kit.backends.gemm, shared=shared
+            experts, partial(held_experts, weights), gemm=kit.backends.gemm, shared=shared
         )
         expected = kit.reference.dispatch.mixture(
             experts, lambda _: copy, gemm=kit.reference.gemm, shared=shared

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-import pytest
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Backends, Batch, PromptChunk, Settings, StateSpec
+from deepinfer_core.api import Backends, Batch, PromptChunk, Settings, StateSpec, Target
 from deepinfer_core.engine.rows import DeviceRows
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.selection import Selection, build_backends
+
+if TYPE_CHECKING:
+    import pytest
 
 Test = TypeVar("Test", bound=Callable[..., None])
 
@@ -22,8 +25,13 @@ TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2}
 
 
 class Kit:
-    def __init__(self, settings: Mapping[str, Any], features: frozenset[str]) -> None:
+    def __init__(
+        self, settings: Mapping[str, Any], features: frozenset[str], engine: Target | None = None
+    ) -> None:
+        """`engine` lends its device and its ranks."""
         selection = Selection(Settings(**settings))
+        if engine:
+            selection.platform, selection.ranks = engine.platform, engine.ranks
         self.target = selection.target(features)
         self.dtype, self.device = self.target.dtype, selection.platform.device
         self.invariant = selection.settings.batch_invariant
@@ -31,8 +39,11 @@ class Kit:
 
         twins = {kind.name: "reference" for kind in fields(Backends)}
         plain = Selection(Settings(**{**settings, "backends": twins, "batch_invariant": False}))
+        plain.platform = selection.platform
         self.reference = build_backends(plain.backend_choices(plain.target(features)))
         self.generator = torch.Generator(self.device).manual_seed(0)
+        self.errors: list[float] = []
+        """From each `assert_close`, the largest error of a row against its norm."""
 
     def random(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
         values = torch.randn(shape, generator=self.generator, device=self.device)
@@ -43,6 +54,9 @@ class Kit:
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         error = (actual.float() - expected.float()).norm(dim=-1)
         allowed = TOLERANCE[self.dtype] * expected.float().norm(dim=-1)
+        if error.numel():
+            relative = (error / expected.float().norm(dim=-1)).masked_fill(error == 0, 0)
+            self.errors.append(float(relative.nan_to_num(torch.inf, torch.inf).max()))
         assert (error <= allowed).all(), f"{(error / allowed).max():.3g} times the error allowed"
 
     def assert_rowwise(
@@ -113,6 +127,8 @@ class Suite:
     real_sizes: ClassVar[bool] = False
     """Also try the shapes of real models, which takes an accelerator."""
     features: ClassVar[frozenset[str]] = frozenset({"dense_attention", "experts"})
+    kinds: ClassVar[Sequence[str]] = ()
+    """The backends that it holds against the reference."""
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "kit" in metafunc.fixturenames:
@@ -123,9 +139,12 @@ class Suite:
             small, real = shapes
             metafunc.parametrize("shape", [*small, *(real if self.real_sizes else ())], ids=str)
 
-    @pytest.fixture
     def kit(self, request: pytest.FixtureRequest) -> Iterator[Kit]:
         dtype, invariant = request.param
         kit = Kit({**self.settings, "dtype": dtype, "batch_invariant": invariant}, self.features)
         with kit.target.platform.activate(), torch.inference_mode():
             yield kit
+
+    if _pytest := sys.modules.get("pytest"):
+        kit = _pytest.fixture(kit)
+    del _pytest

@@ -9,6 +9,8 @@ from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 
 class LayerOpsSuite(Suite):
+    kinds = ("layer_ops",)
+
     @shapes(small=[(9, 72)], real=[(300, 4096), (300, 576)])
     def test_rms_norm(self, kit: Kit, shape: tuple[int, int]) -> None:
         x, gain = kit.random(*shape, scale=0.01), kit.random(shape[1])

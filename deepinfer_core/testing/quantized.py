@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from deepinfer_core.api import Backends, Mixture, MlpWeights, Weight
 from deepinfer_core.reference.quantize import weight_values
-from deepinfer_core.testing.gemm import ROW_COUNTS, check_moving, check_unnamed
+from deepinfer_core.testing.gemm import ROW_COUNTS, check_moving, check_unnamed, held_experts
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 _Format = Literal["fp8", "fp4"]
@@ -50,6 +51,7 @@ def _counts(rows: int) -> list[int]:
 
 
 class QuantizedSuite(Suite):
+    kinds = ("gemm", "dispatch", "layer_ops")
     dtypes = ("bfloat16",)
     features = frozenset({"quantized_weights", "experts", "swiglu_limit", "block_diagonal"})
 
@@ -117,9 +119,9 @@ class QuantizedSuite(Suite):
             def weights(pair: tuple[Weight, Weight]) -> MlpWeights:
                 return MlpWeights(_copy(pair[0]), _copy(pair[1]), limit)
 
-            gemm = backends.gemm
+            gemm, load = backends.gemm, partial(held_experts, weights(routed))
             return backends.dispatch.mixture(
-                experts, lambda _: weights(routed), gemm=gemm, shared=gemm.mlp(weights(shared))
+                experts, load, gemm=gemm, shared=gemm.mlp(weights(shared))
             )
 
         ours, expected = build(kit.backends, 1.0), build(kit.reference, 1.0)(*inputs)

@@ -33,6 +33,7 @@ def _engram(kit: Kit, n: int, d: int, ngram: int, heads: int, width: int, size: 
 
 
 class ResidualSuite(Suite):
+    kinds = ("layer_ops",)
     features = frozenset({"hyper_connections", "engram", "biased_routing"})
 
     @shapes(small=[(19, 4, 128, 20), (9, 3, 96, 2)], real=[(2200, 4, 5120, 20)])

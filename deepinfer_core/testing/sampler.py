@@ -55,6 +55,7 @@ def _tied_logits(kit: Kit, shape: tuple[int, int]) -> Tensor:
 
 
 class SamplerSuite(Suite):
+    kinds = ("sampler",)
     dtypes = ("float32",)
 
     @shapes(small=[(24, 301)], real=[(200, 128256), (200, 49155)])
@@ -77,6 +78,17 @@ class SamplerSuite(Suite):
             assert not any(torch.equal(tokens, other) for other in seen), "the stage did nothing"
             assert torch.equal(logits, original)
             seen.append(tokens)
+
+    def test_the_noise_is_the_hosts(self, kit: Kit) -> None:
+        """The reference shares the device, and with it any fault in 64-bit arithmetic."""
+        logits = kit.random(64, 301, dtype=torch.float32)
+        draws = replace(random_draws(kit, logits), needs=SamplingNeeds(noise=True), masks=None)
+        table = SamplingTable(**{name: t.cpu() for name, t in vars(draws.table).items()})
+        on_host = replace(
+            draws, rows=draws.rows.cpu(), positions=draws.positions.cpu(), table=table
+        )
+        expected = kit.reference.sampler.draw(logits.cpu(), on_host)
+        assert kit.backends.sampler.draw(logits, draws).tolist() == expected.tolist()
 
     def test_draws_stay_in_range_whatever_the_logits(self, kit: Kit) -> None:
         logits = _tied_logits(kit, (12, 301))

@@ -55,6 +55,14 @@ _Steps = Sequence[tuple[list[tuple[int, int]], int, int]]
 _Inputs = Mapping[int, Sequence[Tensor]]
 
 
+def shape_of(spec: SparseAttentionSpec, ratio: int) -> _Shape:
+    """Return a model's shape, with a sequence long enough that a selection leaves entries out."""
+    sizes = spec.num_heads, spec.head_dim, spec.rope_dim, spec.window
+    index = spec.index_heads, spec.index_dim, spec.top_k
+    blocks = spec.candidate_blocks, spec.candidate_block_size
+    return _Shape(*sizes, *index, *blocks, ratio, length=spec.top_k * ratio + 100)
+
+
 def _ragged(length: int) -> _Steps:
     """Bring rows 1 to 3 to `length`, 70 and 9 tokens by chunks, decodes, drafts and padding."""
     return [
@@ -164,6 +172,7 @@ def _check_any_cut(kit: Kit, shape: _Shape, run: Callable[[_Layer, _Steps], Tens
 
 
 class SparseAttentionSuite(Suite):
+    kinds = ("attention",)
     features = frozenset({"sparse_attention"})
 
     @shapes(small=_SMALL, real=_REAL[:1])
