@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
@@ -64,10 +65,11 @@ class Registry:
         installed = {point.name: point for point in entry_points(group=GROUP)}
         for name in sorted(self._required - installed.keys()):
             raise SettingsError(f"plugin {name!r} is not installed; {nearest(name, installed)}")
+        enabled = installed if settings.enabled is None else _with_needs(self._required, installed)
         for name, point in sorted(installed.items()):
             version = point.dist.version if point.dist else ""
             self._statuses[name] = PluginStatus(name, version, "disabled")
-            if settings.enabled is None or name in settings.enabled:
+            if name in enabled:
                 self._load(point)
         for name in settings.tables:
             if name not in installed:
@@ -150,6 +152,19 @@ class Registry:
         if broken := [status for status in self.plugins if status.state == "broken"]:
             message += f" ({_describe_broken(broken)})"
         return StartupError(message)
+
+
+def _with_needs(names: set[str], installed: Mapping[str, EntryPoint]) -> set[str]:
+    """Add the plugins whose distributions these depend on, as installing them would."""
+
+    def project(requirement: str) -> str:
+        return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
+
+    dists = {name: point.dist for name, point in installed.items() if point.dist}
+    lines = (line for name in names & dists.keys() for line in dists[name].requires or ())
+    needed = {project(line) for line in lines if "extra" not in line.partition(";")[2]}
+    more = {name for name, dist in dists.items() if project(dist.name) in needed} - names
+    return _with_needs(names | more, installed) if more else names
 
 
 def _objection(

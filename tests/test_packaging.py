@@ -150,6 +150,15 @@ def test_an_extra_names_every_plugin_that_it_needs():
             assert f"-e ./{path}" in (ROOT / "requirements-dev.txt").read_text()
 
 
+@pytest.mark.parametrize("chip", ["nvidia", "ascend"])
+def test_a_chip_brings_the_adapters_and_only_its_own_extra_brings_torch_npu(chip):
+    needs = pyproject(ROOT / f"deepinfer_{chip}")["project"]["dependencies"]
+    assert "deepinfer-vendor" in {requirement.name for requirement in ours(needs)}
+    extras = pyproject(ROOT)["project"]["optional-dependencies"]
+    groups = {**extras, "its own": needs}
+    assert [name for name, group in groups.items() if "torch-npu" in str(group)] == ["ascend"]
+
+
 def test_the_core_imports_no_plugin():
     packages = {package_of(folder) for folder in PLUGINS}
     assert not [
@@ -171,3 +180,45 @@ def test_a_plugin_imports_only_the_public_core_and_the_plugins_that_it_depends_o
         or (name[0] == "deepinfer_core" and not PUBLIC_TO_PLUGINS.issuperset(name[1:2]))
     ]
     assert not private
+
+
+def trespasses(source):
+    """Return where a module assigns to what it imported, or imports the core's private names."""
+    nodes, imported, found = list(ast.walk(ast.parse(source))), set(), []
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                imported.add(alias.asname or alias.name.partition(".")[0])
+                path = f"{getattr(node, 'module', '')}.{alias.name}"
+                found += [path] * ("deepinfer_core" in path and "._" in path)
+    for node in nodes:
+        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            target = node
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "delattr"):
+            target = node.args[0]
+        else:
+            continue
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            target = target.value
+        found += [ast.unparse(node)] * (getattr(target, "id", None) in imported)
+    return found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from deepinfer_core.reference import ReferenceGemm as Gemm\nGemm.linear = None",
+        "import torch\ndef late(): setattr(torch.cuda, 'Stream', None)",
+        "import sys\nsys.modules['deepinfer_core.engine'] = None",
+        "from deepinfer_core.reference.sampler import _truncate",
+    ],
+)
+def test_a_patch_or_a_private_name_is_noticed(source):
+    assert trespasses(source)
+
+
+@pytest.mark.parametrize("name", ["deepinfer-ascend", "deepinfer-nvidia", "deepinfer-vendor"])
+def test_a_hardware_plugin_patches_nothing(name):
+    [folder] = (folder for folder in PLUGINS if name_of(folder) == name)
+    modules = [path for path in sources(folder) if path.suffix == ".py"]
+    assert modules and not [each for m in modules for each in trespasses((folder / m).read_text())]

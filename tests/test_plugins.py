@@ -177,3 +177,9 @@ def test_a_plugin_can_supply_the_platform(plugin, start):
     with start(accelerator="auto") as llm:
         assert llm.engine.settings.accelerator == "toy"
         assert llm.generate("Hi", SamplingParams(max_tokens=1))[0].outputs
+
+
+@pytest.mark.parametrize("chip", ["nvidia", "ascend"])
+def test_enabling_a_plugin_enables_those_that_it_depends_on(chip):
+    found = statuses(plugins={"enabled": [chip]})
+    assert {name for name in found if found[name].state == "loaded"} == {chip, "vendor"}
