@@ -1,33 +1,43 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
-INSTALLED := .venv/installed
+CHIP := $(filter nvidia ascend,$(DEEPINFER_ACCELERATOR))
+INSTALLED := .venv/installed$(CHIP:%=-%)
+# torch-npu refuses to load beside CUDA.
+TORCH := $(shell grep '^torch==' requirements-dev.txt)$(if $(filter ascend,$(CHIP)),+cpu)
 
 .PHONY: run test lint install
 
 # The old answers are removed, because a job with a complete output has nothing left to do.
-run: install
+run: $(INSTALLED)
 	@mkdir -p build && rm -f build/answers.jsonl
 	$(BIN)/deepinfer batch --model $(MODEL) --temperature 0 --max-tokens 64 \
 		-i examples/prompts.jsonl -o build/answers.jsonl
 	@$(BIN)/python examples/show_answers.py build/answers.jsonl
 
 # Whole files go to a worker, because their tests share engines.
-test: install
+test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-lint: install
+lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+ifneq ($(CHIP),)
+	$(BIN)/deepinfer plugins
+	@$(BIN)/python plugins/prerequisites.py libraries $(CHIP)
+endif
 
 # Where torch brings no Triton of its own, the kernels are tested on the oldest that they support.
 $(INSTALLED): requirements-dev.txt $(wildcard pyproject.toml */pyproject.toml plugins/*/pyproject.toml)
+	$(if $(CHIP),$(PYTHON) plugins/prerequisites.py system $(CHIP))
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install $$(grep '^torch==' requirements-dev.txt)
+	@$(BIN)/pip install $(TORCH) || { echo "error: no $(TORCH). Set PIP_EXTRA_INDEX_URL to an" \
+		"index that has it: https://pytorch.org/get-started/locally/"; exit 1; }
+	$(if $(CHIP),$(BIN)/pip install $(TORCH) -e '.[$(CHIP)]')
 	$(BIN)/pip show -qq triton || $(BIN)/pip install 'triton==3.6.0; sys_platform == "linux"'
 	$(BIN)/pip install -r requirements-dev.txt
 	touch $@
