@@ -10,17 +10,31 @@ import tilelang
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import GlobalCache, SparseAttention, SparseAttentionSpec, StartupError
+from deepinfer_core.api import (
+    GlobalCache,
+    SparseAttention,
+    SparseAttentionSpec,
+    StartupError,
+    Target,
+)
 from deepinfer_nvidia import tilelang_compressor as compressor
 from deepinfer_nvidia.attention import TritonAttention
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
 
 class TileLangAttention(TritonAttention):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._architecture = _architecture(target.platform.device)
+        if self._architecture and not tilelang.env.CUDA_HOME:
+            raise StartupError("TileLang needs nvcc: put it on PATH, or set CUDA_HOME")
+        # It would report each compilation on standard output, among the answers.
+        tilelang.set_log_level("WARNING")
+
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         if not spec.quantized:
             raise StartupError("TileLang's sparse attention needs quantised caches")
-        return TileLangSparseAttention(spec, architecture(self.target.platform.device))
+        return TileLangSparseAttention(spec, self._architecture)
 
 
 class TileLangSparseAttention(TritonSparseAttention):
@@ -68,7 +82,7 @@ def _span(x: Tensor) -> tuple[Tensor, int]:
     return x.as_strided([(rows - 1) * stride + width], [1]), stride
 
 
-def architecture(device: torch.device) -> str | None:
+def _architecture(device: torch.device) -> str | None:
     """Return nvcc's name for a GPU, or None for the CPU."""
     if device.type != "cuda":
         return None

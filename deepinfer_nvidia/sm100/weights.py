@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -41,7 +42,7 @@ def to_tiles(weight: Weight, *, matrices: int = 1, gated: bool = False) -> Tiled
         tensor = tensor.reshape(matrices, halves, outputs, runs, -1)
         if outputs % height or runs % 4:
             tensor = pad(tensor, (0, 0, 0, -runs % 4, 0, -outputs % height))
-        return tensor.unflatten(2, (-1, height)).transpose(1, 2).flatten(1, 3).flatten(2)
+        return torch.unflatten(tensor, 2, (-1, height)).transpose(1, 2).flatten(1, 3).flatten(2)
 
     scales = whole_tiles(scales).unflatten(2, (-1, 4)).unflatten(1, (-1, 4, 32)).transpose(2, 4)
     format = "e4m3" if weight.format == "fp8" else "e2m1"

@@ -1,4 +1,4 @@
-"""The compressor in TileLang: on the GPU, or else compiled for it and run on TileLang's CPU target."""
+"""The compressor in TileLang: on the GPU, or else compiled for it and run on the CPU target."""
 
 from importlib.util import find_spec
 
