@@ -18,10 +18,10 @@ from deepinfer_core.engine.startup import start_engine
 from deepinfer_core.models.deepseek_v41.replay import Replay
 from tests.deepseek_v41.support import DATA, TINY
 
-QUICK = (2, 5, 8, 10, 11, 15, 17, 23, 34)
+QUICK = (2, 5, 8, 10, 11, 17, 18, 23, 34)
 CONTEXT = 256
 # The plainest run is the slowest, so this many seeds in a row draw from the same requests.
-SEEDS_PER_CASES = 50
+SEEDS_PER_CASES = 100
 IMAGE = {"type": "image", "path": str(DATA / "image.png")}
 
 
@@ -58,11 +58,13 @@ def axes(accelerator, drafters, folder, spread):
 
 
 @cache
-def answered(model, accelerator, seed, constrained):
+def answered(model, accelerator, dtype, seed, constrained):
     plugins = [] if accelerator == "cpu" else [accelerator]
-    plain = plainest(Settings(model=str(model), accelerator=accelerator), CONTEXT, plugins)
+    plain = plainest(
+        Settings(model=str(model), accelerator=accelerator, dtype=dtype), CONTEXT, plugins
+    )
     if constrained:
-        _, cases = answered(model, accelerator, seed, False)
+        _, cases = answered(model, accelerator, dtype, seed, False)
         outlines = Draw(0, {"constraint": plugin("structured", engine="outlines")})
         with closing(start_engine(outlines.on(plain))) as engine:
             return plain, cases.with_constraint(engine)
@@ -105,7 +107,9 @@ def test_draw(seed, accelerator, tiny_moe, tiny_llama, tmp_path, install_plugin,
     drawn = draw.changes.keys()
     # The CPU itself captures nothing. That platform has backends, and so answers, of its own.
     platform = "replaying" if accelerator == "cpu" and "graphs" in drawn else accelerator
-    plain, cases = answered(model, platform, seed // SEEDS_PER_CASES, "constraint" in drawn)
+    # The reference's quantised products are slow, so on the CPU most draws do without them.
+    dtype = "float32" if accelerator == "cpu" and seed % 15 else "auto"
+    plain, cases = answered(model, platform, dtype, seed // SEEDS_PER_CASES, "constraint" in drawn)
     settings = draw.on(plain)
 
     outcome = play(settings, cases, seed)

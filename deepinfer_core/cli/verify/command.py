@@ -25,6 +25,13 @@ OPTIONAL = {
     "drafter": ("drafts", "drafted_tokens", {}),
     "cache_store": ("store", "loaded_entries", {"enable_prefix_caching": True}),
 }
+OTHER_COUNTERS = {
+    "aborts": "aborts",
+    "hand-overs": "hand_overs",
+    "constraints": "constrained",
+    "expert moves": "rebalances",
+    "split prompts": "context_parallel_tokens",
+}
 RANKS = {"data_parallel_size", "context_parallel_size", "num_redundant_experts"}
 
 
@@ -101,8 +108,7 @@ def _narrow(draw: Draw, difference: str, run: Callable[[Draw], Outcome]) -> tupl
 
 def _show_what_ran(counts: Counter[str], axes: list[Axis]) -> None:
     counters = {axis.name: axis.counter for axis in axes if axis.counter}
-    counters |= {"aborts": "aborts", "hand-overs": "hand_overs", "expert moves": "rebalances"}
-    counters |= {"split prompts": "context_parallel_tokens"}
+    counters |= OTHER_COUNTERS
     ran = [name for name, counter in counters.items() if counts[counter]]
     every = dict.fromkeys([*counters, *(name for name, *_ in OPTIONAL.values())])
     print(f"Took place: {', '.join(ran)}.")
