@@ -169,12 +169,15 @@ def main(capability):
     """Print a line for each compiled kernel, and one for each that nothing here has launched."""
     from deepinfer_nvidia.kernels import launch
 
-    launch.is_hopper = lambda device: capability == 90
+    hopper = False
+    launch.is_hopper = lambda device: hopper
     launch.multiprocessors = lambda device: 132
     compiled = compile_instead_of_launching(capability)
     launch_ordinary_kernels()
     launch_block_scaled_products()
     launch_v41_kernels()
+    if hopper := capability == 90:  # Its own kernels then take the place of some portable ones.
+        launch_v41_kernels()
     print("\n".join(map(describe, compiled)))
     reached = {id(kernel.src.fn) for kernel in compiled}
     for kernel in all_kernels():

@@ -28,8 +28,8 @@ def report(capability):
 
 def test_no_kernel_is_left_out(capability, report):
     missed = {line[1] for line in report if line[0] == "MISSED"}
-    # Modules named for Hopper use instructions that Blackwell lacks.
-    excused = {module for module in missed if ".hopper_" in module and capability != 90}
+    # Hopper's own kernels use instructions that Blackwell lacks.
+    excused = {module for module in missed if ".hopper" in module and capability != 90}
     assert missed == excused, "launch their kernels in ahead_of_time.py"
     assert excused or capability == 90, "the search for kernels found none"
 
