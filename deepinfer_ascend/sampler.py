@@ -15,9 +15,10 @@ from deepinfer_core.reference import ReferenceSampler
 
 class NpuSampler(ReferenceSampler):
     def score(self, logits: Tensor, token_ids: Tensor, top_k: int) -> Scores:
-        logprobs = logits.log_softmax(dim=-1)
-        top_ids = token_ids[:, None][:, :0]
-        if top_k:
-            top_ids = logits.sort(descending=True, stable=True).indices[:, :top_k]
-        chosen = logprobs.gather(1, token_ids[:, None])[:, 0]
-        return Scores(chosen, top_ids, logprobs.gather(1, top_ids) if top_k else logprobs[:, :0])
+        scores = super().score(logits, token_ids, 0)
+        if not top_k:
+            return scores
+        # The reference ranks by 64-bit keys. A float sort keeps the same order.
+        falling, ids = logits.sort(descending=True, stable=True)
+        top = falling[:, :top_k] - self.log_sum_exp(logits)[:, None]
+        return Scores(scores.chosen, ids[:, :top_k], top)
