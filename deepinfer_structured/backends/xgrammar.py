@@ -13,6 +13,7 @@ import numpy as np
 import xgrammar
 from numpy.typing import NDArray
 
+from deepinfer_core.api import RequestError
 from deepinfer_structured.automata import TooManyStates, automaton
 from deepinfer_structured.backends import Cursor
 from deepinfer_structured.language import (
@@ -31,6 +32,7 @@ from deepinfer_structured.language import (
 
 _MAX_UNROLLED_STATES = 2_048
 _MIN_COUNTED = 32
+_MAX_COUNT = 10**9
 _MAX_SERIALISED = 8 << 20
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 
@@ -150,9 +152,8 @@ class _Writer:
                 return " | ".join(['""'] * accepting + options)
             case Repeat(part, least, most):
                 again = "" if isinstance(part, Chars) else f"{self._name(part, after)}* "
-                count = "*" if (least, most) == (0, None) else f"{{{least},{most or ''}}}"
                 once = self._name(part, again + after) if again else self._expression(part, after)
-                return once + count
+                return once + _count(least, most)
         return self._expression(term, after)
 
     def _counted(self, term: Term, after: str) -> str | None:
@@ -167,7 +168,7 @@ class _Writer:
                     and all(last < 0x80 for _, last in outside(ranges))
                 ):
                     if len(parts) == 2:
-                        count = f"{{{least},{most or ''}}}"
+                        count = _count(least, most)
                         return f"[^{_members(outside(ranges))}]{count} {_quoted(low)}"
                     run = Rule("a counted run", sequence(*parts[index : index + 2]))
                     split = sequence(*parts[:index], run, *parts[index + 2 :])
@@ -198,6 +199,15 @@ class _Writer:
 def _is_regular_loop(term: Term) -> bool:
     kinds = set(map(type, walk(term)))
     return Repeat in kinds and not kinds & {Rule, State}
+
+
+def _count(least: int, most: int | None) -> str:
+    """The library's counts wrap around at 32 bits. No output is long enough to meet the limit."""
+    if least > _MAX_COUNT:
+        raise RequestError(f"it needs more than {_MAX_COUNT:,} characters or items")
+    if most is None:
+        return f"{{{least},}}" if least else "*"
+    return f"{{{least},{min(most, _MAX_COUNT)}}}"
 
 
 def _members(ranges: Ranges) -> str:

@@ -128,6 +128,12 @@ def test_near_misses(engine, schema, good, bad):
     assert not accepts(constraint, bad)
 
 
+@pytest.mark.parametrize("most", [2**32 + 1, 2**53 - 1])
+def test_a_vast_upper_bound_does_not_wrap_around(most):
+    constraint = compiled(json_schema=dict.fromkeys(["maxLength", "maxItems"], most))
+    assert produces(constraint, "abc") and produces(constraint, [1, 2, 3])
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
@@ -145,6 +151,8 @@ def nested(depth):
         ({"$ref": "#"}, "straight back"),
         ({"pattern": r"(a)\1"}, "pattern at #/pattern .* backreference"),
         ({"dependencies": {"a": ["b"]}}, "dependencies at #/dependencies"),
+        ({"minItems": 2**32 + 2}, "more than 1,000,000,000"),
+        ({"minLength": 2**32 + 2}, "more than 1,000,000,000"),
         ({"minProperties": 3}, "minProperties at #/minProperties"),
         ({"pattern": "a.{20}$", "minLength": 1}, "pattern, minLength at # .* states"),
         ({"items": {"minLength": -1}}, "schema at #/items/minLength"),
