@@ -16,6 +16,13 @@ from deepinfer_core.api import RequestError
 
 STARTED, COMPILED, REFUSED = b"started", b"compiled", b"refused"
 
+# The worker forks, which is safe only while it has one thread. A GPU's driver starts one too, and
+# xgrammar's bindings would wake it just to ask whether there is a GPU.
+_ONE_THREAD = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",
+}
+
 
 class Interrupted(RequestError):
     """A compile did not run to its end, so another try might."""
@@ -111,13 +118,12 @@ def _start_worker() -> tuple[subprocess.Popen[bytes], socket.socket]:
     control, theirs = socket.socketpair()
     for end in (control, theirs):
         end.settimeout(None)
-    # multiprocessing would import the user's script again. One thread makes forking safe.
+    # multiprocessing would import the user's script again.
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
-    single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "deepinfer_structured.worker", str(theirs.fileno())],
-            env=os.environ | single | {"PYTHONPATH": paths},
+            env=os.environ | _ONE_THREAD | {"PYTHONPATH": paths},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 from benchmarks import structured_validity
@@ -72,6 +73,12 @@ def test_broken_constraints_fail_alone(llm):
         assert cause in result.error
         assert not result.outputs
     assert [first.outputs, last.outputs] == [llm.generate("a", one)[0].outputs for one in plain]
+
+
+def test_the_worker_has_one_thread_so_that_it_may_fork(llm):
+    finished(llm, regex="a")
+    worker, _ = llm.engine._constraints._engine._compiler._worker
+    assert psutil.Process(worker.pid).num_threads() == 1
 
 
 def test_a_large_bound(llm):
