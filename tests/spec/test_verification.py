@@ -66,6 +66,22 @@ def test_penalties_and_min_tokens_see_the_drafts(scripted, both, async_schedulin
 
 
 @both_schedulings
+def test_penalties_join_a_batch_that_has_none(scripted, start, accelerator, async_scheduling):
+    model = scripted(logits={ord("A"): 3, ord("B"): 2.5, ord("C"): 2.2})
+    plugins = {"foresight": {"always": list(b"BCA"), "drafts": 3}}
+    with start(model, accelerator, plugins, async_scheduling=async_scheduling) as llm:
+        llm.engine.submit(Prompt([0]), greedy(max_tokens=20))
+        for _ in range(5):
+            llm.engine.step()
+        assert llm.stats()["drafted_tokens"] > llm.stats()["accepted_tokens"] == 0
+        llm.engine.submit(Prompt([1]), greedy(presence_penalty=2, max_tokens=6))
+        texts = []
+        while llm.engine.busy:
+            texts += [update.result.outputs[0].text for update in llm.engine.step()]
+        assert texts == ["ABCAAA", "A" * 20] and llm.stats()["accepted_tokens"] == 3
+
+
+@both_schedulings
 def test_an_illegal_draft_is_only_a_wrong_one(scripted, both, async_scheduling, caplog):
     model = scripted(logits={ord("z"): 5, ord("1"): 3, ord("2"): 2})
     params, foresight = greedy(regex="[0-9]{6}"), {"always": list(b"1z2"), "drafts": 3}
@@ -75,17 +91,29 @@ def test_an_illegal_draft_is_only_a_wrong_one(scripted, both, async_scheduling, 
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
-@pytest.mark.parametrize("slot", range(6))
-def test_reasoning_that_ends_inside_the_drafts(scripted, both, slot):
+@both_schedulings
+def test_reasoning_that_ends_at_each_slot_of_the_drafts(
+    scripted, start, accelerator, async_scheduling
+):
     # Left to itself the model would open two brackets, as it could if the grammar began late.
-    model = scripted([*["hm"] * (1 + slot), TURN, "[", "[", "]"])
+    model = scripted([*["hm"] * 6, TURN, "[", "[", "]"])
     schema = {"type": "array", "items": {"type": "integer"}, "minItems": 1}
     params = greedy(json_schema=schema, logit_bias={ord("4"): 1})
-    prompt = Prompt([0], reasoning_end=TURN)
-    output, stats = both(model, prompt, params, {}, async_scheduling=bool(slot % 2))
-    assert output.token_ids == [FIRST_WORD] * (1 + slot) + [TURN, *b"[4]", END]
-    assert (output.reasoning, output.text) == ("hm" * (1 + slot), "[4]")
-    assert stats["accepted_tokens"] >= min(4 + slot, 5)
+    # A longer prompt skips more of the script.
+    prompts = [Prompt([slot] * (6 - slot), reasoning_end=TURN) for slot in range(6)]
+    with start(model, accelerator) as llm:
+        expected = [stream_to_the_end(llm, prompt, params)[0] for prompt in prompts]
+    texts = [[*p.token_ids, *o.token_ids] for p, o in zip(prompts, expected, strict=True)]
+
+    plugins = {"foresight": {"texts": texts}}
+    with start(model, accelerator, plugins, async_scheduling=async_scheduling) as llm:
+        for slot, prompt in enumerate(prompts):
+            before = llm.stats()["accepted_tokens"]
+            output, _ = stream_to_the_end(llm, prompt, params)
+            assert output == expected[slot]
+            assert output.token_ids == [FIRST_WORD] * (1 + slot) + [TURN, *b"[4]", END]
+            assert (output.reasoning, output.text) == ("hm" * (1 + slot), "[4]")
+            assert llm.stats()["accepted_tokens"] - before >= min(4 + slot, 5)
 
 
 def test_constrained_and_free_requests_share_ragged_steps(start, accelerator, qwen3):

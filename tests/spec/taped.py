@@ -1,1 +1,0 @@
-from tests.support.graphs import NoWaits, Tape, tensors_in  # noqa: F401
