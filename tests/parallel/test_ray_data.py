@@ -27,7 +27,7 @@ def test_two_actors_on_a_local_ray(tiny_llama, monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_DATA_USAGE_CLUSTER_METRICS_DISABLED", "1")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Everything on 127.0.0.1.
-    ray = pytest.importorskip("ray", reason="needs the extra `ray`, which is too heavy for CI")
+    ray = pytest.importorskip("ray", reason="needs the extra `ray`")
     # Even with no dashboard and no statistics, this process would ask which cloud it is in.
     monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
