@@ -10,6 +10,7 @@ import logging
 import time
 from collections import ChainMap, Counter, abc, deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress, islice, takewhile
 from typing import NamedTuple
@@ -194,10 +195,13 @@ class Transfers:
         snapshots = [SNAPSHOT + key for key in chain if self._scheduler.capacity.num_snapshots]
         names = {key: self._name(key) for key in (*media, *chain, *snapshots)}
         payloads, stored = {}, dict[bytes, bool]()
+        rows, is_snapshot = self._runner.rows, set(snapshots)
 
         def take(entries: Entries, keys: abc.Iterable[bytes]) -> None:
             for key in keys:
-                if payload := unseal(names[key], entries.get(names[key], b"")):
+                payload = unseal(names[key], entries.get(names[key], b""))
+                items = rows.per_sequence if key in is_snapshot else rows.paged
+                if payload and (key in media or len(payload) == items.item_bytes):
                     payloads[key] = payload
 
         take(given, names)
@@ -222,10 +226,7 @@ class Transfers:
         self._stored.update(compress(stored, stored.values()))
         self.counts["loaded_entries"] += len(payloads)
         sequence.media = tuple(
-            replace(media, vectors=safetensors.torch.load(bytes(payload))["vectors"])
-            if (payload := payloads.get(MEDIA + media.digest))
-            else media
-            for media in sequence.media
+            _with_vectors(media, payloads.get(MEDIA + media.digest)) for media in sequence.media
         )
         sequence.arrived = payloads
         self._loads.pop(sequence, None)
@@ -236,3 +237,11 @@ class Transfers:
         if type(error) not in self._failures:
             self._failures.add(type(error))
             logger.warning("the cache store failed, and its entries are recomputed: %r", error)
+
+
+def _with_vectors(media: Media, payload: memoryview | None) -> Media:
+    with suppress(safetensors.SafetensorError, KeyError):
+        vectors = safetensors.torch.load(bytes(payload or b""))["vectors"]
+        if vectors.shape[:-1] == (media.length,):
+            return replace(media, vectors=vectors)
+    return media

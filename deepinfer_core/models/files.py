@@ -8,9 +8,13 @@ from typing import Any
 
 from deepinfer_core.api import StartupError
 
+MAX_BYTES = 256 << 20
+
 
 def read_text(path: Path) -> str:
     try:
+        if path.stat().st_size > MAX_BYTES:
+            raise StartupError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
@@ -23,7 +27,9 @@ def read_json(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(text := read_text(path))
+        if "\\u" in text:  # An escape can spell half a character, which no library takes.
+            json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -26,14 +26,17 @@ MAX_SWEEP_INTERVAL_SECONDS = 3600
 
 class DirectoryStore(CacheStore):
     def __init__(self, folder: Path, max_bytes: int, ttl_seconds: float) -> None:
-        self._folder, self._max_bytes, self._ttl = folder.absolute(), max_bytes, ttl_seconds
         try:
+            folder = folder.expanduser()
             # State gives away the prompts that it was computed from.
             folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise StartupError(f"cannot keep a cache in {folder}: {error.strerror}") from None
+        except (RuntimeError, ValueError) as error:  # An unknown ~user, or a NUL.
+            raise StartupError(f"cannot keep a cache in {str(folder)!r}: {error}") from None
         if not os.access(folder, os.W_OK | os.X_OK):
             raise StartupError(f"cannot keep a cache in {folder}: it is not writable")
+        self._folder, self._max_bytes, self._ttl = folder.absolute(), max_bytes, ttl_seconds
         self._room = 0
         self._lock, self._closed = threading.Lock(), threading.Event()
         threading.Thread(target=self._sweep_now_and_then, daemon=True).start()

@@ -15,16 +15,17 @@ from deepinfer_kvstore.mooncake import MooncakeStore
 from deepinfer_kvstore.tiers import Tiers
 
 GB = 10**9
+MAX_GB = MAX_HOURS = 10**9
 
 
 class MemoryOptions(Options):
-    max_gb: float = Field(gt=0)
+    max_gb: float = Field(gt=0, le=MAX_GB)
 
 
 class DirectoryOptions(Options):
     path: Path
-    max_gb: float = Field(100, gt=0)
-    ttl_hours: float = Field(72, gt=0)
+    max_gb: float = Field(100, gt=0, le=MAX_GB)
+    ttl_hours: float = Field(72, gt=0, le=MAX_HOURS)
     """An entry that nobody has used for this long is removed."""
 
 
@@ -33,7 +34,7 @@ class MooncakeOptions(Options):
     """The host and port of mooncake_master."""
     host: str = "127.0.0.1"
     """The address at which the pool's other machines reach this one."""
-    lend_gb: float = Field(4, ge=0)
+    lend_gb: float = Field(4, ge=0, le=MAX_GB)
     """The memory that this engine adds to the pool. What lies there goes when the engine does."""
     protocol: Literal["tcp", "rdma"] = "tcp"
     rdma_devices: str = ""
@@ -63,9 +64,7 @@ def _open(options: KvstoreOptions) -> Iterator[CacheStore]:
     if options.memory:
         yield MemoryStore(int(options.memory.max_gb * GB))
     if table := options.directory:
-        yield DirectoryStore(
-            table.path.expanduser(), int(table.max_gb * GB), table.ttl_hours * 3600
-        )
+        yield DirectoryStore(table.path, int(table.max_gb * GB), table.ttl_hours * 3600)
     if pool := options.mooncake:
         yield MooncakeStore(
             master=pool.master,
