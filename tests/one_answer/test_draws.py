@@ -18,7 +18,7 @@ from deepinfer_core.engine.startup import start_engine
 from deepinfer_core.models.deepseek_v41.replay import Replay
 from tests.deepseek_v41.support import DATA, TINY
 
-QUICK = (2, 5, 8, 10, 11, 17, 18, 23, 34)
+QUICK = (2, 3, 5, 8, 10, 11, 16, 17, 23, 39)
 CONTEXT = 256
 # The plainest run is the slowest, so this many seeds in a row draw from the same requests.
 SEEDS_PER_CASES = 100
