@@ -130,6 +130,9 @@ class Dispatch(ABC):
 
     placed: Sequence[Placed] = ()
     """With `eplb_interval` and several ranks, one for each mixture that was made."""
+    rounds_activation: bool = True
+    """False if it runs quantised experts itself, and takes their activation from float32 straight
+    to FP8. That moves some outputs by several percent, so it should be offered only by name."""
 
     def held(self, num_experts: int) -> Sequence[int]:
         """Return the experts that this process loads, of a layer with so many."""

@@ -21,7 +21,7 @@ class Ranks(ABC):
     backend: Any = None
     """The torch.distributed backend of `exchange`, for a library that has its own transport."""
     store: Any = None
-    """A torch.distributed store that all ranks share, for such a library's rendezvous."""
+    """A torch.distributed store for such a library's rendezvous. None if the backend is gloo."""
 
     same_shapes: bool = False
     """Set during a pass that may be captured. Every rank then brings equally many tokens."""

@@ -15,6 +15,9 @@ from deepinfer_core.reference.quantize import round_to, weight_values
 class ReferenceGemm(Gemm):
     """The other products are made of `linear`, so overriding that one changes them all."""
 
+    rounds_activation = True
+    """Of routed experts. The twin of a `Dispatch` copies that one's."""
+
     def __init__(self, target: Target) -> None:
         self.invariant = target.settings.batch_invariant
 
@@ -84,6 +87,7 @@ class _Mlp:
         self._gate_up = gemm.linear(weights.gate_up)
         self._down = gemm.linear(weights.down)
         self._limit = weights.limit
+        self._rounds = gemm.rounds_activation
         self._silu = silu if gemm.invariant else torch.nn.functional.silu
 
     def __call__(self, x: Tensor, factors: Tensor | None = None) -> Tensor:
@@ -93,6 +97,8 @@ class _Mlp:
         activation = self._silu(gate).mul_(up)
         if factors is not None:
             activation *= factors
+            if not self._rounds:
+                return self._down(activation).to(x.dtype)
         return self._down(activation.to(x.dtype))
 
 

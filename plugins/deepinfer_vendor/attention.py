@@ -330,4 +330,4 @@ def _visible(batch: Batch, selection: Selection) -> list[int]:
 def _paged(*parts: Tensor) -> Tensor:
     """Join rows of entries into pages of two, since Ascend's kernel refuses pages of one."""
     odd = sum(map(len, parts)) % 2
-    return torch.cat([*parts, parts[0][:odd]]).unflatten(0, (-1, 2))
+    return torch.cat([*parts, parts[0][:odd]]).view(-1, 2, WINDOW_BYTES)

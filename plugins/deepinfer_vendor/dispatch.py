@@ -5,19 +5,28 @@ from __future__ import annotations
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Dispatch, Gemm, Layer, Mixture, MlpWeights, StartupError, Target
+from deepinfer_core.api import (
+    Dispatch,
+    Gemm,
+    Layer,
+    Mixture,
+    MlpWeights,
+    Ranks,
+    StartupError,
+    Target,
+)
 from deepinfer_vendor.formats import WIDTH_STEP, cast, shape_of, weight_pair
 from deepinfer_vendor.probe import Chip
 
-# A drafter's pass is not held to the step's budget of tokens.
+# Neither a drafter's pass nor the check at start-up is held to the step's budget of tokens.
 DRAFTS_PER_SEQUENCE = 16
+MIN_CAPACITY = 1024
 
 
 class _Spread(Dispatch):
@@ -25,12 +34,13 @@ class _Spread(Dispatch):
 
     def __init__(self, target: Target, chip: Chip, base: Dispatch) -> None:
         assert target.ranks
-        self._ranks, self._chip, self._base = target.ranks, chip, base
+        self._ranks, self._base = target.ranks, base
         settings, platform = target.settings, target.platform
-        self._device = platform.device
+        self._group = _process_group(target.ranks, platform.device)
         self._capacity = max(
             settings.max_num_batched_tokens or platform.default_max_num_batched_tokens,
             (settings.max_num_seqs or platform.default_max_num_seqs) * DRAFTS_PER_SEQUENCE,
+            MIN_CAPACITY,
         )
         self._buffers: dict[tuple[int, ...], Any] = {}
         """Layers of one shape share one. It is made in their first pass, which all ranks join."""
@@ -72,24 +82,23 @@ class _Spread(Dispatch):
     ) -> Mixture:
         """Its ids are int64, and -1 for padding."""
 
-    @cached_property
-    def _group(self) -> Any:
-        """The libraries take a whole ProcessGroup, and the engine has only its backend."""
-        ranks, c10d = self._ranks, import_module("torch._C._distributed_c10d")
-        # NCCL and HCCL make the communicator, which the libraries borrow, on first use. It also
-        # gives all ranks one name for the group, which no other engine in the process has.
-        drawn = torch.tensor([list(uuid.uuid4().bytes)] * ranks.size, device=self._device)
-        name = bytes(ranks.exchange(drawn)()[0].tolist()).hex()
-        store = c10d.HashStore() if ranks.store is None else c10d.PrefixStore(name, ranks.store)
-        group, kinds = (
-            c10d.ProcessGroup(store, ranks.rank, ranks.size),
-            c10d.ProcessGroup.BackendType,
-        )
-        kind = {"cuda": kinds.NCCL, "cpu": kinds.GLOO}.get(self._device.type, kinds.CUSTOM)
-        group._set_default_backend(kind)
-        group._register_backend(self._device, kind, ranks.backend)
-        group._set_group_name(name)
-        return group
+
+def _process_group(ranks: Ranks, device: torch.device) -> Any:
+    """The libraries take a whole ProcessGroup, and the engine has only its backend."""
+    c10d = import_module("torch._C._distributed_c10d")
+    # NCCL and HCCL make the communicator, which the libraries borrow, on first use. This one also
+    # gives all ranks one name for the group, which no other engine in the process has.
+    drawn = torch.tensor([list(uuid.uuid4().bytes)] * ranks.size, device=device)
+    name = bytes(ranks.exchange(drawn)()[0].tolist()).hex()
+    group = c10d.ProcessGroup(c10d.PrefixStore(name, ranks.store), ranks.rank, ranks.size)
+    kinds = group.BackendType
+    kind = {"cuda": kinds.NCCL, "cpu": kinds.GLOO}.get(device.type, kinds.CUSTOM)
+    group._set_default_backend(kind)
+    group._register_backend(device, kind, ranks.backend)
+    group._set_group_name(name)
+    # PyTorch's symmetric memory looks it up by that name. The registry does not keep it alive.
+    c10d._register_process_group(name, group)
+    return group
 
 
 class DeepEp(_Spread):
@@ -138,6 +147,8 @@ class DeepEp(_Spread):
 class MegaMoe(_Spread):
     """One kernel sends the tokens, runs both products and the activation, and sums the results."""
 
+    rounds_activation = False
+
     def _mixture(
         self, num_experts: int, held: MlpWeights, gemm: Gemm, shared: Layer | None
     ) -> Mixture:
@@ -168,10 +179,6 @@ class MegaMoe(_Spread):
 
     def _buffer(self, num_experts: int, *shape: int) -> Any:
         """`shape` is the picks of a token, its width, and an expert's."""
-        if not self._buffers and self._chip != Chip.ASCEND:
-            # PyTorch's symmetric memory looks the group up by its name.
-            c10d = import_module("torch._C._distributed_c10d")
-            c10d._register_process_group(self._group.group_name, self._group)
         if (key := (num_experts, *shape)) not in self._buffers:
             make = import_module("deep_gemm").SymmBuffer
             self._buffers[key] = make(self._group, num_experts, self._capacity, *shape)

@@ -50,7 +50,7 @@ class DeepGemm(Gemm):
                 return x.new_empty(*expert_ids.shape, x.shape[1])
             rows = _lay_out(expert_ids, count, block, may_mask=self._chip != Chip.ASCEND)
             activation = _activate(gate_up.grouped(x, rows), limit, weights.flatten().contiguous())
-            return down.grouped(activation, rows).unflatten(0, expert_ids.shape)
+            return down.grouped(activation, rows).view(*expert_ids.shape, -1)
 
         return MovableExperts(run, [*gate_up.stacks(), *down.stacks()])
 
@@ -107,7 +107,7 @@ class _Rows:
         """`x` has a row for each pick, or for each token. The gaps stay unwritten."""
         spread = x.new_empty(self.size + 1, x.shape[1])
         spread[self.places.view(len(x), -1)] = x[:, None]
-        return spread[:-1].unflatten(0, self.shape)
+        return spread[:-1].view(*self.shape, -1)
 
 
 def _lay_out(expert_ids: Tensor, experts: int, block: int, *, may_mask: bool) -> _Rows:

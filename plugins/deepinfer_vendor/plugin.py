@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -14,6 +14,8 @@ PRIORITY = 20  # The hardware plugins' own kernels have 10.
 EVERY_CHIP = tuple(Chip)
 BLOCK_SCALED = (Chip.SM100, Chip.ASCEND)
 """The chips that multiply FP8 and FP4 with a scale for each run of 32."""
+PROVEN: Mapping[str, Collection[Chip]] = {}
+"""The chips on which each adapter has passed the conformance kit with the real libraries."""
 
 
 def _symbols(prefix: str, names: str) -> list[str]:
@@ -74,7 +76,8 @@ def _offer(
 
     chip = probe.identify(target.platform)
     if chip not in runs_on:
-        objection = f"needs {' or '.join(runs_on)}"
+        *others, last = runs_on
+        objection = f"needs {', '.join(others)} or {last}"
     elif target.dtype != torch.bfloat16:
         objection = "runs only in bfloat16"
     return Offer(
@@ -84,7 +87,7 @@ def _offer(
         unsupported=objection or probe.why_missing(symbols),
         batch_invariant=batch_invariant,
         capturable=capturable,
-        proven=False,
+        proven=chip in PROVEN.get(name, ()),
         partial=True,
     )
 
@@ -139,7 +142,6 @@ def deepinfer_dispatch(target: Target) -> Iterator[Offer[Dispatch]]:
         batch_invariant=False,
         capturable=not on_ascend,
     )
-    no_store = not on_ascend and target.ranks and target.ranks.store is None
     yield _offer(
         target,
         "deepgemm",
@@ -148,7 +150,7 @@ def deepinfer_dispatch(target: Target) -> Iterator[Offer[Dispatch]]:
         runs_on=BLOCK_SCALED,
         # It leaves out one of the model's roundings: that of the activation to bfloat16.
         preferred_on=(),
-        objection=objection or ("needs a store that the ranks share" if no_store else None),
+        objection=objection,
         batch_invariant=False,
         capturable=not on_ascend,
     )
