@@ -41,6 +41,13 @@ class TritonGemm(Gemm):
             [block(part) for block, part in zip(blocks, x.chunk(groups, 1), strict=True)], 1
         )
 
+    def attention_output(
+        self, grouped: Weight, groups: int, joined: Weight, *, rounded: bool = False
+    ) -> Layer:
+        if "plain" in (grouped.format, joined.format):
+            return super().attention_output(grouped, groups, joined)
+        return quantized.attention_output(grouped, groups, joined, rounded=rounded)
+
     def mlp(self, weights: MlpWeights) -> Layer:
         if weights.down.format != "plain":
             return quantized.mlp(weights)

@@ -1,4 +1,4 @@
-"""Which kernel and tile serve which shape, as `benchmarks/tune_nvidia.py` measured on an H100.
+"""Which kernel and tile serve which shape, as `benchmarks/tune_nvidia.py` measured on Hopper.
 
 The rules are fixed, not tuned at start-up: that would take minutes, and might pick otherwise the
 next time.
@@ -21,6 +21,8 @@ ENOUGH_PROGRAMS = 96
 STREAMING_TILES = Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 4, 6), Tile(64, 128, 128, 4, 4)
 GENERAL_TILES = Tile(128, 128, 64, 8, 3), Tile(64, 64, 128, 4, 6), Tile(64, 32, 128, 4, 8)
 NARROWEST_TILE = Tile(64, 16, 256, 4, 4)
+# From this inner dimension on, the copy engine repays its slower start even in a narrow tile.
+DEEP, DEEP_TILE = 4096, Tile(64, 32, 256, 4, 4)
 
 
 def cublas_is_faster(rows: int, weight: Tensor, *, widens: bool) -> bool:
@@ -34,10 +36,12 @@ def for_matmul(rows: int, weight: Tensor, can_stream: bool) -> tuple[Tile, bool]
     if weight.dtype == torch.float32:
         return FLOAT32, False
     if rows <= 16:
-        return Tile(16, 64, 256, 4, 4) if columns >= 6144 else Tile(16, 32, 128, 4, 8), False
+        return Tile(16, 64, 128, 4, 6) if columns >= 6144 else Tile(16, 32, 128, 4, 8), False
     for tile in STREAMING_TILES + GENERAL_TILES[1:] if can_stream else GENERAL_TILES:
         mostly_used = tile.m < 2 * max(rows, 64) and tile.n < 2 * columns
         if mostly_used and cdiv(rows, tile.m) * cdiv(columns, tile.n) >= ENOUGH_PROGRAMS:
+            if tile == GENERAL_TILES[-1] and can_stream and weight.shape[1] >= DEEP:
+                return DEEP_TILE, True
             return tile, tile in STREAMING_TILES
     return NARROWEST_TILE, False
 

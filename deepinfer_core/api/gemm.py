@@ -103,6 +103,13 @@ class Gemm(ABC):
         """
         raise lacks(self, "block-diagonal product")
 
+    def attention_output(
+        self, grouped: Weight, groups: int, joined: Weight, *, rounded: bool = False
+    ) -> Layer:
+        """`block_diagonal` and then `linear`. A `rounded` input is already quantised to FP8."""
+        first, second = self.block_diagonal(grouped, groups), self.linear(joined)
+        return lambda x: second(first(x))
+
 
 class Mixture(Protocol):
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:

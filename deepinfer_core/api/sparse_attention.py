@@ -52,6 +52,8 @@ class SparseAttentionSpec:
     dtype: torch.dtype
     quantized: bool
     """Entries, index keys and index queries are quantised. If so, `dtype` is bfloat16."""
+    may_round_output: bool = False
+    """What attention returns will be quantised to FP8, so the backend may round it so at once."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class SparseAttention(ABC):
     page_size: int
     window: StateSpec
     """One layer's ring, of at least `window + rollback` entries."""
+    rounds_output: bool = False
+    """It makes use of `may_round_output`, which spares the next product a pass."""
 
     @abstractmethod
     def entries(self, ratio: int) -> StateSpec:

@@ -41,6 +41,8 @@ class Kit:
         plain = Selection(Settings(**{**settings, "backends": twins, "batch_invariant": False}))
         plain.platform = selection.platform
         self.reference = build_backends(plain.backend_choices(plain.target(features)))
+        # A kernel that fuses the experts may leave out a rounding, and then so must its twin.
+        vars(self.reference.gemm)["rounds_activation"] = self.backends.dispatch.rounds_activation
         self.generator = torch.Generator(self.device).manual_seed(0)
         self.errors: list[float] = []
         """From each `assert_close`, the largest error of a row against its norm."""

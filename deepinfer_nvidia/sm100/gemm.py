@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Layer, MlpWeights, MovableExperts, Weight
+from deepinfer_core.api import Gemm, Layer, MlpWeights, MovableExperts, Weight
 from deepinfer_nvidia.gemm import TritonGemm
 from deepinfer_nvidia.kernels.experts import list_picks
 from deepinfer_nvidia.sm100.matmul import Fp8, activation, product
@@ -31,6 +31,9 @@ class BlockScaledGemm(TritonGemm):
             return super().block_diagonal(weight, groups)
         tiled = to_tiles(weight, matrices=groups)
         return lambda x: product(_to_fp8(x), tiled)
+
+    # Not the parent's, which would fuse the parent's own two products.
+    attention_output = Gemm.attention_output  # type: ignore[assignment]
 
     def mlp(self, weights: MlpWeights) -> Layer:
         if weights.down.format == "plain":

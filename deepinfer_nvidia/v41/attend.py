@@ -19,8 +19,30 @@ from deepinfer_nvidia.v41.entries import (
 from deepinfer_nvidia.v41.numerics import dot, narrow, rotate, rounded
 from deepinfer_nvidia.v41.packing import GROW
 from deepinfer_nvidia.v41.places import read_place
+from deepinfer_nvidia.v41.quantize import nearest_fp8
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def find_window_entries(
+    ring: tl.tensor,
+    fresh: tl.tensor,
+    token: tl.tensor,
+    place: tl.tuple,
+    numbers: tl.tensor,
+    PADDED: tl.constexpr,
+    RING: tl.constexpr,
+    SPAN: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return where these entries of a token's window lie, newest first, and which it can see."""
+    position, row, before, after, floor = place
+    back = numbers - (0 if CAUSAL else after)
+    sources = ring + (row * RING + (position - back) % RING) * window_words(PADDED)
+    if fresh is not None:
+        sources = tl.where(back <= before, fresh + (token - back) * window_words(PADDED), sources)
+    return sources, (numbers < SPAN) & (position - back >= floor)
 
 
 @triton.jit
@@ -62,16 +84,17 @@ def attend(
     page_table: tl.tensor,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    ROPE: tl.constexpr,
     RING: tl.constexpr,
     SPAN: tl.constexpr,
     CAUSAL: tl.constexpr,
     TOP_K: tl.constexpr,
     PER_PAGE: tl.constexpr,
-    PAGE: tl.constexpr,
+    RATIO: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROPE: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr,
     AHEAD: tl.constexpr,
@@ -82,7 +105,8 @@ def attend(
     """
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
-    position, row, before, after, floor = read_place(places, token)
+    place = read_place(places, token)
+    position, row = place[:2]
     heads, channels = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, PADDED)
     offsets = heads[:, None] * WIDTH + channels[None, :]
     mask = (heads < HEADS)[:, None] & (channels < WIDTH)[None, :]
@@ -97,20 +121,16 @@ def attend(
         tl.zeros((BLOCK_H, PADDED), tl.float32),
     )
     for start in tl.range(0, SPAN, BLOCK_E, num_stages=AHEAD + 1):
-        back = start + lanes - (0 if CAUSAL else after)
-        present = (start + lanes < SPAN) & (position - back >= floor)
-        words = (row * RING + (position - back) % RING) * window_words(PADDED)
-        sources = ring + words
-        if fresh is not None:
-            in_batch = fresh + (token - back) * window_words(PADDED)
-            sources = tl.where(back <= before, in_batch, sources)
+        sources, present = find_window_entries(
+            ring, fresh, token, place, start + lanes, PADDED, RING, SPAN, CAUSAL
+        )
         tile = load_window_entries(sources, present, PADDED)
         state = _fold(state, q, tile, present, always, SCALE)
 
     if selected is not None:
         selected += token * TOP_K
         page_table += row * table_stride
-        count = tl.minimum((position + 1) // (PAGE // PER_PAGE), TOP_K)
+        count = tl.minimum((position + 1) // RATIO, TOP_K)
         # The stages are shared among three dependent loads.
         for start in tl.range(0, count, BLOCK_E, num_stages=3 * AHEAD + 1):
             numbers = tl.load(selected + start + lanes, start + lanes < TOP_K, -1)
@@ -123,4 +143,6 @@ def attend(
     _, mass, mixed = state
     result = rounded(mixed * (1 / tl.sum(mass, 1) * GROW)[:, None])
     result = narrow(rotate(result, rotary, position, WIDTH, ROPE, -1))
-    tl.store(out + token * (HEADS * WIDTH) + offsets, result, mask)
+    tl.store(
+        out + token * (HEADS * WIDTH) + offsets, nearest_fp8(result) if ROUNDS else result, mask
+    )

@@ -74,9 +74,15 @@ def store_window_entry(out: tl.tensor, x: tl.tensor) -> None:
 @triton.jit
 def load_window_entries(rows: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> tl.tensor:
     """Return bfloat16 [rows, D], shrunk. A row that is masked is zeros."""
-    N: tl.constexpr = rows.shape[0]
-    words = _load(rows, mask, D // 4).reshape(N, 2, D // 128, 4, 2, 2)
-    factors = power_factors(bytes_of(_load(rows + D // 4, mask, D // 128))).permute(0, 2, 1, 3)
+    return unpack_window_entries(_load(rows, mask, D // 4), _load(rows + D // 4, mask, D // 128))
+
+
+@triton.jit
+def unpack_window_entries(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    N: tl.constexpr = words.shape[0]
+    D: tl.constexpr = 4 * words.shape[1]
+    words = words.reshape(N, 2, D // 128, 4, 2, 2)
+    factors = power_factors(bytes_of(scales)).permute(0, 2, 1, 3)
     values = unpack(words, factors.reshape(N, 2, D // 128, 1, 2, 1), 8)
     return values.reshape(N, 2, D // 32, 2, 8).permute(0, 1, 3, 2, 4).reshape(N, D)
 
@@ -92,10 +98,15 @@ def store_global_entry(out: tl.tensor, x: tl.tensor) -> None:
 @triton.jit
 def load_global_entries(rows: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> tl.tensor:
     """Like `load_window_entries`."""
-    N: tl.constexpr = rows.shape[0]
-    words = _load(rows, mask, D // 8).reshape(N, D // 64, 2, 4)
-    factors = e4m3_factors(bytes_of(_load(rows + D // 8, mask, D // 64)))
-    values = unpack(words, factors.reshape(N, D // 64, 1, 4), 4)
+    return unpack_global_entries(_load(rows, mask, D // 8), _load(rows + D // 8, mask, D // 64))
+
+
+@triton.jit
+def unpack_global_entries(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    N: tl.constexpr = words.shape[0]
+    D: tl.constexpr = 8 * words.shape[1]
+    factors = e4m3_factors(bytes_of(scales)).reshape(N, D // 64, 1, 4)
+    values = unpack(words.reshape(N, D // 64, 2, 4), factors, 4)
     return values.reshape(N, D // 32, 4, 8).permute(0, 2, 1, 3).reshape(N, D)
 
 
@@ -124,8 +135,13 @@ def load_index_keys(
     rows: tl.tensor, scale_rows: tl.tensor, mask: tl.tensor, D: tl.constexpr
 ) -> tl.tensor:
     """Like `load_window_entries`."""
-    N: tl.constexpr = rows.shape[0]
-    words = _load(rows, mask, D // 8).reshape(N, D // 128, 4, 4)
-    factors = power_factors(bytes_of(_load(scale_rows, mask, D // 128)))
-    values = unpack(words, factors.reshape(N, D // 128, 1, 4), 4)
+    return unpack_index_keys(_load(rows, mask, D // 8), _load(scale_rows, mask, D // 128))
+
+
+@triton.jit
+def unpack_index_keys(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    N: tl.constexpr = words.shape[0]
+    D: tl.constexpr = 8 * words.shape[1]
+    factors = power_factors(bytes_of(scales)).reshape(N, D // 128, 1, 4)
+    values = unpack(words.reshape(N, D // 128, 4, 4), factors, 4)
     return values.reshape(N, D // 128, 4, 16, 2).permute(0, 1, 3, 2, 4).reshape(N, D)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Layer, MlpWeights, MovableExperts, Weight
+from deepinfer_nvidia.hopper.matmul import HopperTile, hopper_matmul
 from deepinfer_nvidia.kernels.experts import list_picks
 from deepinfer_nvidia.kernels.launch import Tile
 from deepinfer_nvidia.v41 import tiles
-from deepinfer_nvidia.v41.hopper_matmul import hopper_matmul
 from deepinfer_nvidia.v41.matmul import packed_matmul
 from deepinfer_nvidia.v41.quantize import round_to_fp8
 from deepinfer_nvidia.v41.weights import Packed, pack
@@ -37,9 +37,28 @@ def linear(
     return run
 
 
+def attention_output(grouped: Weight, groups: int, joined: Weight, *, rounded: bool) -> Layer:
+    """Whatever makes a product's input also quantises it, unless it has to be filled up."""
+    first, second = pack(grouped, matrices=groups), pack(joined)
+    hands_on = groups * first.outputs == second.columns
+
+    def run(x: Tensor) -> Tensor:
+        if not (rounded and x.shape[1] == groups * first.columns and x.is_contiguous()):
+            x = round_to_fp8(x, first.columns, groups)
+        x = _dense(x, first, rounds=hands_on)
+        return _dense(x if hands_on else round_to_fp8(x, second.columns), second)
+
+    return run
+
+
 def mlp(weights: MlpWeights) -> Layer:
     gate_up, down, limit = _pack_mlp(weights, 1)
-    return lambda x: _dense(_dense(round_to_fp8(x, gate_up.columns), gate_up, limit=limit), down)
+
+    def run(x: Tensor) -> Tensor:
+        activation = _dense(round_to_fp8(x, gate_up.columns), gate_up, limit=limit, rounds=True)
+        return _dense(activation, down)
+
+    return run
 
 
 def experts(weights: MlpWeights) -> MovableExperts:
@@ -53,6 +72,7 @@ def experts(weights: MlpWeights) -> MovableExperts:
             x.new_empty(picks, gate_up.outputs),
             tiles.for_experts(picks, gate_up),
             limit=limit,
+            rounds=True,
             lists=lists,
             factors=weights.contiguous(),
         )
@@ -72,13 +92,16 @@ def _pack_mlp(weights: MlpWeights, matrices: int) -> tuple[Packed, Packed, float
 
 
 def _dense(
-    x: Tensor, weight: Packed, *, limit: float | None = None, dtype: torch.dtype | None = None
+    x: Tensor, weight: Packed, *, dtype: torch.dtype | None = None, **options: Any
 ) -> Tensor:
     out = x.new_empty(len(x), len(weight.words) * weight.outputs, dtype=dtype)
     tile = tiles.for_dense(len(x), weight, widens=out.dtype != x.dtype)
-    return _product(x, weight, out, tile, limit=limit)
+    return _product(x, weight, out, tile, **options)
 
 
-def _product(x: Tensor, weight: Packed, out: Tensor, tile: Tile, **options: Any) -> Tensor:
-    kernel = hopper_matmul if tile.warps == tiles.THREE_GROUPS else packed_matmul
-    return kernel(x, weight, out, tile, **options)
+def _product(
+    x: Tensor, weight: Packed, out: Tensor, tile: Tile | HopperTile, **options: Any
+) -> Tensor:
+    if isinstance(tile, HopperTile):
+        return hopper_matmul(x, weight, out, tile, **options)
+    return packed_matmul(x, weight, out, tile, **options)

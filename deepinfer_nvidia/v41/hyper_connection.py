@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from deepinfer_core.api import HyperConnection, HyperConnectionSpec, Residual
-from deepinfer_nvidia.kernels.launch import INTERPRETED, await_inputs, cdiv, launch, power_of_two
+from deepinfer_nvidia.kernels.launch import await_inputs, cdiv, launch, power_of_two
 from deepinfer_nvidia.v41 import tiles
 from deepinfer_nvidia.v41.numerics import dot, load_row, narrow, opaque, widen
 

@@ -43,10 +43,38 @@ def prepare_queries(
 
 
 @triton.jit
-def _rank(scores: tl.tensor) -> tl.tensor:
+def rank(scores: tl.tensor) -> tl.tensor:
     bits = narrow(scores).to(tl.uint16, bitcast=True).to(tl.int32)
     # Both zeros give 0x8000. The bounds matter only for NaN.
     return tl.minimum(tl.where(bits > 0x7FFF, 0x10000 - bits, 0x8000 + bits), FORCED - 1)
+
+
+@triton.jit
+def find_share(
+    places: tl.tensor,
+    token: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    RATIO: tl.constexpr,
+    SIZE: tl.constexpr,
+    LISTED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return a program's position, row and number of tokens, and the span of ranks that it makes.
+
+    The span is empty if an earlier program has this token.
+    """
+    position, row, before, after, _ = read_place(places, token)
+    count = tl.minimum(tl.minimum(TOKENS - before % TOKENS, after + 1), end - token)
+    blocks = tl.cdiv((position + count) // RATIO, SIZE)
+    if LISTED is not None:
+        blocks = tl.minimum(blocks, LISTED)
+    leads = (after >= 0) & ((before % TOKENS == 0) | (token == first))
+    ranks = tl.where(leads, blocks * triton.next_power_of_2(SIZE), 0)
+    share = tl.cdiv(tl.cdiv(ranks, BLOCK), tl.num_programs(1)) * BLOCK
+    begin = tl.program_id(1) * share
+    return position, row, count, begin, tl.minimum(begin + share, ranks)
 
 
 @triton.jit(do_not_specialize=["first", "end", "table_stride"])
@@ -65,14 +93,14 @@ def score(
     table_stride: tl.tensor,
     row_blocks: tl.tensor,
     SCALE: tl.constexpr,
+    RATIO: tl.constexpr,
+    PER_PAGE: tl.constexpr,
+    LISTED: tl.constexpr,
+    TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED: tl.constexpr,
-    RATIO: tl.constexpr,
-    PER_PAGE: tl.constexpr,
     SIZE: tl.constexpr,
-    LISTED: tl.constexpr,
-    TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Rank the entries of the tokens from `first` to `end`: all, or those of their LISTED blocks.
@@ -81,19 +109,13 @@ def score(
     """
     await_inputs()
     token = first + tl.program_id(0)
-    position, row, before, after, _ = read_place(places, token)
-    if (after < 0) | ((before % TOKENS != 0) & (token != first)):
-        return
-    count = tl.minimum(tl.minimum(TOKENS - before % TOKENS, after + 1), end - token)
-    ROOM: tl.constexpr = triton.next_power_of_2(SIZE)
-    blocks = tl.cdiv((position + count) // RATIO, SIZE)
-    if within is not None:
-        blocks = tl.minimum(blocks, LISTED)
-    share = tl.cdiv(tl.cdiv(blocks * ROOM, BLOCK), tl.num_programs(1)) * BLOCK
-    begin = tl.program_id(1) * share
-    if begin >= blocks * ROOM:
+    position, row, count, begin, stop = find_share(
+        places, token, first, end, RATIO, SIZE, LISTED, TOKENS, BLOCK
+    )
+    if begin >= stop:
         return
 
+    ROOM: tl.constexpr = triton.next_power_of_2(SIZE)
     # Columns go [pair of heads, token, 2], which leaves all of a token's heads in one thread.
     columns = tl.arange(0, TOKENS * PADDED_HEADS)
     tokens = (token + tl.minimum(columns // 2 % TOKENS, count - 1)).to(tl.int64)
@@ -107,7 +129,7 @@ def score(
     visible = (position + 1 + own) // RATIO
     out_rows = (tl.program_id(0) + own).to(tl.int64) * row_blocks
     page_table += row * table_stride
-    for start in range(begin, tl.minimum(begin + share, blocks * ROOM), BLOCK):
+    for start in range(begin, stop, BLOCK):
         lanes = start + tl.arange(0, BLOCK)
         block = lanes // ROOM
         if within is not None:
@@ -121,7 +143,7 @@ def score(
         terms = (tl.maximum(products, 0.0) * w[None, :]).reshape(
             BLOCK, PADDED_HEADS // 2, TOKENS, 2
         )
-        found = _rank(tl.sum(tl.sum(terms, 1), 2))
+        found = rank(tl.sum(tl.sum(terms, 1), 2))
         found = tl.where(real[:, None] & (numbers[:, None] < visible), found, 0)
         tl.store(ranks + out_rows * ROOM + lanes[:, None], found, own < count)
         if peaks is not None:
@@ -170,12 +192,14 @@ def choose(
     GATHER: tl.constexpr,
     FORCE_NEWEST: tl.constexpr,
     K: tl.constexpr,
+    HEAD: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """List each row's K best in rising order, ties going to the first, and fill up with -1.
 
     A row has SIZE ranks for each block: 1 for peaks. `listed` names the blocks to choose from.
     With GATHER their ranks are found by those numbers, and without it they lie in the list's order.
+    The first HEAD ranks stay in registers during the search, and the rest is read again and again.
     """
     await_inputs()
     index = tl.program_id(0).to(tl.int64)
@@ -190,15 +214,17 @@ def choose(
     STEP: tl.constexpr = CHUNK // triton.next_power_of_2(SIZE)
 
     # Find, bit by bit, the highest rank that K items reach, and how many lie above it.
-    head, _ = _read(ranks, listed, 0, blocks, forced, SIZE, GATHER, CHUNK)
+    head, _ = _read(ranks, listed, 0, blocks, forced, SIZE, GATHER, HEAD)
     cut, above = 0, 0
     for bit in range(16):
         trial = cut | 0x8000 >> bit
-        reached = (head >= trial).to(tl.int32)
-        for start in range(STEP, blocks, STEP):
-            found, _ = _read(ranks, listed, start, blocks, forced, SIZE, GATHER, CHUNK)
-            reached += (found >= trial).to(tl.int32)
-        total = tl.sum(reached)
+        total = tl.sum((head >= trial).to(tl.int32))
+        if blocks > HEAD // CHUNK * STEP:
+            reached = tl.zeros((CHUNK,), tl.int32)
+            for start in range(HEAD // CHUNK * STEP, blocks, STEP):
+                found, _ = _read(ranks, listed, start, blocks, forced, SIZE, GATHER, CHUNK)
+                reached += (found >= trial).to(tl.int32)
+            total += tl.sum(reached)
         cut, above = tl.where(total >= K, trial, cut), tl.where(total >= K, above, total)
 
     higher, equal, wanted = 0, 0, tl.where(cut > 0, K - above, 0)

@@ -13,24 +13,35 @@ from torch import Tensor
 from deepinfer_nvidia.kernels.experts import PickLists, find_picks
 from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
 from deepinfer_nvidia.kernels.matmul import store_rows
-from deepinfer_nvidia.v41.numerics import dot, narrow, opaque, rounded
-from deepinfer_nvidia.v41.packing import GROW, unpack
-from deepinfer_nvidia.v41.quantize import quantize
-from deepinfer_nvidia.v41.weights import Packed, tile_factors, tile_values, tile_words
+from deepinfer_nvidia.v41.numerics import beside, dot, narrow, opaque, widen
+from deepinfer_nvidia.v41.packing import GROW
+from deepinfer_nvidia.v41.quantize import nearest_fp8
+from deepinfer_nvidia.v41.weights import Packed, unpack_tile
 
 # Programs walk this many tiles of tokens for each tile of weights, which keeps both in L2.
 GROUP = tl.constexpr(8)
 
 
 @triton.jit
-def activate(products: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """From [tokens, rows of a gated matrix] to [tokens, channels]."""
-    TOKENS: tl.constexpr = products.shape[0]
-    ROWS: tl.constexpr = products.shape[1]
-    halves = products.reshape(TOKENS, ROWS // 16, 2, 8).permute(0, 1, 3, 2)
-    gate, up = halves.reshape(TOKENS, ROWS // 2, 2).split()
-    gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
-    return gate * tl.sigmoid(gate) * up
+def finish(
+    products: tl.tensor,
+    factors: tl.tensor,
+    rows: tl.tensor,
+    LIMIT: tl.constexpr,
+    ROUNDS: tl.constexpr,
+) -> tl.tensor:
+    """From bfloat16 [tokens, rows of weights] to what is stored."""
+    if LIMIT is not None:
+        TOKENS: tl.constexpr = products.shape[0]
+        ROWS: tl.constexpr = products.shape[1]
+        halves = widen(products).reshape(TOKENS, ROWS // 16, 2, 8).permute(0, 1, 3, 2)
+        gate, up = halves.reshape(TOKENS, ROWS // 2, 2).split()
+        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+        activation = gate * tl.sigmoid(gate) * up
+        if factors is not None:
+            activation *= beside(tl.load(factors + rows)[:, None], activation)
+        products = narrow(activation)
+    return nearest_fp8(products) if ROUNDS else products
 
 
 @triton.jit(do_not_specialize=["count", "tiles_m"])
@@ -46,6 +57,7 @@ def _packed_matmul(
     tiles_m: tl.tensor,
     PICKS_PER_ROW: tl.constexpr,
     LIMIT: tl.constexpr,
+    ROUNDS: tl.constexpr,
     MATRICES: tl.constexpr,
     BITS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -74,21 +86,18 @@ def _packed_matmul(
     x += (rows // PICKS_PER_ROW).to(tl.int64)[None, :] * K + tl.arange(0, BLOCK_K)[:, None]
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(K // BLOCK_K):
-        packed = tile_words(tl.load(words + step * (BLOCK_K * BITS // 2)))
-        scaling = tile_factors(tl.load(scales + step * (BLOCK_K // 8)), BITS)
-        weights = tile_values(unpack(packed, scaling, BITS), BITS)
+        weights = unpack_tile(
+            tl.load(words + step * (BLOCK_K * BITS // 2)),
+            tl.load(scales + step * (BLOCK_K // 8)),
+            BITS,
+        )
         # The product has to end here. Left to run on, Triton 3.6 lets the next step's unpacking
         # overwrite the registers that it reads. Another program fills the gap.
         total = opaque(dot(weights, tl.load(x + step * BLOCK_K, mask[None, :], 0.0), total))
 
     values = total.T * GROW
-    if LIMIT is not None:
-        values = activate(rounded(values), LIMIT)
-        if factors is not None:
-            values *= tl.load(factors + rows, mask, 0.0)[:, None]
-        values = quantize(rounded(values), "fp8")[2]
     if out.dtype.element_ty == tl.bfloat16:
-        values = narrow(values)
+        values = finish(narrow(values), factors, rows, LIMIT, ROUNDS)
     store_rows(out + rows.to(tl.int64) * WIDTH, mask, values, tile_n, WIDTH)
 
 
@@ -99,6 +108,7 @@ def packed_matmul(
     tile: Tile,
     *,
     limit: float | None = None,
+    rounds: bool = False,
     lists: PickLists | None = None,
     factors: Tensor | None = None,
 ) -> Tensor:
@@ -106,7 +116,8 @@ def packed_matmul(
 
     Without `lists`, each matrix of the stack takes its share of every row of `x`. With them, `out`
     has a row for each pick, and `x` one for each token or each pick. A `limit` marks a gated
-    matrix: the result is the activation, times any `factors`, quantised for the next product.
+    matrix: the result is the activation, times any `factors`. With `rounds` the result is
+    quantised for the next product.
     """
     count, matrices = len(out), len(weight.words)
     tiles_m = cdiv(count, tile.m) if lists is None else lists.max_tiles(tile.m)
@@ -114,7 +125,7 @@ def packed_matmul(
         _packed_matmul,
         (tiles_m * (weight.rows // tile.n), matrices if lists is None else 1),
         *(x, weight.words, weight.scales, out, factors, *(lists or (None, None)), count, tiles_m),
-        *(count // max(len(x), 1), limit, matrices, weight.bits, weight.outputs),
+        *(count // max(len(x), 1), limit, rounds, matrices, weight.bits, weight.outputs),
         *(weight.rows, weight.columns, tile.m, tile.n, tile.k),
         num_warps=tile.warps,
         num_stages=tile.stages,

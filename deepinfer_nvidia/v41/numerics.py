@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
 from deepinfer_nvidia.kernels.launch import INTERPRETED
 
@@ -49,6 +50,19 @@ def opaque(x: tl.tensor) -> tl.tensor:
     if not INTERPRETED:
         PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACK)
+    return x
+
+
+@triton.constexpr_function
+def _layout_of(tensor_type: tl.block_type) -> object:
+    return getattr(tensor_type, "layout", None)
+
+
+@triton.jit
+def beside(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """Return `x`, fit to be combined with `other`. Only in Gluon does that take a step."""
+    if _layout_of(other.type) is not None:
+        x = gl.convert_layout(x, other.type.layout, assert_trivial=True)
     return x
 
 

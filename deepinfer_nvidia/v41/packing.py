@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from deepinfer_nvidia.kernels.launch import INTERPRETED
-from deepinfer_nvidia.v41.numerics import as_bits, as_float
+from deepinfer_nvidia.v41.numerics import as_bits, as_float, beside
 
 SHRINK = tl.constexpr(32)
 GROW = tl.constexpr(2.0**32)
@@ -80,7 +80,7 @@ def power_factors(stored: tl.tensor) -> tl.tensor:
 def e4m3_factors(codes: tl.tensor) -> tl.tensor:
     """Return `unpack`'s factors for E4M3 scales of E2M1 codes."""
     # No single bfloat16 is large enough for this step.
-    half = tl.full(codes.shape, (127 + (120 + 126 - SHRINK) // 2) * 0x00800080, tl.uint32)
+    half = codes * 0 + (127 + (120 + 126 - SHRINK) // 2) * 0x00800080
     return _multiply(_multiply(codes * 0x00100010, half), half)
 
 
@@ -99,6 +99,7 @@ def _values(pairs: tl.tensor) -> tl.tensor:
 @triton.jit
 def unpack(words: tl.tensor, factors: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """Return each word's values in bfloat16, in order along three new axes of 2, or two for FP8."""
+    factors = beside(factors, words)
     if BITS == 8:
         a = _multiply(words & 0x87F087F0, factors)
         b = _multiply((words << 4) & 0x80F080F0 | (words >> 4) & 0x07000700, factors)

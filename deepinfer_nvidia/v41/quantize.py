@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from deepinfer_nvidia.kernels.launch import await_inputs, cdiv, launch, power_of_two
+from deepinfer_nvidia.kernels.launch import INTERPRETED, await_inputs, cdiv, launch, power_of_two
 from deepinfer_nvidia.v41.numerics import as_bits, as_float, narrow, widen
 
 MAX_BLOCK = 2048
@@ -28,6 +28,16 @@ def _nearest(x: tl.tensor, FP8: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _scale_codes(peak: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """Return the exponent of the least power of two that scales the format up to `peak`."""
+    if FP8:
+        least = tl.maximum(peak, 1e-4) * (1 / 448)
+    else:
+        least = tl.maximum(peak, 6 * 2.0**-126) * (1 / 6)
+    return (as_bits(least) + 0x7FFFFF) >> 23
+
+
+@triton.jit
 def quantize(x: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return the codes, the scales' codes, and the values that they stand for, of float32 rows."""
     RUN: tl.constexpr = 16 if FORMAT == "fp4_e4m3" else 32
@@ -37,15 +47,40 @@ def quantize(x: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, 
         scale_codes, scales = _nearest(tl.div_rn(tl.maximum(peak, 6 * 2.0**-9), 6.0), True)
         scaled = tl.div_rn(runs, scales[:, :, None])
     else:
-        if FORMAT == "fp8":
-            least = tl.maximum(peak, 1e-4) * (1 / 448)
-        else:
-            least = tl.maximum(peak, 6 * 2.0**-126) * (1 / 6)
-        scale_codes = (as_bits(least) + 0x7FFFFF) >> 23
+        scale_codes = _scale_codes(peak, FORMAT == "fp8")
         scales = as_float(scale_codes << 23)
         scaled = runs * as_float((254 - scale_codes) << 23)[:, :, None]
     codes, values = _nearest(scaled, FORMAT == "fp8")
     return codes.reshape(x.shape), scale_codes, (values * scales[:, :, None]).reshape(x.shape)
+
+
+# For two bfloat16 at once. The last bit of 16 times the leading one is a step of E4M3, so adding
+# that rounds to even. No value needs clamping, since the scale covers its run's peak.
+_ROUND_PAIR = tl.constexpr(
+    """{
+    .reg .b32 leading, up, down;
+    mov.b32 up, 0x41804180;
+    mov.b32 down, 0xC180C180;
+    and.b32 leading, $1, 0xFF80FF80;
+    max.xorsign.abs.bf16x2 leading, leading, $2;
+    fma.rn.bf16x2 $0, leading, up, $1;
+    fma.rn.bf16x2 $0, leading, down, $0;
+    }"""
+)
+
+
+@triton.jit
+def nearest_fp8(x: tl.tensor) -> tl.tensor:
+    """The values of `quantize(x, "fp8")` for bfloat16, in a quarter of the instructions."""
+    if INTERPRETED:
+        return narrow(quantize(widen(x), "fp8")[2])
+    else:
+        runs = x.reshape(x.shape[0], x.shape[1] // 32, 32)
+        peak = tl.max(tl.abs(widen(runs)), 2, keep_dims=True)
+        least_normal = narrow(as_float((_scale_codes(peak, True) - 6) << 23))
+        arguments = [runs, least_normal]
+        runs = tl.inline_asm_elementwise(_ROUND_PAIR, "=&r,r,r", arguments, x.dtype, True, 2)
+        return runs.reshape(x.shape)
 
 
 @triton.jit
@@ -105,8 +140,8 @@ def _round_to_fp8(
     first = tl.program_id(0) % BLOCKS * BLOCK
     group, channels = first // PADDED, first % PADDED + tl.arange(0, BLOCK)[None, :]
     x += rows * x_stride + group * WIDTH + channels
-    values = quantize(widen(tl.load(x, (rows < count) & (channels < WIDTH), 0.0)), "fp8")[2]
-    tl.store(out + (rows * GROUPS + group) * PADDED + channels, narrow(values), rows < count)
+    values = nearest_fp8(tl.load(x, (rows < count) & (channels < WIDTH), 0.0))
+    tl.store(out + (rows * GROUPS + group) * PADDED + channels, values, rows < count)
 
 
 def round_to_fp8(x: Tensor, padded: int, groups: int = 1) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Batch, GlobalCache, Selection, SparseAttentionSpec
-from deepinfer_nvidia.kernels.launch import cdiv, launch, multiprocessors, power_of_two
+from deepinfer_nvidia.hopper.score import hopper_score
+from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, launch, multiprocessors, power_of_two
 from deepinfer_nvidia.v41 import indexer, tiles
 from deepinfer_nvidia.v41.entries import padded_width
 
@@ -83,17 +84,25 @@ class Selector:
     ) -> None:
         spec, table, keys = self.spec, self.batch.page_table, self.cache.index_keys
         tokens, together = part.stop - part.start, TOKENS_PER_PROGRAM if within is None else 1
-        tile = tiles.for_scores(together)
         wanted = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(keys.device) * together
         splits = min(cdiv(wanted, tokens), cdiv(ranks.shape[1], MIN_KEYS_PER_PROGRAM))
-        launch(
-            indexer.score,
-            (tokens, splits),
+        arguments = (
             *(queries, weights, self.places, keys, table, within, ranks, peaks),
             *(part.start, part.stop, weights.stride(0), table.stride(0)),
             *(ranks.shape[1] // self.room, (spec.index_heads * spec.index_dim) ** -0.5),
-            *(spec.index_heads, *queries.shape[1:], self.cache.ratio, keys.shape[1]),
-            *(self.block_size, spec.candidate_blocks, together, max(tile.n, self.room)),
+            *(self.cache.ratio, keys.shape[1], None if within is None else within.shape[1]),
+            together,
+        )
+        shape = spec.index_heads, spec.index_dim, self.block_size
+        if is_hopper(keys.device) and shape == (32, 128, 8):
+            launch(hopper_score, (tokens, splits), *arguments, maxnreg=168)
+            return
+        tile = tiles.for_scores(together)
+        launch(
+            indexer.score,
+            (tokens, splits),
+            *(*arguments, spec.index_heads, *queries.shape[1:], self.block_size),
+            max(tile.n, self.room),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
@@ -109,13 +118,14 @@ class Selector:
         gather: bool = False,
         force_newest: bool = False,
     ) -> Tensor:
-        chunk, warps = tiles.for_choice(len(out))
+        length = listed.shape[1] * self.room if gather and listed is not None else ranks.shape[1]
+        head, chunk, warps = tiles.for_choice(len(out), length)
         launch(
             indexer.choose,
             (len(out),),
             *(ranks, listed, out, self.places, first, ranks.stride(0), self.cache.ratio),
             *(self.block_size, size, 0 if listed is None else listed.shape[1], gather),
-            *(force_newest, out.shape[1], chunk),
+            *(force_newest, out.shape[1], head, chunk),
             num_warps=warps,
             num_stages=1,
         )

@@ -17,7 +17,8 @@ from deepinfer_core.api import (
     StateSpec,
     WindowLayer,
 )
-from deepinfer_nvidia.kernels.launch import cdiv, launch, power_of_two
+from deepinfer_nvidia.hopper.attend import hopper_attend
+from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, launch, multiprocessors, power_of_two
 from deepinfer_nvidia.v41 import stores, tiles
 from deepinfer_nvidia.v41.attend import attend
 from deepinfer_nvidia.v41.entries import entry_words, key_words, padded_width, window_words
@@ -32,7 +33,7 @@ class Plan(NamedTuple):
 
 class TritonSparseAttention(SparseAttention):
     def __init__(self, spec: SparseAttentionSpec) -> None:
-        self.spec = spec
+        self.spec, self.rounds_output = spec, spec.may_round_output
         # With a multiple of four keys, every page of them starts on 16 bytes.
         self.page_size = math.lcm(64, *(4 * ratio for ratio in spec.ratios))
         self._padded, self._key_padded = padded_width(spec.head_dim), padded_width(spec.index_dim)
@@ -169,19 +170,27 @@ class TritonSparseAttention(SparseAttention):
         block: int = 0,
     ) -> Tensor:
         spec, out = self.spec, queries.new_empty(queries.shape)
-        tile = tiles.for_attention(power_of_two(spec.num_heads), self._padded)
         chosen: tuple[Tensor | None, ...] = None, None, None
-        table_stride = per_page = 0
+        table_stride, top_k, ratio = 0, 0, 1
         if selection is not None and page_table is not None:
             chosen = selection.entries.contiguous(), selection.cache.entries, page_table
-            table_stride, per_page = page_table.stride(0), self.page_size // selection.cache.ratio
+            table_stride, top_k, ratio = page_table.stride(0), spec.top_k, selection.cache.ratio
+        arguments = (
+            *(queries, out, layer.rotary, layer.sinks, places, window, fresh, *chosen),
+            *(queries.stride(0), table_stride, window.shape[1], spec.window + block, not block),
+            *(top_k, self.page_size // ratio, ratio, self.rounds_output),
+        )
+        shape = spec.num_heads, spec.head_dim, spec.rope_dim
+        if is_hopper(out.device) and shape == (64, 512, 64):
+            programs = min(len(out), multiprocessors(out.device))
+            launch(hopper_attend, (programs,), *arguments, len(out), maxnreg=168)
+            return out
+        tile = tiles.for_attention(power_of_two(spec.num_heads), self._padded)
         launch(
             attend,
-            (len(queries), cdiv(spec.num_heads, tile.m)),
-            *(queries, out, layer.rotary, layer.sinks, places, window, fresh, *chosen),
-            *(queries.stride(0), table_stride, spec.num_heads, spec.head_dim, self._padded),
-            *(spec.rope_dim, window.shape[1], spec.window + block, not block, spec.top_k),
-            *(per_page, self.page_size, tile.m, tile.n, tile.stages - 1),
+            (len(out), cdiv(spec.num_heads, tile.m)),
+            *(*arguments, spec.num_heads, spec.head_dim, self._padded, spec.rope_dim),
+            *(tile.m, tile.n, tile.stages - 1),
             num_warps=tile.warps,
             enable_fp_fusion=False,
         )

@@ -7,41 +7,41 @@ order of sums alone may depend on the batch.
 
 from __future__ import annotations
 
-from deepinfer_nvidia.kernels.launch import Tile, cdiv, is_hopper
+from deepinfer_nvidia.hopper.matmul import HopperTile
+from deepinfer_nvidia.kernels.launch import Tile, cdiv, is_hopper, power_of_two
 from deepinfer_nvidia.v41.weights import Packed
 
-# So many warps mark a tile as one for a kernel that only Hopper has.
-THREE_GROUPS = 12
+ENOUGH_PROGRAMS = 120
 
 
-def for_dense(tokens: int, weight: Packed, *, widens: bool) -> Tile:
+def for_dense(tokens: int, weight: Packed, *, widens: bool) -> Tile | HopperTile:
     rows = weight.rows * len(weight.words)
-    if tokens <= 16:
-        return Tile(16, 64, 256, 4, 4)
-    if tokens <= 32:
-        return Tile(32, 64, 256, 4, 4)
-    if tokens * rows <= 132 * 64 * 64 or tokens <= 64:
-        return Tile(64, 64, 128, 4, 4)
     if widens or not is_hopper(weight.words.device):
-        return Tile(128, 128, 64, 4, 4)
-    # The smaller tile is slower, but may leave fewer multiprocessors idle in the last round.
-    rounds = [cdiv(cdiv(tokens, 128) * rows // n, 132) * n for n in (128, 256)]
-    if 1.15 * rounds[0] < rounds[1]:
-        return Tile(128, 128, 128, THREE_GROUPS, 4)
-    return Tile(128, 256, 64, THREE_GROUPS, 5)
+        return _portable(tokens)
+    m = min(max(power_of_two(tokens), 16), 128)
+    if cdiv(tokens, m) * rows < ENOUGH_PROGRAMS * 128:
+        return HopperTile(min(m, 64), 64, 256, 1, 4)
+    if cdiv(tokens, m) * rows < ENOUGH_PROGRAMS * 256:
+        return HopperTile(m, 128, 128, 2, 4)
+    return _widest(m)
 
 
-def for_experts(picks: int, weight: Packed) -> Tile:
-    each = picks / len(weight.words)
-    if each <= 10:
-        return Tile(16, 128, 128, 4, 4)
-    if each <= 24:
-        return Tile(32, 128, 128, 4, 4)
-    if each <= 64:
-        return Tile(64, 128, 128, 4, 3)
-    if is_hopper(weight.words.device):
-        return Tile(128, 256, 64, THREE_GROUPS, 5)
-    return Tile(128, 128, 64, 4, 4)
+def for_experts(picks: int, weight: Packed) -> Tile | HopperTile:
+    # Some experts get more than their share, and a second tile would unpack the weights again.
+    most = int(1.4 * picks / len(weight.words))
+    if not is_hopper(weight.words.device):
+        return _portable(most)
+    return _widest(min(max(power_of_two(most), 16), 128))
+
+
+def _portable(tokens: int) -> Tile:
+    if tokens <= 32:
+        return Tile(max(power_of_two(tokens), 16), 64, 256, 4, 4)
+    return Tile(64, 128, 128, 4, 3) if tokens <= 64 else Tile(128, 128, 64, 4, 4)
+
+
+def _widest(m: int) -> HopperTile:
+    return HopperTile(m, 256, 64, 2, 5) if m > 64 else HopperTile(m, 256, 128, 2, 4)
 
 
 def for_attention(heads: int, width: int) -> Tile:
@@ -56,9 +56,10 @@ def for_scores(tokens: int) -> Tile:
     return Tile(tokens, 64 if tokens > 1 else 128, 0, 4, 4)
 
 
-def for_choice(rows: int) -> tuple[int, int]:
-    """Return how many ranks a program reads at once, and its warps."""
-    return 4096, 8 if rows > 132 else 16
+def for_choice(rows: int, length: int) -> tuple[int, int, int]:
+    """Return how many ranks a program keeps, how many more it reads at once, and its warps."""
+    head = 4096 if length <= 4096 else 16384
+    return (head, 2048, 8) if rows > 132 else (head, 4096, 16)
 
 
 def for_streams(token_tiles: int, slices: int) -> tuple[int, int]:

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from deepinfer_core.api import Weight
-from deepinfer_nvidia.kernels.launch import cdiv
+from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 from deepinfer_nvidia.v41.numerics import as_bits
-from deepinfer_nvidia.v41.packing import arrange, bias_scales, bytes_of, power_factors
+from deepinfer_nvidia.v41.packing import arrange, bias_scales, bytes_of, power_factors, unpack
 
 # Both sides are filled up with zeros to a multiple of every tile, so no load needs a mask.
 MULTIPLE = 256
@@ -35,6 +35,8 @@ class Packed(NamedTuple):
     """The width of a product, without padding. For a gated matrix, of the activation, with it."""
     rows: int
     columns: int
+    flags: Tensor
+    """Zeros, through which the programs of a product signal to each other."""
 
 
 def pack(weight: Weight, *, matrices: int = 1, gated: bool = False) -> Packed:
@@ -67,7 +69,8 @@ def pack(weight: Weight, *, matrices: int = 1, gated: bool = False) -> Packed:
     _arrange_words[(words.numel() // 8192,)](words, bits, 8192)
     _bias_scales[(scales.numel() // 2048,)](scales, bits, 2048)
     width = rows if gated else outputs
-    return Packed(words, scales.view(torch.int32), bits, width, halves * rows, columns)
+    flags = words.new_zeros(2 * multiprocessors(words.device))
+    return Packed(words, scales.view(torch.int32), bits, width, halves * rows, columns, flags)
 
 
 @triton.jit
@@ -83,28 +86,17 @@ def _bias_scales(scales: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr) -> 
 
 
 @triton.jit
-def tile_words(words: tl.tensor) -> tl.tensor:
-    """From [slabs, words] to [slab, unit, r, c, upper or lower, 2]."""
-    return as_bits(words).reshape(words.shape[0], words.shape[1] // 128, 8, 4, 2, 2)
-
-
-@triton.jit
-def tile_factors(scales: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Return `unpack`'s factors for `tile_words`."""
-    SLABS: tl.constexpr = scales.shape[0]
+def unpack_tile(words: tl.tensor, scales: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Return the bfloat16 [rows, columns] of [slabs, words]. No value leaves its thread."""
+    SLABS: tl.constexpr = words.shape[0]
     PIECES: tl.constexpr = scales.shape[1] // 8
     factors = power_factors(bytes_of(as_bits(scales).reshape(SLABS, PIECES, 8)))
     if BITS == 8:
-        return factors.permute(0, 1, 4, 2, 3).reshape(SLABS, 2 * PIECES, 8, 1, 2, 1)
+        factors = factors.permute(0, 1, 4, 2, 3).reshape(SLABS, 2 * PIECES, 8, 1, 2, 1)
     else:
-        return factors.reshape(SLABS, PIECES, 8, 1, 2, 2)
-
-
-@triton.jit
-def tile_values(unpacked: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Return unpacked `tile_words` as [rows, columns]. No value leaves its thread."""
-    SLABS: tl.constexpr = unpacked.shape[0]
-    UNITS: tl.constexpr = unpacked.shape[1]
+        factors = factors.reshape(SLABS, PIECES, 8, 1, 2, 2)
+    UNITS: tl.constexpr = words.shape[1] // 128
+    values = unpack(as_bits(words).reshape(SLABS, UNITS, 8, 4, 2, 2), factors, BITS)
     # From [slab, unit, r, c, upper or lower, the thread's pair, 2].
-    values = unpacked.reshape(SLABS, UNITS, 8, 4, 2, 32 // BITS, 2).permute(0, 4, 2, 1, 5, 3, 6)
-    return values.reshape(SLABS * 16, UNITS * 256 // BITS)
+    values = values.reshape(SLABS, UNITS, 8, 4, 2, 32 // BITS, 2).permute(0, 4, 2, 1, 5, 3, 6)
+    return values.reshape(SLABS * 16, PIECES * 64)

@@ -52,8 +52,9 @@ class Attention:
         grouped = load.weight("wo_a")
         if not load.context.settings.quantize_attention_output:
             grouped = Weight(weight_values(grouped).to(load.context.dtype))
-        self.out_groups = load.context.backends.gemm.block_diagonal(grouped, text.o_groups)
-        self.out = load.quantized("wo_b")
+        self.out = load.context.backends.gemm.attention_output(
+            grouped, text.o_groups, load.weight("wo_b"), rounded=backend.rounds_output
+        )
 
     def state(self) -> dict[str, StateSpec]:
         state = {self.window_name: self.backend.window}
@@ -91,14 +92,14 @@ class Attention:
         window = step.batch.state[self.window_name]
         selection = step.selection if self.ratio else None
         heads = self.backend.attend(queries, kv, self.constants, window, step.plan, selection)
-        return self._output(heads)
+        return self.out(heads.flatten(1))
 
     def block(self, x: Tensor, rows: Tensor, starts: Tensor, state: Mapping[str, Tensor]) -> Tensor:
         """Attend as a draft stage does: to the window before each block, and to all of it."""
         queries, kv, _ = self._project(x)
         window = state[self.window_name]
         heads = self.backend.attend_block(queries, kv, self.constants, window, rows, starts)
-        return self._output(heads)
+        return self.out(heads.flatten(1))
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         text = self.text
@@ -125,9 +126,6 @@ class Attention:
     def _cache(self, step: Step) -> GlobalCache:
         entries, keys = (step.batch.state[f"{k}.{self.source}"] for k in ("entries", "index_keys"))
         return GlobalCache(self.ratio, entries, keys)
-
-    def _output(self, heads: Tensor) -> Tensor:
-        return self.out(self.out_groups(heads.flatten(1)))
 
 
 class Compressor:

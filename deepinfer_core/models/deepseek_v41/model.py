@@ -153,6 +153,7 @@ def _attention_spec(load: Loader) -> SparseAttentionSpec:
         rollback=load.context.rollback,
         dtype=load.context.dtype,
         quantized=load.quantizes,
+        may_round_output=load.quantizes and load.context.settings.quantize_attention_output,
     )
 
 

@@ -1,0 +1,340 @@
+"""`attend` for Hopper, at 64 heads of 512 channels of which the last 64 are rotated.
+
+One group of warps unpacks tiles of entries into shared memory. The second multiplies them by the
+queries, takes the softmax and mixes the left half of the channels. The third mixes the right half,
+since no group has the registers for both.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from deepinfer_nvidia.hopper.groups import (
+    FLAT,
+    SWIZZLED,
+    THREADS,
+    Turns,
+    await_empty,
+    await_filled,
+    by_rows,
+    columns_of,
+    make_turns,
+    product_layout,
+    release,
+    rows_of,
+    span,
+)
+from deepinfer_nvidia.kernels.launch import await_inputs
+from deepinfer_nvidia.v41.attend import LOG2_E, find_window_entries
+from deepinfer_nvidia.v41.entries import entry_words, unpack_global_entries, unpack_window_entries
+from deepinfer_nvidia.v41.numerics import as_bits, beside, narrow, opaque, widen
+from deepinfer_nvidia.v41.packing import GROW
+from deepinfer_nvidia.v41.places import read_place
+from deepinfer_nvidia.v41.quantize import nearest_fp8
+
+HEADS, WIDTH, ROPE = gl.constexpr(64), gl.constexpr(512), gl.constexpr(64)
+TILE = gl.constexpr(64)
+HALF = gl.constexpr(256)
+WORDS = gl.constexpr(by_rows(4, 8))
+VALUES = gl.constexpr(by_rows(8, 8))
+LOGITS, MIXED = gl.constexpr(product_layout(64)), gl.constexpr(product_layout(256))
+
+
+class Buffers(NamedTuple):
+    queries: gl.shared_memory_descriptor
+    query_turns: Turns
+    tiles: gl.shared_memory_descriptor
+    biases: gl.shared_memory_descriptor
+    """0 for each entry of a tile that is present, and minus infinity for the others."""
+    tile_turns: Turns
+    weights: gl.shared_memory_descriptor
+    decays: gl.shared_memory_descriptor
+    masses: gl.shared_memory_descriptor
+    weight_turns: Turns
+
+
+class Tokens(NamedTuple):
+    places: gl.tensor
+    count: gl.tensor
+    span: gl.constexpr
+    top_k: gl.constexpr
+    ratio: gl.constexpr
+
+
+@gluon.jit
+def _count_tiles(tokens: Tokens, position: gl.tensor) -> gl.tensor:
+    selected = gl.minimum((position + 1) // tokens.ratio, tokens.top_k)
+    return gl.cdiv(tokens.span, TILE) + gl.cdiv(selected, TILE)
+
+
+@gluon.constexpr_function
+def _scale_layout(words: int) -> gl.DistributedLinearLayout:
+    """Each thread of `WORDS` gets the scales of its own codes."""
+    lanes = [[0, 0], [0, 0], [0, 1]] if words == 4 else [[0, 0], [0, 1], [0, 2]]
+    registers, warps = [[0, words // 2], [16, 0], [32, 0]], [[4, 0], [8, 0]]
+    return gl.DistributedLinearLayout(registers, [*lanes, [1, 0], [2, 0]], warps, [], [64, words])
+
+
+@gluon.jit
+def _load(sources: gl.tensor, present: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
+    CODES: gl.constexpr = WIDTH * BITS // 32
+    ROWS: gl.constexpr = gl.SliceLayout(1, _scale_layout(32 // BITS))
+    words = gl.load(span(sources, CODES), present[:, None], 0)
+    sources, present = (
+        gl.convert_layout(sources, ROWS, True),
+        gl.convert_layout(present, ROWS, True),
+    )
+    return as_bits(words), as_bits(gl.load(span(sources + CODES, 32 // BITS), present[:, None], 0))
+
+
+@gluon.jit
+def _halves(x: gl.tensor) -> gl.tuple:
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def _quarters(x: gl.tensor) -> gl.tuple:
+    """Split the columns, which each thread can do by itself."""
+    left, right = _halves(x)
+    return _halves(left) + _halves(right)
+
+
+@gluon.jit
+def _fill(
+    buffers: Buffers, turn: gl.tensor, packed: gl.tuple, present: gl.tensor, UNPACK: gl.constexpr
+) -> None:
+    buffer = await_empty(buffers.tile_turns, turn)
+    buffers.biases.index(buffer).store(gl.where(present, 0.0, float("-inf")))
+    # In quarters, so that few unpacked values wait in registers.
+    words, scales = _quarters(packed[0].T), _quarters(packed[1].T)
+    for quarter in gl.static_range(4):
+        rows = buffers.tiles.index(buffer).slice(quarter * TILE // 4, TILE // 4)
+        rows.store(UNPACK(opaque(words[quarter].T), scales[quarter].T))
+    hopper.fence_async_shared()
+    mbarrier.arrive(buffers.tile_turns.filled.index(buffer))
+
+
+@gluon.jit
+def _gather(
+    buffers: Buffers,
+    tokens: Tokens,
+    queries: gl.tensor,
+    query_stride: gl.tensor,
+    ring: gl.tensor,
+    fresh: gl.tensor,
+    selected: gl.tensor,
+    entries: gl.tensor,
+    page_table: gl.tensor,
+    table_stride: gl.tensor,
+    RING: gl.constexpr,
+    CAUSAL: gl.constexpr,
+    PER_PAGE: gl.constexpr,
+) -> None:
+    lanes, turn = rows_of(WORDS, TILE), 0
+    for number in range(gl.program_id(0), tokens.count, gl.num_programs(0)):
+        token = gl.to_tensor(number).to(gl.int64)
+        place = read_place(tokens.places, token)
+        if selected is not None:
+            # Each tile's entries, pages and numbers are read one, two and three turns ahead.
+            chosen, table = (
+                selected + token * tokens.top_k + lanes,
+                page_table + place[1] * table_stride,
+            )
+            numbers = gl.load(chosen, lanes < tokens.top_k, -1)
+            following = gl.load(chosen + TILE, lanes + TILE < tokens.top_k, -1)
+
+        await_empty(buffers.query_turns, number // gl.num_programs(0))
+        own = span(queries + token * query_stride + rows_of(VALUES, HEADS) * WIDTH, WIDTH)
+        async_copy.async_copy_global_to_shared(buffers.queries, own)
+        async_copy.mbarrier_arrive(buffers.query_turns.filled.index(0), increment_count=False)
+
+        for start in range(0, tokens.span, TILE):
+            sources, present = find_window_entries(
+                ring, fresh, token, place, start + lanes, WIDTH, RING, tokens.span, CAUSAL
+            )
+            _fill(buffers, turn, _load(sources, present, 8), present, unpack_window_entries)
+            turn += 1
+
+        if selected is not None:
+            pages = gl.load(table + numbers // PER_PAGE, numbers >= 0, 0)
+            for tile in range(_count_tiles(tokens, place[0]) - gl.cdiv(tokens.span, TILE)):
+                slots, present = pages.to(gl.int64) * PER_PAGE + numbers % PER_PAGE, numbers >= 0
+                packed = _load(entries + slots * entry_words(WIDTH), present, 4)
+                numbers, ahead = following, (tile + 2) * TILE
+                pages = gl.load(table + numbers // PER_PAGE, numbers >= 0, 0)
+                following = gl.load(chosen + ahead, lanes + ahead < tokens.top_k, -1)
+                _fill(buffers, turn, packed, present, unpack_global_entries)
+                turn += 1
+
+
+@gluon.jit
+def _store(
+    mixed: gl.tensor,
+    mass: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    out: gl.tensor,
+    rotary: gl.tensor,
+    ROUNDS: gl.constexpr,
+) -> None:
+    """Write half of a token's channels, and turn the last of them back if `rotary` is given."""
+    if rotary is not None:
+        turns = rotary + columns_of(by_rows(4, 8), ROPE // 2)[None, :]
+        cos, sin = gl.load(turns), gl.load(turns + ROPE // 2)
+    quarters = _quarters(narrow(mixed * (1 / mass * GROW)[:, None]))
+    for quarter in gl.static_range(4):
+        staging.store(quarters[quarter])
+        values = staging.load(VALUES)
+        if rotary is not None and quarter == 3:
+            u, v = widen(values).reshape(HEADS, ROPE // 2, 2).split()
+            c, s = beside(cos, u), beside(sin, u)
+            values = beside(
+                narrow(gl.join(u * c + v * s, v * c - u * s).reshape(HEADS, ROPE)), values
+            )
+        if ROUNDS:
+            values = beside(nearest_fp8(values), values)
+        gl.store(span(out + quarter * ROPE + rows_of(VALUES, HEADS) * WIDTH, ROPE), values)
+
+
+@gluon.jit
+def _lead(
+    buffers: Buffers, tokens: Tokens, out: gl.tensor, sinks: gl.tensor, ROUNDS: gl.constexpr
+) -> None:
+    SCALE: gl.constexpr = WIDTH**-0.5 * LOG2_E * GROW
+    staging = gl.allocate_shared_memory(gl.bfloat16, (HEADS, ROPE), SWIZZLED)
+    # The sink is the first logit.
+    sink = gl.maximum(gl.load(sinks + rows_of(LOGITS, HEADS)) * LOG2_E, -1e30)
+    turn = 0
+    for token in range(gl.program_id(0), tokens.count, gl.num_programs(0)):
+        tiles = _count_tiles(tokens, read_place(tokens.places, token)[0])
+        peak, mass = sink, gl.full((HEADS,), 1, gl.float32, gl.SliceLayout(1, LOGITS))
+        mixed = gl.zeros((HEADS, HALF), gl.float32, MIXED)
+        await_filled(buffers.query_turns, token // gl.num_programs(0))
+        for index in range(tiles):
+            buffer = await_filled(buffers.tile_turns, turn)
+            tile, logits = buffers.tiles.index(buffer), gl.zeros((HEADS, TILE), gl.float32, LOGITS)
+            logits = hopper.warpgroup_mma(
+                buffers.queries, tile.permute((1, 0)), logits, use_acc=False
+            )
+            if index == tiles - 1:
+                release(buffers.query_turns, token // gl.num_programs(0))
+
+            bias = buffers.biases.index(buffer).load(gl.SliceLayout(0, LOGITS))
+            logits = logits * SCALE + bias[None, :]
+            new_peak = gl.maximum(peak, gl.max(logits, 1))
+            weights, decay = gl.exp2(logits - new_peak[:, None]), gl.exp2(peak - new_peak)
+            peak, mass, weights = new_peak, mass * decay + gl.sum(weights, 1), narrow(weights)
+
+            mixed *= gl.convert_layout(decay, gl.SliceLayout(1, MIXED), True)[:, None]
+            operand = gl.convert_layout(weights, gl.DotOperandLayout(0, MIXED, 2), True)
+            running = hopper.warpgroup_mma(operand, tile.slice(0, HALF, 1), mixed, is_async=True)
+            await_empty(buffers.weight_turns, turn)
+            buffers.weights.store(weights)
+            buffers.decays.store(decay)
+            buffers.masses.store(mass)
+            hopper.fence_async_shared()
+            mbarrier.arrive(buffers.weight_turns.filled.index(0))
+            mixed = hopper.warpgroup_mma_wait(0, (running,))
+            release(buffers.tile_turns, turn)
+            turn += 1
+        mass = gl.convert_layout(mass, gl.SliceLayout(1, MIXED), True)
+        _store(
+            mixed,
+            mass,
+            staging,
+            out + gl.to_tensor(token).to(gl.int64) * (HEADS * WIDTH),
+            None,
+            ROUNDS,
+        )
+
+
+@gluon.jit
+def _follow(
+    buffers: Buffers, tokens: Tokens, out: gl.tensor, rotary: gl.tensor, ROUNDS: gl.constexpr
+) -> None:
+    BY_HEAD: gl.constexpr = gl.SliceLayout(1, MIXED)
+    staging, turn = gl.allocate_shared_memory(gl.bfloat16, (HEADS, ROPE), SWIZZLED), 0
+    for token in range(gl.program_id(0), tokens.count, gl.num_programs(0)):
+        position = read_place(tokens.places, token)[0]
+        mixed = gl.zeros((HEADS, HALF), gl.float32, MIXED)
+        mass = gl.zeros((HEADS,), gl.float32, BY_HEAD)
+        for _ in range(_count_tiles(tokens, position)):
+            await_filled(buffers.weight_turns, turn)
+            tile = buffers.tiles.index(await_filled(buffers.tile_turns, turn))
+            mixed, mass = (
+                mixed * buffers.decays.load(BY_HEAD)[:, None],
+                buffers.masses.load(BY_HEAD),
+            )
+            mixed = hopper.warpgroup_mma(buffers.weights, tile.slice(HALF, HALF, 1), mixed)
+            release(buffers.tile_turns, turn)
+            release(buffers.weight_turns, turn)
+            turn += 1
+        own = out + gl.to_tensor(token).to(gl.int64) * (HEADS * WIDTH) + HALF
+        _store(mixed, mass, staging, own, rotary + position.to(gl.int64) * ROPE, ROUNDS)
+
+
+@gluon.jit(do_not_specialize=["count", "table_stride"])
+def hopper_attend(
+    queries: gl.tensor,
+    out: gl.tensor,
+    rotary: gl.tensor,
+    sinks: gl.tensor,
+    places: gl.tensor,
+    ring: gl.tensor,
+    fresh: gl.tensor,
+    selected: gl.tensor,
+    entries: gl.tensor,
+    page_table: gl.tensor,
+    query_stride: gl.tensor,
+    table_stride: gl.tensor,
+    RING: gl.constexpr,
+    SPAN: gl.constexpr,
+    CAUSAL: gl.constexpr,
+    TOP_K: gl.constexpr,
+    PER_PAGE: gl.constexpr,
+    RATIO: gl.constexpr,
+    ROUNDS: gl.constexpr,
+    count: gl.tensor,
+) -> None:
+    buffers = Buffers(
+        gl.allocate_shared_memory(gl.bfloat16, (HEADS, WIDTH), SWIZZLED),
+        make_turns(1, THREADS, 1),
+        gl.allocate_shared_memory(gl.bfloat16, (2, TILE, WIDTH), SWIZZLED),
+        gl.allocate_shared_memory(gl.float32, (2, TILE), FLAT),
+        make_turns(2, 1, 2),
+        gl.allocate_shared_memory(gl.bfloat16, (HEADS, TILE), SWIZZLED),
+        gl.allocate_shared_memory(gl.float32, (HEADS,), FLAT),
+        gl.allocate_shared_memory(gl.float32, (HEADS,), FLAT),
+        make_turns(1, 1, 1),
+    )
+    await_inputs()
+    gl.warp_specialize(
+        [
+            (_lead, (buffers, Tokens(places, count, SPAN, TOP_K, RATIO), out, sinks, ROUNDS)),
+            (_follow, (buffers, Tokens(places, count, SPAN, TOP_K, RATIO), out, rotary, ROUNDS)),
+            (
+                _gather,
+                (
+                    buffers,
+                    Tokens(places, count, SPAN, TOP_K, RATIO),
+                    queries,
+                    query_stride,
+                    ring,
+                    fresh,
+                    selected,
+                    entries,
+                    page_table,
+                    table_stride,
+                    RING,
+                    CAUSAL,
+                    PER_PAGE,
+                ),
+            ),
+        ],
+        [4, 4],
+        [168, 136],
+    )
