@@ -27,7 +27,6 @@ from deepinfer_serve.gate import (
     Gate,
     Json,
     error_response,
-    parse_object,
     require_key,
 )
 from deepinfer_serve.images import ImagePolicy
@@ -78,7 +77,7 @@ class App:
             await engine.profile(seconds, path)
             yield msgspec.json.encode({"trace": path})
 
-        self._post("/profile", lambda data: Answer(JSON, record(parse_object(data))))
+        self._post("/profile", lambda data: Answer(JSON, record(wire.parse_object(data))))
 
     def add_cluster_routes(self, engine: EngineProcess, key: str) -> None:
         async def describe(request: Request) -> Response:
@@ -94,7 +93,7 @@ class App:
         def answer(data: bytes) -> Answer:
             try:
                 job = msgspec.msgpack.decode(data, type=wire.Job)
-            except msgspec.DecodeError as error:
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
                 raise RequestError(f"the job cannot be read: {error}") from None
             return Answer(FRAMES, self._frames(engine, job))
 

@@ -16,7 +16,7 @@ from fastapi import HTTPException
 from deepinfer_core.api import Output, RequestError, Result, SamplingParams
 from deepinfer_core.api.openai import CHAT, Request, RequestParser, Responder
 from deepinfer_serve import wire
-from deepinfer_serve.gate import EVENTS, JSON, Answer, Json, parse_object, server_event
+from deepinfer_serve.gate import EVENTS, JSON, Answer, Json, server_event
 from deepinfer_serve.images import ImagePolicy
 from deepinfer_serve.metrics import Metrics
 
@@ -32,7 +32,7 @@ class Completions:
         self._responder = Responder(self.model, self.vocabulary.__getitem__)
 
     def answer(self, url: str, data: bytes) -> Answer:
-        body = parse_object(data)
+        body = wire.parse_object(data)
         self.check_model(body)
         stream, with_usage = _take_stream_fields(body)
         bodies = _one_for_each_prompt(body)

@@ -23,7 +23,7 @@ from deepinfer_core.api.errors import nearest
 from deepinfer_core.api.openai import CHAT
 from deepinfer_serve import wire
 from deepinfer_serve.completions import Completions
-from deepinfer_serve.gate import EVENTS, JSON, Answer, Json, parse_object, server_event
+from deepinfer_serve.gate import EVENTS, JSON, Answer, Json, server_event
 
 MODEL = "DeepSeek-V4.1-Flash"
 # The package drops or replaces these without a word.
@@ -74,7 +74,7 @@ DIALECTS = {
 
 
 def answer(completions: Completions, dialect: Dialect, data: bytes) -> Answer:
-    body = {key: value for key, value in parse_object(data).items() if value is not None}
+    body = {key: value for key, value in wire.parse_object(data).items() if value is not None}
     completions.check_model(body)
     _check(dialect, body)
     # It marks where an image stands, so it must be something that no text holds.

@@ -21,7 +21,6 @@ from deepinfer_serve.wire import Unavailable
 Json = dict[str, Any]
 
 JSON, EVENTS, FRAMES = "application/json", "text/event-stream", "application/octet-stream"
-MAX_DEPTH = 200
 MAX_MESSAGE_LENGTH = 2_000
 TRANSFER_SECONDS = 120
 SHUTTING_DOWN = "the server is shutting down"
@@ -134,21 +133,6 @@ async def _read(request: Request, limit: int) -> bytes:
     except TimeoutError:
         raise HTTPException(408, f"the body did not arrive in {TRANSFER_SECONDS} s") from None
     return bytes(body)
-
-
-def parse_object(data: bytes) -> Json:
-    try:
-        body = msgspec.json.decode(data)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise RequestError("the body must be a JSON object")
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
-            return body
-    raise RequestError(f"the body is nested more than {MAX_DEPTH} deep")
 
 
 def server_event(data: Json, name: str | None = None) -> bytes:

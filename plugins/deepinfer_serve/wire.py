@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 from msgspec import Struct
 
-from deepinfer_core.api import Output, Result
+from deepinfer_core.api import Output, RequestError, Result
 
 Role = Literal["all", "encode", "prefill", "decode"]
 Stage = Literal["encode", "prefill", "decode"]
@@ -16,6 +16,7 @@ Stage = Literal["encode", "prefill", "decode"]
 BLOCK_TOKENS = 64
 """A router knows prompts in blocks of this many tokens."""
 LENGTH_BYTES = 8
+MAX_DEPTH = 200
 
 
 class Job(Struct):
@@ -129,6 +130,21 @@ class Backend(Protocol):
         """Raises `RequestError` for a refusal, and `Unavailable`. To close it ends the job."""
 
     async def counters(self) -> dict[str, int]: ...
+
+
+def parse_object(data: bytes) -> dict[str, Any]:
+    try:
+        body = msgspec.json.decode(data)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise RequestError("the body must be a JSON object")
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
+            return body
+    raise RequestError(f"the body is nested more than {MAX_DEPTH} deep")
 
 
 def frame(message: object) -> bytearray:

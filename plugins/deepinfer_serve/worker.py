@@ -96,7 +96,7 @@ class Worker:
 
     def _prepare(self, number: int, job: wire.Job) -> None:
         try:
-            body = msgspec.json.decode(job.body)
+            body = wire.parse_object(job.body)
             request = self._parser.parse(job.url, body)
             require_inline(body.get("messages") or [])
             prompt = request.encode(self._engine)

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import msgspec
 import pytest
-from deepinfer_serve.gate import parse_object
+from deepinfer_serve.wire import parse_object
 from fastapi import HTTPException
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from deepinfer_core.api import RequestError, SamplingParams
@@ -105,7 +105,7 @@ def translate(route, body):
 
 def test_the_samples_are_valid(server):
     assert [server.ask(url, body)[0] for url, body in OPENAI] == [200] * len(OPENAI)
-    assert b"Done" in server.ask("/cluster/jobs", msgspec.msgpack.encode(JOB), key=CLUSTER_KEY)[1]
+    assert b"Done" in server.ask("/cluster/jobs", pack(JOB), key=CLUSTER_KEY)[1]
     for route, body in DIALECTS:
         translate(route, body)
 
@@ -119,14 +119,16 @@ def test_openai_bodies(server, sample, data):
     check(server, *server.ask(url, damaged))
 
 
-@fuzzed(60)
-@given(damaged_data(JOB), st.data())
-def test_jobs_from_a_router(server, job, data):
-    try:
-        packed = msgspec.msgpack.encode(job)
-    except (OverflowError, UnicodeEncodeError):  # MessagePack cannot hold it.
-        packed = data.draw(damaged_bytes(msgspec.msgpack.encode(JOB)))
-    check(server, *server.ask("/cluster/jobs", packed, key=CLUSTER_KEY))
+def pack(job):
+    with suppress(OverflowError, UnicodeEncodeError):  # MessagePack cannot hold all that JSON can.
+        return msgspec.msgpack.encode(job)
+
+
+@fuzzed(100)
+@given(damaged_data(JOB).map(pack).filter(bool) | damaged_bytes(pack(JOB)))
+@example(pack(JOB | {"body": b"{"}))
+def test_jobs_from_a_router(server, job):
+    check(server, *server.ask("/cluster/jobs", job, key=CLUSTER_KEY))
 
 
 @fuzzed(150)
