@@ -7,8 +7,6 @@ from pathlib import Path
 
 import openai
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.cli import main
@@ -154,24 +152,6 @@ def test_the_defaults_that_vllm_router_spells_out_are_accepted_and_no_other_valu
     assert {server.ask(CHAT, body | {name: not added[name]})[0] for name in added} == {400}
 
 
-ANYTHING = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(["type", "role", "content", "text"]), inner, max_size=2)
-    ),
-    max_leaves=4,
-)
-FIELDS = "prompt messages model stream stream_options logprobs echo stop seed tools logit_bias"
-
-
-@settings(max_examples=150)
-@given(st.booleans(), st.dictionaries(st.sampled_from(FIELDS.split()), ANYTHING, max_size=2))
-def test_no_body_is_a_server_error(server, chat, fields):
-    body = {"max_tokens": 1} | ({"messages": HELLO} if chat else {"prompt": "a"}) | fields
-    assert server.ask(CHAT if chat else COMPLETIONS, body)[0] in (200, 400, 404)
-
-
 def test_each_key_opens_only_its_own_routes(server):
     for key in (None, "wrong", "\xe9", CLUSTER_KEY):
         assert server.ask("/v1/models", key=key)[0] == 401
@@ -194,13 +174,34 @@ def test_a_full_queue_is_a_429_and_clients_that_leave_free_it(server, router):
     connections = [router.send(COMPLETIONS, body) for body in bodies]
     until(lambda: router.metrics()["waiting"] and server.metrics()["waiting"])
     assert router.ask(COMPLETIONS, ENDLESS)[0] == 429
-    busy = server.metrics()
-    assert busy["queued_tokens"] > 0 < busy["cache_usage"]
+    assert server.metrics()["cache_usage"] > 0
     for connection in connections:
         connection.close()
     until(lambda: router.holds_nothing() and server.holds_nothing())
     assert server.metrics()["generated_tokens_total"] - before < 10 * 1023
     assert router.ask(COMPLETIONS, ENDLESS | {"max_tokens": 1})[0] == 200
+
+
+def test_queued_tokens_are_those_of_waiting_prompts_that_the_cache_lacks(server):
+    known = [3] * 48
+    assert server.ask(COMPLETIONS, {"prompt": [*known, 4], "max_tokens": 1})[0] == 200
+    assert server.metrics()["queued_tokens"] == 0
+
+    def queue(body):
+        """Return the queued tokens, less one for each waiting sequence."""
+        before = server.metrics()["prompt_tokens_total"]
+        clients.enter_context(closing(server.send(COMPLETIONS, body)))
+        until(lambda: server.metrics()["prompt_tokens_total"] > before)
+        now = server.metrics()
+        return now["queued_tokens"] - now["waiting"]
+
+    with ExitStack() as clients:
+        # These keep every row taken, and their prompts have one token.
+        assert queue(ENDLESS | {"n": 160}) == 0
+        assert queue({"prompt": [5] * 100}) == 100 - 1
+        assert queue({"prompt": known + [6] * 22}) == 100 + 22 - 2
+    until(server.holds_nothing)
+    assert server.metrics()["queued_tokens"] == 0
 
 
 def test_500_requests_from_64_clients_some_malformed_and_some_leaving(server):

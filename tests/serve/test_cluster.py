@@ -6,6 +6,7 @@ With CLUSTER_MODEL set to another model, the last test runs on that.
 import base64
 import json
 import os
+import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ PNG = (DATA / "image.png").read_bytes()
 DATA_URL = "data:image/png;base64," + base64.b64encode(PNG).decode()
 ENGINE = ["--max-num-seqs=4", "--kv-cache-tokens=2048", "--dtype=float32"]
 ENGINE += ["--set=plugins.spec.schedule=fixed", "--set=plugins.spec.max_draft_tokens=2"]
+PREFILL_CHUNK = 16
 LONG = list(range(20, 90))
 
 
@@ -56,11 +58,9 @@ def picture_host():
 @pytest.fixture(scope="module")
 def cluster():
     with ExitStack() as stack:
-        roles = ("encode", "prefill", "decode", "decode")
-        engines = [
-            stack.enter_context(Server.engine(CHECKPOINT, f"--role={role}", *ENGINE))
-            for role in roles
-        ]
+        chunked = ["--role=prefill", f"--max-num-batched-tokens={PREFILL_CHUNK}"]
+        roles = ["--role=encode"], chunked, ["--role=decode"], ["--role=decode"]
+        engines = [stack.enter_context(Server.engine(CHECKPOINT, *role, *ENGINE)) for role in roles]
         settings = {"dtype": "float32", "batch_invariant": True, "plugins": {"enabled": []}}
         single = stack.enter_context(LLM(CHECKPOINT, accelerator="cpu", **settings))
         host = stack.enter_context(picture_host())
@@ -101,16 +101,37 @@ def test_an_image_is_encoded_by_one_engine_and_read_by_the_next(cluster):
     assert cached == (len(result.prompt_token_ids) - 1) // 16 * 16
 
 
-def test_no_file_is_read_and_no_other_host_is_asked(cluster):
-    file = DATA / "image.png"
+def body_about(url, path):
+    if path == "/v1/responses":
+        content = [{"type": "input_image", "image_url": url}]
+        return {"input": [{"role": "user", "content": content}], "max_output_tokens": 1}
+    if path == "/v1/messages":
+        content = [{"type": "image", "source": {"type": "url", "url": url}}]
+        return {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+    return {"messages": about(url), "max_tokens": 1}
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/messages"])
+def test_no_file_is_read_and_no_other_host_is_asked(cluster, path):
+    file, allowed = DATA / "image.png", cluster.host
+    assert cluster.router.ask(path, body_about(f"http://{allowed.name}/picture", path))[0] == 200
+    allowed.asked.clear()
     with picture_host() as other:
         sources = [str(file), file.as_uri(), f"http://{other.name}/picture"]
-        sources += [f"http://{cluster.host.name}@{other.name}/", f"ftp://{cluster.host.name}/"]
-        for source in [*sources, f"http://{cluster.host.name}/moved"]:
-            assert cluster.router.ask(CHAT, {"messages": about(source)})[0] == 400
-    by_path = [{"role": "user", "content": [{"type": "image", "path": str(file)}]}]
+        sources += [f"http://{allowed.name}@{other.name}/", f"ftp://{allowed.name}/"]
+        for source in [*sources, f"http://{allowed.name}/moved"]:
+            status, reply = cluster.router.ask(path, body_about(source, path))
+            message = reply["error"]["message"]
+            assert status == 400 and (source in message or "image_url format" in message), reply
+    assert (other.asked, allowed.asked) == ([], ["/moved"])
+
+
+def test_a_part_with_a_path_is_refused(cluster):
+    by_path = [{"role": "user", "content": [{"type": "image", "path": str(DATA / "image.png")}]}]
     assert cluster.router.ask(CHAT, {"messages": by_path})[0] == 400
-    assert (other.asked, cluster.host.asked[-1]) == ([], "/moved")
+
+
+def test_a_prefill_engine_serves_no_client(cluster):
     assert cluster.prefill.ask(COMPLETIONS, {"prompt": "a"})[0] == 404
 
 
@@ -161,27 +182,35 @@ def test_responses_and_messages_give_the_answer_of_the_same_chat(cluster):
 @pytest.mark.parametrize("stage", ["prefill", "hand-over", "decode"])
 def test_a_client_that_leaves_frees_both_sides(cluster, stage, stream):
     router, prefill, decodes = cluster.router, cluster.prefill, cluster.decodes
-    body = {"prompt": LONG, "ignore_eos": True, "stream": stream}
+    # No cache has it, so it takes the prefill engine 20 steps.
+    unread = random.Random(f"{stage} {stream}").choices(range(20, 250), k=20 * PREFILL_CHUNK)
+    body = {"prompt": LONG if stage == "decode" else unread, "ignore_eos": True, "stream": stream}
 
-    def generated():
-        return sum(engine.metrics()["generated_tokens_total"] for engine in decodes)
+    def generated(*engines):
+        return sum(engine.metrics()["generated_tokens_total"] for engine in engines)
 
     def handed_over():
         return router.metrics()["handed_over_bytes_total"]
 
-    tokens, handed = generated(), handed_over()
+    prefilled, decoded, handed = generated(prefill), generated(*decodes), handed_over()
     with closing(router.send(COMPLETIONS, body)) as connection, ExitStack() as held:
-        if stage == "prefill":
-            until(lambda: router.metrics()["running"])
-        elif stage == "hand-over":
-            until(lambda: handed_over() > handed)
+        if stage == "decode":
+            until(lambda: generated(*decodes) > decoded)
+            held.enter_context(paused(*decodes))
         else:
-            until(lambda: generated() > tokens)
-        held.enter_context(paused(prefill, *decodes))
+            until(lambda: prefill.metrics()["running"])
+            held.enter_context(paused(prefill) if stage == "prefill" else paused(*decodes))
+            now = router.metrics()
+            assert (now["queued_tokens"], now["handed_over_bytes_total"]) == (len(unread), handed)
+        if stage == "hand-over":
+            until(lambda: handed_over() > handed)
+        assert router.metrics()["running"] == 1
         connection.close()
         until(router.holds_nothing)
     until(lambda: all(engine.holds_nothing() for engine in cluster.engines))
-    assert generated() - tokens < 100, "it would have gone on to 2,048"
+    # A prefill that reaches its end draws one token.
+    assert generated(prefill) - prefilled == (handed_over() > handed) == (stage != "prefill")
+    assert generated(*decodes) - decoded < 100, "it would have gone on to 2,048"
 
 
 def test_one_answer_though_an_engine_is_drained_and_another_is_killed(cluster):
