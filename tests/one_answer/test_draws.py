@@ -133,4 +133,4 @@ def test_draw(seed, accelerator, tiny_moe, tiny_llama, tmp_path, install_plugin,
     if "store" in drawn:
         again = play(settings, cases, -seed - 1)
         assert again.difference is None
-        assert again.counts["loaded_entries"] and again.counts["cached_tokens"]
+        assert again.counts["store_loads"]

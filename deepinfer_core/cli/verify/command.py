@@ -23,7 +23,7 @@ CPU_CONTEXT, DEVICE_CONTEXT = 256, 2048
 # For each kind of offer that changes only the speed: its axis, its counter, and what it needs.
 OPTIONAL = {
     "drafter": ("drafts", "drafted_tokens", {}),
-    "cache_store": ("store", "loaded_entries", {"enable_prefix_caching": True}),
+    "cache_store": ("store", "store_loads", {"enable_prefix_caching": True}),
 }
 OTHER_COUNTERS = {
     "aborts": "aborts",

@@ -87,6 +87,8 @@ def _run(
         counts["late_steps"] += drew and after["steps"] == before["steps"]
         counts["shared_steps"] += after["running"] > engine.settings.data_parallel_size
         counts["cut_prompts"] += after["queued_tokens"] > 0 and not after["waiting"]
+        if not counts["hand_overs"]:  # Whose entries are counted with a store's.
+            counts["store_loads"] = after["loaded_entries"]
         for update in updates:
             if result := update.result:
                 case, _, _, resumes = sent.pop(update.request_id)
