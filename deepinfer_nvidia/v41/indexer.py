@@ -214,7 +214,7 @@ def choose(
     STEP: tl.constexpr = CHUNK // triton.next_power_of_2(SIZE)
 
     # Find, bit by bit, the highest rank that K items reach, and how many lie above it.
-    head, _ = _read(ranks, listed, 0, blocks, forced, SIZE, GATHER, HEAD)
+    head = _read(ranks, listed, 0, blocks, forced, SIZE, GATHER, HEAD)[0]
     cut, above = 0, 0
     for bit in range(16):
         trial = cut | 0x8000 >> bit
@@ -222,7 +222,7 @@ def choose(
         if blocks > HEAD // CHUNK * STEP:
             reached = tl.zeros((CHUNK,), tl.int32)
             for start in range(HEAD // CHUNK * STEP, blocks, STEP):
-                found, _ = _read(ranks, listed, start, blocks, forced, SIZE, GATHER, CHUNK)
+                found = _read(ranks, listed, start, blocks, forced, SIZE, GATHER, CHUNK)[0]
                 reached += (found >= trial).to(tl.int32)
             total += tl.sum(reached)
         cut, above = tl.where(total >= K, trial, cut), tl.where(total >= K, above, total)
