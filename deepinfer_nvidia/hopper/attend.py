@@ -1,8 +1,8 @@
 """`attend` for Hopper, at 64 heads of 512 channels of which the last 64 are rotated.
 
-One group of warps unpacks tiles of entries into shared memory. The second multiplies them by the
-queries, takes the softmax and mixes the left half of the channels. The third mixes the right half,
-since no group has the registers for both.
+A tile of entries passes through four groups of warps. The first unpacks it into shared memory, the
+second multiplies it by the queries and takes the softmax, and the other two each mix half of the
+channels. There is room for two tiles, so two of these three stages are always at work.
 """
 
 from __future__ import annotations
@@ -39,10 +39,11 @@ from deepinfer_nvidia.v41.quantize import nearest_fp8
 
 HEADS, WIDTH, ROPE = gl.constexpr(64), gl.constexpr(512), gl.constexpr(64)
 TILE = gl.constexpr(64)
-HALF = gl.constexpr(256)
+# Four groups leave too few registers for an instruction that mixes more channels than this.
+QUARTER = gl.constexpr(128)
 WORDS = gl.constexpr(by_rows(4, 8))
 VALUES = gl.constexpr(by_rows(8, 8))
-LOGITS, MIXED = gl.constexpr(product_layout(64)), gl.constexpr(product_layout(256))
+LOGITS, MIXED = gl.constexpr(product_layout(64)), gl.constexpr(product_layout(128))
 
 
 class Buffers(NamedTuple):
@@ -173,53 +174,19 @@ def _gather(
 
 
 @gluon.jit
-def _store(
-    mixed: gl.tensor,
-    mass: gl.tensor,
-    staging: gl.shared_memory_descriptor,
-    out: gl.tensor,
-    rotary: gl.tensor,
-    ROUNDS: gl.constexpr,
-) -> None:
-    """Write half of a token's channels, and turn the last of them back if `rotary` is given."""
-    if rotary is not None:
-        turns = rotary + columns_of(by_rows(4, 8), ROPE // 2)[None, :]
-        cos, sin = gl.load(turns), gl.load(turns + ROPE // 2)
-    quarters = _quarters(narrow(mixed * (1 / mass * GROW)[:, None]))
-    for quarter in gl.static_range(4):
-        staging.store(quarters[quarter])
-        values = staging.load(VALUES)
-        if rotary is not None and quarter == 3:
-            u, v = widen(values).reshape(HEADS, ROPE // 2, 2).split()
-            c, s = beside(cos, u), beside(sin, u)
-            values = beside(
-                narrow(gl.join(u * c + v * s, v * c - u * s).reshape(HEADS, ROPE)), values
-            )
-        if ROUNDS:
-            values = beside(nearest_fp8(values), values)
-        gl.store(span(out + quarter * ROPE + rows_of(VALUES, HEADS) * WIDTH, ROPE), values)
-
-
-@gluon.jit
-def _lead(
-    buffers: Buffers, tokens: Tokens, out: gl.tensor, sinks: gl.tensor, ROUNDS: gl.constexpr
-) -> None:
+def _weigh(buffers: Buffers, tokens: Tokens, sinks: gl.tensor) -> None:
     SCALE: gl.constexpr = WIDTH**-0.5 * LOG2_E * GROW
-    staging = gl.allocate_shared_memory(gl.bfloat16, (HEADS, ROPE), SWIZZLED)
     # The sink is the first logit.
-    sink = gl.maximum(gl.load(sinks + rows_of(LOGITS, HEADS)) * LOG2_E, -1e30)
-    turn = 0
+    sink, turn = gl.maximum(gl.load(sinks + rows_of(LOGITS, HEADS)) * LOG2_E, -1e30), 0
     for token in range(gl.program_id(0), tokens.count, gl.num_programs(0)):
         tiles = _count_tiles(tokens, read_place(tokens.places, token)[0])
         peak, mass = sink, gl.full((HEADS,), 1, gl.float32, gl.SliceLayout(1, LOGITS))
-        mixed = gl.zeros((HEADS, HALF), gl.float32, MIXED)
         await_filled(buffers.query_turns, token // gl.num_programs(0))
         for index in range(tiles):
             buffer = await_filled(buffers.tile_turns, turn)
-            tile, logits = buffers.tiles.index(buffer), gl.zeros((HEADS, TILE), gl.float32, LOGITS)
-            logits = hopper.warpgroup_mma(
-                buffers.queries, tile.permute((1, 0)), logits, use_acc=False
-            )
+            keys = buffers.tiles.index(buffer).permute((1, 0))
+            logits = gl.zeros((HEADS, TILE), gl.float32, LOGITS)
+            logits = hopper.warpgroup_mma(buffers.queries, keys, logits, use_acc=False)
             if index == tiles - 1:
                 release(buffers.query_turns, token // gl.num_programs(0))
 
@@ -227,54 +194,71 @@ def _lead(
             logits = logits * SCALE + bias[None, :]
             new_peak = gl.maximum(peak, gl.max(logits, 1))
             weights, decay = gl.exp2(logits - new_peak[:, None]), gl.exp2(peak - new_peak)
-            peak, mass, weights = new_peak, mass * decay + gl.sum(weights, 1), narrow(weights)
+            peak, mass = new_peak, mass * decay + gl.sum(weights, 1)
 
-            mixed *= gl.convert_layout(decay, gl.SliceLayout(1, MIXED), True)[:, None]
-            operand = gl.convert_layout(weights, gl.DotOperandLayout(0, MIXED, 2), True)
-            running = hopper.warpgroup_mma(operand, tile.slice(0, HALF, 1), mixed, is_async=True)
             await_empty(buffers.weight_turns, turn)
-            buffers.weights.store(weights)
+            buffers.weights.store(narrow(weights))
             buffers.decays.store(decay)
             buffers.masses.store(mass)
             hopper.fence_async_shared()
             mbarrier.arrive(buffers.weight_turns.filled.index(0))
-            mixed = hopper.warpgroup_mma_wait(0, (running,))
-            release(buffers.tile_turns, turn)
             turn += 1
-        mass = gl.convert_layout(mass, gl.SliceLayout(1, MIXED), True)
-        _store(
-            mixed,
-            mass,
-            staging,
-            out + gl.to_tensor(token).to(gl.int64) * (HEADS * WIDTH),
-            None,
-            ROUNDS,
-        )
 
 
 @gluon.jit
-def _follow(
-    buffers: Buffers, tokens: Tokens, out: gl.tensor, rotary: gl.tensor, ROUNDS: gl.constexpr
+def _begin_mix(
+    buffers: Buffers, values: gl.shared_memory_descriptor, mixed: gl.tensor
+) -> gl.tensor:
+    return hopper.warpgroup_mma(buffers.weights, values, mixed, is_async=True)
+
+
+@gluon.jit
+def _turn_back(x: gl.tensor, rotary: gl.tensor) -> gl.tensor:
+    u, v = widen(x).reshape(HEADS, ROPE // 2, 2).split()
+    turns = rotary + columns_of(by_rows(4, 8), ROPE // 2)[None, :]
+    cos, sin = beside(gl.load(turns), u), beside(gl.load(turns + ROPE // 2), u)
+    return beside(narrow(gl.join(u * cos + v * sin, v * cos - u * sin).reshape(HEADS, ROPE)), x)
+
+
+@gluon.jit
+def _mix(
+    buffers: Buffers,
+    tokens: Tokens,
+    out: gl.tensor,
+    rotary: gl.tensor,
+    FIRST: gl.constexpr,
+    ROUNDS: gl.constexpr,
 ) -> None:
     BY_HEAD: gl.constexpr = gl.SliceLayout(1, MIXED)
     staging, turn = gl.allocate_shared_memory(gl.bfloat16, (HEADS, ROPE), SWIZZLED), 0
     for token in range(gl.program_id(0), tokens.count, gl.num_programs(0)):
         position = read_place(tokens.places, token)[0]
-        mixed = gl.zeros((HEADS, HALF), gl.float32, MIXED)
+        left, right = (gl.zeros((HEADS, QUARTER), gl.float32, MIXED),) * 2
         mass = gl.zeros((HEADS,), gl.float32, BY_HEAD)
         for _ in range(_count_tiles(tokens, position)):
             await_filled(buffers.weight_turns, turn)
             tile = buffers.tiles.index(await_filled(buffers.tile_turns, turn))
-            mixed, mass = (
-                mixed * buffers.decays.load(BY_HEAD)[:, None],
-                buffers.masses.load(BY_HEAD),
+            decay, mass = buffers.decays.load(BY_HEAD)[:, None], buffers.masses.load(BY_HEAD)
+            running = (
+                _begin_mix(buffers, tile.slice(FIRST, QUARTER, 1), left * decay),
+                _begin_mix(buffers, tile.slice(FIRST + QUARTER, QUARTER, 1), right * decay),
             )
-            mixed = hopper.warpgroup_mma(buffers.weights, tile.slice(HALF, HALF, 1), mixed)
+            left, right = hopper.warpgroup_mma_wait(0, running)
             release(buffers.tile_turns, turn)
             release(buffers.weight_turns, turn)
             turn += 1
-        own = out + gl.to_tensor(token).to(gl.int64) * (HEADS * WIDTH) + HALF
-        _store(mixed, mass, staging, own, rotary + position.to(gl.int64) * ROPE, ROUNDS)
+
+        own = out + gl.to_tensor(token).to(gl.int64) * (HEADS * WIDTH) + FIRST
+        factor = (1 / mass * GROW)[:, None]
+        pieces = _halves(narrow(left * factor)) + _halves(narrow(right * factor))
+        for piece in gl.static_range(4):
+            staging.store(pieces[piece])
+            values = staging.load(VALUES)
+            if FIRST + (piece + 1) * ROPE == WIDTH:
+                values = _turn_back(values, rotary + position.to(gl.int64) * ROPE)
+            if ROUNDS:
+                values = beside(nearest_fp8(values), values)
+            gl.store(span(own + piece * ROPE + rows_of(VALUES, HEADS) * WIDTH, ROPE), values)
 
 
 @gluon.jit(do_not_specialize=["count", "table_stride"])
@@ -309,13 +293,24 @@ def hopper_attend(
         gl.allocate_shared_memory(gl.bfloat16, (HEADS, TILE), SWIZZLED),
         gl.allocate_shared_memory(gl.float32, (HEADS,), FLAT),
         gl.allocate_shared_memory(gl.float32, (HEADS,), FLAT),
-        make_turns(1, 1, 1),
+        make_turns(1, 1, 2),
     )
     await_inputs()
     gl.warp_specialize(
         [
-            (_lead, (buffers, Tokens(places, count, SPAN, TOP_K, RATIO), out, sinks, ROUNDS)),
-            (_follow, (buffers, Tokens(places, count, SPAN, TOP_K, RATIO), out, rotary, ROUNDS)),
+            (_weigh, (buffers, Tokens(places, count, SPAN, TOP_K, RATIO), sinks)),
+            (_mix, (buffers, Tokens(places, count, SPAN, TOP_K, RATIO), out, rotary, 0, ROUNDS)),
+            (
+                _mix,
+                (
+                    buffers,
+                    Tokens(places, count, SPAN, TOP_K, RATIO),
+                    out,
+                    rotary,
+                    2 * QUARTER,
+                    ROUNDS,
+                ),
+            ),
             (
                 _gather,
                 (
@@ -335,6 +330,6 @@ def hopper_attend(
                 ),
             ),
         ],
-        [4, 4],
-        [168, 136],
+        [4, 4, 4],
+        [160, 160, 112],
     )

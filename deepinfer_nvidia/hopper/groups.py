@@ -11,7 +11,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 THREADS = gl.constexpr(128)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 """For bfloat16 that tensor cores read."""
-UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 

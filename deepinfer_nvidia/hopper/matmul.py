@@ -6,6 +6,7 @@ tile's weights, and unpack one half of a stage while the tensor cores have the o
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,12 +14,12 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from deepinfer_nvidia.hopper.groups import (
     SWIZZLED,
     THREADS,
-    UNSWIZZLED,
     Turns,
     await_empty,
     await_filled,
@@ -30,9 +31,15 @@ from deepinfer_nvidia.hopper.groups import (
     rows_of,
     span,
 )
-from deepinfer_nvidia.hopper.schedule import Job, Rows, find_job, own_share
+from deepinfer_nvidia.hopper.schedule import Job, Product, find_job, own_share
 from deepinfer_nvidia.kernels.experts import PickLists
-from deepinfer_nvidia.kernels.launch import await_inputs, cdiv, launch, multiprocessors
+from deepinfer_nvidia.kernels.launch import (
+    await_inputs,
+    cdiv,
+    launch,
+    multiprocessors,
+    power_of_two,
+)
 from deepinfer_nvidia.v41.matmul import finish
 from deepinfer_nvidia.v41.numerics import narrow, opaque
 from deepinfer_nvidia.v41.packing import GROW
@@ -40,9 +47,11 @@ from deepinfer_nvidia.v41.weights import Packed, unpack_tile
 
 # An instruction takes this many rows of weights: a slab for each warp.
 PART = gl.constexpr(64)
+AS_STORED = gl.NVMMASharedLayout(0, 32)
 
 
-class HopperTile(NamedTuple):
+@dataclass(frozen=True)
+class HopperTile:
     """Each multiplying group takes two parts, or one part and then `k` is at least 128."""
 
     m: int
@@ -50,7 +59,17 @@ class HopperTile(NamedTuple):
     k: int
     groups: int
     stages: int
-    mode: int = 1
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that sets one compiled kernel apart from another. It holds no size, so that the many
+    shapes of a model's weights share a few kernels."""
+
+    tile: HopperTile
+    max_matrices: int
+    limit: float | None
+    rounds: bool
 
 
 class Ring(NamedTuple):
@@ -60,8 +79,17 @@ class Ring(NamedTuple):
     turns: Turns
 
 
+class Sources(NamedTuple):
+    x: tma.tensor_descriptor
+    """A plain pointer, if rows are gathered."""
+    picks_per_row: gl.tensor
+    words: tma.tensor_descriptor
+    scales: tma.tensor_descriptor
+
+
 class Results(NamedTuple):
     out: gl.tensor
+    width: gl.tensor
     factors: gl.tensor
     begun: gl.tensor
     """For each program, the sums that it hands to the next."""
@@ -70,43 +98,42 @@ class Results(NamedTuple):
 
 
 @gluon.jit
-def _copy(
-    ring: Ring,
-    rows: Rows,
-    x: gl.tensor,
-    words: gl.tensor,
-    scales: gl.tensor,
-    PICKS_PER_ROW: gl.constexpr,
-    MATRICES: gl.constexpr,
-    N: gl.constexpr,
-    K: gl.constexpr,
-) -> None:
-    M: gl.constexpr = ring.x.shape[1]
-    STEP: gl.constexpr = ring.x.shape[2]
-    SLABS: gl.constexpr = ring.words.shape[1]
-    WORDS: gl.constexpr = ring.words.shape[2]
-    TILES_N: gl.constexpr = N // (16 * SLABS)
-    STEPS: gl.constexpr = K // STEP
-    word_offsets = span(rows_of(by_rows(4, 32), SLABS) * (STEPS * WORDS), WORDS)
-    scale_offsets = span(rows_of(by_rows(4, STEP // 32), SLABS) * (K // 8), STEP // 8)
-
-    share, turn = own_share(rows, MATRICES, M, TILES_N, STEPS), 0
+def _copy(ring: Ring, product: Product, sources: Sources, form: gl.constexpr) -> None:
+    """The copy engine is over twice as fast as the warps' own copies, but cannot gather rows."""
+    M: gl.constexpr = form.tile.m
+    K: gl.constexpr = form.tile.k
+    BYTES: gl.constexpr = sources.words.block_type.nbytes + sources.scales.block_type.nbytes
+    share, turn = own_share(product, M, form.max_matrices), 0
     for number in range(share.jobs):
-        job = find_job(number, rows, share, MATRICES, M, TILES_N, STEPS, by_rows(8, 8))
-        piece = (job.matrix * TILES_N + job.tile_n).to(gl.int64) * (SLABS * STEPS) + job.first
-        next_x = span(x + (job.rows // PICKS_PER_ROW).to(gl.int64) * K + job.first * STEP, STEP)
-        next_words, next_scales = words + piece * WORDS, scales + piece * (STEP // 8)
-        for _ in range(job.first, job.end):
+        job = find_job(number, product, share, M, by_rows(8, 8))
+        slab = (job.matrix * product.tiles_n + job.tile_n) * ring.words.shape[1]
+        if product.picks is not None:
+            rows = (job.rows // sources.picks_per_row).to(gl.int64)
+            x = span(sources.x + rows * (product.steps * K), K)
+        for step in range(job.first, job.end):
             stage = await_empty(ring.turns, turn)
-            copy: gl.constexpr = async_copy.async_copy_global_to_shared
-            copy(ring.words.index(stage), next_words + word_offsets)
-            copy(ring.scales.index(stage), next_scales + scale_offsets)
-            copy(ring.x.index(stage), next_x)
-            async_copy.mbarrier_arrive(ring.turns.filled.index(stage), increment_count=False)
-            next_x += STEP
-            next_words += WORDS
-            next_scales += STEP // 8
+            filled = ring.turns.filled.index(stage)
+            mbarrier.expect(filled, BYTES + (2 * M * K if product.picks is None else 0))
+            _copy_block(sources.words, slab, step, filled, ring.words.index(stage))
+            _copy_block(sources.scales, slab, step, filled, ring.scales.index(stage))
+            if product.picks is None:
+                block = job.matrix * product.steps + step
+                _copy_block(sources.x, job.top, block, filled, ring.x.index(stage))
+            else:
+                async_copy.async_copy_global_to_shared(ring.x.index(stage), x + step * K)
+                async_copy.mbarrier_arrive(filled, increment_count=False)
             turn += 1
+
+
+@gluon.jit
+def _copy_block(
+    source: tma.tensor_descriptor,
+    row: gl.tensor,
+    block: gl.tensor,
+    filled: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
+    tma.async_copy_global_to_shared(source, [row, block * buffer.shape[1]], filled, buffer)
 
 
 @gluon.constexpr_function
@@ -166,50 +193,16 @@ def _step(
 
 
 @gluon.jit
-def _bar(TEXT: gl.constexpr, which: gl.tensor) -> None:
-    gl.inline_asm_elementwise(TEXT, "=r,r", [which], gl.int32, False, 1)
-
-
-@gluon.jit
 def _accumulate(
-    totals: gl.tuple,
-    ring: Ring,
-    turn: gl.tensor,
-    steps: gl.tensor,
-    GROUP: gl.constexpr,
-    MODE: gl.constexpr,
+    totals: gl.tuple, ring: Ring, turn: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tuple:
-    PARTS: gl.constexpr = len(totals)
-    if MODE == 1:
-        # With the first step inside the loop, the assembler would wait for each product in turn.
-        totals = _step(totals, ring, turn, GROUP, FIRST=True)
-        for step in range(1, steps):
-            totals = _step(totals, ring, turn + step, GROUP, FIRST=False)
-        totals = hopper.warpgroup_mma_wait(0, totals)
-        if PARTS == 1:
-            totals = (totals,)
-        release(ring.turns, turn + steps - 1)
-    else:
-        for step in range(steps):
-            stage = await_filled(ring.turns, turn + step)
-            words, scales, x = _read_half(ring, stage, GROUP, PARTS, 0)
-            second = _read_half(ring, stage, GROUP, PARTS, 1)
-            weights = unpack_tile(words, scales, 2 * words.shape[1] // x.shape[1])
-            weights = gl.convert_layout(
-                weights, gl.DotOperandLayout(0, product_layout(x.shape[0]), 2), True
-            )
-            if MODE == 2:
-                _bar("bar.sync $1, 256; // $0", gl.to_tensor(8 + GROUP))
-            one = hopper.warpgroup_mma(weights, x.permute((1, 0)), totals[0], is_async=True)
-            other = _begin_product(second, one if PARTS == 1 else totals[-1])
-            if MODE == 2:
-                _bar("bar.arrive $1, 256; // $0", gl.to_tensor(9 - GROUP))
-            if PARTS == 1:
-                totals = (hopper.warpgroup_mma_wait(0, (other,)),)
-            else:
-                totals = hopper.warpgroup_mma_wait(0, (one, other))
-            release(ring.turns, turn + step)
-    return totals
+    # With the first step inside the loop, the assembler would wait for each product in turn.
+    running = _step(totals, ring, turn, GROUP, FIRST=True)
+    for step in range(1, steps):
+        running = _step(running, ring, turn + step, GROUP, FIRST=False)
+    ended = hopper.warpgroup_mma_wait(0, running)
+    release(ring.turns, turn + steps - 1)
+    return (ended,) if len(totals) == 1 else ended
 
 
 @gluon.jit
@@ -219,19 +212,16 @@ def _store(
     results: Results,
     job: Job,
     part: gl.tensor,
-    LIMIT: gl.constexpr,
-    ROUNDS: gl.constexpr,
-    WIDTH: gl.constexpr,
+    form: gl.constexpr,
 ) -> None:
     staging.store(narrow(total * GROW).T)
-    values = finish(
-        staging.load(job.rows.type.layout.parent), results.factors, job.rows, LIMIT, ROUNDS
-    )
+    values = staging.load(job.rows.type.layout.parent)
+    values = finish(values, results.factors, job.rows, form.limit, form.rounds)
     LAYOUT: gl.constexpr = values.type.layout
     rows = gl.convert_layout(job.rows, gl.SliceLayout(1, LAYOUT), True).to(gl.int64)[:, None]
     mask = gl.convert_layout(job.mask, gl.SliceLayout(1, LAYOUT), True)[:, None]
     columns = (part * values.shape[1] + columns_of(LAYOUT, values.shape[1]))[None, :]
-    gl.store(results.out + rows * WIDTH + columns, values, mask & (columns < WIDTH))
+    gl.store(results.out + rows * results.width + columns, values, mask & (columns < results.width))
 
 
 @gluon.jit
@@ -242,33 +232,19 @@ def _sums(results: Results, part: gl.tensor, M: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _multiply(
-    ring: Ring,
-    rows: Rows,
-    results: Results,
-    GROUP: gl.constexpr,
-    GROUPS: gl.constexpr,
-    LIMIT: gl.constexpr,
-    ROUNDS: gl.constexpr,
-    MATRICES: gl.constexpr,
-    WIDTH: gl.constexpr,
-    N: gl.constexpr,
-    K: gl.constexpr,
-    MODE: gl.constexpr,
+    ring: Ring, product: Product, results: Results, form: gl.constexpr, GROUP: gl.constexpr
 ) -> None:
-    M: gl.constexpr = ring.x.shape[1]
-    STEPS: gl.constexpr = K // ring.x.shape[2]
-    PARTS: gl.constexpr = 16 * ring.words.shape[1] // (GROUPS * PART)
-    TILES_N: gl.constexpr = N // (GROUPS * PARTS * PART)
+    M: gl.constexpr = form.tile.m
+    GROUPS: gl.constexpr = form.tile.groups
+    PARTS: gl.constexpr = form.tile.n // (GROUPS * PART)
     # A thread takes a slab's eight gates along with their up rows.
-    STORED: gl.constexpr = by_rows(8, 8) if LIMIT is None else by_rows(16, 4)
+    STORED: gl.constexpr = by_rows(8, 8) if form.limit is None else by_rows(16, 4)
     staging = gl.allocate_shared_memory(gl.bfloat16, (M, PART), SWIZZLED)
     own = gl.program_id(0) * GROUPS + GROUP
 
-    if MODE == 2 and GROUP == 1:
-        _bar("bar.arrive $1, 256; // $0", gl.to_tensor(8))
-    share, turn = own_share(rows, MATRICES, M, TILES_N, STEPS), 0
+    share, turn = own_share(product, M, form.max_matrices), 0
     for number in range(share.jobs):
-        job = find_job(number, rows, share, MATRICES, M, TILES_N, STEPS, STORED)
+        job = find_job(number, product, share, M, STORED)
         totals = (gl.zeros((PART, M), gl.float32, product_layout(M)),) * PARTS
         if job.first > 0:
             while gl.atomic_xchg(results.ready + own - GROUPS, 0, sem="acquire") == 0:
@@ -278,9 +254,9 @@ def _multiply(
                 sums = _sums(results, (own - GROUPS) * PARTS + part, M)
                 handed += (gl.load(sums, cache_modifier=".cg"),)
             totals = handed
-        totals = _accumulate(totals, ring, turn, job.end - job.first, GROUP, MODE)
+        totals = _accumulate(totals, ring, turn, job.end - job.first, GROUP)
         turn += job.end - job.first
-        if job.end < STEPS:
+        if job.end < product.steps:
             for part in gl.static_range(PARTS):
                 gl.store(_sums(results, own * PARTS + part, M), totals[part])
             gl.thread_barrier()
@@ -288,75 +264,59 @@ def _multiply(
         else:
             for part in gl.static_range(PARTS):
                 among_all = (job.tile_n * GROUPS + GROUP) * PARTS + part
-                _store(totals[part], staging, results, job, among_all, LIMIT, ROUNDS, WIDTH)
-    if MODE == 2 and GROUP == 0:
-        _bar("bar.sync $1, 256; // $0", gl.to_tensor(8))
+                _store(totals[part], staging, results, job, among_all, form)
 
 
-@gluon.jit(do_not_specialize=["count"])
+@gluon.jit(do_not_specialize=["picks_per_row", "count", "matrices", "tiles_n", "steps"])
 def _hopper_matmul(
-    x: gl.tensor,
-    words: gl.tensor,
-    scales: gl.tensor,
-    out: gl.tensor,
-    factors: gl.tensor,
-    begun: gl.tensor,
-    ready: gl.tensor,
+    x: tma.tensor_descriptor,
+    picks_per_row: gl.tensor,
+    words: tma.tensor_descriptor,
+    scales: tma.tensor_descriptor,
+    results: Results,
+    count: gl.tensor,
     picks: gl.tensor,
     counts: gl.tensor,
-    count: gl.tensor,
-    PICKS_PER_ROW: gl.constexpr,
-    LIMIT: gl.constexpr,
-    ROUNDS: gl.constexpr,
-    MATRICES: gl.constexpr,
-    BITS: gl.constexpr,
-    WIDTH: gl.constexpr,
-    N: gl.constexpr,
-    K: gl.constexpr,
-    BLOCK_M: gl.constexpr,
-    BLOCK_N: gl.constexpr,
-    BLOCK_K: gl.constexpr,
-    GROUPS: gl.constexpr,
-    STAGES: gl.constexpr,
-    MODE: gl.constexpr,
+    matrices: gl.tensor,
+    tiles_n: gl.tensor,
+    steps: gl.tensor,
+    form: gl.constexpr,
 ) -> None:
-    SLABS: gl.constexpr = BLOCK_N // 16
+    tile: gl.constexpr = form.tile
     ring = Ring(
-        gl.allocate_shared_memory(gl.bfloat16, (STAGES, BLOCK_M, BLOCK_K), SWIZZLED),
-        gl.allocate_shared_memory(gl.int32, (STAGES, SLABS, BLOCK_K * BITS // 2), UNSWIZZLED),
-        gl.allocate_shared_memory(gl.int32, (STAGES, SLABS, BLOCK_K // 8), UNSWIZZLED),
-        make_turns(STAGES, THREADS, GROUPS),
+        gl.allocate_shared_memory(gl.bfloat16, (tile.stages, tile.m, tile.k), SWIZZLED),
+        _stages_for(words, tile.stages),
+        _stages_for(scales, tile.stages),
+        make_turns(tile.stages, 1 if picks is None else 1 + THREADS, tile.groups),
     )
     await_inputs()
-    rows, results = Rows(count, picks, counts), Results(out, factors, begun, ready)
-    if GROUPS == 1:
+    product = Product(count, picks, counts, matrices, tiles_n, steps)
+    sources = Sources(x, picks_per_row, words, scales)
+    if tile.groups == 1:
         gl.warp_specialize(
             [
-                (
-                    _multiply,
-                    (ring, rows, results, 0, 1, LIMIT, ROUNDS, MATRICES, WIDTH, N, K, MODE),
-                ),
-                (_copy, (ring, rows, x, words, scales, PICKS_PER_ROW, MATRICES, N, K)),
+                (_multiply, (ring, product, results, form, 0)),
+                (_copy, (ring, product, sources, form)),
             ],
             [4],
-            [72],
+            [56],
         )
     else:
         gl.warp_specialize(
             [
-                (
-                    _multiply,
-                    (ring, rows, results, 0, 2, LIMIT, ROUNDS, MATRICES, WIDTH, N, K, MODE),
-                ),
-                (
-                    _multiply,
-                    (ring, rows, results, 1, 2, LIMIT, ROUNDS, MATRICES, WIDTH, N, K, MODE),
-                ),
-                (_copy, (ring, rows, x, words, scales, PICKS_PER_ROW, MATRICES, N, K)),
+                (_multiply, (ring, product, results, form, 0)),
+                (_multiply, (ring, product, results, form, 1)),
+                (_copy, (ring, product, sources, form)),
             ],
             [4, 4],
-            [216, 72],
+            [224, 56],
         )
+
+
+@gluon.jit
+def _stages_for(source: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = (STAGES, source.block_shape[0], source.block_shape[1])
+    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
 
 
 def hopper_matmul(
@@ -370,16 +330,24 @@ def hopper_matmul(
     lists: PickLists | None = None,
     factors: Tensor | None = None,
 ) -> Tensor:
-    count, matrices = len(out), len(weight.words)
+    if not (count := len(out)):
+        return out
+    matrices, slabs = len(weight.words), tile.n // 16
     tiles_m = matrices * cdiv(count, tile.m) if lists is None else lists.max_tiles(tile.m)
     programs = min(tiles_m * (weight.rows // tile.n), multiprocessors(x.device))
     begun = x.new_empty(programs, tile.n, tile.m, dtype=torch.float32)
+    describe = TensorDescriptor.from_tensor
     launch(
         _hopper_matmul,
         (programs,),
-        *(x, weight.words, weight.scales, out, factors, begun, weight.flags),
-        *(*(lists or (None, None)), count, count // max(len(x), 1), limit, rounds, matrices),
-        *(weight.bits, weight.outputs, weight.rows, weight.columns, *tile),
+        x if lists else describe(x, [tile.m, tile.k], SWIZZLED.value),
+        count // len(x),
+        describe(weight.words.flatten(0, 1), [slabs, tile.k * weight.bits // 2], AS_STORED),
+        describe(weight.scales.flatten(0, 1), [slabs, tile.k // 8], AS_STORED),
+        Results(out, weight.outputs, factors, begun, weight.flags),
+        *(count, *(lists or (None, None)), matrices),
+        *(weight.rows // tile.n, weight.columns // tile.k),
+        Form(tile, max(power_of_two(matrices), 64), limit, rounds),
         maxnreg=168 if tile.groups == 2 else 128,
     )
     return out

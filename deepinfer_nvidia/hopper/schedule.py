@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -17,19 +16,22 @@ from deepinfer_nvidia.hopper.groups import rows_of
 from deepinfer_nvidia.v41.matmul import GROUP
 
 
-class Rows(NamedTuple):
-    """The rows of the result: `count` for each matrix, or else those that `picks` lists."""
+class Product(NamedTuple):
+    """Its rows are `count` for each matrix, or else those that `picks` lists."""
 
     count: gl.tensor
     picks: gl.tensor
     counts: gl.tensor
+    matrices: gl.tensor
+    tiles_n: gl.tensor
+    steps: gl.tensor
 
 
 class Share(NamedTuple):
     """One program's work."""
 
     ends: gl.tensor
-    """Where each matrix's tiles of rows end."""
+    """Where each matrix's tiles end."""
     rounds: gl.tensor
     begin: gl.tensor
     end: gl.tensor
@@ -40,7 +42,10 @@ class Share(NamedTuple):
 class Job(NamedTuple):
     matrix: gl.tensor
     tile_n: gl.tensor
+    top: gl.tensor
+    """The first of the matrix's own rows that it takes."""
     rows: gl.tensor
+    """Where those rows lie in the result."""
     mask: gl.tensor
     first: gl.tensor
     end: gl.tensor
@@ -53,56 +58,46 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def own_share(
-    rows: Rows, MATRICES: gl.constexpr, M: gl.constexpr, TILES_N: gl.constexpr, STEPS: gl.constexpr
-) -> Share:
+def own_share(product: Product, M: gl.constexpr, MAX_MATRICES: gl.constexpr) -> Share:
     # Every warp holds all the matrices, so that none waits for another.
-    PADDED: gl.constexpr = triton.next_power_of_2(MATRICES)
-    matrices = gl.arange(0, PADDED, gl.BlockedLayout([(PADDED + 31) // 32], [32], [4], [0]))
-    if rows.picks is None:
-        sizes = gl.where(matrices < MATRICES, rows.count, 0)
+    matrices = gl.arange(0, MAX_MATRICES, gl.BlockedLayout([MAX_MATRICES // 32], [32], [4], [0]))
+    if product.picks is None:
+        sizes = gl.where(matrices < product.matrices, product.count, 0)
     else:
-        sizes = gl.load(rows.counts + matrices, matrices < MATRICES, 0)
-    ends = gl.associative_scan(gl.cdiv(sizes, M), 0, _add)
-    tiles, program = gl.max(ends, 0) * TILES_N, gl.program_id(0)
+        sizes = gl.load(product.counts + matrices, matrices < product.matrices, 0)
+    ends = gl.associative_scan(gl.cdiv(sizes, M), 0, _add) * product.tiles_n
+    tiles, program = gl.max(ends, 0), gl.program_id(0)
     programs = gl.maximum(gl.minimum(gl.num_programs(0), tiles), 1)
     rounds = tiles // programs - 1
-    steps = (tiles - rounds * programs) * STEPS
+    steps = (tiles - rounds * programs) * product.steps
     begin, end = program * steps // programs, (program + 1) * steps // programs
-    jobs = gl.where(program < tiles, rounds + gl.cdiv(end, STEPS) - begin // STEPS, 0)
-    return Share(ends, rounds, begin, end, jobs)
+    jobs = rounds + gl.cdiv(end, product.steps) - begin // product.steps
+    return Share(ends, rounds, begin, end, gl.where(program < tiles, jobs, 0))
 
 
 @gluon.jit
 def find_job(
-    number: gl.tensor,
-    rows: Rows,
-    share: Share,
-    MATRICES: gl.constexpr,
-    M: gl.constexpr,
-    TILES_N: gl.constexpr,
-    STEPS: gl.constexpr,
-    LAYOUT: gl.constexpr,
+    number: gl.tensor, product: Product, share: Share, M: gl.constexpr, LAYOUT: gl.constexpr
 ) -> Job:
-    whole, cut = number < share.rounds, (share.end - 1) // STEPS - (number - share.rounds)
-    tile = gl.minimum(number, share.rounds) * gl.num_programs(0)
-    tile += gl.where(whole, gl.program_id(0), cut)
-    first = gl.where(whole, 0, gl.maximum(share.begin - cut * STEPS, 0))
-    end = gl.where(whole, STEPS, gl.minimum(share.end - cut * STEPS, STEPS))
+    tile, first, end = number * gl.num_programs(0) + gl.program_id(0), 0, product.steps
+    if number >= share.rounds:
+        cut = (share.end - 1) // product.steps - (number - share.rounds)
+        tile = share.rounds * gl.num_programs(0) + cut
+        first = gl.maximum(share.begin - cut * product.steps, 0)
+        end = gl.minimum(share.end - cut * product.steps, product.steps)
 
-    if rows.picks is None:
-        size, each = rows.count, gl.cdiv(rows.count, M) * TILES_N
-        matrix, tile = tile // each, tile % each
+    before = share.ends <= tile
+    matrix = gl.sum(before.to(gl.int32), 0)
+    tile -= gl.max(gl.where(before, share.ends, 0), 0)
+    size = product.count if product.picks is None else gl.load(product.counts + matrix)
+    band, within = tile // (GROUP * product.tiles_n) * GROUP, tile % (GROUP * product.tiles_n)
+    height = gl.minimum(gl.cdiv(size, M) - band, GROUP)
+    top = (band + within % height) * M
+    places = top + rows_of(LAYOUT, M)
+    if product.picks is None:
+        rows = places * product.matrices + matrix
     else:
-        before = share.ends * TILES_N <= tile
-        matrix = gl.sum(before.to(gl.int32), 0)
-        size = gl.load(rows.counts + matrix)
-        tile -= gl.max(gl.where(before, share.ends, 0), 0) * TILES_N
-    top, within = tile // (GROUP * TILES_N) * GROUP, tile % (GROUP * TILES_N)
-    height = gl.minimum(gl.cdiv(size, M) - top, GROUP)
-    places = (top + within % height) * M + rows_of(LAYOUT, M)
-    if rows.picks is None:
-        found = gl.where(places < size, places * MATRICES + matrix, 0)
-    else:
-        found = gl.load(rows.picks + matrix.to(gl.int64) * rows.count + places, places < size, 0)
-    return Job(matrix, within // height, found, places < size, first, end)
+        rows = gl.load(
+            product.picks + matrix.to(gl.int64) * product.count + places, places < size, 0
+        )
+    return Job(matrix, within // height, top, rows, places < size, first, end)

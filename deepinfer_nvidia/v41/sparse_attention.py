@@ -183,7 +183,7 @@ class TritonSparseAttention(SparseAttention):
         shape = spec.num_heads, spec.head_dim, spec.rope_dim
         if is_hopper(out.device) and shape == (64, 512, 64):
             programs = min(len(out), multiprocessors(out.device))
-            launch(hopper_attend, (programs,), *arguments, len(out), maxnreg=168)
+            launch(hopper_attend, (programs,), *arguments, len(out), maxnreg=128)
             return out
         tile = tiles.for_attention(power_of_two(spec.num_heads), self._padded)
         launch(

@@ -11,14 +11,14 @@ from deepinfer_nvidia.hopper.matmul import HopperTile
 from deepinfer_nvidia.kernels.launch import Tile, cdiv, is_hopper, power_of_two
 from deepinfer_nvidia.v41.weights import Packed
 
-ENOUGH_PROGRAMS = 120
+ENOUGH_PROGRAMS = 100
 
 
 def for_dense(tokens: int, weight: Packed, *, widens: bool) -> Tile | HopperTile:
     rows = weight.rows * len(weight.words)
     if widens or not is_hopper(weight.words.device):
         return _portable(tokens)
-    m = min(max(power_of_two(tokens), 16), 128)
+    m = min(max(power_of_two(tokens), 32), 128)
     if cdiv(tokens, m) * rows < ENOUGH_PROGRAMS * 128:
         return HopperTile(min(m, 64), 64, 256, 1, 4)
     if cdiv(tokens, m) * rows < ENOUGH_PROGRAMS * 256:
@@ -31,7 +31,7 @@ def for_experts(picks: int, weight: Packed) -> Tile | HopperTile:
     most = int(1.4 * picks / len(weight.words))
     if not is_hopper(weight.words.device):
         return _portable(most)
-    return _widest(min(max(power_of_two(most), 16), 128))
+    return _widest(min(max(power_of_two(most), 32), 128))
 
 
 def _portable(tokens: int) -> Tile:
