@@ -93,7 +93,7 @@ def skipped_layers():
 
 @pytest.mark.parametrize("seed", seeds())
 def test_draw(seed, accelerator, tiny_moe, tiny_llama, tmp_path, install_plugin, skipped_layers):
-    install_plugin("replaying", "tests.parallel.graphs")
+    install_plugin("replaying", "tests.support.graphs")
     if seed % 3 == 0:
         model, drafters = TINY, [{"method": "dspark"}]
     else:

@@ -1,1 +1,0 @@
-from tests.support.graphs import *  # noqa: F403
