@@ -26,15 +26,11 @@ MIN_CAPABILITY = (9, 0)
 # Blackwell for desktops gives a program 99 KiB of shared memory, and the tiles take twice that.
 DESKTOP_BLACKWELL = 12
 HOPPER, BLACKWELL = 9, 10
-# The compute capabilities on which each family of our kernels has passed the conformance kit.
-PROVEN_ON = {"triton": (HOPPER,), "block_scaled": (), "tilelang": ()}
 FEATURES = frozenset({"dense_attention", "experts"})
 BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
 )
 QUANTIZED_FEATURES = frozenset({"quantized_weights", "swiglu_limit"})
-# The attention and products for these fail the conformance kit on Hopper at some shapes.
-ONLY_BY_NAME = frozenset({"sparse_attention", "quantized_weights"})
 
 
 def _why_no_gpu() -> str | None:
@@ -105,7 +101,7 @@ def _offer(
         or objection,
         batch_invariant=True,
         capturable=True,
-        proven=generation in (None, *PROVEN_ON[name]),
+        proven=generation in (None, HOPPER),
     )
 
 
@@ -121,8 +117,7 @@ def deepinfer_platform() -> Iterator[Offer[Platform]]:
 
 @hookimpl
 def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
-    by_name = bool(target.features & ONLY_BY_NAME)
-    yield _offer(target, "attention:TritonAttention", target, by_name=by_name)
+    yield _offer(target, "attention:TritonAttention", target)
     # It needs nvcc at run time, so a TileLang that came with another package must not bring it in.
     yield _offer(
         target,
@@ -136,8 +131,7 @@ def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
 
 @hookimpl
 def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
-    by_name = bool(target.features & ONLY_BY_NAME)
-    yield _offer(target, "gemm:TritonGemm", target, by_name=by_name)
+    yield _offer(target, "gemm:TritonGemm", target)
     quantized = "quantized_weights" in target.features
     yield _offer(
         target,

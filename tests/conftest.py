@@ -12,11 +12,6 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
-else:
-    from deepinfer_nvidia import plugin
-
-    # Users get kernels with known faults only by name. The tests are there to find those faults.
-    plugin.ONLY_BY_NAME = frozenset()
 
 # A job in a shell's background inherits an ignored Ctrl-C, and would pass that on to its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -33,7 +33,7 @@ class BlockScaledGemm(TritonGemm):
         return lambda x: product(_to_fp8(x), tiled)
 
     # Not the parent's, which would fuse the parent's own two products.
-    attention_output = Gemm.attention_output  # type: ignore[assignment]
+    attention_output = Gemm.attention_output
 
     def mlp(self, weights: MlpWeights) -> Layer:
         if weights.down.format == "plain":

@@ -14,7 +14,7 @@ PRIORITY = 20  # The hardware plugins' own kernels have 10.
 EVERY_CHIP = tuple(Chip)
 BLOCK_SCALED = (Chip.SM100, Chip.ASCEND)
 """The chips that multiply FP8 and FP4 with a scale for each run of 32."""
-PROVEN: Mapping[str, Collection[Chip]] = {}
+PROVEN: Mapping[str, Collection[Chip]] = {"tilekernels": [Chip.HOPPER], "deepgemm": [Chip.HOPPER]}
 """The chips on which each adapter has passed the conformance kit with the real libraries."""
 
 

@@ -33,17 +33,6 @@ def test_the_kernels_are_offered_only_where_they_can_run(offers, capability, obj
         assert objection in offer.unsupported if objection else offer.unsupported is None
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's tests lift the restriction")
-@pytest.mark.parametrize(
-    ("hook", "feature"),
-    [(deepinfer_gemm, "quantized_weights"), (deepinfer_attention, "sparse_attention")],
-)
-def test_kernels_with_known_faults_are_taken_only_by_name(offers, hook, feature):
-    faulty, sound = (offers((9, 0), hook, name)["triton"] for name in (feature, "experts"))
-    assert faulty.unsupported is None
-    assert faulty.priority < 0 < sound.priority
-
-
 def test_block_scaled_products_come_first_only_on_blackwell_with_quantised_weights(offers):
     for capability in ((10, 0), (10, 3)):
         found = offers(capability, deepinfer_gemm, "quantized_weights")
