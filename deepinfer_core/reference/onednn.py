@@ -32,14 +32,15 @@ class OneDnnGemm(ReferenceGemm):
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:
-        packed = weight.data
+        # `product` must not refer to `weight`, which would keep the unpacked copy in memory.
+        packed, borrowed = weight.data, weight.borrowed
         if packed.dim() != 2 or weight.format != "plain":
             return super().linear(weight, bias=bias, out_dtype=out_dtype)
-        if not weight.borrowed:
+        if not borrowed:
             packed = torch.ops.mkldnn._reorder_linear_weight(packed, TILE_ROWS)
 
         def product(x: Tensor) -> Tensor:
-            if weight.borrowed and bias is None and 1 < len(x) <= FEW_ROWS:
+            if borrowed and bias is None and 1 < len(x) <= FEW_ROWS:
                 # oneDNN packs its second operand for each call, so that should be the small one.
                 return _linear(packed, x, None).T.contiguous()
             return _linear(x, packed, bias)
