@@ -66,13 +66,13 @@ class Settings(Options):
     """Turn off for DeepSeek-V4.1-Flash's September release, which its files do not tell apart."""
     max_model_len: int | None = Field(None, ge=2)
     """The most tokens of a prompt and its output. Default: all that model and cache allow."""
-    max_num_seqs: PositiveInt | None = None
+    max_num_seqs: int | None = Field(None, gt=0, le=1 << 40)
     """The most sequences that run at once. Default: the platform's."""
-    max_num_batched_tokens: PositiveInt | None = None
+    max_num_batched_tokens: int | None = Field(None, gt=0, le=1 << 40)
     """The most tokens in one step. Default: the platform's."""
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of an accelerator's memory that the engine may fill."""
-    kv_cache_tokens: PositiveInt | None = None
+    kv_cache_tokens: int | None = Field(None, gt=0, le=1 << 40)
     """The size of the paged cache, rounded up to whole pages. Default: from free memory."""
     enforce_eager: bool = False
     """Never capture graphs."""

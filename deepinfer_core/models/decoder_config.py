@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, ValidationError
 
 from deepinfer_core.api import StartupError
 from deepinfer_core.api.record import explain
@@ -35,21 +35,25 @@ FAMILIES = {
 
 MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
 
+# Far above any real model. Past these, start-up would overflow, or list tensors without end.
+MAX_LAYERS, MAX_EXPERTS = 1 << 10, 1 << 13
+Size = Annotated[int, Field(gt=0, le=1 << 24)]
 
-class DecoderConfig(BaseModel, frozen=True):
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt = 0
-    head_dim: PositiveInt = 0
-    max_position_embeddings: PositiveInt = 2048
+
+class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: int = Field(gt=0, le=MAX_LAYERS)
+    num_attention_heads: Size
+    num_key_value_heads: Size = 0
+    head_dim: Size = 0
+    max_position_embeddings: Size = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     attention_bias: bool = False
     tie_word_embeddings: bool = False
 
-    rope_theta: PositiveFloat = 10_000.0
+    rope_theta: float = Field(10_000.0, ge=1)
     rope_parameters: dict[str, Any] = Field(
         {}, validation_alias=AliasChoices("rope_scaling", "rope_parameters")
     )
@@ -59,11 +63,13 @@ class DecoderConfig(BaseModel, frozen=True):
     residual_multiplier: float = 1.0
     logits_scaling: PositiveFloat = 1.0
 
-    num_experts: int = Field(0, validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts: int = Field(
+        0, le=MAX_EXPERTS, validation_alias=AliasChoices("num_experts", "num_local_experts")
+    )
     num_experts_per_tok: int = 0
-    moe_intermediate_size: PositiveInt = 0
+    moe_intermediate_size: Size = 0
     norm_topk_prob: bool = False
-    decoder_sparse_step: PositiveInt = 1
+    decoder_sparse_step: Size = 1
     mlp_only_layers: tuple[int, ...] = ()
 
     def has_experts(self, layer: int) -> bool:

@@ -11,17 +11,17 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     ValidationError,
     model_validator,
 )
 
 from deepinfer_core.api import StartupError
+from deepinfer_core.models.decoder_config import MAX_EXPERTS, MAX_LAYERS, Size
 
 TILE = 32
 """The side of the square of FP8 weights that share a scale, and the run of FP4 ones that do."""
 
-Width = Annotated[int, Field(gt=0, multiple_of=TILE)]
+Width = Annotated[int, Field(gt=0, le=1 << 24, multiple_of=TILE)]
 
 
 def _require(condition: object, message: str) -> None:
@@ -29,7 +29,7 @@ def _require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-class Quantization(BaseModel, frozen=True):
+class Quantization(BaseModel, frozen=True, allow_inf_nan=False):
     quant_method: Literal["fp8"]
     activation_scheme: Literal["dynamic"] = "dynamic"
     weight_block_size: tuple[Literal[32], Literal[32]]
@@ -37,36 +37,36 @@ class Quantization(BaseModel, frozen=True):
     expert_dtype: Literal["fp4", "fp8"] = "fp8"
 
 
-class Yarn(BaseModel, frozen=True):
+class Yarn(BaseModel, frozen=True, allow_inf_nan=False):
     rope_type: Literal["yarn"] = Field(validation_alias=AliasChoices("rope_type", "type"))
     factor: PositiveFloat
     beta_fast: PositiveFloat = 32
     beta_slow: PositiveFloat = 1
-    original_max_position_embeddings: PositiveInt
+    original_max_position_embeddings: Size
 
 
-class TextConfig(BaseModel, frozen=True):
-    vocab_size: PositiveInt
+class TextConfig(BaseModel, frozen=True, allow_inf_nan=False):
+    vocab_size: Size
     hidden_size: Width
-    num_hidden_layers: PositiveInt
-    max_position_embeddings: PositiveInt
+    num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    max_position_embeddings: Size
     rms_norm_eps: PositiveFloat
     hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
     tie_word_embeddings: Literal[False] = False
 
-    hc_mult: PositiveInt
-    hc_sinkhorn_iters: PositiveInt
+    hc_mult: Size
+    hc_sinkhorn_iters: Size
     hc_eps: PositiveFloat
 
-    num_attention_heads: PositiveInt
+    num_attention_heads: Size
     num_key_value_heads: Literal[1] = 1
     head_dim: Width
     qk_rope_head_dim: Annotated[int, Field(gt=0, multiple_of=2)]
     q_lora_rank: Width
     o_lora_rank: Width
-    o_groups: PositiveInt
-    sliding_window: PositiveInt
+    o_groups: Size
+    sliding_window: Size
     rope_theta: Annotated[float, Field(gt=1)]
     compress_rope_theta: Annotated[float, Field(gt=1)]
     rope_scaling: Yarn | None = None
@@ -75,16 +75,16 @@ class TextConfig(BaseModel, frozen=True):
     """For each layer, and then for each draft stage. 0: the layer has only its window."""
     kv_source_layer_ids: tuple[NonNegativeInt, ...]
     index_source_layer_ids: tuple[NonNegativeInt, ...]
-    index_n_heads: PositiveInt
+    index_n_heads: Size
     index_head_dim: Width
-    index_topk: PositiveInt
+    index_topk: Size
     candidate_source_layer_id: int = -1
     candidate_topk_blocks: NonNegativeInt = 0
     candidate_block_size: NonNegativeInt = 0
 
     moe_intermediate_size: Width
-    n_routed_experts: PositiveInt
-    num_experts_per_tok: PositiveInt
+    n_routed_experts: Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
+    num_experts_per_tok: Size
     n_shared_experts: Literal[1] = 1
     scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
@@ -93,20 +93,20 @@ class TextConfig(BaseModel, frozen=True):
     swiglu_limit: Annotated[float, Field(ge=0)] = 0
 
     engram_layer_ids: tuple[NonNegativeInt, ...] = ()
-    engram_num_embeddings: tuple[PositiveInt, ...] = ()
-    engram_max_ngram_size: int = 0
+    engram_num_embeddings: tuple[Annotated[int, Field(gt=0, le=2**48)], ...] = ()
+    engram_max_ngram_size: Annotated[int, Field(le=64)] = 0
     engram_vocab_size: Annotated[int, Field(le=2**40)] = 0
-    engram_n_heads: int = 0
+    engram_n_heads: Annotated[int, Field(le=256)] = 0
     engram_head_dim: Annotated[int, Field(multiple_of=TILE)] = 0
     engram_pad_token_id: NonNegativeInt = 0
     engram_compressed_vocab_size: int = 0
 
-    num_nextn_predict_layers: NonNegativeInt = 0
+    num_nextn_predict_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)] = 0
     dspark_block_size: int = 0
     dspark_noise_token_id: NonNegativeInt = 0
     dspark_target_layer_ids: tuple[NonNegativeInt, ...] = ()
     dspark_markov_rank: int = 0
-    dspark_n_routed_experts: int = 0
+    dspark_n_routed_experts: Annotated[int, Field(le=MAX_EXPERTS)] = 0
     dspark_num_experts_per_tok: int = 0
 
     @property
@@ -201,14 +201,14 @@ class TextConfig(BaseModel, frozen=True):
             _require(getattr(self, key) > 0, f"{key} must be given, and positive")
 
 
-class VisionConfig(BaseModel, frozen=True):
-    num_hidden_layers: PositiveInt
-    hidden_size: PositiveInt
-    num_attention_heads: PositiveInt
-    intermediate_size: PositiveInt
-    patch_size: PositiveInt
+class VisionConfig(BaseModel, frozen=True, allow_inf_nan=False):
+    num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    hidden_size: Size
+    num_attention_heads: Size
+    intermediate_size: Size
+    patch_size: Size
     rope_theta: PositiveFloat
-    downsample_ratio: PositiveInt
+    downsample_ratio: Size
     max_image_tokens: Annotated[int, Field(ge=4)]
     min_pixels: NonNegativeInt
     max_wh_ratio: None = None
@@ -222,7 +222,7 @@ class VisionConfig(BaseModel, frozen=True):
         return self
 
 
-class Config(BaseModel, frozen=True):
+class Config(BaseModel, frozen=True, allow_inf_nan=False):
     text: TextConfig = Field(validation_alias="text_config")
     vision: VisionConfig | None = Field(None, validation_alias="vision_config")
     quantization: Quantization = Field(validation_alias="quantization_config")
