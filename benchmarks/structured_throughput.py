@@ -11,19 +11,23 @@ import argparse
 import itertools
 import json
 import random
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
 
+import numpy as np
 from pydantic import BaseModel, Field
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.engine.constraints import Constraints
+from deepinfer_core.engine.engine import Engine
+from deepinfer_core.engine.runner import Sampled
 
 
 class Line(BaseModel):
@@ -88,50 +92,62 @@ def write_model(source: Path, folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def timed(method: Callable[..., Any], spans: list[float]) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
-        started = time.perf_counter()
-        result = method(*arguments)
-        spans.append(time.perf_counter() - started)
-        return result
+@contextmanager
+def timed(owner: type, *names: str) -> Iterator[list[float]]:
+    """Collect the seconds of each call to some methods."""
+    spans: list[float] = []
 
-    return call
+    def clocked(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            started = time.perf_counter()
+            result = method(*arguments)
+            spans.append(time.perf_counter() - started)
+            return result
+
+        return call
+
+    with mock.patch.multiple(owner, **{name: clocked(getattr(owner, name)) for name in names}):
+        yield spans
 
 
-def run(llm: LLM, prompts: list[list[int]], tokens: int, constrained: int) -> tuple[float, float]:
-    """Return the seconds of a batch, and those that the host spent on its constraints."""
+def run(llm: LLM, prompts: list[list[int]], tokens: int, constrained: int) -> list[float]:
+    """Return a batch's seconds: in all, of the host's work, and of that work on constraints."""
     kinds = [{"json_schema": Orders}] * constrained + [{"ignore_eos": True}] * len(prompts)
     params = [SamplingParams(seed=i, max_tokens=tokens, **kinds[i]) for i in range(len(prompts))]
-    spans: list[float] = []
-    methods = {name: timed(getattr(Constraints, name), spans) for name in ("masks", "advance")}
-    with mock.patch.multiple(Constraints, **methods):
+    with (
+        timed(Engine, "_step") as steps,
+        timed(Sampled, "wait") as waits,
+        timed(Constraints, "masks", "advance") as masks,
+    ):
         started = time.perf_counter()
         results = llm.generate(prompts, params)
         seconds = time.perf_counter() - started
     for result in results:
         assert result.error is None, result.error
         assert len(result.outputs[0].token_ids) == tokens
-    return seconds, sum(spans)
+    return [seconds, sum(steps) - sum(waits), sum(masks)]
 
 
 def compare(llm: LLM, prompts: list[list[int]], tokens: int, rounds: int) -> None:
+    def report(name: str, seconds: Iterable[float]) -> float:
+        step, host, masks = (1e3 * part / tokens for part in seconds)
+        print(
+            f"{name:>14}: {1e3 * len(prompts) / step:,.0f} tokens/s; a step takes {step:.2f} ms, "
+            f"in which the host works for {host:.2f} ms, {masks:.2f} ms of it on masks",
+            flush=True,
+        )
+        return step
+
     # The schema compiles while the kernels do. Then graphs are captured, without masks and with.
     for constrained in (1, 0, len(prompts)):
         run(llm, prompts, 8, constrained)
-    ratios = []
+    runs = defaultdict(list)
     for _ in range(rounds):
-        times = []
         for name, constrained in {"plain": 0, "schema": len(prompts)}.items():
-            seconds, on_host = run(llm, prompts, tokens, constrained)
-            times.append(seconds)
-            print(
-                f"{name:>6}: {len(prompts) * tokens / seconds:,.0f} tokens/s; a step takes "
-                f"{1e3 * seconds / tokens:.2f} ms, and its masks {1e3 * on_host / tokens:.2f} ms "
-                "of the host's time",
-                flush=True,
-            )
-        ratios.append(times[0] / times[1])
-    print(f"with a schema: {statistics.median(ratios):.1%} of plain (target: 90%)", flush=True)
+            runs[name].append(run(llm, prompts, tokens, constrained))
+            report(name, runs[name][-1])
+    plain, schema = (report(f"median, {name}", np.median(runs[name], axis=0)) for name in runs)
+    print(f"with a schema: {plain / schema:.1%} of plain (target: 90%)", flush=True)
 
 
 def main() -> None:
@@ -140,7 +156,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=64)
     parser.add_argument("--prompt-tokens", type=int, default=32)
     parser.add_argument("--output-tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:

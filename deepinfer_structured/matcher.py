@@ -33,7 +33,8 @@ class _Matcher(Matcher):
         self._cursor = cursor
         self._spellings = spellings
         self._ends = ends
-        self._end_bits = [(end // 32, _bit(end % 32)) for end in ends]
+        # A cursor allows an end token only as text, so one that spells nothing is never in its way.
+        self._spelled_ends = [end for end in ends if self._is_spelled(end)]
         self._ends_taken = 0
         self._watched = False
         self._spare_seconds = SPARE_SECONDS
@@ -50,23 +51,29 @@ class _Matcher(Matcher):
             started = time.perf_counter()
             self._cursor.fill_mask(mask)
             self._watched = time.perf_counter() - started > SECONDS_PER_MASK
-        complete = self._cursor.complete()
-        for word, bit in self._end_bits:
-            mask[word] = mask[word] | bit if complete else mask[word] & ~bit
+        if self._cursor.complete():
+            for end in self._ends:
+                mask[end // 32] |= _bit(end % 32)
+        else:
+            for end in self._spelled_ends:
+                mask[end // 32] &= ~_bit(end % 32)
 
     def advance(self, token_id: int) -> bool:
         if token_id in self._ends:
             complete = self._cursor.complete()
             self._ends_taken += complete
             return complete
-        spelled = 0 <= token_id < len(self._spellings) and self._spellings[token_id] != b""
-        return spelled and not self._ends_taken and self._cursor.advance(token_id)
+        usable = self._is_spelled(token_id) and not self._ends_taken
+        return usable and self._cursor.advance(token_id)
 
     def rollback(self, count: int) -> None:
         ends = min(count, self._ends_taken)
         self._ends_taken -= ends
         for _ in range(count - ends):
             self._cursor.rollback()
+
+    def _is_spelled(self, token_id: int) -> bool:
+        return 0 <= token_id < len(self._spellings) and self._spellings[token_id] != b""
 
     def _charge(self, seconds: float) -> None:
         self._spare_seconds = min(self._spare_seconds + SECONDS_PER_MASK - seconds, SPARE_SECONDS)

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import xgrammar
@@ -17,6 +17,7 @@ from deepinfer_core.api import RequestError
 from deepinfer_structured.automata import TooManyStates, automaton
 from deepinfer_structured.backends import Cursor
 from deepinfer_structured.language import (
+    ANYTHING,
     Chars,
     Either,
     Ranges,
@@ -25,15 +26,19 @@ from deepinfer_structured.language import (
     Sequence,
     State,
     Term,
+    either,
     outside,
     sequence,
     walk,
 )
+from deepinfer_structured.schema.strings import quoted
 
 _MAX_UNROLLED_STATES = 2_048
+_MAX_JOINED_STRINGS = 32  # Each takes a pass over the vocabulary to compile.
 _MIN_COUNTED = 32
 _MAX_COUNT = 10**9
 _MAX_SERIALISED = 8 << 20
+_FREE_STRING = quoted(ANYTHING)
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 
 
@@ -113,14 +118,19 @@ class _Writer:
         self._pending: list[Term] = []
         self._lookahead: dict[Term, str] = {}
         self._followers: dict[str, set[str]] = defaultdict(set)
+        self._joined: dict[Term, Term] = {}
 
     def grammar(self, root: Term) -> str:
         # An empty lookahead would rule out nothing, so a noncharacter stands for the end.
-        lines = [f"root ::= {self._name(root, _quoted(0x10FFFF))}"]
+        end = _quoted(0x10FFFF)
+        lines = [f"root ::= {self._name(root, f'{end} inexact')}"]
         for term in self._pending:
             after = self._lookahead[term]
             lines.append(f"{self._names[term]} ::= {self._body(term, after)} (={after})")
         lines += (f"{name} ::= {' | '.join(texts)}" for name, texts in self._followers.items())
+        # It would take the lookahead of a rule that is used once as exact, and allow a token that
+        # fits only another place. It never does so for a rule that ends another.
+        lines.append(f"inexact ::= {' | '.join(f'{end} {name}' for name in self._names.values())}")
         return "\n".join(lines)
 
     def _name(self, term: Term, after: str) -> str:
@@ -145,7 +155,9 @@ class _Writer:
         match term:
             case State(accepting, edges):
                 options = [
-                    self._expression(sequence(option, target) if target.edges else option, after)
+                    self._expression(
+                        self._join(sequence(option, target) if target.edges else option), after
+                    )
                     for label, target in edges
                     for option in (label.parts if isinstance(label, Either) else [label])
                 ]
@@ -155,6 +167,26 @@ class _Writer:
                 once = self._name(part, again + after) if again else self._expression(part, after)
                 return once + _count(least, most)
         return self._expression(term, after)
+
+    def _join(self, term: Term) -> Term:
+        """Give a free string its own automaton, which runs on into what follows it here.
+
+        Most of a document's tokens are in such strings, and none is then left to parse at run time.
+        """
+        parts = term.parts if isinstance(term, Sequence) else ()
+        for index, part in enumerate(parts[:-1]):
+            if (
+                _FREE_STRING in (options := _options(part))
+                and len(self._joined) < _MAX_JOINED_STRINGS
+            ):
+                rest = _shared(sequence(*parts[index + 1 :]))
+                if rest not in self._joined:
+                    self._joined[rest] = _string_before(rest)
+                joined = self._joined[rest]
+                if others := options - {_FREE_STRING}:
+                    joined = either(joined, sequence(_shared(either(*others)), rest))
+                return sequence(*parts[:index], joined)
+        return term
 
     def _counted(self, term: Term, after: str) -> str | None:
         """Write `[^ASCII]{m,n}` before a character outside it, for which there is a fast path."""
@@ -194,6 +226,37 @@ class _Writer:
 
     def _inner(self, term: Term, after: str) -> str:
         return (self._name if _is_regular_loop(term) else self._expression)(term, after)
+
+
+def _string_before(rest: Term) -> Term:
+    start = automaton(_FREE_STRING)
+    for state in [term for term in walk(start, follow=True) if isinstance(term, State)]:
+        state.edges = [
+            (sequence(label, rest) if target.accepting else label, target)
+            for label, target in state.edges
+        ]
+    return start
+
+
+@cache
+def _shared(term: Term) -> Term:
+    return term if isinstance(term, Rule | State) else Rule("a shared part", term)
+
+
+def _options(term: Term) -> set[Term]:
+    """Return the alternatives of a term, looking through rules."""
+    options, seen, pending = set[Term](), set(), [term]
+    while pending:
+        if (current := pending.pop()) not in seen:
+            seen.add(current)
+            match current:
+                case Rule(_, body):
+                    pending.append(body)
+                case Either(parts):
+                    pending += parts
+                case _:
+                    options.add(current)
+    return options
 
 
 def _is_regular_loop(term: Term) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import re
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from deepinfer_core.api import RequestError
 from deepinfer_structured import matcher as matchers
 from deepinfer_structured.automata import matches
+from deepinfer_structured.backends import xgrammar
 from deepinfer_structured.ebnf import read_grammar
 from deepinfer_structured.patterns import search
 from tests.structured.support import END, ENGINES, SPELLINGS, accepts, allowed, compiled, samples
@@ -164,3 +166,34 @@ def test_an_ambiguous_grammar_fails_once_its_masks_are_slow(monkeypatch):
         for _ in range(2_000):
             allowed(matcher)
             matcher.advance(ord("a"))
+
+
+def assert_masks_match_advances(constraint, text):
+    matcher = constraint.matcher([END])
+    candidates = [i for i, spelling in enumerate(SPELLINGS) if b"\xed" not in spelling]
+    for token_id in [*text.encode(), END]:
+        mask = set(allowed(matcher))
+        for candidate in candidates:
+            if fits := matcher.advance(candidate):
+                matcher.rollback(1)
+            assert fits == (candidate in mask), SPELLINGS[candidate]
+        assert matcher.advance(token_id)
+
+
+def test_a_token_that_leaves_two_rules_must_fit_this_place():
+    grammar = 'root ::= "[" box "]" | "{" box "}"\nbox ::= item "}"\nitem ::= "a" [0-9] | "b" item'
+    for text in ("[ba0}]", "{ba0}}"):
+        assert_masks_match_advances(compiled(ebnf=grammar), text)
+
+
+@pytest.mark.parametrize("limit", [0, 1, 32])
+def test_free_strings_are_the_same_whether_or_not_joined_to_what_follows(limit, monkeypatch):
+    monkeypatch.setattr(xgrammar, "_MAX_JOINED_STRINGS", limit)
+    monkeypatch.setattr(xgrammar, "_string_before", joins := Mock(wraps=xgrammar._string_before))
+    properties = {"a": {"type": "string"}, "b": {"type": ["string", "null"]}, "c": {"const": 0}}
+    constraint = compiled(json_schema={"properties": properties, "required": [*"abc"]})
+    assert bool(joins.call_count) == bool(limit) and joins.call_count <= limit
+    for b in ("null", '""', r'"\ud83d\ude00"'):
+        assert_masks_match_advances(constraint, rf'{{"a":"д\"\n", "b":{b},"c":0}}')
+    for start in ('{"a":"x"}', '{"a":null,', r'{"a":"\x",', '{"a":"x,'):
+        assert not accepts(constraint, start + '"b":"","c":0}')
