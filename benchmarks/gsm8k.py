@@ -26,7 +26,7 @@ MAX_TOKENS = 256  # lm-eval's default for transformers.
 class Deepinfer(LM):
     def __init__(self, options):
         super().__init__()
-        limits = {"max_num_seqs": options.batch, "max_model_len": 2048, "kv_cache_tokens": 8192}
+        limits = {"max_num_seqs": options.batch, "max_model_len": 2048, "kv_cache_tokens": 9216}
         self.llm = LLM(options.model, accelerator="cpu", dtype="float32", **limits)
 
     def generate_until(self, requests):
@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--questions", type=int, default=50)
     parser.add_argument("--shots", type=int, default=2)
-    parser.add_argument("--batch", type=int, default=10)
+    parser.add_argument("--batch", type=int, default=17)
     parser.add_argument(
         "--rows", help="JSON lines in the Hub's place: the questions, then examples to draw from"
     )
