@@ -26,7 +26,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.engine.constraints import Constraints
-from deepinfer_core.engine.engine import Engine
+from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.runner import Sampled
 
 
@@ -115,7 +115,7 @@ def run(llm: LLM, prompts: list[list[int]], tokens: int, constrained: int) -> li
     kinds = [{"json_schema": Orders}] * constrained + [{"ignore_eos": True}] * len(prompts)
     params = [SamplingParams(seed=i, max_tokens=tokens, **kinds[i]) for i in range(len(prompts))]
     with (
-        timed(Engine, "_step") as steps,
+        timed(LocalEngine, "_step") as steps,
         timed(Sampled, "wait") as waits,
         timed(Constraints, "masks", "advance") as masks,
     ):
