@@ -128,8 +128,8 @@ class _Writer:
             after = self._lookahead[term]
             lines.append(f"{self._names[term]} ::= {self._body(term, after)} (={after})")
         lines += (f"{name} ::= {' | '.join(texts)}" for name, texts in self._followers.items())
-        # It would take the lookahead of a rule that is used once as exact, and allow a token that
-        # fits only another place. It never does so for a rule that ends another.
+        # The library takes the lookahead of a rule that is used once as exact, and then allows a
+        # token that fits only another place. It never does so for a rule that ends another.
         lines.append(f"inexact ::= {' | '.join(f'{end} {name}' for name in self._names.values())}")
         return "\n".join(lines)
 
@@ -175,10 +175,8 @@ class _Writer:
         """
         parts = term.parts if isinstance(term, Sequence) else ()
         for index, part in enumerate(parts[:-1]):
-            if (
-                _FREE_STRING in (options := _options(part))
-                and len(self._joined) < _MAX_JOINED_STRINGS
-            ):
+            options = _options(part)
+            if _FREE_STRING in options and len(self._joined) < _MAX_JOINED_STRINGS:
                 rest = _shared(sequence(*parts[index + 1 :]))
                 if rest not in self._joined:
                     self._joined[rest] = _string_before(rest)
