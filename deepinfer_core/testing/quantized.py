@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Backends, Mixture, MlpWeights, Weight
-from deepinfer_core.reference.quantize import weight_values
+from deepinfer_core.reference.quantize import round_to, weight_values
 from deepinfer_core.testing.gemm import ROW_COUNTS, check_moving, check_unnamed, held_experts
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
@@ -95,6 +95,24 @@ class QuantizedSuite(Suite):
             for count in (rows, *_counts(rows)):
                 kit.assert_close(ours(x[:count]), expected[:count])
             kit.assert_rowwise(ours, [x], _counts(rows))
+
+    @shapes(
+        # A backend may fill widths up, and treat those that need no filling otherwise.
+        small=[(3, 2, 128, 256, 64), (3, 3, 32, 64, 72)],
+        real=[(700, 8, 1024, 4096, 5120)],
+    )
+    def test_attention_output(self, kit: Kit, shape: tuple[int, int, int, int, int]) -> None:
+        rows, groups, rank, width, out = shape
+        grouped = _weight(kit, "fp8", groups * rank, width)
+        joined, x = _weight(kit, "fp8", out, groups * rank), _activations(kit, rows, groups * width)
+        reference = kit.reference.gemm
+        first, second = reference.block_diagonal(grouped, groups), reference.linear(joined)
+        for rounded, given in ((False, x), (True, round_to(x, "fp8"))):
+            ours = kit.backends.gemm.attention_output(
+                _copy(grouped), groups, _copy(joined), rounded=rounded
+            )
+            kit.assert_close(ours(given), second(first(given)))
+            kit.assert_rowwise(ours, [given], _counts(rows))
 
     @shapes(
         small=[(35, 128, 64, 7, 3, "fp4"), (19, 96, 160, 4, 2, "fp8")],

@@ -87,7 +87,9 @@ def _inputs(kit: Kit, length: int, *widths: int, dtype: torch.dtype | None = Non
 class _Layer:
     """One layer on one backend, with an empty cache. All layers have the same constants."""
 
-    def __init__(self, kit: Kit, backend: AttentionBackend, shape: _Shape) -> None:
+    def __init__(
+        self, kit: Kit, backend: AttentionBackend, shape: _Shape, *, may_round_output: bool = False
+    ) -> None:
         self.kit, self.shape = kit, shape
         spec = SparseAttentionSpec(
             num_heads=shape.heads,
@@ -104,6 +106,7 @@ class _Layer:
             rollback=5,
             dtype=kit.dtype,
             quantized=kit.dtype != torch.float32,
+            may_round_output=may_round_output,
         )
         self.attention = attention = backend.sparse(spec)
         specs = {
@@ -187,6 +190,23 @@ class SparseAttentionSuite(Suite):
         widths = shape.heads * shape.dim, shape.dim, shape.dim, shape.index_dim
         inputs = _inputs(kit, shape.length, *widths)
         _check_any_cut(kit, shape, lambda layer, steps: layer.run(layer.attend_both, inputs, steps))
+
+    @shapes(small=_SMALL, real=_REAL[:1])
+    def test_output_that_may_be_rounded(self, kit: Kit, shape: _Shape) -> None:
+        widths = shape.heads * shape.dim, shape.dim, shape.dim, shape.index_dim
+        inputs = _inputs(kit, shape.length, *widths)
+        steps = [([(1, 4), (2, 1)], 0, 0), ([(1, 1)], 1, 1)]
+        # Only a quantised model gives the permission.
+        layers = [
+            _Layer(kit, kit.backends.attention, shape, may_round_output=allowed)
+            for allowed in (False, kit.dtype != torch.float32)
+        ]
+        assert not layers[0].attention.rounds_output, "it rounds without permission"
+        plain, ours = (layer.run(layer.attend_both, inputs, steps) for layer in layers)
+        if layers[1].attention.rounds_output:
+            assert torch.equal(ours, round_to(plain, "fp8"))
+        else:
+            kit.assert_close(ours, plain)
 
     @shapes(small=_SMALL[:1], real=_REAL[:1])
     def test_nothing_below_a_floor_is_read(self, kit: Kit, shape: _Shape) -> None:
@@ -300,7 +320,8 @@ def _check_selection(layer: _Layer, chosen: Tensor, keys: Tensor, q: Tensor, w: 
     positions = torch.arange(len(keys), device=keys.device)
     normed = normalize(keys[ratio - 1 :: ratio], layer.key_gain, 1e-20).to(dtype)
     keys = rotate(normed, layer.rotary, positions[: len(normed)] * ratio)
-    positions, chosen, q, w = (tensor[-160:] for tensor in (positions, chosen, q, w))
+    chosen = chosen[-160:]
+    positions, q, w = (tensor[-len(chosen) :] for tensor in (positions, q, w))
     queries = rotate(q.unflatten(1, (shape.index_heads, -1)), layer.rotary, positions)
     if dtype != torch.float32:
         queries, keys = round_to(queries, "fp4"), round_to(keys, "fp4")
