@@ -4,6 +4,7 @@ python -m tests.nvidia.ahead_of_time 90
 """
 
 import ast
+import json
 import pkgutil
 import re
 import subprocess
@@ -20,10 +21,14 @@ import deepinfer_nvidia
 from deepinfer_core.api import (
     DenseAttentionSpec,
     GlobalCache,
+    HyperConnectionSpec,
     MlpWeights,
+    Residual,
     Rotary,
     Weight,
+    WindowLayer,
 )
+from deepinfer_core.testing.kit import Cache, Kit
 
 MAX_SHARED_BYTES = 227 * 1024
 INSTRUCTIONS = "wgmma", "tcgen05.mma", "mma.sync", "mxf8f6f4.block_scale"
@@ -43,30 +48,51 @@ class AbsentDriver:
         return 0
 
 
+def replace_launches(capability, action):
+    """From now on a launch compiles, and then calls `action(kernel, grid, arguments)`."""
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    run = triton.JITFunction.run
+
+    def compile_and_act(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        assert kernel.metadata.shared <= MAX_SHARED_BYTES, describe(kernel)
+        action(kernel, grid, dict(zip(self.arg_names, args, strict=False)) | kwargs)
+
+    triton.JITFunction.run = compile_and_act
+
+
 def compile_instead_of_launching(capability):
     """From now on a launch only compiles. Return the list that collects the compiled kernels."""
-    triton.runtime.driver.set_active(AbsentDriver(capability))
-    run, compiled = triton.JITFunction.run, []
-
-    def compile_only(self, *args, warmup, **kwargs):
-        kernel = run(self, *args, warmup=True, **kwargs)
-        if kernel not in compiled:
-            compiled.append(kernel)
-            assert kernel.metadata.shared <= MAX_SHARED_BYTES, describe(kernel)
-
-    triton.JITFunction.run = compile_only
+    compiled = []
+    replace_launches(capability, lambda kernel, *_: kernel in compiled or compiled.append(kernel))
     return compiled
 
 
-def describe(kernel):
+def _dump(kernel, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "--dump-resource-usage", cubin.name], text=True)
-    registers = re.search(r"REG:\d+ STACK:\d+", usage)[0]
-    units = [name for name in INSTRUCTIONS if name in kernel.asm["ptx"]]
-    return f"{kernel.name} {registers} SHARED:{kernel.metadata.shared} {' '.join(units)}"
+        return subprocess.check_output([tool, option, cubin.name], text=True)
+
+
+def describe(kernel):
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", _dump(kernel, "--dump-resource-usage"))
+    facts = {
+        "name": kernel.name,
+        "module": kernel.src.fn.fn.__module__,
+        "registers": int(usage[1]),
+        "stack": int(usage[2]),
+        "shared": kernel.metadata.shared,
+        "units": [name for name in INSTRUCTIONS if name in kernel.asm["ptx"]],
+    }
+    if ".hopper." in facts["module"]:
+        # A product marked `gsb0` ends a batch. A wait says how many batches may run on.
+        sass = _dump(kernel, "--dump-sass")
+        facts["products"] = len(re.findall(r"HGMMA", sass))
+        facts["batches"] = len(re.findall(r"HGMMA.*gsb0", sass))
+        facts["waits"] = [int(count) for count in re.findall(r"DEPBAR\.LE gsb0, 0x(\d)", sass)]
+    return facts
 
 
 def all_kernels():
@@ -92,20 +118,36 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
-def launch_ordinary_kernels():
+def floats(*shape):
+    return empty(*shape, dtype=torch.float32)
+
+
+def weight(format, *shape):
+    *stack, rows, columns = shape
+    width, scale_rows = (columns, rows // 32) if format == "fp8" else (columns // 2, rows)
+    sizes = (rows, width), (scale_rows, columns // 32)
+    data, scales = (empty(*stack, *size, dtype=torch.uint8) for size in sizes)
+    return Weight(data, format, scales)
+
+
+def launch_experts(gemm, tokens):
+    stacks = MlpWeights(weight("fp4", 2, 4608, 5120), weight("fp4", 2, 5120, 2304), 10)
+    ids = empty(tokens, 2, dtype=torch.int32)
+    gemm.experts(stacks)(empty(tokens, 5120), ids, floats(tokens, 2))
+
+
+def launch_ordinary_kernels(kit):
     """Launch each kernel of the ordinary families in bfloat16, with each of its tiles."""
-    from deepinfer_core.testing.kit import Cache, Kit
     from deepinfer_core.testing.sampler import random_draws
     from deepinfer_nvidia.attention import TritonAttention
     from deepinfer_nvidia.gemm import TritonDispatch, TritonGemm
     from deepinfer_nvidia.layer_ops import TritonLayerOps
     from deepinfer_nvidia.sampler import TritonSampler
 
-    kit = Kit({"accelerator": "cpu"}, frozenset())
-    target = replace(kit.target, dtype=torch.bfloat16)
+    target = kit.target
     attention = TritonAttention(target).dense(DenseAttentionSpec(32, 8, 128, 0.1))
     cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=600)
-    rotary = Rotary(empty(600, 128, dtype=torch.float32), empty(128), empty(128), 1e-6)
+    rotary = Rotary(floats(600, 128), empty(128), empty(128), 1e-6)
     for batch in (cache.batch([(1, 599)]), cache.batch([(1, 1)], decodes=1)):
         qkv = empty(len(batch.positions), 48, 128)
         queries = attention.store(qkv, rotary, batch.state["kv"], batch)
@@ -117,72 +159,88 @@ def launch_ordinary_kernels():
     mixture = TritonDispatch().mixture(32, lambda _: stacks, gemm=gemm)
     for rows in (1, 64, 256, 4096):
         x = ops.add_rms_norm(empty(rows, 1024), empty(rows, 1024), empty(1024), 1e-6)[0]
-        mixture(mlp(x), *ops.route(empty(rows, 32, dtype=torch.float32), 8, renormalize=True))
+        mixture(mlp(x), *ops.route(floats(rows, 32), 8, renormalize=True))
 
-    logits, sampler = kit.random(2, 128256), TritonSampler()
+    logits, sampler = kit.random(2, 128256, dtype=torch.float32), TritonSampler()
     sampler.draw(logits, random_draws(kit, logits))
     sampler.log_sum_exp(logits)
 
 
-def launch_block_scaled_products():
+def launch_block_scaled_products(kit):
     """One with FP8 weights and the wide tile, then two with FP4 experts and the narrow one."""
-    from deepinfer_core.testing.kit import Kit
-    from deepinfer_core.testing.quantized import _weight
     from deepinfer_nvidia.sm100.gemm import BlockScaledGemm
 
-    kit = Kit({"accelerator": "cpu"}, frozenset())
     gemm = BlockScaledGemm(kit.target)
-    gemm.linear(_weight(kit, "fp8", 256, 5120))(empty(256, 5120))
-    stacks = MlpWeights(_weight(kit, "fp4", 2, 4608, 5120), _weight(kit, "fp4", 2, 5120, 2304), 10)
-    ids, factors = empty(32, 2, dtype=torch.int32), empty(32, 2, dtype=torch.float32)
-    gemm.experts(stacks)(empty(32, 5120), ids, factors)
+    gemm.linear(weight("fp8", 256, 5120))(empty(256, 5120))
+    launch_experts(gemm, 32)
 
 
-def launch_v41_kernels():
-    """Launch the large ones that have a test of their own, and then the rest."""
-    from deepinfer_core.testing.kit import Cache, Kit
-    from deepinfer_core.testing.residual import _engram
-    from deepinfer_nvidia.layer_ops import TritonLayerOps
+def launch_v41_products():
+    """At the released shapes: a prompt's tile, a decode step's, and those of the experts."""
+    from deepinfer_nvidia.v41 import gemm
+
+    linear = gemm.linear(weight("fp8", 1792, 5120))
+    for tokens in (8192, 32):
+        linear(empty(tokens, 5120))
+    launch_experts(gemm, 32)
+
+
+def launch_v41_attention(kit):
     from deepinfer_nvidia.v41.places import place_blocks
     from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
-    from tests.nvidia.test_v41_compiles import floats, launch_kernels
     from tests.nvidia.test_v41_memory import RELEASED
 
-    launch_kernels()
-    kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())
-    attention, ops = TritonSparseAttention(RELEASED), TritonLayerOps(kit.target)
-    specs = {"e": attention.entries(2), "k": attention.index_keys(2), "p": attention.pending(2)}
-    cache = Cache(kit, specs, attention.page_size, rows=1, length=64)
-    batch, (entries, keys, pending) = cache.batch([(1, 32)]), cache.rows.state.values()
+    attention = TritonSparseAttention(replace(RELEASED, may_round_output=True))
+    specs = attention.entries(2), attention.index_keys(2), attention.pending(2), attention.window
+    cache = Cache(kit, dict(enumerate(specs)), attention.page_size, rows=1, length=64)
+    batch, (entries, keys, pending, window) = cache.batch([(1, 32)]), cache.rows.state.values()
     plan, stored = attention.plan(batch), GlobalCache(2, entries, keys)
+    layer = WindowLayer(floats(64, 64), empty(512), floats(64))
     latents = attention.pool(floats(32, 1024), empty(512), 2, pending, plan)
-    attention.store_global(latents, empty(32, 128), empty(128), floats(64, 64), stored, plan)
+    attention.store_global(latents, empty(32, 128), empty(128), layer.rotary, stored, plan)
+    selection = attention.select(empty(32, 32, 128), empty(32, 32), layer.rotary, stored, plan)
+    attention.attend(empty(32, 64, 512), empty(32, 512), layer, window, plan, selection)
     place_blocks(batch.rows, batch.rows, 5)
+
+
+def launch_v41_layer_ops(kit):
+    from deepinfer_core.testing.residual import _engram
+    from deepinfer_nvidia.layer_ops import TritonLayerOps
+
+    ops, tensors = (
+        TritonLayerOps(kit.target),
+        (floats(24, 20480), floats(24), floats(3), empty(5120)),
+    )
+    residual = Residual(empty(32, 4, 5120), floats(32, 4), floats(32, 4), floats(32, 4, 4))
+    connection = ops.hyper_connection(HyperConnectionSpec(*tensors, 20, 1e-6, 1e-20))
+    connection.cross(empty(32, 5120), residual)
 
     ops.route_biased(floats(32, 384), 6, floats(2, 384), None, scale=1.5)
     engram = ops.engram(_engram(kit, 4, 5120, 4, 8, 256, 10))
-    engram.fetch(engram.hash(batch))
+    engram.fetch(engram.hash(Cache(kit, {}, 64, rows=1, length=64).batch([(1, 32)])))
     engram.gate(empty(32, 4, 5120), empty(32, 5, 5120), empty(32, dtype=torch.bool))
 
 
 def main(capability):
-    """Print a line for each compiled kernel, and one for each that nothing here has launched."""
+    """Print a line of JSON for each kernel that this chip runs, and for each other one."""
     from deepinfer_nvidia.kernels import launch
 
-    hopper = False
-    launch.is_hopper = lambda device: hopper
+    # The modules that use these two must be imported after this.
+    launch.is_hopper = lambda device: capability == 90
     launch.multiprocessors = lambda device: 132
     compiled = compile_instead_of_launching(capability)
-    launch_ordinary_kernels()
-    launch_block_scaled_products()
-    launch_v41_kernels()
-    if hopper := capability == 90:  # Its own kernels then take the place of some portable ones.
-        launch_v41_kernels()
-    print("\n".join(map(describe, compiled)))
+    kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())
+    launch_ordinary_kernels(kit)
+    launch_block_scaled_products(kit)
+    launch_v41_products()
+    launch_v41_attention(kit)
+    launch_v41_layer_ops(kit)
+    for kernel in compiled:
+        print(json.dumps(describe(kernel)))
     reached = {id(kernel.src.fn) for kernel in compiled}
     for kernel in all_kernels():
         if id(kernel) not in reached:
-            print("MISSED", kernel.fn.__module__, kernel.fn.__name__)
+            print(json.dumps({"missed": kernel.fn.__name__}))
 
 
 if __name__ == "__main__":

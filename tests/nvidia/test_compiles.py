@@ -1,5 +1,6 @@
-"""Every Triton kernel compiles for Hopper and for Blackwell, with or without a GPU here."""
+"""The kernels compile for Hopper and Blackwell, fit them, and use their tensor cores."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,11 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+
+# A few spilled registers cost little. Many mean that Triton has chosen a bad layout.
+MAX_STACK_BYTES = 256
+HOPPERS_OWN = {"_hopper_matmul", "hopper_score", "hopper_attend"}
+THEIR_TWINS = {"_packed_matmul", "score", "attend"}
 
 
 @pytest.fixture(scope="module", params=[90, 100])
@@ -23,23 +29,47 @@ def report(capability):
         env=os.environ | {"TRITON_INTERPRET": "0"},
         text=True,
     )
-    return [line.split() for line in text.splitlines()]
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def kernels(report):
+    return [line for line in report if "missed" not in line]
 
 
 def test_no_kernel_is_left_out(capability, report):
-    missed = {line[1] for line in report if line[0] == "MISSED"}
-    # Hopper's own kernels use instructions that Blackwell lacks.
-    excused = {module for module in missed if ".hopper" in module and capability != 90}
-    assert missed == excused, "launch their kernels in ahead_of_time.py"
-    assert excused or capability == 90, "the search for kernels found none"
+    missed = {line["missed"] for line in report if "missed" in line}
+    replaced = THEIR_TWINS if capability == 90 else HOPPERS_OWN
+    assert missed == replaced, "launch the others in ahead_of_time.py"
 
 
-def test_ordinary_products_use_tensor_cores(capability, report):
-    unit = "wgmma" if capability == 90 else "tcgen05.mma"
-    with_tensor_cores = {line[0] for line in report if unit in line}
-    assert with_tensor_cores >= {"_attend", "_matmul", "_streaming_matmul", "_expert_matmul"}
+def test_products_use_tensor_cores(capability, kernels):
+    unit, v41 = ("wgmma", HOPPERS_OWN) if capability == 90 else ("tcgen05.mma", THEIR_TWINS)
+    with_tensor_cores = {kernel["name"] for kernel in kernels if unit in kernel["units"]}
+    ordinary = {"_attend", "_matmul", "_streaming_matmul", "_expert_matmul"}
+    assert with_tensor_cores >= ordinary | v41
+    # The tiles for a few tokens are too small for those units.
+    assert all(kernel["units"] for kernel in kernels if kernel["name"] in ordinary | v41)
 
 
-def test_fp8_and_fp4_products_are_block_scaled_on_blackwell(capability, report):
+def test_fp8_and_fp4_products_are_block_scaled_on_blackwell(capability, kernels):
     units = ["wgmma"] if capability == 90 else ["tcgen05.mma", "mxf8f6f4.block_scale"]
-    assert [line[4:] for line in report if line[0] == "_scaled_matmul"] == [units] * 3
+    assert [each["units"] for each in kernels if each["name"] == "_scaled_matmul"] == [units] * 3
+
+
+def test_v41_spills_few_registers(kernels):
+    v41 = [kernel for kernel in kernels if kernel["module"].split(".")[1] in ("v41", "hopper")]
+    worst = max(v41, key=lambda kernel: kernel["stack"])
+    assert worst["stack"] <= MAX_STACK_BYTES, worst
+
+
+@pytest.mark.parametrize("capability", [90], indirect=True)
+def test_the_assembler_lets_hoppers_products_overlap(kernels):
+    """When it is unsure of a register, it quietly waits for each product before the next."""
+    own = [kernel for kernel in kernels if kernel["name"] in HOPPERS_OWN]
+    assert {kernel["name"] for kernel in own} == HOPPERS_OWN
+    for kernel in own:
+        assert kernel["products"] >= 4 * kernel["batches"] > 0, kernel
+        if kernel["name"] == "_hopper_matmul":
+            # Only the last of a tile's four waits leaves no product running.
+            assert kernel["waits"].count(1) >= 3 * kernel["waits"].count(0) > 0, kernel

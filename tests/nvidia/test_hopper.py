@@ -1,0 +1,227 @@
+"""Hopper's kernels, as Triton compiles them, against the reference. `ptx` runs them on the CPU."""
+
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch.nn.functional import pad
+
+from deepinfer_core.api import MlpWeights
+from deepinfer_core.reference.quantize import round_to
+from deepinfer_core.testing.kit import Kit
+from deepinfer_core.testing.quantized import _copy, _weight
+from deepinfer_core.testing.sparse_attention import (
+    _REAL,
+    _SMALL,
+    _check_selection,
+    _inputs,
+    _Layer,
+    _select,
+)
+
+pytest.importorskip("triton")
+
+from deepinfer_nvidia.attention import TritonAttention
+from deepinfer_nvidia.hopper import matmul
+from deepinfer_nvidia.hopper.matmul import HopperTile
+from deepinfer_nvidia.kernels.launch import Tile
+from deepinfer_nvidia.v41 import gemm, selector, sparse_attention, tiles
+from deepinfer_nvidia.v41.quantize import round_to_fp8
+from tests.nvidia.ptx import Fault, emulate_launches, launcher
+from tests.nvidia.ptx.launcher import execute
+
+PORTABLE = Tile(64, 64, 128, 4, 3)
+ONE_GROUP, TWO_GROUPS = HopperTile(32, 64, 256, 1, 4), HopperTile(32, 256, 64, 2, 3)
+EXCHANGE = "atom.global.gpu.{}.exch.b32"
+# It divides no product's number of tiles here, so some tiles are cut.
+PROGRAMS = 3
+LAUNCHES = []
+
+
+@pytest.fixture(scope="module")
+def worker():
+    """Triton decides on import whether it interprets, so it compiles in another process."""
+    with ProcessPoolExecutor(1, get_context("spawn"), _set_up_worker) as pool:
+        with patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()
+        yield pool
+
+
+def _set_up_worker():
+    emulate_launches(LAUNCHES)
+    # This fills new tensors with NaN, so that an earlier result cannot pass for a kernel's own.
+    torch.set_deterministic_debug_mode("warn")
+    matmul.multiprocessors = lambda device: PROGRAMS
+    selector.is_hopper = sparse_attention.is_hopper = lambda device: True
+
+
+def _run_in_worker(name, case):
+    LAUNCHES.clear()
+    globals()[name].body(Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset()), *case)
+
+
+def emulated(**cases):
+    """Make a test that calls `body(kit, *case)` in the worker."""
+
+    def make_test(body):
+        @pytest.mark.parametrize("case", cases.values() or [()], ids=list(cases) or ["once"])
+        def test(worker, case):
+            worker.submit(_run_in_worker, body.__name__, case).result()
+
+        test.body = body
+        return test
+
+    return make_test
+
+
+def launches_of(name):
+    found = [launch for launch in LAUNCHES if launch.kernel.name == name]
+    assert found, f"{name} did not run"
+    return found
+
+
+def with_tile(tile, layer, *inputs):
+    with patch.multiple(tiles, for_dense=lambda *_, **__: tile, for_experts=lambda *_: tile):
+        return layer(*inputs)
+
+
+def check_product(kit, tile, layer, inputs, expected):
+    ours = with_tile(tile, layer, *inputs)
+    kit.assert_close(ours, expected)
+    for launch in launches_of("_hopper_matmul"):
+        handed, taken = (launch.executed[EXCHANGE.format(way)] for way in ("release", "acquire"))
+        assert handed == taken > 0, "no sums passed between programs"
+        assert not launch.arguments["results"].ready.any(), "the next product would not wait"
+    assert torch.equal(with_tile(PORTABLE, layer, *inputs), ours)
+    launches_of("_packed_matmul")
+
+
+def block_diagonal(kit):
+    """Two blocks that each end in part of a tile, both ways."""
+    weight, x = _weight(kit, "fp8", 2 * 160, 512), kit.random(40, 2 * 512)
+    return gemm.linear(_copy(weight), groups=2), x, kit.reference.gemm.block_diagonal(weight, 2)(x)
+
+
+@emulated(one_group=[ONE_GROUP], two_groups=[TWO_GROUPS])
+def test_dense_product(kit, tile):
+    layer, x, expected = block_diagonal(kit)
+    check_product(kit, tile, layer, [x], expected)
+
+
+@emulated()
+def test_gated_fp4_experts(kit):
+    gate_up, down = _weight(kit, "fp4", 4, 2 * 256, 256), _weight(kit, "fp4", 4, 256, 256)
+    # Expert 0 takes two tiles of rows, 1 and 3 take one each, and 2 takes none.
+    ids = torch.tensor([[0, 1], [3, 0], [0, 3]] * 12, dtype=torch.int32)
+    inputs = kit.random(36, 256, scale=2), ids, kit.random(36, 2, dtype=torch.float32).sigmoid()
+    layer = gemm.experts(MlpWeights(_copy(gate_up), _copy(down), 1.0))
+    expected = kit.reference.gemm.experts(MlpWeights(gate_up, down, 1.0))(*inputs)
+    check_product(kit, TWO_GROUPS, layer, inputs, expected)
+
+
+@emulated(
+    no_wait_for_products=[r"wgmma.wait_group.sync.aligned 1;", "", "operand changed"],
+    barrier_counts_too_many=[r"(mbarrier.init.*), 2;", r"\1, 3;", "deadlock"],
+    barrier_counts_too_few=[r"(mbarrier.init.*), 2;", r"\1, 1;", "deadlock|operand changed"],
+    no_signal_to_the_next_program=[r".*atom.*release.*", "", "deadlock"],
+    store_out_of_bounds=[r"(st.global.v4.* \+) 0 ", r"\1 0x10000000000 ", "out of bounds"],
+    misaligned_store=[r"(st.global.v4.* \+) 0 ", r"\1 8 ", "misaligned"],
+    unknown_instruction=[r"\badd.s32", "add.sat.s32", "lacks this instruction"],
+    no_wait_at_barriers=[r"mbarrier.try_wait.*", "mov.pred complete, 1;", "arrivals|changed"],
+)
+def test_a_planted_fault_is_found(kit, pattern, replacement, complaint):
+    layer, x, _ = block_diagonal(kit)
+
+    def spoil(launch, ptx, seed):
+        if launch.kernel.name == "_hopper_matmul":
+            ptx, count = re.subn(pattern, replacement, ptx)
+            assert count
+        execute(launch, ptx, seed)
+
+    with patch.object(launcher, "execute", spoil), pytest.raises(Fault, match=complaint):
+        with_tile(TWO_GROUPS, layer, x)
+
+
+def attend(kit, backend, shape, steps, **options):
+    """Return the results of `steps`, which follow a prompt in row 1 that is only stored."""
+    kit.generator.manual_seed(2)
+    widths = shape.heads * shape.dim, shape.dim, shape.dim, shape.index_dim
+    inputs, layer = _inputs(kit, shape.length, *widths), _Layer(kit, backend, shape, **options)
+
+    def store(batch, q, kv, latents, keys):
+        plan = layer.attention.plan(batch)
+        layer.store(plan, latents, keys)
+        layer.attention.store_window(kv, layer.constants, layer.state["window"], plan)
+        return q
+
+    layer.run(store, inputs, [([(1, shape.length - 5)], 0, 0)])
+    return layer.run(layer.attend_both, inputs, steps)
+
+
+# Five tokens are more than the programs. Then two decode beside padding.
+PREFILL, DECODE = ([(1, 3), (3, 2)], 0, 0), ([(1, 2)], 1, 1)
+
+
+@emulated()
+def test_attention(kit):
+    # The window and the selection each take a whole tile and part of another.
+    shape, ours = _REAL[1]._replace(window=70, top_k=72, length=85), TritonAttention(kit.target)
+    expected = attend(kit, kit.reference.attention, shape, [PREFILL, DECODE])
+    kit.assert_close(plain := attend(kit, ours, shape, [PREFILL, DECODE]), expected)
+    rounded = attend(kit, ours, shape, [PREFILL], may_round_output=True)
+    assert torch.equal(rounded, round_to(plain[[0, 1, 2, 5, 6]], "fp8"))
+    assert len(launches_of("hopper_attend")) == 3
+
+
+@emulated()
+def test_portable_attention_at_a_shape_that_triton_once_miscompiled(kit):
+    shape = _SMALL[0]._replace(length=25)
+    ours, expected = (
+        attend(kit, backend, shape, [PREFILL])
+        for backend in (TritonAttention(kit.target), kit.reference.attention)
+    )
+    kit.assert_close(ours, expected)
+    launches_of("attend")
+
+
+@emulated()
+def test_selection_from_all_keys_and_from_candidate_blocks(kit):
+    shape = _REAL[1]._replace(heads=2, dim=128, top_k=16, blocks=12, length=205)
+    inputs = _inputs(kit, shape.length, shape.dim, 128, 32 * 128, 32)
+    layer, head, chunk = _Layer(kit, TritonAttention(kit.target), shape), 128, 64
+
+    def store(batch, latents, keys, *_):
+        layer.store(layer.attention.plan(batch), latents, keys)
+        return latents
+
+    layer.run(store, inputs, [([(1, shape.length - 8)], 0, 0)])
+    with patch.object(tiles, "for_choice", lambda *_: (head, chunk, 4)):
+        steps = [([(1, 6), (3, 3)], 0, 0), ([(1, 2), (3, 6)], 2, 1)]
+        chosen = layer.run(lambda *given: _select(layer, *given), inputs, steps)
+    for row, found in zip((1, 3), chosen.split([8, 9]), strict=True):
+        _check_selection(layer, found, *inputs[row][1:])
+
+    scored = {launch.arguments["within"] is None for launch in launches_of("hopper_score")}
+    assert scored == {True, False}
+    for launch in launches_of("choose"):
+        assert chunk == launch.arguments["CHUNK"] < launch.arguments["HEAD"] < shape.length - 8
+
+
+@emulated()
+def test_rounding_to_fp8(kit):
+    # Sizes differ within a run, so that some values are subnormal, and widely between runs.
+    sizes = (
+        2 ** kit.random(16, 2048, scale=4).clamp(max=4)
+        * 2.0 ** torch.arange(-110, 114, 14)[:, None]
+    )
+    # Then every bfloat16 up to 448, ties included, in runs whose scale is 1.
+    every = torch.arange(0x43E1, dtype=torch.int16).view(torch.bfloat16)
+    every = pad(torch.cat([every, -every]), (0, -2 * len(every) % (64 * 31))).view(-1, 31)
+    every = pad(every, (0, 1), value=448).view(-1, 2048)
+    x = torch.cat([(kit.random(16, 2048) * sizes).bfloat16(), every])
+    assert torch.equal(round_to_fp8(x, 2048), round_to(x, "fp8"))
+    assert launches_of("_round_to_fp8")[0].executed["fma.rn.bf16x2"]
