@@ -59,6 +59,7 @@ class HopperTile:
     k: int
     groups: int
     stages: int
+    alternate: bool = True
 
 
 @dataclass(frozen=True)
@@ -162,30 +163,52 @@ def _read_half(
     return words.load(by_rows(4, 32)), scales.load(_scale_layout(scales.shape[1])), x
 
 
+@gluon.constexpr_function
+def _barrier_text(how: str, group: int) -> str:
+    # Triton numbers its own barriers from 0, and needs only a few.
+    return f"bar.{how} {8 + group}, 256; // $0"
+
+
 @gluon.jit
-def _begin_product(half: gl.tuple, total: gl.tensor) -> gl.tensor:
+def _meet(HOW: gl.constexpr, GROUP: gl.constexpr) -> None:
+    """Wait for a group's turn at the tensor cores ("sync"), or give it that turn ("arrive")."""
+    gl.inline_asm_elementwise(_barrier_text(HOW, GROUP), "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def _begin_product(half: gl.tuple, total: gl.tensor, TURN: gl.constexpr) -> gl.tensor:
     words, scales, x = half
     weights = unpack_tile(words, scales, 2 * words.shape[1] // x.shape[1])
     weights = gl.convert_layout(
         weights, gl.DotOperandLayout(0, product_layout(x.shape[0]), 2), True
     )
-    return hopper.warpgroup_mma(weights, x.permute((1, 0)), total, is_async=True)
+    if TURN is not None:
+        _meet("sync", TURN)
+    total = hopper.warpgroup_mma(weights, x.permute((1, 0)), total, is_async=True)
+    if TURN is not None:
+        _meet("arrive", 1 - TURN)
+    return total
 
 
 @gluon.jit
 def _step(
-    totals: gl.tuple, ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, FIRST: gl.constexpr
+    totals: gl.tuple,
+    ring: Ring,
+    turn: gl.tensor,
+    GROUP: gl.constexpr,
+    TURN: gl.constexpr,
+    FIRST: gl.constexpr,
 ) -> gl.tuple:
     """Begin a stage's two products. The second is still running at the end."""
     PARTS: gl.constexpr = len(totals)
     stage = await_filled(ring.turns, turn)
     first = _read_half(ring, stage, GROUP, PARTS, 0)
     words, scales, x = _read_half(ring, stage, GROUP, PARTS, 1)
-    one = _begin_product(first, totals[0])
+    one = _begin_product(first, totals[0], TURN)
     if not FIRST:
         # A product must end before the next of its kind is unpacked into the same registers.
         words, scales = hopper.warpgroup_mma_wait(1, (words, scales))
-    other = _begin_product((words, scales, x), one if PARTS == 1 else totals[-1])
+    other = _begin_product((words, scales, x), one if PARTS == 1 else totals[-1], TURN)
     if not FIRST:
         release(ring.turns, turn - 1)
     hopper.warpgroup_mma_wait(1, (words, scales))
@@ -194,12 +217,17 @@ def _step(
 
 @gluon.jit
 def _accumulate(
-    totals: gl.tuple, ring: Ring, turn: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr
+    totals: gl.tuple,
+    ring: Ring,
+    turn: gl.tensor,
+    steps: gl.tensor,
+    GROUP: gl.constexpr,
+    TURN: gl.constexpr,
 ) -> gl.tuple:
     # With the first step inside the loop, the assembler would wait for each product in turn.
-    running = _step(totals, ring, turn, GROUP, FIRST=True)
+    running = _step(totals, ring, turn, GROUP, TURN, FIRST=True)
     for step in range(1, steps):
-        running = _step(running, ring, turn + step, GROUP, FIRST=False)
+        running = _step(running, ring, turn + step, GROUP, TURN, FIRST=False)
     ended = hopper.warpgroup_mma_wait(0, running)
     release(ring.turns, turn + steps - 1)
     return (ended,) if len(totals) == 1 else ended
@@ -242,6 +270,9 @@ def _multiply(
     staging = gl.allocate_shared_memory(gl.bfloat16, (M, PART), SWIZZLED)
     own = gl.program_id(0) * GROUPS + GROUP
 
+    TURN: gl.constexpr = GROUP if GROUPS == 2 and form.tile.alternate else None
+    if TURN == 1:
+        _meet("arrive", 0)
     share, turn = own_share(product, M, form.max_matrices), 0
     for number in range(share.jobs):
         job = find_job(number, product, share, M, STORED)
@@ -254,7 +285,7 @@ def _multiply(
                 sums = _sums(results, (own - GROUPS) * PARTS + part, M)
                 handed += (gl.load(sums, cache_modifier=".cg"),)
             totals = handed
-        totals = _accumulate(totals, ring, turn, job.end - job.first, GROUP)
+        totals = _accumulate(totals, ring, turn, job.end - job.first, GROUP, TURN)
         turn += job.end - job.first
         if job.end < product.steps:
             for part in gl.static_range(PARTS):
@@ -265,6 +296,8 @@ def _multiply(
             for part in gl.static_range(PARTS):
                 among_all = (job.tile_n * GROUPS + GROUP) * PARTS + part
                 _store(totals[part], staging, results, job, among_all, form)
+    if TURN == 0:
+        _meet("sync", 0)
 
 
 @gluon.jit(do_not_specialize=["picks_per_row", "count", "matrices", "tiles_n", "steps"])

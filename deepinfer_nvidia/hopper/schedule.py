@@ -71,6 +71,9 @@ def own_share(product: Product, M: gl.constexpr, MAX_MATRICES: gl.constexpr) -> 
     rounds = tiles // programs - 1
     steps = (tiles - rounds * programs) * product.steps
     begin, end = program * steps // programs, (program + 1) * steps // programs
+    if tiles % programs * 8 > programs * 7:
+        # Handing sums over would cost more than the few idle programs do.
+        begin, end = begin - begin % product.steps, end - end % product.steps
     jobs = rounds + gl.cdiv(end, product.steps) - begin // product.steps
     return Share(ends, rounds, begin, end, gl.where(program < tiles, jobs, 0))
 

@@ -21,17 +21,16 @@ def for_dense(tokens: int, weight: Packed, *, widens: bool) -> Tile | HopperTile
     m = min(max(power_of_two(tokens), 32), 128)
     if cdiv(tokens, m) * rows < ENOUGH_PROGRAMS * 128:
         return HopperTile(min(m, 64), 64, 256, 1, 4)
-    if cdiv(tokens, m) * rows < ENOUGH_PROGRAMS * 256:
+    if cdiv(tokens, m) * rows < ENOUGH_PROGRAMS * 256 or 64 < tokens <= 2048:
         return HopperTile(m, 128, 128, 2, 4)
-    return _widest(m)
+    return _widest(m, weight)
 
 
 def for_experts(picks: int, weight: Packed) -> Tile | HopperTile:
-    # Some experts get more than their share, and a second tile would unpack the weights again.
-    most = int(1.4 * picks / len(weight.words))
+    each = cdiv(picks, len(weight.words))
     if not is_hopper(weight.words.device):
-        return _portable(most)
-    return _widest(min(max(power_of_two(most), 32), 128))
+        return _portable(each)
+    return _widest(min(max(power_of_two(each), 32), 128), weight)
 
 
 def _portable(tokens: int) -> Tile:
@@ -40,8 +39,10 @@ def _portable(tokens: int) -> Tile:
     return Tile(64, 128, 128, 4, 3) if tokens <= 64 else Tile(128, 128, 64, 4, 4)
 
 
-def _widest(m: int) -> HopperTile:
-    return HopperTile(m, 256, 64, 2, 5) if m > 64 else HopperTile(m, 256, 128, 2, 4)
+def _widest(m: int, weight: Packed) -> HopperTile:
+    if m > 64:
+        return HopperTile(m, 256, 64, 2, 5)
+    return HopperTile(m, 256, 128, 2, 4 if weight.bits == 8 else 6)
 
 
 def for_attention(heads: int, width: int) -> Tile:
