@@ -36,13 +36,13 @@ def _barrier(group, address):
     return group.program.barriers[_place(group, address)]
 
 
-@instruction(r"(bar|barrier)\.sync")
+@instruction(r"(bar|barrier)\.(sync|arrive)")
 def synchronize(group, parts, number, count=None):
     count = int(count or group.program.threads)
     barrier = group.program.barriers.setdefault((group.read_uniform(number), count), Barrier(count))
     phase = barrier.phase
     barrier.update(group.size)
-    return lambda: barrier.phase > phase
+    return lambda: parts[1] == "arrive" or barrier.phase > phase
 
 
 @instruction(r"mbarrier\.init\.shared::cta\.b64")
