@@ -13,7 +13,7 @@ OPERATIONS = {
     "gt": np.greater, "ge": np.greater_equal,
     "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(np.float32),
-    "mad": lambda a, b, c: a * b + c,
+    "mad": lambda a, b, c: a * b + c, "rem": np.fmod,
     "popc": lambda x: np.bitwise_count(x).astype(np.uint32),
 }
 # fmt: on
