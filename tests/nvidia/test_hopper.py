@@ -113,6 +113,16 @@ def test_dense_product(kit, tile):
 
 
 @emulated()
+def test_tiles_stay_whole_if_the_last_round_is_nearly_full(kit):
+    """Seventeen tiles for nine programs."""
+    weight, x = _weight(kit, "fp8", 160, 256), kit.random(17 * TWO_GROUPS.m - 3, 256)
+    with patch.object(matmul, "multiprocessors", lambda device: 9):
+        ours = with_tile(TWO_GROUPS, gemm.linear(_copy(weight)), x)
+    kit.assert_close(ours, kit.reference.gemm.linear(weight)(x))
+    assert not launches_of("_hopper_matmul")[0].executed[EXCHANGE.format("release")]
+
+
+@emulated()
 def test_gated_fp4_experts(kit):
     gate_up, down = _weight(kit, "fp4", 4, 2 * 256, 256), _weight(kit, "fp4", 4, 256, 256)
     # Expert 0 takes two tiles of rows, 1 and 3 take one each, and 2 takes none.
