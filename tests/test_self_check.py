@@ -4,11 +4,13 @@ import json
 import logging
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from deepinfer_core import LLM
-from deepinfer_core.api import StartupError
+from deepinfer_core.api import Gemm, StartupError
 from deepinfer_core.cli import main
 from tests.deepseek_v41.support import TINY
 
@@ -51,6 +53,22 @@ def test_a_wrong_backend_does_not_start(fault, models, model, name, blame):
     with pytest.raises(StartupError, match=blame) as error:
         LLM(models[model], **SMALL)
     assert "\n" not in str(error.value)
+
+
+def test_a_fused_product_is_checked_whole(fault, monkeypatch):
+    def doubled(self, *weights, **options):
+        run = Gemm.attention_output(self, *weights, **options)
+        return lambda x: 2 * run(x)
+
+    monkeypatch.setattr("tests.doubtful.Gemm.attention_output", doubled)
+    with pytest.raises(StartupError, match="test_attention_output"):
+        LLM(TINY, **SMALL)
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_backend(fault, monkeypatch, tiny_llama):
+    monkeypatch.setattr("tests.doubtful.Sampler.draw", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(StartupError, match="no memory is left beside the model"):
+        LLM(tiny_llama, **SMALL)
 
 
 def test_only_what_is_unproven_is_checked_and_only_if_wanted(fault, tiny_llama, caplog):

@@ -15,11 +15,9 @@ from deepinfer_core.reference.quantize import round_to, weight_values
 class ReferenceGemm(Gemm):
     """The other products are made of `linear`, so overriding that one changes them all."""
 
-    rounds_activation = True
-    """Of routed experts. The twin of a `Dispatch` copies that one's."""
-
-    def __init__(self, target: Target) -> None:
-        self.invariant = target.settings.batch_invariant
+    def __init__(self, target: Target, *, rounds_activation: bool = True) -> None:
+        """The twin of a `Dispatch` is given that one's `rounds_activation`."""
+        self.invariant, self.rounds_activation = target.settings.batch_invariant, rounds_activation
 
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None

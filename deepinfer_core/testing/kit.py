@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from deepinfer_core.api import Backends, Batch, PromptChunk, Settings, StateSpec
 from deepinfer_core.engine.rows import DeviceRows
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.selection import Selection, build_backends
+from deepinfer_core.reference import ReferenceGemm
 
 if TYPE_CHECKING:
     import pytest
@@ -40,9 +41,10 @@ class Kit:
         twins = {kind.name: "reference" for kind in fields(Backends)}
         plain = Selection(Settings(**{**settings, "backends": twins, "batch_invariant": False}))
         plain.platform = selection.platform
-        self.reference = build_backends(plain.backend_choices(plain.target(features)))
+        target = plain.target(features)
         # A kernel that fuses the experts may leave out a rounding, and then so must its twin.
-        vars(self.reference.gemm)["rounds_activation"] = self.backends.dispatch.rounds_activation
+        gemm = ReferenceGemm(target, rounds_activation=self.backends.dispatch.rounds_activation)
+        self.reference = replace(build_backends(plain.backend_choices(target)), gemm=gemm)
         self.generator = torch.Generator(self.device).manual_seed(0)
         self.errors: list[float] = []
         """From each `assert_close`, the largest error of a row against its norm."""

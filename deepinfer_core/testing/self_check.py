@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+
 from deepinfer_core.api import (
     Backends,
     DenseAttentionSpec,
@@ -69,6 +71,7 @@ class SelfCheck:
                 (backends.attention, "sparse", self._sparse),
                 (backends.gemm, "linear", self._linear),
                 (backends.gemm, "block_diagonal", self._block_diagonal),
+                (backends.gemm, "attention_output", self._attention_output),
                 (backends.gemm, "mlp", self._mlp),
                 (backends.layer_ops, "hyper_connection", self._hyper_connection),
                 (backends.layer_ops, "engram", self._engram),
@@ -87,6 +90,11 @@ class SelfCheck:
         for case, suspects in self._cases.items():
             try:
                 case.run(kit)
+            except torch.OutOfMemoryError as error:
+                raise StartupError(
+                    f"no memory is left beside the model to check {suspects}; use more devices, or "
+                    "run `deepinfer plugins --check` and set self_check = false"
+                ) from error
             except Exception as error:
                 raise StartupError(
                     f"{suspects} has never been run on {chip}, and fails its check "
@@ -133,6 +141,8 @@ class SelfCheck:
         suite, first = SparseAttentionSuite, shape_of(spec, 1)
         self._add("attention", suite.test_window, first)
         self._add("attention", suite.test_blocks_of_drafts, first)
+        if spec.may_round_output:
+            self._add("attention", suite.test_output_that_may_be_rounded, first)
         for ratio in spec.ratios:
             tests = suite.test_window_and_selection, suite.test_select
             for test in (*tests, suite.test_pool) if ratio > 1 else tests:
@@ -153,6 +163,14 @@ class SelfCheck:
             out, width = _size(weight)
             shape = ROWS, groups, out // groups, width
             self._add("gemm", QuantizedSuite.test_block_diagonal, shape)
+
+    def _attention_output(self, grouped: Weight, groups: int, joined: Weight, **_: Any) -> None:
+        self._block_diagonal(grouped, groups)
+        self._linear(joined)
+        if grouped.format == joined.format == "fp8":  # A backend may fuse the two.
+            out, width = _size(grouped)
+            shape = ROWS, groups, out // groups, width, _size(joined)[0]
+            self._add("gemm", QuantizedSuite.test_attention_output, shape)
 
     def _mlp(self, weights: MlpWeights) -> None:
         d, width = self._norms(weights)
