@@ -27,6 +27,7 @@ from deepinfer_vendor.probe import Chip
 # Neither a drafter's pass nor the check at start-up is held to the step's budget of tokens.
 DRAFTS_PER_SEQUENCE = 16
 MIN_CAPACITY = 1024
+MIN_MEGA_WIDTH_ON_ASCEND = 512
 
 
 class _Spread(Dispatch):
@@ -34,7 +35,7 @@ class _Spread(Dispatch):
 
     def __init__(self, target: Target, chip: Chip, base: Dispatch) -> None:
         assert target.ranks
-        self._ranks, self._base = target.ranks, base
+        self._ranks, self._chip, self._base = target.ranks, chip, base
         settings, platform = target.settings, target.platform
         self._group = _process_group(target.ranks, platform.device)
         self._capacity = max(
@@ -157,23 +158,22 @@ class MegaMoe(_Spread):
             raise StartupError(
                 f"dispatch 'deepgemm' needs FP4 experts whose widths are multiples of {WIDTH_STEP}"
             )
+        if self._chip == Chip.ASCEND and widths[1] < MIN_MEGA_WIDTH_ON_ASCEND:
+            raise StartupError(
+                f"dispatch 'deepgemm' needs experts at least {MIN_MEGA_WIDTH_ON_ASCEND} wide here"
+            )
         first, second = library.transform_weights_for_mega_moe(
             weight_pair(held.gate_up), weight_pair(held.down)
         )
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-            buffer, out = (
-                self._buffer(num_experts, expert_ids.shape[1], *widths),
-                torch.empty_like(x),
-            )
-            if len(x):
-                inputs = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
-                for place, given in zip(
-                    inputs, (*cast(x, "fp8"), expert_ids, weights), strict=True
-                ):
-                    place[: len(x)].copy_(given)
+            buffer = self._buffer(num_experts, expert_ids.shape[1], *widths)
+            if count := len(x):
+                buffer.x[:count], buffer.x_sf[:count] = cast(x, "fp8")
+                buffer.topk_idx[:count], buffer.topk_weights[:count] = expert_ids, weights
+            out = torch.empty_like(x)
             library.fp8_fp4_mega_moe(out, first, second, buffer, activation_clamp=limit)
-            return out.add_(shared(x)) if shared and len(x) else out
+            return out.add_(shared(x)) if shared and count else out
 
         return run
 
