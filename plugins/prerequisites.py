@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -108,4 +109,7 @@ def main(task: str, chip: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=["system", "libraries"])
+    parser.add_argument("chip", choices=["nvidia", "ascend"])
+    sys.exit(main(**vars(parser.parse_args())))
