@@ -21,6 +21,7 @@ from deepinfer_core.api import (
     Update,
 )
 from deepinfer_core.config import load_settings
+from deepinfer_core.engine import start_engine
 
 PromptInput = str | Sequence[int]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None
@@ -42,9 +43,6 @@ class LLM:
         if model is not None:
             settings["model"] = os.fspath(model)
         loaded = load_settings(config, settings)
-        # Imported late, because it brings in torch.
-        from deepinfer_core.engine.startup import start_engine
-
         self._engine = start_engine(loaded)
         self._streams: dict[int, deque[Update]] = {}
         self._stepping = False

@@ -15,6 +15,7 @@ import typer
 
 from deepinfer_core.api import Engine, Output, RequestError, Result, SamplingParams, Settings
 from deepinfer_core.api.openai import Request, Responder
+from deepinfer_core.engine import start_engine
 
 log = logging.getLogger("deepinfer")
 
@@ -38,8 +39,6 @@ def generate(
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
     as_json = as_json or params.logprobs is not None or params.prompt_logprobs is not None
-
-    from deepinfer_core.engine.startup import start_engine
 
     with closing(start_engine(settings)) as engine:
         if engine.has_chat_format and not raw:

@@ -34,6 +34,7 @@ class DraftedModel(Model):
         self._model, self._drafter = model, drafter
         self.page_size = model.page_size
         self.bounded_replay = model.bounded_replay
+        self.capturable = model.capturable
         self.state = {**model.state, **drafter.state}
 
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:

@@ -57,7 +57,7 @@ class LocalEngine:
         self.settings = settings
         self.platform = platform
         self.architecture = architecture
-        self._intake = intake
+        self.intake = intake
         self._runner = runner
         self._constraints = constraints
         self._scheduler = Scheduler(intake.capacity, prefix_caching=settings.enable_prefix_caching)
@@ -77,18 +77,14 @@ class LocalEngine:
 
     @property
     def has_chat_format(self) -> bool:
-        return self._intake.chat_format is not None
-
-    @property
-    def intake(self) -> Intake:
-        return self._intake
+        return self.intake.chat_format is not None
 
     @property
     def state_identity(self) -> str:
         return self._transfers.identity.digest
 
     def encode(self, prompt: str | abc.Sequence[int]) -> Prompt:
-        return self._intake.encode(prompt)
+        return self.intake.encode(prompt)
 
     def encode_chat(
         self,
@@ -97,10 +93,10 @@ class LocalEngine:
         tools: abc.Sequence[abc.Mapping[str, Any]] | None = None,
         options: abc.Mapping[str, Any] | None = None,
     ) -> Prompt:
-        return self._intake.encode_chat(messages, tools, options)
+        return self.intake.encode_chat(messages, tools, options)
 
     def token_bytes(self, token_id: int) -> bytes:
-        tokenizer = self._intake.tokenizer
+        tokenizer = self.intake.tokenizer
         return tokenizer.token_bytes(token_id) if tokenizer else b""
 
     def submit(
@@ -114,16 +110,15 @@ class LocalEngine:
     ) -> int:
         if self._closed:
             raise RuntimeError("the engine is closed")
-        self._intake.check(prompt, params)
-        self._intake.check_resumed(resume, params)
+        self.intake.check(prompt, params, resume)
         request = Request(
             next(self._ids),
             prompt,
             params,
             stream=stream,
-            max_length=self._intake.capacity.max_length,
-            end_tokens=self._intake.end_tokens,
-            tokenizer=self._intake.tokenizer,
+            max_length=self.intake.capacity.max_length,
+            end_tokens=self.intake.end_tokens,
+            tokenizer=self.intake.tokenizer,
             resume=resume,
             entries=entries,
         )
@@ -205,8 +200,7 @@ class LocalEngine:
                 self._queue(request)
             else:
                 self._refuse(request, error)
-        if self._transfers.expected:
-            self._transfers.load()
+        self._transfers.load()
 
         # The device starts on this step as soon as it ends the last one. Meanwhile the host
         # records the last step's tokens, which the masks for this step's draw depend on.
@@ -220,8 +214,7 @@ class LocalEngine:
             self._in_flight = self._runner.sample(launched, masks)
             if not self.settings.async_scheduling:
                 self._record()
-        if self._transfers.store:
-            self._transfers.save(plan)
+        self._transfers.save(plan)
 
     def _record(self) -> None:
         sampled, self._in_flight = self._in_flight, None

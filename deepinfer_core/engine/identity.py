@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -16,9 +15,10 @@ from pathlib import Path
 import torch
 
 from deepinfer_core.api import BuildContext, Model, Settings
-from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.engine.blueprint import Blueprint
 from deepinfer_core.registry import Choice
 
+_SHAPES_STATE = ("platform", "model", "attention", "gemm", "dispatch", "layer_ops", "drafter")
 _NUMERICS = {
     "batch_invariant",
     "load_format",
@@ -33,14 +33,10 @@ _FILES = ("config.json", "tokenizer.json", "**/*.safetensors")
 class Identity:
     """Only an engine that moves state pays for hashing its weights."""
 
-    def __init__(
-        self,
-        context: BuildContext,
-        model: Model,
-        choices: Iterable[Choice],
-        checkpoints: Iterable[Checkpoint],
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, context: BuildContext, model: Model) -> None:
         platform, settings = context.platform, context.settings
+        selection = blueprint.selection
+        choices = [choice for choice in selection.choices if choice.kind in _SHAPES_STATE]
         self._facts = [
             version("deepinfer"),
             settings.model_dump(include=_NUMERICS),
@@ -52,7 +48,7 @@ class Identity:
         ]
         self._stamps = {
             path: _stamp(path)
-            for checkpoint in checkpoints
+            for checkpoint in (blueprint.checkpoint, *selection.draft_checkpoints)
             for pattern in _FILES
             for path in sorted(checkpoint.folder.glob(pattern))
         }

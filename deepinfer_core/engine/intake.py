@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deepinfer_core.api import ChatFormat, Message, Output, Prompt, RequestError, SamplingParams
-from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.sequence import Capacity
 from deepinfer_core.text import Tokenizer
 
 # Longer text cannot fit however it is tokenised, so it is refused without the work.
@@ -32,7 +32,7 @@ class Intake:
                     f"the prompt's {len(prompt):,} characters cannot fit in max_model_len "
                     f"({self.capacity.max_model_len:,} tokens)"
                 )
-            return Prompt(self.require_tokenizer("a text prompt").encode(prompt))
+            return Prompt(self._require_tokenizer("a text prompt").encode(prompt))
         try:
             if not isinstance(prompt, bytes | bytearray | Mapping):
                 return Prompt(array("q", prompt).tolist())
@@ -50,7 +50,7 @@ class Intake:
             raise RequestError("the model has no chat template; send a plain prompt instead")
         return self.chat_format.encode(messages, tools=tools, options=options)
 
-    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+    def check(self, prompt: Prompt, params: SamplingParams, resume: Sequence[Output]) -> None:
         length, capacity = len(prompt.token_ids), self.capacity
         if length == 0:
             raise RequestError("the prompt is empty")
@@ -73,11 +73,12 @@ class Intake:
         self._check_ids("logit_bias", params.logit_bias)
         self._check_ids("stop_token_ids", params.stop_token_ids)
         if params.stop:
-            self.require_tokenizer("a stop string")
+            self._require_tokenizer("a stop string")
         if params.constrained:
-            self.require_tokenizer("structured output")
+            self._require_tokenizer("structured output")
+        self._check_resumed(resume, params)
 
-    def check_resumed(self, outputs: Sequence[Output], params: SamplingParams) -> None:
+    def _check_resumed(self, outputs: Sequence[Output], params: SamplingParams) -> None:
         if outputs and (params.seed is None or params.prompt_logprobs is not None):
             raise RequestError("a resumed request needs its seed, and cannot score its prompt")
         indices = {output.index for output in outputs if 0 <= output.index < params.n}
@@ -89,7 +90,7 @@ class Intake:
             if not len(output.token_ids) == len(output.token_logprobs) == len(tops):
                 raise RequestError("a resumed output needs the log-probabilities of each token")
 
-    def require_tokenizer(self, purpose: str) -> Tokenizer:
+    def _require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{purpose} needs a tokenizer, and the model has no tokenizer.json")
         return self.tokenizer

@@ -19,6 +19,7 @@ from deepinfer_core.api import (
     SettingsError,
     StartupError,
     Target,
+    Vocabulary,
 )
 from deepinfer_core.models.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice, Registry
@@ -70,6 +71,9 @@ class Selection:
             config=config,
             read_config=read_config,
         )
+
+    def constraint_engine(self, vocabulary: Vocabulary) -> Choice:
+        return self.choose("constraint_engine", settings=self.settings, vocabulary=vocabulary)
 
     def cache_store(self) -> Choice:
         choice = self.choose("cache_store", settings=self.settings)
@@ -142,6 +146,11 @@ def build(choice: Choice) -> Any:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise StartupError(f"{choice.kind} {choice.chosen!r} failed to start: {cause}") from error
+
+
+def build_if_offered(choice: Choice | None) -> Any:
+    """Return None for a part that an engine can do without, if no plugin offers it."""
+    return build(choice) if choice and choice.offer else None
 
 
 def build_backends(choices: list[Choice]) -> Backends:

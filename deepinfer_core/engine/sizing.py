@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from deepinfer_core.api import (
+    BuildContext,
     Drafter,
     DraftPolicy,
     Model,
@@ -20,8 +21,8 @@ from deepinfer_core.api import (
     StartupError,
 )
 from deepinfer_core.engine.runner import Runner
-from deepinfer_core.engine.scheduler import Capacity, Scheduler
-from deepinfer_core.engine.sequence import Sampling, Sequence
+from deepinfer_core.engine.scheduler import Scheduler
+from deepinfer_core.engine.sequence import Capacity, Sampling, Sequence
 
 SNAPSHOTS_PER_SEQUENCE = 2
 MIN_SNAPSHOTS = 16
@@ -39,14 +40,13 @@ def context_limit(settings: Settings, max_positions: int) -> int:
 
 
 def size_engine(
-    settings: Settings,
-    platform: Platform,
+    context: BuildContext,
     model: Model,
     drafter: Drafter | None,
-    max_model_len: int,
     make_runner: Callable[[Capacity], Runner],
 ) -> Capacity:
     """Fill in the limits that the user left open. A default yields to any value that was given."""
+    settings, platform, max_model_len = context.settings, context.platform, context.max_model_len
     seqs = settings.max_num_seqs or platform.default_max_num_seqs
     tokens = settings.max_num_batched_tokens or max(platform.default_max_num_batched_tokens, seqs)
     capacity = Capacity(min(seqs, tokens), tokens, max_model_len, model.page_size, num_pages=0)

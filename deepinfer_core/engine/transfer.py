@@ -53,9 +53,9 @@ class Transfers:
         scheduler: Scheduler,
         runner: Runner,
     ) -> None:
-        self.identity, self.store = identity, store
+        self.identity, self._store = identity, store
         self.counts = Counter(loaded_entries=0, saved_entries=0)
-        self.expected: dict[Sequence, Entries] = {}
+        self._expected: dict[Sequence, Entries] = {}
         """The waiting sequences whose load has not ended, with what was handed over for each."""
         self._platform, self._scheduler, self._runner = platform, scheduler, runner
         self._loads: dict[Sequence, tuple[Future[_Arrival], float]] = {}
@@ -71,17 +71,19 @@ class Transfers:
 
     def expect(self, sequence: Sequence, entries: Entries | None) -> None:
         """Keep a new sequence waiting until any state for it has been looked for."""
-        if self._scheduler.prefixes and (entries or self.store):
-            self.expected[sequence], sequence.arrived = entries or {}, None
+        if self._scheduler.prefixes and (entries or self._store):
+            self._expected[sequence], sequence.arrived = entries or {}, None
 
     def forget(self, sequence: Sequence) -> None:
-        self.expected.pop(sequence, None)
+        self._expected.pop(sequence, None)
         self._loads.pop(sequence, None)
-        if self.store and sequence.row:
+        if self._store and sequence.row:
             self._ended.append(sequence)
 
     def load(self) -> None:
         """Before a step: start loads near the head of the queue, and deliver those that ended."""
+        if not self._expected:
+            return
         self._start_loads()
         if self._loads and not self._scheduler.running:
             wait([next(iter(self._loads.values()))[0]], IDLE_WAIT_SECONDS)
@@ -95,6 +97,8 @@ class Transfers:
 
     def save(self, plan: Plan) -> None:
         """After a step: store what it added to prompts, and the outputs that ended."""
+        if not self._store:
+            return
         while self._saves and self._saves[0][0].done():
             self.counts["saved_entries"] += self._saves.popleft()[0].result()
         sequences, self._ended = [each.sequence for each in plan.prefills] + self._ended, []
@@ -123,8 +127,8 @@ class Transfers:
         self._loaders.shutdown(wait=not self._stuck, cancel_futures=True)
         self._saver.shutdown()
         self.counts["saved_entries"] += sum(save.result() for save, _ in self._saves)
-        if self.store:
-            self.store.close()
+        if self._store:
+            self._store.close()
 
     @property
     def _stuck(self) -> bool:
@@ -156,9 +160,9 @@ class Transfers:
         return keys, size, collect
 
     def _put(self, collect: abc.Callable[[], Entries]) -> int:
-        assert self.store
+        assert self._store
         try:
-            self.store.put(entries := collect())
+            self._store.put(entries := collect())
         except Exception as error:
             self._report(error)
             return 0
@@ -170,7 +174,7 @@ class Transfers:
         budget = STEPS_AHEAD * capacity.max_num_batched_tokens
         twin: Sequence | None = None
         for sequence in islice(self._scheduler.waiting, capacity.max_num_seqs):
-            if sequence not in self.expected or sequence in self._loads:
+            if sequence not in self._expected or sequence in self._loads:
                 pass
             elif self._stuck:
                 self._deliver(sequence, _Arrival({}, {}))
@@ -181,7 +185,7 @@ class Transfers:
                 held = ChainMap(*prefixes.locate(sequence))
                 media = [MEDIA + each.digest for each in sequence.media]
                 load = self._loaders.submit(
-                    self._fetch, self.expected[sequence], media, chain, held
+                    self._fetch, self._expected[sequence], media, chain, held
                 )
                 self._loads[sequence] = load, time.monotonic() + LOAD_TIMEOUT_SECONDS
                 twin = sequence
@@ -205,16 +209,16 @@ class Transfers:
                     payloads[key] = payload
 
         take(given, names)
-        if not (self.store and chain):
+        if not (self._store and chain):
             return _Arrival(payloads, stored)
         try:
             asked = chain + snapshots
-            stored.update(zip(asked, self.store.has([names[key] for key in asked]), strict=True))
+            stored.update(zip(asked, self._store.has([names[key] for key in asked]), strict=True))
             at_hand = {key for key in asked if key in held or key in payloads}
             pages = list(takewhile(lambda key: key in at_hand or stored[key], chain))
             usable = [key for key in snapshots[: len(pages)] if key in at_hand or stored[key]]
             wanted = [key for key in pages + usable[-1:] if key not in at_hand]
-            take(self.store.get([names[key] for key in wanted]), wanted)
+            take(self._store.get([names[key] for key in wanted]), wanted)
             stored.update((key, key in payloads) for key in wanted)
         except Exception as error:
             self._report(error)
@@ -230,7 +234,7 @@ class Transfers:
         )
         sequence.arrived = payloads
         self._loads.pop(sequence, None)
-        del self.expected[sequence]
+        del self._expected[sequence]
 
     def _report(self, error: Exception) -> None:
         """Each kind of failure is logged once: a store that is down fails for every request."""

@@ -17,6 +17,7 @@ from deepinfer_core.cli.batch.plan import Plan
 from deepinfer_core.cli.batch.progress import Progress
 from deepinfer_core.cli.batch.reader import InputFile, open_input
 from deepinfer_core.cli.batch.rows import RowParser, read_rows
+from deepinfer_core.engine import start_engine
 from deepinfer_core.parallel.place import torchrun_place
 
 log = logging.getLogger("deepinfer")
@@ -60,8 +61,6 @@ def batch(
     """
     place = torchrun_place(settings)
     if place and place.rank:  # Only rank 0 touches the files.
-        from deepinfer_core.engine.startup import start_engine
-
         start_engine(settings)  # It serves until rank 0 is done, and then exits.
     parser = RowParser(RequestParser(defaults, token_ids=return_token_ids), chat)
     with open_input(input_path) as source, open_output(output_path, source) as output:
@@ -83,8 +82,6 @@ def _run(
     settings: Settings, parser: RowParser, source: InputFile, output: OutputFile, plan: Plan
 ) -> int:
     """Answer what is left, and return the number of failed rows in the whole output."""
-    from deepinfer_core.engine.startup import start_engine
-
     with closing(start_engine(settings)) as engine:
         if parser.chat and not engine.has_chat_format:
             raise StartupError(f"--chat needs a chat format, and {settings.model} has none")

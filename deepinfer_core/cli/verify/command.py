@@ -14,6 +14,8 @@ from deepinfer_core.api import Settings
 from deepinfer_core.cli.verify.cases import Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
 from deepinfer_core.cli.verify.traffic import Outcome, play
+from deepinfer_core.engine import start_engine
+from deepinfer_core.parallel.place import num_ranks
 from deepinfer_core.registry import Choice
 
 log = logging.getLogger("deepinfer")
@@ -52,7 +54,7 @@ def verify(
     ] = False,
 ) -> int:
     """Check that batching, caching and speculation change no bit of an answer."""
-    from deepinfer_core.engine.startup import start_engine, survey
+    from deepinfer_core.engine.startup import survey
 
     found = survey(settings.model_copy(update={"batch_invariant": True}), with_model=True)
     chosen = {choice.kind: choice for choice in found.choices if choice.offer}
@@ -60,7 +62,7 @@ def verify(
     needed = {c.plugin.name for kind, c in chosen.items() if c.plugin and kind not in OPTIONAL}
     plain = plainest(settings, context, sorted(needed))
     axes = [*engine_axes(context), *_plugin_axes(chosen, needed)]
-    if settings.data_parallel_size * settings.context_parallel_size > 1:
+    if num_ranks(settings) > 1:
         ranks = settings.model_dump(include=RANKS)
         restless = {"eplb_interval": 4, "eplb_min_gain": 0}
         if keep_ranks:

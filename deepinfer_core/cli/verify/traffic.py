@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from deepinfer_core.api import Engine, Result, Settings
 from deepinfer_core.cli.verify.cases import Case, Cases
+from deepinfer_core.engine import start_engine
 
 MIN_VISITS = 8
 
@@ -34,8 +35,6 @@ class _Visit(NamedTuple):
 
 
 def play(settings: Settings, cases: Cases, seed: int) -> Outcome:
-    from deepinfer_core.engine.startup import start_engine
-
     counts: Counter[str] = Counter()
     with closing(start_engine(settings)) as engine:
         waves = _waves(cases, engine.settings, random.Random(f"traffic {seed}"))

@@ -14,17 +14,16 @@ from deepinfer_core.api import Backends, BuildContext, Model, PromptChunk
 from deepinfer_core.api.errors import lacks
 from deepinfer_core.engine.ranks.lockstep import LockstepRunner
 from deepinfer_core.engine.ranks.splitting import Splitter
+from deepinfer_core.engine.role import Role
 from deepinfer_core.engine.runner import Runner
-from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.selection import Selection
+from deepinfer_core.engine.sequence import Capacity
 from deepinfer_core.parallel.balancer import Balancer
 from deepinfer_core.parallel.context import SplitAttention
 from deepinfer_core.parallel.team import Team
 
 
-class Member:
-    """The methods are in the order in which start-up calls them."""
-
+class Member(Role):
     def __init__(self, team: Team) -> None:
         self.team = team
         self._balancer: Balancer | None = None
@@ -39,6 +38,7 @@ class Member:
         self.team.require_same("begun", {"version": version("deepinfer"), **plugins, **settings})
         self.team.connect(selection.platform)
         selection.ranks = self.team.devices
+        self.allows_graphs = self.team.devices.direct
 
     def adapt(self, backends: Backends, features: frozenset[str]) -> Backends:
         self._has_experts = "experts" in features

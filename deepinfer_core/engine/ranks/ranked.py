@@ -103,8 +103,7 @@ class RankedEngine:
             if rank == 0:
                 self._desk.submit(request_id, prompt, params, **how)
             else:
-                intake.check(prompt, params)
-                intake.check_resumed(resume, params)
+                intake.check(prompt, params, resume)
                 self._orders[rank].append(orders.submit_order(request_id, prompt, params, **how))
                 if prompt.reply_parser and intake.tokenizer and not params.constrained:
                     request.parser = prompt.reply_parser
