@@ -43,6 +43,14 @@ def tiny_moe(tmp_path_factory):
 
 
 @pytest.fixture
+def bare_environment(tmp_path, monkeypatch):
+    """No deepinfer.toml and no variable of the person who runs the tests."""
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("DEEPINFER_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
 def install_plugin(tmp_path_factory, monkeypatch):
     """Return a function that installs a module as a plugin, for one test and its subprocesses."""
     site = tmp_path_factory.mktemp("site")

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,12 +5,7 @@ from hypothesis import strategies as st
 from deepinfer_core.api import Settings, SettingsError
 from deepinfer_core.config import assignment, load_settings, merge
 
-
-@pytest.fixture(autouse=True)
-def bare_environment(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in [name for name in os.environ if name.startswith("DEEPINFER_")]:
-        monkeypatch.delenv(name)
+pytestmark = pytest.mark.usefixtures("bare_environment")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ A backend may subclass these and override only what it can do better.
 """
 
 from deepinfer_core.reference.all_to_all import AllToAllDispatch
-from deepinfer_core.reference.attention import ReferenceAttention, ReferenceDenseAttention
+from deepinfer_core.reference.attention import ReferenceAttention
 from deepinfer_core.reference.dispatch import LocalDispatch
 from deepinfer_core.reference.gemm import ReferenceGemm
 from deepinfer_core.reference.layer_ops import ReferenceLayerOps
@@ -16,7 +16,6 @@ __all__ = [
     "AllToAllDispatch",
     "LocalDispatch",
     "ReferenceAttention",
-    "ReferenceDenseAttention",
     "ReferenceGemm",
     "ReferenceLayerOps",
     "ReferenceSampler",

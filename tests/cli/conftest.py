@@ -1,5 +1,4 @@
 import json
-import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,10 +10,8 @@ from tests.cli.parrot import STARTUP, Parrot
 
 
 @pytest.fixture(autouse=True)
-def bare_environment(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in [name for name in os.environ if name.startswith("DEEPINFER_")]:
-        monkeypatch.delenv(name)
+def always_bare(bare_environment):
+    pass
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import torch
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import SettingsError, StartupError
 from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.reference import ReferenceDenseAttention
+from deepinfer_core.reference.attention import ReferenceDenseAttention
 from tests.support.checkpoints import write_checkpoint
 
 SHORT = SamplingParams(max_tokens=6, ignore_eos=True, seed=1)

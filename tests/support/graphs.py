@@ -19,10 +19,10 @@ from torch.utils._pytree import tree_leaves
 from deepinfer_core.api import Offer, hookimpl
 from deepinfer_core.reference import (
     ReferenceAttention,
-    ReferenceDenseAttention,
     ReferenceGemm,
     ReferenceLayerOps,
 )
+from deepinfer_core.reference.attention import ReferenceDenseAttention
 from deepinfer_core.reference.platform import CpuPlatform
 
 WAITS = {"tolist", "numpy", "item", "cpu", "nonzero", "unique", "bincount", "masked_select"}
