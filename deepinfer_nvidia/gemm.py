@@ -10,7 +10,9 @@ from torch import Tensor
 from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, MovableExperts, Target, Weight
 from deepinfer_core.reference import LocalDispatch
 from deepinfer_nvidia import tiles
-from deepinfer_nvidia.kernels.experts import expert_matmul, list_picks, sum_slots
+from deepinfer_nvidia.hopper.experts import fits, hopper_experts
+from deepinfer_nvidia.kernels.experts import PickLists, expert_matmul, list_picks, sum_slots
+from deepinfer_nvidia.kernels.launch import is_hopper
 from deepinfer_nvidia.kernels.matmul import (
     can_stream,
     interleave,
@@ -64,14 +66,20 @@ class TritonGemm(Gemm):
         gate_up, down = interleave(weights.gate_up.data), weights.down.data
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-            lists = list_picks(expert_ids, len(down))
-            first, second = (tiles.for_experts(expert_ids.numel(), w) for w in (gate_up, down))
-            activation = expert_matmul(x, gate_up, lists, first, factors=weights.contiguous())
-            return expert_matmul(activation, down, lists, second).view(
-                *expert_ids.shape, x.shape[1]
-            )
+            lists = list_picks(expert_ids, len(down), few_in_place=True)
+            activation = _by_expert(x, gate_up, lists, factors=weights.contiguous())
+            return _by_expert(activation, down, lists).view(*expert_ids.shape, x.shape[1])
 
         return MovableExperts(run, (gate_up, down))
+
+
+def _by_expert(
+    x: Tensor, weights: Tensor, lists: PickLists, factors: Tensor | None = None
+) -> Tensor:
+    tile = tiles.for_experts(lists.picks.shape[1], weights)
+    if tile == tiles.MANY_PICKS and is_hopper(x.device) and fits(x, weights):
+        return hopper_experts(x, weights, lists, factors=factors)
+    return expert_matmul(x, weights, lists, tile, factors=factors)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ GENERAL_TILES = Tile(128, 128, 64, 8, 3), Tile(64, 64, 128, 4, 6), Tile(64, 32, 
 NARROWEST_TILE = Tile(64, 16, 256, 4, 4)
 # From this inner dimension on, the copy engine repays its slower start even in a narrow tile.
 DEEP, DEEP_TILE = 4096, Tile(64, 32, 256, 4, 4)
+MANY_PICKS = Tile(128, 256, 64, 8, 3)
 
 
 def cublas_is_faster(rows: int, weight: Tensor, *, widens: bool) -> bool:
@@ -52,7 +53,7 @@ def for_experts(picks: int, weights: Tensor) -> Tile:
     each = picks / len(weights)
     if each <= 16:
         return Tile(16, 64, 128, 4, 4)
-    return Tile(64, 128, 64, 4, 3) if each <= 96 else Tile(128, 256, 64, 8, 3)
+    return Tile(64, 128, 64, 4, 3) if each <= 96 else MANY_PICKS
 
 
 def for_attention(head_dim: int, dtype: torch.dtype, *, split: bool) -> Tile:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -18,11 +19,13 @@ from deepinfer_nvidia.hopper.groups import (
     FLAT,
     SWIZZLED,
     THREADS,
+    UNSWIZZLED,
     Turns,
     await_empty,
     await_filled,
     by_rows,
     columns_of,
+    halves,
     make_turns,
     product_layout,
     release,
@@ -30,7 +33,7 @@ from deepinfer_nvidia.hopper.groups import (
     span,
 )
 from deepinfer_nvidia.kernels.launch import await_inputs
-from deepinfer_nvidia.v41.attend import LOG2_E, find_window_entries
+from deepinfer_nvidia.v41.attend import LOG2_E, Sources, find_window_entries
 from deepinfer_nvidia.v41.entries import entry_words, unpack_global_entries, unpack_window_entries
 from deepinfer_nvidia.v41.numerics import as_bits, beside, narrow, opaque, widen
 from deepinfer_nvidia.v41.packing import GROW
@@ -39,6 +42,8 @@ from deepinfer_nvidia.v41.quantize import nearest_fp8
 
 HEADS, WIDTH, ROPE = gl.constexpr(64), gl.constexpr(512), gl.constexpr(64)
 TILE = gl.constexpr(64)
+# Shared memory has room for the slots of so many selected entries.
+MAX_TOP_K = 1024
 # Four groups leave too few registers for an instruction that mixes more channels than this.
 QUARTER = gl.constexpr(128)
 WORDS = gl.constexpr(by_rows(4, 8))
@@ -62,15 +67,12 @@ class Buffers(NamedTuple):
 class Tokens(NamedTuple):
     places: gl.tensor
     count: gl.tensor
-    span: gl.constexpr
-    top_k: gl.constexpr
-    ratio: gl.constexpr
 
 
 @gluon.jit
-def _count_tiles(tokens: Tokens, position: gl.tensor) -> gl.tensor:
-    selected = gl.minimum((position + 1) // tokens.ratio, tokens.top_k)
-    return gl.cdiv(tokens.span, TILE) + gl.cdiv(selected, TILE)
+def _count_tiles(reach: gl.constexpr, position: gl.tensor) -> gl.tensor:
+    selected = gl.minimum((position + 1) // reach.ratio, reach.top_k)
+    return gl.cdiv(reach.span, TILE) + gl.cdiv(selected, TILE)
 
 
 @gluon.constexpr_function
@@ -94,15 +96,9 @@ def _load(sources: gl.tensor, present: gl.tensor, BITS: gl.constexpr) -> gl.tupl
 
 
 @gluon.jit
-def _halves(x: gl.tensor) -> gl.tuple:
-    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@gluon.jit
 def _quarters(x: gl.tensor) -> gl.tuple:
-    """Split the columns, which each thread can do by itself."""
-    left, right = _halves(x)
-    return _halves(left) + _halves(right)
+    left, right = halves(x)
+    return halves(left) + halves(right)
 
 
 @gluon.jit
@@ -121,65 +117,77 @@ def _fill(
 
 
 @gluon.jit
-def _gather(
-    buffers: Buffers,
-    tokens: Tokens,
-    queries: gl.tensor,
-    query_stride: gl.tensor,
-    ring: gl.tensor,
-    fresh: gl.tensor,
-    selected: gl.tensor,
-    entries: gl.tensor,
-    page_table: gl.tensor,
-    table_stride: gl.tensor,
-    RING: gl.constexpr,
-    CAUSAL: gl.constexpr,
-    PER_PAGE: gl.constexpr,
-) -> None:
-    lanes, turn = rows_of(WORDS, TILE), 0
-    for number in range(gl.program_id(0), tokens.count, gl.num_programs(0)):
-        token = gl.to_tensor(number).to(gl.int64)
-        place = read_place(tokens.places, token)
-        if selected is not None:
-            # Each tile's entries, pages and numbers are read one, two and three turns ahead.
-            chosen, table = (
-                selected + token * tokens.top_k + lanes,
-                page_table + place[1] * table_stride,
-            )
-            numbers = gl.load(chosen, lanes < tokens.top_k, -1)
-            following = gl.load(chosen + TILE, lanes + TILE < tokens.top_k, -1)
-
-        await_empty(buffers.query_turns, number // gl.num_programs(0))
-        own = span(queries + token * query_stride + rows_of(VALUES, HEADS) * WIDTH, WIDTH)
-        async_copy.async_copy_global_to_shared(buffers.queries, own)
-        async_copy.mbarrier_arrive(buffers.query_turns.filled.index(0), increment_count=False)
-
-        for start in range(0, tokens.span, TILE):
-            sources, present = find_window_entries(
-                ring, fresh, token, place, start + lanes, WIDTH, RING, tokens.span, CAUSAL
-            )
-            _fill(buffers, turn, _load(sources, present, 8), present, unpack_window_entries)
-            turn += 1
-
-        if selected is not None:
-            pages = gl.load(table + numbers // PER_PAGE, numbers >= 0, 0)
-            for tile in range(_count_tiles(tokens, place[0]) - gl.cdiv(tokens.span, TILE)):
-                slots, present = pages.to(gl.int64) * PER_PAGE + numbers % PER_PAGE, numbers >= 0
-                packed = _load(entries + slots * entry_words(WIDTH), present, 4)
-                numbers, ahead = following, (tile + 2) * TILE
-                pages = gl.load(table + numbers // PER_PAGE, numbers >= 0, 0)
-                following = gl.load(chosen + ahead, lanes + ahead < tokens.top_k, -1)
-                _fill(buffers, turn, packed, present, unpack_global_entries)
-                turn += 1
+def _find_slots(
+    chosen: gl.tensor, table: gl.tensor, TOP_K: gl.constexpr, PER_PAGE: gl.constexpr
+) -> gl.tensor:
+    """Return [tiles, TILE]: where a token's selected entries lie in the cache, or -1."""
+    TILES: gl.constexpr = triton.next_power_of_2((TOP_K + TILE - 1) // TILE)
+    places = span(rows_of(by_rows(4, 16), TILES) * TILE, TILE)
+    numbers = gl.load(chosen + places, places < TOP_K, -1)
+    pages = gl.load(table + numbers // PER_PAGE, numbers >= 0, 0)
+    return gl.where(numbers >= 0, pages * PER_PAGE + numbers % PER_PAGE, -1)
 
 
 @gluon.jit
-def _weigh(buffers: Buffers, tokens: Tokens, sinks: gl.tensor) -> None:
+def _load_selected(entries: gl.tensor, slots: gl.tensor) -> gl.tuple:
+    return _load(entries + slots.to(gl.int64) * entry_words(WIDTH), slots >= 0, 4)
+
+
+@gluon.jit
+def _fill_selected(
+    buffers: Buffers, turn: gl.tensor, entries: gl.tensor, found: gl.tensor, tiles: gl.tensor
+) -> None:
+    """A tile's loads are under way while the one before it is unpacked."""
+    LANES: gl.constexpr = gl.SliceLayout(1, WORDS)
+    slots = gl.allocate_shared_memory(gl.int32, found.shape, UNSWIZZLED, found)
+    slots = slots._reinterpret(gl.int32, found.shape, FLAT)
+    packed = _load_selected(entries, slots.index(0).load(LANES))
+    for tile in range(tiles):
+        following = slots.index(gl.minimum(tile + 1, tiles - 1)).load(LANES)
+        loading = _load_selected(entries, gl.where(tile + 1 < tiles, following, -1))
+        present = slots.index(tile).load(LANES) >= 0
+        _fill(buffers, turn + tile, packed, present, unpack_global_entries)
+        packed = loading
+
+
+@gluon.jit
+def _gather(
+    buffers: Buffers, tokens: Tokens, sources: Sources, table_stride: gl.tensor, reach: gl.constexpr
+) -> None:
+    turn = 0
+    for number in range(gl.program_id(0), tokens.count, gl.num_programs(0)):
+        token = gl.to_tensor(number).to(gl.int64)
+        place = read_place(tokens.places, token)
+        if sources.selected is not None:
+            table = sources.page_table + place[1] * table_stride
+            chosen = sources.selected + token * reach.top_k
+            slots = _find_slots(chosen, table, reach.top_k, reach.per_page)
+
+        await_empty(buffers.query_turns, number // gl.num_programs(0))
+        heads = sources.queries + token * sources.query_stride + rows_of(VALUES, HEADS) * WIDTH
+        async_copy.async_copy_global_to_shared(buffers.queries, span(heads, WIDTH))
+        async_copy.mbarrier_arrive(buffers.query_turns.filled.index(0), increment_count=False)
+
+        for start in range(0, reach.span, TILE):
+            numbers = start + rows_of(WORDS, TILE)
+            rows, present = find_window_entries(
+                sources.ring, sources.fresh, token, place, numbers, WIDTH, reach
+            )
+            _fill(buffers, turn, _load(rows, present, 8), present, unpack_window_entries)
+            turn += 1
+        if sources.selected is not None:
+            tiles = _count_tiles(reach, place[0]) - gl.cdiv(reach.span, TILE)
+            _fill_selected(buffers, turn, sources.entries, slots, tiles)
+            turn += tiles
+
+
+@gluon.jit
+def _weigh(buffers: Buffers, tokens: Tokens, sinks: gl.tensor, reach: gl.constexpr) -> None:
     SCALE: gl.constexpr = WIDTH**-0.5 * LOG2_E * GROW
     # The sink is the first logit.
     sink, turn = gl.maximum(gl.load(sinks + rows_of(LOGITS, HEADS)) * LOG2_E, -1e30), 0
     for token in range(gl.program_id(0), tokens.count, gl.num_programs(0)):
-        tiles = _count_tiles(tokens, read_place(tokens.places, token)[0])
+        tiles = _count_tiles(reach, read_place(tokens.places, token)[0])
         peak, mass = sink, gl.full((HEADS,), 1, gl.float32, gl.SliceLayout(1, LOGITS))
         await_filled(buffers.query_turns, token // gl.num_programs(0))
         for index in range(tiles):
@@ -226,6 +234,7 @@ def _mix(
     tokens: Tokens,
     out: gl.tensor,
     rotary: gl.tensor,
+    reach: gl.constexpr,
     FIRST: gl.constexpr,
     ROUNDS: gl.constexpr,
 ) -> None:
@@ -235,7 +244,7 @@ def _mix(
         position = read_place(tokens.places, token)[0]
         left, right = (gl.zeros((HEADS, QUARTER), gl.float32, MIXED),) * 2
         mass = gl.zeros((HEADS,), gl.float32, BY_HEAD)
-        for _ in range(_count_tiles(tokens, position)):
+        for _ in range(_count_tiles(reach, position)):
             await_filled(buffers.weight_turns, turn)
             tile = buffers.tiles.index(await_filled(buffers.tile_turns, turn))
             decay, mass = buffers.decays.load(BY_HEAD)[:, None], buffers.masses.load(BY_HEAD)
@@ -250,7 +259,7 @@ def _mix(
 
         own = out + gl.to_tensor(token).to(gl.int64) * (HEADS * WIDTH) + FIRST
         factor = (1 / mass * GROW)[:, None]
-        pieces = _halves(narrow(left * factor)) + _halves(narrow(right * factor))
+        pieces = halves(narrow(left * factor)) + halves(narrow(right * factor))
         for piece in gl.static_range(4):
             staging.store(pieces[piece])
             values = staging.load(VALUES)
@@ -263,24 +272,13 @@ def _mix(
 
 @gluon.jit(do_not_specialize=["count", "table_stride"])
 def hopper_attend(
-    queries: gl.tensor,
+    sources: Sources,
+    table_stride: gl.tensor,
     out: gl.tensor,
     rotary: gl.tensor,
     sinks: gl.tensor,
     places: gl.tensor,
-    ring: gl.tensor,
-    fresh: gl.tensor,
-    selected: gl.tensor,
-    entries: gl.tensor,
-    page_table: gl.tensor,
-    query_stride: gl.tensor,
-    table_stride: gl.tensor,
-    RING: gl.constexpr,
-    SPAN: gl.constexpr,
-    CAUSAL: gl.constexpr,
-    TOP_K: gl.constexpr,
-    PER_PAGE: gl.constexpr,
-    RATIO: gl.constexpr,
+    reach: gl.constexpr,
     ROUNDS: gl.constexpr,
     count: gl.tensor,
 ) -> None:
@@ -296,40 +294,14 @@ def hopper_attend(
         make_turns(1, 1, 2),
     )
     await_inputs()
+    tokens = Tokens(places, count)
     gl.warp_specialize(
         [
-            (_weigh, (buffers, Tokens(places, count, SPAN, TOP_K, RATIO), sinks)),
-            (_mix, (buffers, Tokens(places, count, SPAN, TOP_K, RATIO), out, rotary, 0, ROUNDS)),
-            (
-                _mix,
-                (
-                    buffers,
-                    Tokens(places, count, SPAN, TOP_K, RATIO),
-                    out,
-                    rotary,
-                    2 * QUARTER,
-                    ROUNDS,
-                ),
-            ),
-            (
-                _gather,
-                (
-                    buffers,
-                    Tokens(places, count, SPAN, TOP_K, RATIO),
-                    queries,
-                    query_stride,
-                    ring,
-                    fresh,
-                    selected,
-                    entries,
-                    page_table,
-                    table_stride,
-                    RING,
-                    CAUSAL,
-                    PER_PAGE,
-                ),
-            ),
+            (_weigh, (buffers, tokens, sinks, reach)),
+            (_mix, (buffers, tokens, out, rotary, reach, 0, ROUNDS)),
+            (_mix, (buffers, tokens, out, rotary, reach, 2 * QUARTER, ROUNDS)),
+            (_gather, (buffers, tokens, sources, table_stride, reach)),
         ],
         [4, 4, 4],
-        [160, 160, 112],
+        [160, 160, 120],
     )

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 THREADS = gl.constexpr(128)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 """For bfloat16 that tensor cores read."""
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -40,6 +41,12 @@ def span(starts: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
     """From the starts of rows to all their items."""
     LAYOUT: gl.constexpr = starts.type.layout.parent
     return starts[:, None] + columns_of(LAYOUT, WIDTH)[None, :]
+
+
+@gluon.jit
+def halves(x: gl.tensor) -> gl.tuple:
+    """Split the columns, which each thread can do by itself."""
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
 
 
 class Turns(NamedTuple):

@@ -31,7 +31,7 @@ from deepinfer_nvidia.hopper.groups import (
     rows_of,
     span,
 )
-from deepinfer_nvidia.hopper.schedule import Job, Product, find_job, own_share
+from deepinfer_nvidia.hopper.schedule import Product, find_job, find_rows, own_share
 from deepinfer_nvidia.kernels.experts import PickLists
 from deepinfer_nvidia.kernels.launch import (
     await_inputs,
@@ -59,7 +59,6 @@ class HopperTile:
     k: int
     groups: int
     stages: int
-    alternate: bool = True
 
 
 @dataclass(frozen=True)
@@ -106,10 +105,11 @@ def _copy(ring: Ring, product: Product, sources: Sources, form: gl.constexpr) ->
     BYTES: gl.constexpr = sources.words.block_type.nbytes + sources.scales.block_type.nbytes
     share, turn = own_share(product, M, form.max_matrices), 0
     for number in range(share.jobs):
-        job = find_job(number, product, share, M, by_rows(8, 8))
+        job = find_job(number, product, share, M)
         slab = (job.matrix * product.tiles_n + job.tile_n) * ring.words.shape[1]
         if product.picks is not None:
-            rows = (job.rows // sources.picks_per_row).to(gl.int64)
+            picks, _ = find_rows(product, job, rows_of(by_rows(8, 8), M))
+            rows = (picks // sources.picks_per_row).to(gl.int64)
             x = span(sources.x + rows * (product.steps * K), K)
         for step in range(job.first, job.end):
             stage = await_empty(ring.turns, turn)
@@ -163,52 +163,30 @@ def _read_half(
     return words.load(by_rows(4, 32)), scales.load(_scale_layout(scales.shape[1])), x
 
 
-@gluon.constexpr_function
-def _barrier_text(how: str, group: int) -> str:
-    # Triton numbers its own barriers from 0, and needs only a few.
-    return f"bar.{how} {8 + group}, 256; // $0"
-
-
 @gluon.jit
-def _meet(HOW: gl.constexpr, GROUP: gl.constexpr) -> None:
-    """Wait for a group's turn at the tensor cores ("sync"), or give it that turn ("arrive")."""
-    gl.inline_asm_elementwise(_barrier_text(HOW, GROUP), "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
-def _begin_product(half: gl.tuple, total: gl.tensor, TURN: gl.constexpr) -> gl.tensor:
+def _begin_product(half: gl.tuple, total: gl.tensor) -> gl.tensor:
     words, scales, x = half
     weights = unpack_tile(words, scales, 2 * words.shape[1] // x.shape[1])
     weights = gl.convert_layout(
         weights, gl.DotOperandLayout(0, product_layout(x.shape[0]), 2), True
     )
-    if TURN is not None:
-        _meet("sync", TURN)
-    total = hopper.warpgroup_mma(weights, x.permute((1, 0)), total, is_async=True)
-    if TURN is not None:
-        _meet("arrive", 1 - TURN)
-    return total
+    return hopper.warpgroup_mma(weights, x.permute((1, 0)), total, is_async=True)
 
 
 @gluon.jit
 def _step(
-    totals: gl.tuple,
-    ring: Ring,
-    turn: gl.tensor,
-    GROUP: gl.constexpr,
-    TURN: gl.constexpr,
-    FIRST: gl.constexpr,
+    totals: gl.tuple, ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, FIRST: gl.constexpr
 ) -> gl.tuple:
     """Begin a stage's two products. The second is still running at the end."""
     PARTS: gl.constexpr = len(totals)
     stage = await_filled(ring.turns, turn)
     first = _read_half(ring, stage, GROUP, PARTS, 0)
     words, scales, x = _read_half(ring, stage, GROUP, PARTS, 1)
-    one = _begin_product(first, totals[0], TURN)
+    one = _begin_product(first, totals[0])
     if not FIRST:
         # A product must end before the next of its kind is unpacked into the same registers.
         words, scales = hopper.warpgroup_mma_wait(1, (words, scales))
-    other = _begin_product((words, scales, x), one if PARTS == 1 else totals[-1], TURN)
+    other = _begin_product((words, scales, x), one if PARTS == 1 else totals[-1])
     if not FIRST:
         release(ring.turns, turn - 1)
     hopper.warpgroup_mma_wait(1, (words, scales))
@@ -217,17 +195,12 @@ def _step(
 
 @gluon.jit
 def _accumulate(
-    totals: gl.tuple,
-    ring: Ring,
-    turn: gl.tensor,
-    steps: gl.tensor,
-    GROUP: gl.constexpr,
-    TURN: gl.constexpr,
+    totals: gl.tuple, ring: Ring, turn: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tuple:
     # With the first step inside the loop, the assembler would wait for each product in turn.
-    running = _step(totals, ring, turn, GROUP, TURN, FIRST=True)
+    running = _step(totals, ring, turn, GROUP, FIRST=True)
     for step in range(1, steps):
-        running = _step(running, ring, turn + step, GROUP, TURN, FIRST=False)
+        running = _step(running, ring, turn + step, GROUP, FIRST=False)
     ended = hopper.warpgroup_mma_wait(0, running)
     release(ring.turns, turn + steps - 1)
     return (ended,) if len(totals) == 1 else ended
@@ -238,16 +211,17 @@ def _store(
     total: gl.tensor,
     staging: gl.shared_memory_descriptor,
     results: Results,
-    job: Job,
+    found: gl.tuple,
     part: gl.tensor,
     form: gl.constexpr,
 ) -> None:
+    rows, mask = found
     staging.store(narrow(total * GROW).T)
-    values = staging.load(job.rows.type.layout.parent)
-    values = finish(values, results.factors, job.rows, form.limit, form.rounds)
+    values = staging.load(rows.type.layout.parent)
+    values = finish(values, results.factors, rows, form.limit, form.rounds)
     LAYOUT: gl.constexpr = values.type.layout
-    rows = gl.convert_layout(job.rows, gl.SliceLayout(1, LAYOUT), True).to(gl.int64)[:, None]
-    mask = gl.convert_layout(job.mask, gl.SliceLayout(1, LAYOUT), True)[:, None]
+    rows = gl.convert_layout(rows, gl.SliceLayout(1, LAYOUT), True).to(gl.int64)[:, None]
+    mask = gl.convert_layout(mask, gl.SliceLayout(1, LAYOUT), True)[:, None]
     columns = (part * values.shape[1] + columns_of(LAYOUT, values.shape[1]))[None, :]
     gl.store(results.out + rows * results.width + columns, values, mask & (columns < results.width))
 
@@ -270,12 +244,10 @@ def _multiply(
     staging = gl.allocate_shared_memory(gl.bfloat16, (M, PART), SWIZZLED)
     own = gl.program_id(0) * GROUPS + GROUP
 
-    TURN: gl.constexpr = GROUP if GROUPS == 2 and form.tile.alternate else None
-    if TURN == 1:
-        _meet("arrive", 0)
     share, turn = own_share(product, M, form.max_matrices), 0
     for number in range(share.jobs):
-        job = find_job(number, product, share, M, STORED)
+        job = find_job(number, product, share, M)
+        rows = find_rows(product, job, rows_of(STORED, M))
         totals = (gl.zeros((PART, M), gl.float32, product_layout(M)),) * PARTS
         if job.first > 0:
             while gl.atomic_xchg(results.ready + own - GROUPS, 0, sem="acquire") == 0:
@@ -285,7 +257,7 @@ def _multiply(
                 sums = _sums(results, (own - GROUPS) * PARTS + part, M)
                 handed += (gl.load(sums, cache_modifier=".cg"),)
             totals = handed
-        totals = _accumulate(totals, ring, turn, job.end - job.first, GROUP, TURN)
+        totals = _accumulate(totals, ring, turn, job.end - job.first, GROUP)
         turn += job.end - job.first
         if job.end < product.steps:
             for part in gl.static_range(PARTS):
@@ -295,9 +267,7 @@ def _multiply(
         else:
             for part in gl.static_range(PARTS):
                 among_all = (job.tile_n * GROUPS + GROUP) * PARTS + part
-                _store(totals[part], staging, results, job, among_all, form)
-    if TURN == 0:
-        _meet("sync", 0)
+                _store(totals[part], staging, results, rows, among_all, form)
 
 
 @gluon.jit(do_not_specialize=["picks_per_row", "count", "matrices", "tiles_n", "steps"])

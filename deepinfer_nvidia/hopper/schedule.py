@@ -12,7 +12,6 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from deepinfer_nvidia.hopper.groups import rows_of
 from deepinfer_nvidia.v41.matmul import GROUP
 
 
@@ -43,10 +42,8 @@ class Job(NamedTuple):
     matrix: gl.tensor
     tile_n: gl.tensor
     top: gl.tensor
-    """The first of the matrix's own rows that it takes."""
-    rows: gl.tensor
-    """Where those rows lie in the result."""
-    mask: gl.tensor
+    size: gl.tensor
+    """It takes the matrix's own rows from `top` on, of `size` in all."""
     first: gl.tensor
     end: gl.tensor
     """`first` and `end` count the tile's steps."""
@@ -58,7 +55,9 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def own_share(product: Product, M: gl.constexpr, MAX_MATRICES: gl.constexpr) -> Share:
+def own_share(
+    product: Product, M: gl.constexpr, MAX_MATRICES: gl.constexpr, CUTS: gl.constexpr = True
+) -> Share:
     # Every warp holds all the matrices, so that none waits for another.
     matrices = gl.arange(0, MAX_MATRICES, gl.BlockedLayout([MAX_MATRICES // 32], [32], [4], [0]))
     if product.picks is None:
@@ -71,7 +70,7 @@ def own_share(product: Product, M: gl.constexpr, MAX_MATRICES: gl.constexpr) -> 
     rounds = tiles // programs - 1
     steps = (tiles - rounds * programs) * product.steps
     begin, end = program * steps // programs, (program + 1) * steps // programs
-    if tiles % programs * 8 > programs * 7:
+    if not CUTS or tiles % programs * 8 > programs * 7:
         # Handing sums over would cost more than the few idle programs do.
         begin, end = begin - begin % product.steps, end - end % product.steps
     jobs = rounds + gl.cdiv(end, product.steps) - begin // product.steps
@@ -79,9 +78,7 @@ def own_share(product: Product, M: gl.constexpr, MAX_MATRICES: gl.constexpr) -> 
 
 
 @gluon.jit
-def find_job(
-    number: gl.tensor, product: Product, share: Share, M: gl.constexpr, LAYOUT: gl.constexpr
-) -> Job:
+def find_job(number: gl.tensor, product: Product, share: Share, M: gl.constexpr) -> Job:
     tile, first, end = number * gl.num_programs(0) + gl.program_id(0), 0, product.steps
     if number >= share.rounds:
         cut = (share.end - 1) // product.steps - (number - share.rounds)
@@ -95,12 +92,16 @@ def find_job(
     size = product.count if product.picks is None else gl.load(product.counts + matrix)
     band, within = tile // (GROUP * product.tiles_n) * GROUP, tile % (GROUP * product.tiles_n)
     height = gl.minimum(gl.cdiv(size, M) - band, GROUP)
-    top = (band + within % height) * M
-    places = top + rows_of(LAYOUT, M)
+    return Job(matrix, within // height, (band + within % height) * M, size, first, end)
+
+
+@gluon.jit
+def find_rows(product: Product, job: Job, numbers: gl.tensor) -> gl.tuple:
+    """Return where these rows of a tile lie in the result, and which of them exist."""
+    places = job.top + numbers
     if product.picks is None:
-        rows = places * product.matrices + matrix
+        rows = places * product.matrices + job.matrix
     else:
-        rows = gl.load(
-            product.picks + matrix.to(gl.int64) * product.count + places, places < size, 0
-        )
-    return Job(matrix, within // height, top, rows, places < size, first, end)
+        picks = product.picks + job.matrix.to(gl.int64) * product.count
+        rows = gl.load(picks + places, places < job.size, 0)
+    return rows, places < job.size

@@ -16,15 +16,20 @@ from torch import Tensor
 from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch, power_of_two
 from deepinfer_nvidia.kernels.matmul import dot_rows, store_rows, swiglu
 
+# So many fit in any tile. A product finds them sooner by itself than through lists.
+FEW_PICKS = 16
+
 
 class PickLists(NamedTuple):
     picks: Tensor
     """[experts, all picks] int32. An expert's own come first, and the rest is unwritten."""
-    counts: Tensor
-    """[experts] int32"""
+    counts: Tensor | None
+    """[experts] int32. None: no list was made, and `picks` is [1, all picks], their experts."""
 
     def max_tiles(self, tile_rows: int) -> int:
         experts, total = self.picks.shape
+        if self.counts is None:
+            return total
         return min(total, (total + experts * (tile_rows - 1)) // tile_rows)
 
 
@@ -49,9 +54,11 @@ def _list_picks(
     tl.store(picks + places, index, mine != 0)
 
 
-def list_picks(expert_ids: Tensor, experts: int) -> PickLists:
+def list_picks(expert_ids: Tensor, experts: int, *, few_in_place: bool = False) -> PickLists:
     """List the picks of [T, k] int32 ids. One that names no expert is in no list."""
     total = expert_ids.numel()
+    if few_in_place and total <= FEW_PICKS:
+        return PickLists(expert_ids.reshape(1, total).contiguous(), None)
     block, warps = (512, 4) if total <= 512 else (4096, 16)
     blocks = max(cdiv(total, block), 1)
     counts = expert_ids.new_empty(experts) if blocks == 1 else expert_ids.new_zeros(experts)
@@ -71,14 +78,21 @@ def find_picks(
     BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return a tile's expert (EXPERTS or more if there is no such tile), its picks, and a mask."""
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
-    tiles = tl.cdiv(sizes, BLOCK_M)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
-    places = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    mask = places < tl.sum(tl.where(experts == expert, sizes, 0))
-    return expert, tl.load(picks + expert.to(tl.int64) * total + places, mask, 0), mask
+    if counts is None:
+        # An expert's first pick takes the others too, each in the row of its own number.
+        rows, expert = tl.arange(0, BLOCK_M), tl.load(picks + tile)
+        mask = tl.load(picks + rows, rows < total, -1) == expert
+        leads = (expert >= 0) & (tl.min(tl.where(mask, rows, BLOCK_M)) == tile)
+        return tl.where(leads, expert, EXPERTS), tl.where(mask, rows, 0), mask
+    else:
+        experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+        sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+        tiles = tl.cdiv(sizes, BLOCK_M)
+        before = tl.cumsum(tiles, 0) <= tile
+        expert = tl.sum(before.to(tl.int32))
+        places = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+        mask = places < tl.sum(tl.where(experts == expert, sizes, 0))
+        return expert, tl.load(picks + expert.to(tl.int64) * total + places, mask, 0), mask
 
 
 @triton.jit(do_not_specialize=["total"])

@@ -6,6 +6,9 @@ The tiles are counted from the token itself, so its bits are the same in any bat
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -24,6 +27,31 @@ from deepinfer_nvidia.v41.quantize import nearest_fp8
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
+class Sources(NamedTuple):
+    queries: tl.tensor
+    """Already rotated."""
+    query_stride: tl.tensor
+    ring: tl.tensor
+    fresh: tl.tensor
+    """If given, the window entries of the batch's own tokens."""
+    selected: tl.tensor
+    entries: tl.tensor
+    page_table: tl.tensor
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What a token sees."""
+
+    ring: int
+    span: int
+    """So many positions up to the token, or unless `causal` up to its sequence's last."""
+    causal: bool
+    top_k: int
+    ratio: int
+    per_page: int
+
+
 @triton.jit
 def find_window_entries(
     ring: tl.tensor,
@@ -32,17 +60,15 @@ def find_window_entries(
     place: tl.tuple,
     numbers: tl.tensor,
     PADDED: tl.constexpr,
-    RING: tl.constexpr,
-    SPAN: tl.constexpr,
-    CAUSAL: tl.constexpr,
+    reach: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return where these entries of a token's window lie, newest first, and which it can see."""
     position, row, before, after, floor = place
-    back = numbers - (0 if CAUSAL else after)
-    sources = ring + (row * RING + (position - back) % RING) * window_words(PADDED)
+    back = numbers - (0 if reach.causal else after)
+    sources = ring + (row * reach.ring + (position - back) % reach.ring) * window_words(PADDED)
     if fresh is not None:
         sources = tl.where(back <= before, fresh + (token - back) * window_words(PADDED), sources)
-    return sources, (numbers < SPAN) & (position - back >= floor)
+    return sources, (numbers < reach.span) & (position - back >= floor)
 
 
 @triton.jit
@@ -72,24 +98,13 @@ def _fold(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def attend(
-    queries: tl.tensor,
+    sources: Sources,
+    table_stride: tl.tensor,
     out: tl.tensor,
     rotary: tl.tensor,
     sinks: tl.tensor,
     places: tl.tensor,
-    ring: tl.tensor,
-    fresh: tl.tensor,
-    selected: tl.tensor,
-    entries: tl.tensor,
-    page_table: tl.tensor,
-    query_stride: tl.tensor,
-    table_stride: tl.tensor,
-    RING: tl.constexpr,
-    SPAN: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    TOP_K: tl.constexpr,
-    PER_PAGE: tl.constexpr,
-    RATIO: tl.constexpr,
+    reach: tl.constexpr,
     ROUNDS: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -99,10 +114,6 @@ def attend(
     BLOCK_E: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """The window is SPAN positions up to the token, or unless CAUSAL up to its sequence's last.
-
-    Those of the batch are read from `fresh`, if it is given. The queries are already rotated.
-    """
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     place = read_place(places, token)
@@ -110,7 +121,7 @@ def attend(
     heads, channels = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, PADDED)
     offsets = heads[:, None] * WIDTH + channels[None, :]
     mask = (heads < HEADS)[:, None] & (channels < WIDTH)[None, :]
-    q = tl.load(queries + token * query_stride + offsets, mask, 0.0)
+    q = tl.load(sources.queries + token * sources.query_stride + offsets, mask, 0.0)
 
     SCALE: tl.constexpr = WIDTH**-0.5 * LOG2_E * GROW
     lanes, always = tl.arange(0, BLOCK_E), position >= 0
@@ -120,24 +131,25 @@ def attend(
         tl.full((BLOCK_H, BLOCK_E), 1 / BLOCK_E, tl.float32),
         tl.zeros((BLOCK_H, PADDED), tl.float32),
     )
-    for start in tl.range(0, SPAN, BLOCK_E, num_stages=AHEAD + 1):
-        sources, present = find_window_entries(
-            ring, fresh, token, place, start + lanes, PADDED, RING, SPAN, CAUSAL
+    for start in tl.range(0, reach.span, BLOCK_E, num_stages=AHEAD + 1):
+        rows, present = find_window_entries(
+            sources.ring, sources.fresh, token, place, start + lanes, PADDED, reach
         )
-        tile = load_window_entries(sources, present, PADDED)
+        tile = load_window_entries(rows, present, PADDED)
         state = _fold(state, q, tile, present, always, SCALE)
 
-    if selected is not None:
-        selected += token * TOP_K
-        page_table += row * table_stride
-        count = tl.minimum((position + 1) // RATIO, TOP_K)
+    if sources.selected is not None:
+        selected = sources.selected + token * reach.top_k
+        page_table = sources.page_table + row * table_stride
+        count = tl.minimum((position + 1) // reach.ratio, reach.top_k)
         # The stages are shared among three dependent loads.
         for start in tl.range(0, count, BLOCK_E, num_stages=3 * AHEAD + 1):
-            numbers = tl.load(selected + start + lanes, start + lanes < TOP_K, -1)
+            numbers = tl.load(selected + start + lanes, start + lanes < reach.top_k, -1)
             present = numbers >= 0
-            pages = tl.load(page_table + numbers // PER_PAGE, present, 0).to(tl.int64)
-            sources = entries + (pages * PER_PAGE + numbers % PER_PAGE) * entry_words(PADDED)
-            tile = load_global_entries(sources, present, PADDED)
+            pages = tl.load(page_table + numbers // reach.per_page, present, 0).to(tl.int64)
+            slots = pages * reach.per_page + numbers % reach.per_page
+            rows = sources.entries + slots * entry_words(PADDED)
+            tile = load_global_entries(rows, present, PADDED)
             state = _fold(state, q, tile, present, always, SCALE)
 
     _, mass, mixed = state

@@ -17,10 +17,10 @@ from deepinfer_core.api import (
     StateSpec,
     WindowLayer,
 )
-from deepinfer_nvidia.hopper.attend import hopper_attend
+from deepinfer_nvidia.hopper.attend import MAX_TOP_K, hopper_attend
 from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, launch, multiprocessors, power_of_two
 from deepinfer_nvidia.v41 import stores, tiles
-from deepinfer_nvidia.v41.attend import attend
+from deepinfer_nvidia.v41.attend import Reach, Sources, attend
 from deepinfer_nvidia.v41.entries import entry_words, key_words, padded_width, window_words
 from deepinfer_nvidia.v41.places import place_blocks, place_tokens
 from deepinfer_nvidia.v41.selector import Selector
@@ -175,13 +175,15 @@ class TritonSparseAttention(SparseAttention):
         if selection is not None and page_table is not None:
             chosen = selection.entries.contiguous(), selection.cache.entries, page_table
             table_stride, top_k, ratio = page_table.stride(0), spec.top_k, selection.cache.ratio
+        sources = Sources(queries, queries.stride(0), window, fresh, *chosen)
+        per_page = self.page_size // ratio
+        reach = Reach(window.shape[1], spec.window + block, not block, top_k, ratio, per_page)
         arguments = (
-            *(queries, out, layer.rotary, layer.sinks, places, window, fresh, *chosen),
-            *(queries.stride(0), table_stride, window.shape[1], spec.window + block, not block),
-            *(top_k, self.page_size // ratio, ratio, self.rounds_output),
+            *(sources, table_stride, out, layer.rotary, layer.sinks, places),
+            *(reach, self.rounds_output),
         )
         shape = spec.num_heads, spec.head_dim, spec.rope_dim
-        if is_hopper(out.device) and shape == (64, 512, 64):
+        if is_hopper(out.device) and shape == (64, 512, 64) and top_k <= MAX_TOP_K:
             programs = min(len(out), multiprocessors(out.device))
             launch(hopper_attend, (programs,), *arguments, len(out), maxnreg=128)
             return out

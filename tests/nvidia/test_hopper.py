@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from deepinfer_core.api import MlpWeights
+from deepinfer_core.api import MlpWeights, Weight
 from deepinfer_core.reference.quantize import round_to
 from deepinfer_core.testing.kit import Kit
 from deepinfer_core.testing.quantized import _copy, _weight
@@ -25,6 +25,7 @@ from deepinfer_core.testing.sparse_attention import (
 
 pytest.importorskip("triton")
 
+from deepinfer_nvidia import gemm as plain_gemm
 from deepinfer_nvidia.attention import TritonAttention
 from deepinfer_nvidia.hopper import matmul
 from deepinfer_nvidia.hopper.matmul import HopperTile
@@ -131,6 +132,25 @@ def test_gated_fp4_experts(kit):
     layer = gemm.experts(MlpWeights(_copy(gate_up), _copy(down), 1.0))
     expected = kit.reference.gemm.experts(MlpWeights(gate_up, down, 1.0))(*inputs)
     check_product(kit, TWO_GROUPS, layer, inputs, expected)
+
+
+@emulated()
+def test_plain_experts_give_the_bits_of_the_portable_kernel(kit):
+    stacks = kit.random(2, 256, 256, scale=0.06), kit.random(2, 256, 128, scale=0.1)
+    ours, reference = (
+        backend.experts(MlpWeights(*(Weight(stack.clone()) for stack in stacks)))
+        for backend in (plain_gemm.TritonGemm(kit.target), kit.reference.gemm)
+    )
+    # Expert 0 gets two tiles, and a third of the second picks name none.
+    ids = torch.stack([torch.zeros(150), torch.arange(150) % 3 - 1], 1).int()
+    inputs, named = (kit.random(150, 256), ids, kit.random(150, 2).float().sigmoid()), ids >= 0
+    with patch.object(plain_gemm, "is_hopper", return_value=True):
+        outputs = ours(*inputs)
+    assert len(launches_of("_hopper_experts")) == 2
+    kit.assert_close(outputs[named], reference(*inputs)[named])
+    few = ours(*(tensor[:5] for tensor in inputs))
+    assert len(launches_of("_expert_matmul")) == 2 and len(launches_of("_list_picks")) == 1
+    assert torch.equal(few[named[:5]], outputs[:5][named[:5]])
 
 
 @emulated(
