@@ -78,6 +78,10 @@ class CudaPlatform(Platform):
             finally:
                 graph.capture_end()
 
+        # What is alive now mostly lasts as long as the engine. A full collection that had to walk
+        # it, PyTorch and all, would leave the device idle for over 100 ms.
+        gc.freeze()
+
         def replay() -> T:
             graph.replay()
             return result
@@ -96,6 +100,7 @@ class CudaPlatform(Platform):
         torch.cuda.synchronize(self.device)
 
     def close(self) -> None:
+        gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -51,9 +51,12 @@ def for_experts(picks: int, weights: Tensor) -> Tile:
     if weights.dtype == torch.float32:
         return FLOAT32
     each = picks / len(weights)
-    if each <= 16:
+    # Some experts get more than their share, and a second tile would read the weights again.
+    if each <= 8:
         return Tile(16, 64, 128, 4, 4)
-    return Tile(64, 128, 64, 4, 3) if each <= 96 else MANY_PICKS
+    if each <= 40:
+        return Tile(64, 128, 64, 4, 4)
+    return Tile(128, 128, 64, 8, 3) if each <= 128 else MANY_PICKS
 
 
 def for_attention(head_dim: int, dtype: torch.dtype, *, split: bool) -> Tile:

@@ -31,7 +31,7 @@ from deepinfer_nvidia.hopper.groups import (
     rows_of,
     span,
 )
-from deepinfer_nvidia.hopper.schedule import Product, find_job, find_rows, own_share
+from deepinfer_nvidia.hopper.schedule import Job, Product, find_job, find_rows, own_share
 from deepinfer_nvidia.kernels.experts import PickLists
 from deepinfer_nvidia.kernels.launch import (
     await_inputs,
@@ -152,12 +152,17 @@ def _half(buffer: gl.shared_memory_descriptor, WHICH: gl.constexpr) -> gl.shared
 
 @gluon.jit
 def _read_half(
-    ring: Ring, stage: gl.tensor, GROUP: gl.constexpr, PARTS: gl.constexpr, WHICH: gl.constexpr
+    ring: Ring,
+    stage: gl.tensor,
+    M: gl.constexpr,
+    GROUP: gl.constexpr,
+    PARTS: gl.constexpr,
+    WHICH: gl.constexpr,
 ) -> gl.tuple:
     """Return a stage's first or second part, or half of the only one: words, scales and `x`."""
     FIRST: gl.constexpr = 4 * (GROUP * PARTS + WHICH % PARTS)
     words = ring.words.index(stage).slice(FIRST, 4)
-    scales, x = ring.scales.index(stage).slice(FIRST, 4), ring.x.index(stage)
+    scales, x = ring.scales.index(stage).slice(FIRST, 4), ring.x.index(stage).slice(0, M)
     if PARTS == 1:
         words, scales, x = _half(words, WHICH), _half(scales, WHICH), _half(x, WHICH)
     return words.load(by_rows(4, 32)), scales.load(_scale_layout(scales.shape[1])), x
@@ -175,13 +180,18 @@ def _begin_product(half: gl.tuple, total: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _step(
-    totals: gl.tuple, ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, FIRST: gl.constexpr
+    totals: gl.tuple,
+    ring: Ring,
+    turn: gl.tensor,
+    M: gl.constexpr,
+    GROUP: gl.constexpr,
+    FIRST: gl.constexpr,
 ) -> gl.tuple:
     """Begin a stage's two products. The second is still running at the end."""
     PARTS: gl.constexpr = len(totals)
     stage = await_filled(ring.turns, turn)
-    first = _read_half(ring, stage, GROUP, PARTS, 0)
-    words, scales, x = _read_half(ring, stage, GROUP, PARTS, 1)
+    first = _read_half(ring, stage, M, GROUP, PARTS, 0)
+    words, scales, x = _read_half(ring, stage, M, GROUP, PARTS, 1)
     one = _begin_product(first, totals[0])
     if not FIRST:
         # A product must end before the next of its kind is unpacked into the same registers.
@@ -197,10 +207,11 @@ def _step(
 def _accumulate(
     totals: gl.tuple, ring: Ring, turn: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tuple:
+    M: gl.constexpr = totals[0].shape[1]
     # With the first step inside the loop, the assembler would wait for each product in turn.
-    running = _step(totals, ring, turn, GROUP, FIRST=True)
+    running = _step(totals, ring, turn, M, GROUP, FIRST=True)
     for step in range(1, steps):
-        running = _step(running, ring, turn + step, GROUP, FIRST=False)
+        running = _step(running, ring, turn + step, M, GROUP, FIRST=False)
     ended = hopper.warpgroup_mma_wait(0, running)
     release(ring.turns, turn + steps - 1)
     return (ended,) if len(totals) == 1 else ended
@@ -227,9 +238,49 @@ def _store(
 
 
 @gluon.jit
-def _sums(results: Results, part: gl.tensor, M: gl.constexpr) -> gl.tensor:
+def _sums(results: Results, part: gl.tensor, M: gl.constexpr, ROOM: gl.constexpr) -> gl.tensor:
     # Opaque, or these addresses would be worked out once and take up registers all along.
-    return span(results.begun + opaque(part * PART + rows_of(product_layout(M), PART)) * M, M)
+    return span(results.begun + opaque(part * PART + rows_of(product_layout(M), PART)) * ROOM, M)
+
+
+@gluon.jit
+def _do_job(
+    ring: Ring,
+    turn: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    product: Product,
+    job: Job,
+    results: Results,
+    form: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
+    """Multiply as many of the tile's rows as `staging` has."""
+    M: gl.constexpr = staging.shape[0]
+    GROUPS: gl.constexpr = form.tile.groups
+    PARTS: gl.constexpr = form.tile.n // (GROUPS * PART)
+    # A thread takes a slab's eight gates along with their up rows.
+    STORED: gl.constexpr = by_rows(8, 8) if form.limit is None else by_rows(16, 4)
+    own, rows = gl.program_id(0) * GROUPS + GROUP, find_rows(product, job, rows_of(STORED, M))
+
+    totals = (gl.zeros((PART, M), gl.float32, product_layout(M)),) * PARTS
+    if job.first > 0:
+        while gl.atomic_xchg(results.ready + own - GROUPS, 0, sem="acquire") == 0:
+            pass
+        handed: gl.tuple = ()
+        for part in gl.static_range(PARTS):
+            sums = _sums(results, (own - GROUPS) * PARTS + part, M, form.tile.m)
+            handed += (gl.load(sums, cache_modifier=".cg"),)
+        totals = handed
+    totals = _accumulate(totals, ring, turn, job.end - job.first, GROUP)
+    if job.end < product.steps:
+        for part in gl.static_range(PARTS):
+            gl.store(_sums(results, own * PARTS + part, M, form.tile.m), totals[part])
+        gl.thread_barrier()
+        gl.atomic_xchg(results.ready + own, 1, sem="release")
+    else:
+        for part in gl.static_range(PARTS):
+            among_all = (job.tile_n * GROUPS + GROUP) * PARTS + part
+            _store(totals[part], staging, results, rows, among_all, form)
 
 
 @gluon.jit
@@ -237,37 +288,16 @@ def _multiply(
     ring: Ring, product: Product, results: Results, form: gl.constexpr, GROUP: gl.constexpr
 ) -> None:
     M: gl.constexpr = form.tile.m
-    GROUPS: gl.constexpr = form.tile.groups
-    PARTS: gl.constexpr = form.tile.n // (GROUPS * PART)
-    # A thread takes a slab's eight gates along with their up rows.
-    STORED: gl.constexpr = by_rows(8, 8) if form.limit is None else by_rows(16, 4)
     staging = gl.allocate_shared_memory(gl.bfloat16, (M, PART), SWIZZLED)
-    own = gl.program_id(0) * GROUPS + GROUP
-
     share, turn = own_share(product, M, form.max_matrices), 0
     for number in range(share.jobs):
         job = find_job(number, product, share, M)
-        rows = find_rows(product, job, rows_of(STORED, M))
-        totals = (gl.zeros((PART, M), gl.float32, product_layout(M)),) * PARTS
-        if job.first > 0:
-            while gl.atomic_xchg(results.ready + own - GROUPS, 0, sem="acquire") == 0:
-                pass
-            handed: gl.tuple = ()
-            for part in gl.static_range(PARTS):
-                sums = _sums(results, (own - GROUPS) * PARTS + part, M)
-                handed += (gl.load(sums, cache_modifier=".cg"),)
-            totals = handed
-        totals = _accumulate(totals, ring, turn, job.end - job.first, GROUP)
-        turn += job.end - job.first
-        if job.end < product.steps:
-            for part in gl.static_range(PARTS):
-                gl.store(_sums(results, own * PARTS + part, M), totals[part])
-            gl.thread_barrier()
-            gl.atomic_xchg(results.ready + own, 1, sem="release")
+        # Experts get uneven numbers of picks, so many of their tiles are half empty.
+        if product.picks is not None and M >= 64 and job.size - job.top <= M // 2:
+            _do_job(ring, turn, staging.slice(0, M // 2), product, job, results, form, GROUP)
         else:
-            for part in gl.static_range(PARTS):
-                among_all = (job.tile_n * GROUPS + GROUP) * PARTS + part
-                _store(totals[part], staging, results, rows, among_all, form)
+            _do_job(ring, turn, staging, product, job, results, form, GROUP)
+        turn += job.end - job.first
 
 
 @gluon.jit(do_not_specialize=["picks_per_row", "count", "matrices", "tiles_n", "steps"])

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 # A few spilled registers cost little. Many mean that Triton has chosen a bad layout.
 MAX_STACK_BYTES = 256
-HOPPERS_OWN = {"_hopper_matmul", "hopper_score", "hopper_attend"}
+HOPPERS_OWN = {"_hopper_matmul", "_hopper_experts", "hopper_score", "hopper_attend"}
 THEIR_TWINS = {"_packed_matmul", "score", "attend"}
 
 
