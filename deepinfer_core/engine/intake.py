@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deepinfer_core.api import ChatFormat, Message, Output, Prompt, RequestError, SamplingParams
-from deepinfer_core.engine.sequence import Capacity
+from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.text import Tokenizer
 
 # Longer text cannot fit however it is tokenised, so it is refused without the work.

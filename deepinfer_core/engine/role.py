@@ -7,8 +7,8 @@ from typing import Any
 
 from deepinfer_core.api import Backends, BuildContext, Model
 from deepinfer_core.engine.runner import Runner
+from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.selection import Selection
-from deepinfer_core.engine.sequence import Capacity
 
 
 class Role:

@@ -13,7 +13,8 @@ from torch import Tensor
 from deepinfer_core.api import Batch, Platform, SamplingTable, StateSpec
 from deepinfer_core.api.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
 from deepinfer_core.engine.entries import StateItems
-from deepinfer_core.engine.sequence import Capacity, Plan, Sequence
+from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.sequence import Plan, Sequence
 
 MAX_END_TOKENS = 128
 BIAS_ENTRIES = MAX_BIASED_TOKENS + MAX_STOP_TOKENS + MAX_END_TOKENS

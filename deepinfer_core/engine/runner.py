@@ -25,7 +25,8 @@ from deepinfer_core.engine.graphs import Graphs, padded_context, padded_size
 from deepinfer_core.engine.logprobs import LogprobReports
 from deepinfer_core.engine.media import MediaVectors
 from deepinfer_core.engine.rows import DeviceRows
-from deepinfer_core.engine.sequence import Capacity, Plan, Sequence, needs_of
+from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.sequence import Plan, Sequence, needs_of
 from deepinfer_core.engine.speculation import Speculator
 from deepinfer_core.engine.verification import Verdict, Verification
 

@@ -21,13 +21,16 @@ from deepinfer_core.api import (
     StartupError,
 )
 from deepinfer_core.engine.runner import Runner
-from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.engine.sequence import Capacity, Sampling, Sequence
+from deepinfer_core.engine.scheduler import Capacity, Scheduler
+from deepinfer_core.engine.sequence import Sampling, Sequence
 
 SNAPSHOTS_PER_SEQUENCE = 2
 MIN_SNAPSHOTS = 16
 # Where the cache shares memory with everything else, its default takes no more than this of it.
 SHARED_MEMORY_FRACTION = 0.5
+# The measured steps have short contexts. At long ones a backend may take this much more, to score
+# each token against earlier positions.
+CONTEXT_SCRATCH_BYTES = 512 << 20
 
 
 def context_limit(settings: Settings, max_positions: int) -> int:
@@ -61,35 +64,30 @@ def size_engine(
     fixed_bytes = _state_bytes(model, paged=False) * capacity.snapshot_slots.stop
     fixed_bytes += 4 * capacity.num_rows * max_model_len  # The history.
 
-    def pages_in(size: float) -> int:
-        return max(0, int(size - fixed_bytes) // page_bytes - 1)
-
     useful = capacity.max_num_seqs * capacity.pages_for(max_model_len)
     required = capacity.pages_for(settings.kv_cache_tokens or settings.max_model_len or 1)
-    if settings.kv_cache_tokens:
-        pages = min(required, pages_in(platform.memory().free))
-    elif platform.default_kv_cache_tokens:
-        wanted = max(min(capacity.pages_for(platform.default_kv_cache_tokens), useful), required)
-        pages = min(wanted, pages_in(platform.memory().free * SHARED_MEMORY_FRACTION))
+    if default := platform.default_kv_cache_tokens:
+        wanted, room = required, float(platform.memory().free)
+        if not settings.kv_cache_tokens:
+            wanted = max(min(capacity.pages_for(default), useful), required)
+            room *= SHARED_MEMORY_FRACTION
+    elif settings.kv_cache_tokens:
+        scratch = _scratch_bytes(platform, _within(capacity, required), make_runner)
+        wanted, room = required, platform.memory().free - scratch
     else:
-        # Twice: graphs keep their scratch memory apart from that of the steps that run directly.
-        try:
-            scratch = 2 * _largest_step(platform, capacity, make_runner)
-        except torch.OutOfMemoryError:
-            raise StartupError(
-                f"beside the weights there is no room for a step of {tokens:,} tokens and "
-                f"{capacity.max_num_seqs:,} sequences; lower max_num_batched_tokens or max_num_seqs"
-            ) from None
-        memory = platform.memory()
-        spare = memory.free - (1 - settings.gpu_memory_utilization) * memory.total
-        pages = min(useful, pages_in(spare - scratch))
+        scratch, memory = _scratch_bytes(platform, capacity, make_runner), platform.memory()
+        wanted, room = useful, memory.free - scratch
+        room -= (1 - settings.gpu_memory_utilization) * memory.total
+
+    pages = min(wanted, max(0, int(room - fixed_bytes) // page_bytes - 1))
     if pages < required:
-        by_utilization = not (settings.kv_cache_tokens or platform.default_kv_cache_tokens)
+        by_utilization = not (settings.kv_cache_tokens or default)
         raise StartupError(
             f"a cache of {required * model.page_size:,} tokens needs "
-            f"{(required * page_bytes + fixed_bytes) / 1e9:.2f} GB, and beside the weights there "
-            f"is room for {pages * model.page_size:,} tokens; lower kv_cache_tokens, max_model_len "
-            f"or max_num_seqs{', or raise gpu_memory_utilization' if by_utilization else ''}"
+            f"{(required * page_bytes + fixed_bytes) / 1e9:.2f} GB, and beside the weights"
+            f"{'' if default else ' and a step'} there is room for {pages * model.page_size:,} "
+            "tokens; lower kv_cache_tokens, max_model_len or max_num_seqs"
+            f"{', or raise gpu_memory_utilization' if by_utilization else ''}"
         )
     capacity = replace(capacity, num_pages=pages)
     return replace(capacity, max_model_len=settings.max_model_len or capacity.max_length)
@@ -98,6 +96,34 @@ def size_engine(
 def _state_bytes(model: Model, *, paged: bool) -> int:
     specs = [spec for spec in model.state.values() if spec.paged == paged]
     return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+
+
+def _within(capacity: Capacity, pages: int) -> Capacity:
+    """Return the limits that steps can reach with a cache of so many pages."""
+    tokens = pages * capacity.page_size
+    return replace(
+        capacity,
+        max_num_seqs=min(capacity.max_num_seqs, pages),
+        max_num_batched_tokens=min(capacity.max_num_batched_tokens, tokens),
+        max_model_len=min(capacity.max_model_len, tokens + 1),
+    )
+
+
+def _scratch_bytes(
+    platform: Platform, capacity: Capacity, make_runner: Callable[[Capacity], Runner]
+) -> int:
+    """Return the memory to keep free for the steps."""
+    tokens = capacity.max_num_batched_tokens
+    try:
+        measured = _largest_step(platform, capacity, make_runner)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"beside the weights there is no room for a step of {tokens:,} tokens and "
+            f"{capacity.max_num_seqs:,} sequences; lower max_num_batched_tokens or max_num_seqs"
+        ) from None
+    scores = min(4 * tokens * capacity.max_model_len, CONTEXT_SCRATCH_BYTES)
+    # Twice: graphs keep their scratch memory apart from that of the steps that run directly.
+    return 2 * (measured + scores)
 
 
 def _largest_step(

@@ -35,8 +35,8 @@ from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.identity import Identity
 from deepinfer_core.engine.intake import Intake
 from deepinfer_core.engine.role import Role
+from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.selection import Selection, build_backends, build_if_offered, unproven
-from deepinfer_core.engine.sequence import Capacity
 from deepinfer_core.engine.sizing import context_limit, size_engine
 from deepinfer_core.parallel.place import num_ranks
 from deepinfer_core.registry import Choice, PluginStatus

@@ -1,10 +1,13 @@
 """What would run out of memory is refused with its numbers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import StartupError
+from deepinfer_core.api import Memory, StartupError
+from deepinfer_core.engine import sizing
 from deepinfer_core.reference.platform import CpuPlatform
 from tests.support.checkpoints import write_checkpoint
 
@@ -18,11 +21,46 @@ def test_too_many_prompt_log_probabilities_fail_only_their_request(tmp_path):
     assert len(short.prompt_logprobs[1]) == 60_000
 
 
-def test_a_device_too_full_for_one_step_says_what_to_lower(tiny_llama, monkeypatch):
+@pytest.mark.parametrize(
+    ("cache", "step"), [(None, "1,024 tokens and 64 sequences"), (32, "32 tokens and 2 sequences")]
+)
+def test_a_device_too_full_for_one_step_says_what_to_lower(tiny_llama, monkeypatch, cache, step):
     def out_of_memory(platform, work):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(CpuPlatform, "default_kv_cache_tokens", None)
     monkeypatch.setattr(CpuPlatform, "peak_memory", out_of_memory)
-    with pytest.raises(StartupError, match=r"step of 1,024 tokens.*max_num_batched_tokens"):
-        LLM(tiny_llama, accelerator="cpu")
+    with pytest.raises(StartupError, match=f"step of {step}; lower max_num_batched_tokens"):
+        LLM(tiny_llama, accelerator="cpu", kv_cache_tokens=cache)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """Make the CPU be sized as a GPU is, with 64 MiB free. Set `scratch` to what a step takes."""
+    device = SimpleNamespace(scratch=0)
+
+    def peak_memory(platform, work):
+        work()
+        return device.scratch
+
+    monkeypatch.setattr(CpuPlatform, "default_kv_cache_tokens", None)
+    monkeypatch.setattr(CpuPlatform, "memory", lambda platform: Memory(64 << 20, 64 << 20))
+    monkeypatch.setattr(CpuPlatform, "peak_memory", peak_memory)
+    return device
+
+
+def test_a_given_cache_must_leave_room_for_a_step(tiny_llama, start, device):
+    assert start(tiny_llama, kv_cache_tokens=256).engine.settings.kv_cache_tokens == 256
+    device.scratch = 32 << 20
+    with pytest.raises(StartupError, match="and a step there is room for 0 tokens; lower kv_cache"):
+        start(tiny_llama, kv_cache_tokens=256)
+
+
+def test_the_cache_leaves_room_for_long_contexts(tiny_llama, start, device, monkeypatch):
+    def pages(reserve):
+        monkeypatch.setattr(sizing, "CONTEXT_SCRATCH_BYTES", reserve)
+        limits = {"kv_cache_tokens": None, "max_num_seqs": 1024, "max_num_batched_tokens": 1024}
+        return start(tiny_llama, **limits).stats()["total_pages"]
+
+    # Scores for all of this model's positions take 4 MiB, so no more than that is kept.
+    assert pages(0) > pages(1 << 20) > pages(4 << 20) == pages(512 << 20)

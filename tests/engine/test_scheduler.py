@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from deepinfer_core.api import Media, SamplingNeeds, SamplingParams
 from deepinfer_core.engine.pages import PagePool
-from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.engine.sequence import Capacity, Sampling, Sequence
+from deepinfer_core.engine.scheduler import Capacity, Scheduler
+from deepinfer_core.engine.sequence import Sampling, Sequence
 
 PAGE = 4
 WINDOW = 3

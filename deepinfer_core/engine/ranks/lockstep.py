@@ -18,7 +18,8 @@ from deepinfer_core.api import Batch, Model, Platform, Sampler, SamplingNeeds
 from deepinfer_core.engine.graphs import padded_context
 from deepinfer_core.engine.ranks.splitting import Splitter
 from deepinfer_core.engine.runner import Forward, Launched, Runner, Sampled
-from deepinfer_core.engine.sequence import Capacity, Plan
+from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.sequence import Plan
 from deepinfer_core.engine.speculation import DraftedStep, DraftShape, Speculator
 from deepinfer_core.engine.verification import Verification
 from deepinfer_core.parallel.balancer import Balancer

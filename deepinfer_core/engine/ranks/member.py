@@ -16,8 +16,8 @@ from deepinfer_core.engine.ranks.lockstep import LockstepRunner
 from deepinfer_core.engine.ranks.splitting import Splitter
 from deepinfer_core.engine.role import Role
 from deepinfer_core.engine.runner import Runner
+from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.selection import Selection
-from deepinfer_core.engine.sequence import Capacity
 from deepinfer_core.parallel.balancer import Balancer
 from deepinfer_core.parallel.context import SplitAttention
 from deepinfer_core.parallel.team import Team
