@@ -1,0 +1,59 @@
+"""A name that is exported must work in every later release, so each is added here on purpose."""
+
+import ast
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+EXPORTS = {
+    "deepinfer_core": "LLM SamplingParams",
+    "deepinfer_core.api": """
+        Architecture AttentionBackend Backends Batch BoundedReplay Budgets BuildContext
+        CacheStore ChatFormat Command Constraint ConstraintEngine Cost DenseAttention
+        DenseAttentionSpec Dispatch DraftPolicy DraftStages Drafter DrafterContext DrafterSpec
+        Drafting Drafts Draws Engine Engram EngramSpec Entries Experts Gemm GlobalCache Hidden
+        HyperConnection HyperConnectionSpec Layer LayerOps Matcher Media Memory Message Mixture
+        MlpWeights Model MovableExperts Offer Options Outcome Output Placed Platform Prompt
+        PromptChunk Ranks Reply ReplyParser RequestError Residual Result Rotary Sampler
+        SamplingNeeds SamplingParams SamplingTable Scores Selection Settings SettingsError
+        SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorSpec Update
+        Vocabulary Weight Weights WindowLayer Work hookimpl
+    """,
+    "deepinfer_core.api.openai": "CHAT COMPLETIONS Request RequestParser Responder",
+    "deepinfer_core.ray_data": "Generate",
+    "deepinfer_core.reference": """
+        AllToAllDispatch LocalDispatch ReferenceAttention ReferenceGemm ReferenceLayerOps
+        ReferenceSampler ReferenceSparseAttention dequantize
+    """,
+    "deepinfer_core.testing": """
+        DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite
+        SparseAttentionSuite
+    """,
+}
+# Helpers for error messages. Plugins are released apart from the core, so these cannot move either.
+ALSO_USED = {"deepinfer_core.api.errors": "nearest", "deepinfer_core.api.record": "explain"}
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_module_exports_just_these_names(name):
+    module = import_module(name)
+    assert sorted(module.__all__) == sorted(EXPORTS[name].split())
+    assert all(hasattr(module, each) for each in module.__all__)
+
+
+def test_plugins_import_no_other_name():
+    folders = {*ROOT.glob("deepinfer_*"), *ROOT.glob("plugins/*")} - {ROOT / "deepinfer_core"}
+    imported = {
+        f"{node.module}.{alias.name}"
+        for folder in folders
+        for path in folder.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("deepinfer_core")
+        for alias in node.names
+    }
+    tables = (EXPORTS | ALSO_USED).items()
+    public = {f"{module}.{name}" for module, names in tables for name in names.split()}
+    assert "deepinfer_core.api.hookimpl" in imported
+    assert not imported - public - EXPORTS.keys()
