@@ -51,8 +51,9 @@ class TritonDenseAttention(DenseAttention):
 
     def plan(self, batch: Batch) -> Work:
         spec = self._spec
-        splits = 1 if self._invariant or batch.chunks else self._splits(batch)
-        tile = for_attention(spec.head_dim, self._dtype, split=splits > 1)
+        decodes = 0 if self._invariant or batch.chunks else batch.num_decodes * spec.num_kv_heads
+        splits = self._splits(batch, decodes) if decodes else 1
+        tile = for_attention(spec.head_dim, self._dtype, decodes=decodes, split=splits > 1)
         return cut_into_tiles(batch, spec.num_heads // spec.num_kv_heads, tile, splits)
 
     def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
@@ -61,8 +62,7 @@ class TritonDenseAttention(DenseAttention):
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
         return attend(queries, cache, plan, self._spec.scale)
 
-    def _splits(self, batch: Batch) -> int:
+    def _splits(self, batch: Batch, programs: int) -> int:
         """Share out each context until there are programs enough to keep memory busy."""
-        programs = batch.num_decodes * self._spec.num_kv_heads
         wanted = 2 * multiprocessors(batch.rows.device) // programs
         return power_of_two(min(wanted, batch.max_seq_len // (2 * PAGE_SIZE), MAX_SPLITS))

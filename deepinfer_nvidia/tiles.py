@@ -59,8 +59,11 @@ def for_experts(picks: int, weights: Tensor) -> Tile:
     return Tile(128, 128, 64, 8, 3) if each <= 128 else MANY_PICKS
 
 
-def for_attention(head_dim: int, dtype: torch.dtype, *, split: bool) -> Tile:
-    """Unsplit, one tile serves every batch. That is what makes attention batch-invariant."""
+def for_attention(head_dim: int, dtype: torch.dtype, *, decodes: int, split: bool) -> Tile:
+    """`decodes` counts the programs of a batch that only decodes. Invariant mode gives 0 and does
+    not split, so that one tile serves every batch."""
     if dtype == torch.float32 or head_dim > 128:
         return Tile(16, PAGE_SIZE, head_dim, warps=4, stages=1)
+    if decodes and not split and head_dim <= 64:
+        return Tile(16, PAGE_SIZE, head_dim, warps=4 if decodes <= 1024 else 2, stages=3)
     return Tile(16 if split else 64, PAGE_SIZE, head_dim, warps=4, stages=5)

@@ -58,7 +58,7 @@ def _copy(
     share, turn = own_share(product, M, MAX_EXPERTS, CUTS=False), 0
     for number in range(share.jobs):
         job = find_job(number, product, share, M)
-        picks, _ = find_rows(product, job, rows_of(by_rows(8, 8), M))
+        picks, mask = find_rows(product, job, rows_of(by_rows(8, 8), M))
         rows = span(x + (picks // picks_per_row).to(gl.int64) * x_stride, K)
         for step in range(product.steps):
             stage = await_empty(ring.turns, turn)
@@ -66,7 +66,9 @@ def _copy(
             corner = (job.matrix * product.tiles_n + job.tile_n) * N, step * K
             mbarrier.expect(filled, weights.block_type.nbytes)
             tma.async_copy_global_to_shared(weights, corner, filled, ring.weights.index(stage))
-            async_copy.async_copy_global_to_shared(ring.x.index(stage), rows + step * K)
+            async_copy.async_copy_global_to_shared(
+                ring.x.index(stage), rows + step * K, mask[:, None]
+            )
             async_copy.mbarrier_arrive(filled, increment_count=False)
             turn += 1
 

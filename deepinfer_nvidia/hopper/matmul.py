@@ -47,6 +47,7 @@ from deepinfer_nvidia.v41.weights import Packed, unpack_tile
 
 # An instruction takes this many rows of weights: a slab for each warp.
 PART = gl.constexpr(64)
+COPY_REGISTERS = 56
 AS_STORED = gl.NVMMASharedLayout(0, 32)
 
 
@@ -70,6 +71,22 @@ class Form:
     max_matrices: int
     limit: float | None
     rounds: bool
+
+    @property
+    def registers(self) -> int:
+        """Of each thread at launch."""
+        return {1: 128, 2: 168, 4: 96}[self.tile.groups]
+
+    @property
+    def worker_warps(self) -> tuple[int, ...]:
+        return (4,) * self.tile.groups
+
+    @property
+    def worker_registers(self) -> tuple[int, ...]:
+        """Of the groups after the first, which gets the rest. The second copies."""
+        groups = self.tile.groups
+        each = ((groups + 1) * self.registers - COPY_REGISTERS) // groups // 8 * 8
+        return (COPY_REGISTERS,) + (each,) * (groups - 1)
 
 
 class Ring(NamedTuple):
@@ -108,7 +125,7 @@ def _copy(ring: Ring, product: Product, sources: Sources, form: gl.constexpr) ->
         job = find_job(number, product, share, M)
         slab = (job.matrix * product.tiles_n + job.tile_n) * ring.words.shape[1]
         if product.picks is not None:
-            picks, _ = find_rows(product, job, rows_of(by_rows(8, 8), M))
+            picks, mask = find_rows(product, job, rows_of(by_rows(8, 8), M))
             rows = (picks // sources.picks_per_row).to(gl.int64)
             x = span(sources.x + rows * (product.steps * K), K)
         for step in range(job.first, job.end):
@@ -121,7 +138,9 @@ def _copy(ring: Ring, product: Product, sources: Sources, form: gl.constexpr) ->
                 block = job.matrix * product.steps + step
                 _copy_block(sources.x, job.top, block, filled, ring.x.index(stage))
             else:
-                async_copy.async_copy_global_to_shared(ring.x.index(stage), x + step * K)
+                async_copy.async_copy_global_to_shared(
+                    ring.x.index(stage), x + step * K, mask[:, None]
+                )
                 async_copy.mbarrier_arrive(filled, increment_count=False)
             turn += 1
 
@@ -325,25 +344,17 @@ def _hopper_matmul(
     await_inputs()
     product = Product(count, picks, counts, matrices, tiles_n, steps)
     sources = Sources(x, picks_per_row, words, scales)
-    if tile.groups == 1:
-        gl.warp_specialize(
-            [
-                (_multiply, (ring, product, results, form, 0)),
-                (_copy, (ring, product, sources, form)),
-            ],
-            [4],
-            [56],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_multiply, (ring, product, results, form, 0)),
-                (_multiply, (ring, product, results, form, 1)),
-                (_copy, (ring, product, sources, form)),
-            ],
-            [4, 4],
-            [224, 56],
-        )
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, product, results, form, 0)),
+            (_copy, (ring, product, sources, form)),
+            (_multiply, (ring, product, results, form, 1)),
+            (_multiply, (ring, product, results, form, 2)),
+            (_multiply, (ring, product, results, form, 3)),
+        ][: 1 + tile.groups],
+        form.worker_warps,
+        form.worker_registers,
+    )
 
 
 @gluon.jit
@@ -369,6 +380,7 @@ def hopper_matmul(
     tiles_m = matrices * cdiv(count, tile.m) if lists is None else lists.max_tiles(tile.m)
     programs = min(tiles_m * (weight.rows // tile.n), multiprocessors(x.device))
     begun = x.new_empty(programs, tile.n, tile.m, dtype=torch.float32)
+    form = Form(tile, max(power_of_two(matrices), 64), limit, rounds)
     describe = TensorDescriptor.from_tensor
     launch(
         _hopper_matmul,
@@ -380,7 +392,7 @@ def hopper_matmul(
         Results(out, weight.outputs, factors, begun, weight.flags),
         *(count, *(lists or (None, None)), matrices),
         *(weight.rows // tile.n, weight.columns // tile.k),
-        Form(tile, max(power_of_two(matrices), 64), limit, rounds),
-        maxnreg=168 if tile.groups == 2 else 128,
+        form,
+        maxnreg=form.registers,
     )
     return out

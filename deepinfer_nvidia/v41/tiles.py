@@ -30,8 +30,7 @@ def for_experts(picks: int, weight: Packed) -> Tile | HopperTile:
     each = cdiv(picks, len(weight.words))
     if not is_hopper(weight.words.device):
         return _portable(each)
-    # Some experts get more than their share, and a second tile would unpack the weights again.
-    return _widest(min(max(power_of_two(each * 3 // 2), 32), 128), weight)
+    return _widest(min(max(power_of_two(each), 32), 128), weight)
 
 
 def _portable(tokens: int) -> Tile:

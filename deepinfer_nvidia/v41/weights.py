@@ -23,6 +23,8 @@ from deepinfer_nvidia.v41.packing import arrange, bias_scales, bytes_of, power_f
 
 # Both sides are filled up with zeros to a multiple of every tile, so no load needs a mask.
 MULTIPLE = 256
+# Of warps that multiply in one program.
+MAX_GROUPS = 4
 
 
 class Packed(NamedTuple):
@@ -69,7 +71,7 @@ def pack(weight: Weight, *, matrices: int = 1, gated: bool = False) -> Packed:
     _arrange_words[(words.numel() // 8192,)](words, bits, 8192)
     _bias_scales[(scales.numel() // 2048,)](scales, bits, 2048)
     width = rows if gated else outputs
-    flags = words.new_zeros(2 * multiprocessors(words.device))
+    flags = words.new_zeros(MAX_GROUPS * multiprocessors(words.device))
     return Packed(words, scales.view(torch.int32), bits, width, halves * rows, columns, flags)
 
 
