@@ -121,7 +121,7 @@ class App:
     async def _health(self, _: Request) -> Response:
         self._gate.check()
         if not self._backend.healthy:
-            raise wire.Unavailable("no engine can take requests")
+            raise wire.Unavailable(wire.NO_ENGINE)
         return Response()
 
     async def _measure(self, _: Request) -> Response:
@@ -140,7 +140,7 @@ class App:
         }
         return Response(msgspec.json.encode({"object": "list", "data": [model]}), media_type=JSON)
 
-    async def _refuse(self, request: Request, error: Exception) -> Response:
-        response = await error_response(request, error)
+    async def _refuse(self, _: Request, error: Exception) -> Response:
+        response = error_response(error)
         self._metrics.errors.labels(response.status_code).inc()
         return response

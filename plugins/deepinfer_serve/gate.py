@@ -149,7 +149,7 @@ def require_key(request: Request, key: str | None) -> None:
         raise HTTPException(401, "the key is missing or wrong")
 
 
-async def error_response(_: Request, error: Exception) -> Response:
+def error_response(error: Exception) -> Response:
     status, body = _error_body(error)
     headers = {"retry-after": "1"} if status in (429, 503) else None
     return Response(msgspec.json.encode(body), status, headers, JSON)

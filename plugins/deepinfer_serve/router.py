@@ -26,6 +26,7 @@ OUTAGE_SECONDS = 60.0
 MAX_LOSSES = 3
 """A request that is there when this many engines die may be what kills them."""
 SEED_BITS = 53
+"""A client that reads JSON numbers as doubles can still give the seed back."""
 
 
 class Router:
@@ -85,7 +86,7 @@ class _Journey:
         deadline = time.monotonic() + OUTAGE_SECONDS
         while not (members := [member for member in self._balancer.members.values() if member.up]):
             if time.monotonic() > deadline:
-                raise wire.Unavailable("no engine can take requests")
+                raise wire.Unavailable(wire.NO_ENGINE)
             await asyncio.sleep(POLL_SECONDS)
         job = replace(self._job, task="measure")
         [measured] = [event async for event in self._cluster.send(secrets.choice(members), job)]
@@ -163,7 +164,7 @@ class _Journey:
                 if self._cluster.healthy:
                     last_seen = time.monotonic()
                 if time.monotonic() > last_seen + OUTAGE_SECONDS:
-                    raise wire.Unavailable("no engine can take requests")
+                    raise wire.Unavailable(wire.NO_ENGINE)
                 if stage != "decode" and not self._balancer.serving(stage):
                     break
                 with suppress(TimeoutError):

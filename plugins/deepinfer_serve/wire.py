@@ -10,13 +10,14 @@ from msgspec import Struct
 
 from deepinfer_core.api import Output, RequestError, Result
 
-Role = Literal["all", "encode", "prefill", "decode"]
 Stage = Literal["encode", "prefill", "decode"]
+Role = Literal["all", Stage]
 
 BLOCK_TOKENS = 64
 """A router knows prompts in blocks of this many tokens."""
 LENGTH_BYTES = 8
 MAX_DEPTH = 200
+NO_ENGINE = "no engine can take requests"
 
 
 class Job(Struct):
