@@ -36,7 +36,7 @@ NOT_RUN = {
     "data_parallel_size=4": "eight ranks are too heavy; tests/parallel runs two to four",
     "--data-parallel-size": "the same",
     "import ray": "it asks for eight GPUs; tests/parallel/test_ray_data.py runs it on the CPU",
-    "directory.path=/mnt/ssd": "it writes outside the test's folder; tests/kvstore runs a directory store",
+    "directory.path=/mnt/ssd": "that path is not the test's; tests/kvstore runs such a store",
     "deepinfer serve": "it takes a fixed port and does not end; tests/serve starts it",
     "deepinfer route": "the same",
     "deepinfer bench": "its sizes are for a GPU; tests/bench runs each command with small ones",
