@@ -47,13 +47,12 @@ from deepinfer_nvidia.v41.weights import Packed, unpack_tile
 
 # An instruction takes this many rows of weights: a slab for each warp.
 PART = gl.constexpr(64)
-COPY_REGISTERS = 56
 AS_STORED = gl.NVMMASharedLayout(0, 32)
 
 
 @dataclass(frozen=True)
 class HopperTile:
-    """Each multiplying group takes two parts, or one part and then `k` is at least 128."""
+    """One or two groups multiply. Each takes two parts, or one and then `k` is at least 128."""
 
     m: int
     n: int
@@ -71,22 +70,6 @@ class Form:
     max_matrices: int
     limit: float | None
     rounds: bool
-
-    @property
-    def registers(self) -> int:
-        """Of each thread at launch."""
-        return {1: 128, 2: 168, 4: 96}[self.tile.groups]
-
-    @property
-    def worker_warps(self) -> tuple[int, ...]:
-        return (4,) * self.tile.groups
-
-    @property
-    def worker_registers(self) -> tuple[int, ...]:
-        """Of the groups after the first, which gets the rest. The second copies."""
-        groups = self.tile.groups
-        each = ((groups + 1) * self.registers - COPY_REGISTERS) // groups // 8 * 8
-        return (COPY_REGISTERS,) + (each,) * (groups - 1)
 
 
 class Ring(NamedTuple):
@@ -349,11 +332,9 @@ def _hopper_matmul(
             (_multiply, (ring, product, results, form, 0)),
             (_copy, (ring, product, sources, form)),
             (_multiply, (ring, product, results, form, 1)),
-            (_multiply, (ring, product, results, form, 2)),
-            (_multiply, (ring, product, results, form, 3)),
         ][: 1 + tile.groups],
-        form.worker_warps,
-        form.worker_registers,
+        [4, 4][: tile.groups],
+        [56, 224][: tile.groups],
     )
 
 
@@ -393,6 +374,6 @@ def hopper_matmul(
         *(count, *(lists or (None, None)), matrices),
         *(weight.rows // tile.n, weight.columns // tile.k),
         form,
-        maxnreg=form.registers,
+        maxnreg=168 if tile.groups == 2 else 128,
     )
     return out

@@ -1,8 +1,7 @@
 """Which tile serves which shape. In a product, `m` counts tokens and `n` rows of weights.
 
-These follow from counts of registers, shared memory and programs on an H100, and have not been
-timed: `benchmarks/v41_kernels.py --sweep` compares them with others. Only tiles that leave the
-order of sums alone may depend on the batch.
+Hopper's own tiles were timed on an H200 with `benchmarks/v41_kernels.py --sweep`. Only tiles that
+leave the order of sums alone may depend on the batch.
 """
 
 from __future__ import annotations
@@ -30,7 +29,8 @@ def for_experts(picks: int, weight: Packed) -> Tile | HopperTile:
     each = cdiv(picks, len(weight.words))
     if not is_hopper(weight.words.device):
         return _portable(each)
-    return _widest(min(max(power_of_two(each), 32), 128), weight)
+    # Some experts get more than their share, and a second tile would unpack the weights again.
+    return _widest(min(max(power_of_two(each * 3 // 2), 32), 128), weight)
 
 
 def _portable(tokens: int) -> Tile:
