@@ -1,4 +1,4 @@
-"""Time DeepSeek-V4.1's kernels at the released model's shapes, on one NVIDIA GPU.
+"""Time DeepSeek-V4.1's kernels at the released model's shapes, on one Hopper GPU.
 
     python benchmarks/v41_kernels.py [--sweep] [NAME ...]
 
@@ -30,7 +30,7 @@ from deepinfer_core.api import (
     Weight,
     WindowLayer,
 )
-from deepinfer_nvidia.kernels.launch import Tile
+from deepinfer_nvidia.hopper.matmul import HopperTile
 from deepinfer_nvidia.v41 import gemm, tiles
 from deepinfer_nvidia.v41.hyper_connection import TritonHyperConnection
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
@@ -45,11 +45,10 @@ DENSE = {
     "wo_a": (8192, 4096, 8),
     "wo_b": (D, 8192, 1),
 }
-# Tokens, rows of weights, inner step, warps, stages.
-FEW = [(32, 64, 256, 4, 4), (32, 64, 128, 4, 6), (32, 128, 128, 4, 4), (16, 64, 256, 4, 4)]
-SOME = [(64, 64, 128, 4, 4), (64, 128, 128, 4, 3), (128, 64, 128, 4, 4), (128, 128, 128, 8, 4)]
-MANY = [(128, 128, 64, 4, 4), (256, 128, 64, 8, 5), (128, 256, 64, 8, 5), (256, 64, 64, 4, 3)]
-ROUTED = [(32, 128, 64, 4, 5), (32, 64, 128, 4, 4), (64, 128, 64, 4, 4), (64, 256, 64, 4, 4)]
+# Tokens, rows of weights, inner step, groups of warps, stages.
+FEW = [(32, 64, 256, 1, 4), (32, 128, 256, 2, 4), (32, 256, 128, 2, 4)]
+SOME = [(64, 64, 256, 1, 4), (64, 128, 128, 2, 4), (64, 256, 128, 2, 4)]
+MANY = [(128, 128, 128, 2, 4), (128, 256, 64, 2, 5)]
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,9 @@ class Case:
     """The same work on different memory."""
     flops: float
     bytes: float
-    rule: str
+    rule: str = ""
     """The function of `tiles` that `others` stand in for."""
-    others: Sequence[Any]
+    others: Sequence[Any] = ()
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -83,9 +82,9 @@ def mlp_weights(format: str, *stack: int) -> MlpWeights:
 
 def dense() -> Iterator[Case]:
     def cases(name: str, layers: list[Any], width: int, size: int) -> Iterator[Case]:
-        for tokens, others in ((32, FEW), (256, SOME), (1024, SOME[3:] + MANY), (8192, MANY)):
+        for tokens, others in ((32, FEW), (256, SOME + MANY), (1024, MANY), (8192, MANY)):
             calls = [partial(layer, x) for x in [normal(tokens, width)] for layer in layers]
-            tried = [Tile(*each) for each in others]
+            tried = [HopperTile(*each) for each in others]
             yield Case(f"{name} x{tokens}", calls, 2 * tokens * size, size, "for_dense", tried)
 
     for name, (rows, columns, groups) in DENSE.items():
@@ -98,9 +97,9 @@ def dense() -> Iterator[Case]:
 
 def experts() -> Iterator[Case]:
     size = 3 * D * EXPERT_WIDTH
-    few, some = FEW[2:] + ROUTED, ROUTED + SOME[1:2] + FEW[2:3]
+    some = FEW[1:] + SOME[1:]
     for count, runs in (
-        (48, ((8, few), (256, some), (1024, SOME[1:] + MANY), (8192, MANY))),
+        (48, ((8, FEW), (256, some), (1024, SOME[1:] + MANY), (8192, MANY))),
         (6, ((32, some), (1024, MANY))),
     ):
         layer = gemm.experts(mlp_weights("fp4", count))
@@ -112,7 +111,7 @@ def experts() -> Iterator[Case]:
                 2 * 6 * tokens * size,
                 len(ids.unique()) * size * 17 / 32,
                 "for_experts",
-                [Tile(*each) for each in others],
+                [HopperTile(*each) for each in others],
             )
 
 
@@ -160,7 +159,6 @@ def filled_cache(backend: TritonSparseAttention, batch: Batch) -> GlobalCache:
 def attention() -> Iterator[Case]:
     backend = TritonSparseAttention(SPEC)
     layer = WindowLayer(rotary(), normal(512), normal(64, dtype=torch.float32))
-    others = [Tile(64, 64, 512, 8, 2), Tile(64, 32, 512, 8, 3)]
     for sequences, tokens in ((8, 4), (256, 1), (256, 4), (1, 8192)):
         count, batch = sequences * tokens, batch_of(sequences, tokens, 32768, backend.page_size)
         window = torch.zeros(sequences, *backend.window.shape, dtype=backend.window.dtype)
@@ -174,17 +172,12 @@ def attention() -> Iterator[Case]:
             [partial(attend, plan, Selection(stored, entries)) for entries in chosen],
             count * 640 * 64 * 512 * 4,
             count * (512 * 288 + 4 * 64 * 512) + sequences * 128 * 528,
-            "for_attention",
-            others,
         )
 
 
 def indexer() -> Iterator[Case]:
     backend = TritonSparseAttention(SPEC)
-    rules: dict[str, Sequence[Any]] = {
-        "for_scores": [Tile(0, 64, 0, 4, 7), Tile(0, 128, 0, 8, 5), Tile(0, 64, 0, 4, 3)],
-        "for_choice": [(4096, 4), (4096, 16), (8192, 16)],
-    }
+    others = [(4096, 2048, 8), (16384, 2048, 8), (16384, 4096, 16)]
     for sequences, tokens, context in ((8, 4, CONTEXT), (256, 4, CONTEXT), (1, 8192, 32768)):
         count, batch = sequences * tokens, batch_of(sequences, tokens, context, backend.page_size)
         inputs = normal(count, 32, 128), normal(count, 32), rotary()
@@ -194,9 +187,9 @@ def indexer() -> Iterator[Case]:
             ("all", select, context - tokens // 2, sequences),
             ("candidates", within, 16384, count),
         ):
-            for rule, others in rules.items():
-                label = f"indexer {sequences}x{tokens} of {context}, {name}"
-                yield Case(label, [call], count * keys * 8192, readers * keys * 68, rule, others)
+            label = f"indexer {sequences}x{tokens} of {context}, {name}"
+            costs = count * keys * 8192, readers * keys * 68
+            yield Case(label, [call], *costs, "for_choice", others)
 
 
 def streams() -> Iterator[Case]:
@@ -244,7 +237,7 @@ def run(groups: Sequence[str], *, sweep: bool) -> None:
         print(f"{case.name:40} {time:9.1f} us {rates}", flush=True)
         for other in case.others if sweep else ():
             with mock.patch.object(tiles, case.rule, return_value=other):
-                print(f"    {case.rule} {tuple(other)!s:24} {microseconds(case):9.1f}", flush=True)
+                print(f"{microseconds(case):50.1f} us with {other}", flush=True)
 
 
 GROUPS = {group.__name__: group for group in (dense, experts, attention, indexer, streams)}
@@ -255,5 +248,6 @@ if __name__ == "__main__":
     parser.add_argument("--sweep", action="store_true")
     options = parser.parse_args()
     torch.set_default_device("cuda")
+    torch.manual_seed(0)
     print(torch.cuda.get_device_name())
     run(options.groups or list(GROUPS), sweep=options.sweep)
