@@ -28,7 +28,7 @@ def padded_context(length: int, limit: int) -> int:
 class Graphs:
     """Work runs directly the first time that its key is seen, and is captured the second time.
 
-    The first run compiles whatever the shape needs, so start-up runs no dummy steps, and a shape
+    The first run compiles whatever the shape needs, so start-up need not run it, and a shape
     that never recurs is never captured. Work that takes another graph's result as its input must
     have that graph's key in its own: by its second run, that result has its final address.
     """
