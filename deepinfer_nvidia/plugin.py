@@ -26,6 +26,8 @@ MIN_CAPABILITY = (9, 0)
 # Blackwell for desktops gives a program 99 KiB of shared memory, and the tiles take twice that.
 DESKTOP_BLACKWELL = 12
 HOPPER, BLACKWELL = 9, 10
+# Compilers have faults too, so under any other release the kernels check themselves at start-up.
+PROVEN_TRITON = "3.6."
 FEATURES = frozenset({"dense_attention", "experts"})
 BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
@@ -80,6 +82,14 @@ def _generation(target: Target) -> int | None:
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
 
 
+def _has_proven_triton() -> bool:
+    if find_spec("triton") is None:
+        return False
+    import triton
+
+    return str(triton.__version__).startswith(PROVEN_TRITON)
+
+
 def _offer(
     target: Target,
     path: str,
@@ -101,7 +111,7 @@ def _offer(
         or objection,
         batch_invariant=True,
         capturable=True,
-        proven=generation in (None, HOPPER),
+        proven=generation is None or (generation == HOPPER and _has_proven_triton()),
     )
 
 

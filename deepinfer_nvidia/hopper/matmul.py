@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -277,7 +278,7 @@ def _do_job(
     if job.end < product.steps:
         for part in gl.static_range(PARTS):
             gl.store(_sums(results, own * PARTS + part, M, form.tile.m), totals[part])
-        gl.thread_barrier()
+        tl.debug_barrier()  # Gluon's own name for this differs between releases.
         gl.atomic_xchg(results.ready + own, 1, sem="release")
     else:
         for part in gl.static_range(PARTS):

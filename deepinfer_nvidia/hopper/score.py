@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -133,7 +134,7 @@ def hopper_score(
     q = gl.load(span(queries + (tokens * HEADS + heads) * WIDTH, WIDTH))
     q = gl.allocate_shared_memory(gl.bfloat16, (COLUMNS, WIDTH), SWIZZLED, q).permute((1, 0))
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    tl.debug_barrier()
     tokens, heads = _column_owners(columns_of(PRODUCT, COLUMNS), token, count, TOKENS)
     w = rounded(widen(gl.load(weights + tokens * weight_stride + heads)) * SCALE) * GROW
 

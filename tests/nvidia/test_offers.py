@@ -41,7 +41,13 @@ def test_block_scaled_products_come_first_only_on_blackwell_with_quantised_weigh
     assert "quantised" in offers((10, 0), deepinfer_gemm, "experts")["block_scaled"].unsupported
 
 
-def test_nothing_is_proven_on_blackwell(offers):
+def test_nothing_is_proven_under_another_triton(offers, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.60.0")
+    assert not offers((9, 0), deepinfer_gemm, "experts")["triton"].proven
+
+
+def test_nothing_is_proven_on_blackwell(offers, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.6.0")
     features = "quantized_weights", "sparse_attention"
     for hook in (deepinfer_attention, deepinfer_gemm):
         assert offers((9, 0), hook, *features)["triton"].proven
