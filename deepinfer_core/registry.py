@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, metadata
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
@@ -64,7 +64,8 @@ class Registry:
 
         installed = {point.name: point for point in entry_points(group=GROUP)}
         for name in sorted(self._required - installed.keys()):
-            raise SettingsError(f"plugin {name!r} is not installed; {nearest(name, installed)}")
+            advice = how_to_install(name) or nearest(name, installed)
+            raise SettingsError(f"plugin {name!r} is not installed; {advice}")
         enabled = installed if settings.enabled is None else _with_needs(self._required, installed)
         for name, point in sorted(installed.items()):
             version = point.dist.version if point.dist else ""
@@ -152,6 +153,17 @@ class Registry:
         if broken := [status for status in self.plugins if status.state == "broken"]:
             message += f" ({_describe_broken(broken)})"
         return StartupError(message)
+
+
+def how_to_install(name: str) -> str | None:
+    """Return the command, if one of our extras has this name and its plugin is absent."""
+    try:
+        extras = metadata("deepinfer").get_all("Provides-Extra") or ()
+    except PackageNotFoundError:
+        return None
+    if name not in extras or entry_points(group=GROUP, name=name):
+        return None
+    return f'in a clone of deepinfer, run pip install ".[{name}]"'
 
 
 def _with_needs(names: set[str], installed: Mapping[str, EntryPoint]) -> set[str]:

@@ -13,14 +13,14 @@ from typing import Annotated, Any
 
 import typer
 
-from deepinfer_core.api import Command, RequestError, Settings, StartupError
+from deepinfer_core.api import Command, RequestError, Settings, SettingsError, StartupError
 from deepinfer_core.cli.batch import batch
 from deepinfer_core.cli.flags import with_flags
 from deepinfer_core.cli.generate import generate
 from deepinfer_core.cli.plugins import plugins
 from deepinfer_core.cli.verify import verify
 from deepinfer_core.config import load_settings
-from deepinfer_core.registry import Registry
+from deepinfer_core.registry import Registry, how_to_install
 
 BUILT_IN = [
     Command("generate", generate),
@@ -83,6 +83,8 @@ def _assemble(first_argument: str) -> typer.Typer:
         else:
             _add(app, command)
             taken.add(command.name)
+    if first_argument not in taken and (advice := how_to_install(first_argument)):
+        raise SettingsError(f"there is no command {first_argument!r} without its plugin; {advice}")
     return app
 
 

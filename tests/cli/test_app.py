@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from deepinfer_core.api import SamplingParams, Settings
+from deepinfer_core.cli import main
 
 PLUGIN = """
 from __future__ import annotations
@@ -151,3 +152,13 @@ def test_plugins_shows_what_is_broken_and_what_is_chosen(cli, install_plugin):
 
     named = cli("plugins", "--set", "plugins.enabled=broken")
     assert named.status == 2 and "no [driver]" in named.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "extra"),
+    [(["serve"], "serve"), (["plugins", "--set", "plugins.spec.method=ngram"], "spec")],
+)
+def test_a_missing_plugin_of_ours_names_its_extra(arguments, extra, monkeypatch, capsys):
+    monkeypatch.setattr("deepinfer_core.registry.entry_points", lambda **_: [])
+    assert main(arguments) == 2
+    assert f'pip install ".[{extra}]"' in capsys.readouterr().err
