@@ -23,7 +23,8 @@ from deepinfer_core.testing.sparse_attention import (
     _select,
 )
 
-pytest.importorskip("triton")
+if not pytest.importorskip("triton").__version__.startswith("3.6."):
+    pytest.skip("the emulator knows only the PTX of Triton 3.6", allow_module_level=True)
 
 from deepinfer_nvidia import gemm as plain_gemm
 from deepinfer_nvidia.attention import TritonAttention
