@@ -26,6 +26,10 @@ class CudaPlatform(Platform):
         # Graphs never run at the same time, so they can share their scratch memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._capture_stream: torch.cuda.Stream | None = None
+        # A full collection that had to walk all of PyTorch would leave the device idle. No object
+        # of this engine exists yet, so all of those can still be collected.
+        gc.collect()
+        gc.freeze()
 
     def memory(self) -> Memory:
         torch.cuda.empty_cache()
@@ -77,10 +81,6 @@ class CudaPlatform(Platform):
                 result = work()
             finally:
                 graph.capture_end()
-
-        # What is alive now mostly lasts as long as the engine. A full collection that had to walk
-        # it, PyTorch and all, would leave the device idle for over 100 ms.
-        gc.freeze()
 
         def replay() -> T:
             graph.replay()

@@ -1,8 +1,8 @@
 """Shares a product's tiles out among the programs, so that all of them end together.
 
 Programs take whole tiles in rounds. The tiles of the last two rounds are laid end to end and cut
-evenly, even within a tile. One program then begins a tile's sums, first of all, and hands them to
-the next, which ends them last of all. No sum changes its order, so the bits stay the same.
+evenly, even within a tile. A program then begins a tile's sums before its other cut work, and hands
+them to the next, which ends them last. No sum changes its order, so the bits stay the same.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ from deepinfer_nvidia.v41.packing import arrange, bias_scales, bytes_of, power_f
 
 # Both sides are filled up with zeros to a multiple of every tile, so no load needs a mask.
 MULTIPLE = 256
-# Of warps that multiply in one program.
+# The most groups of warps that multiply in one program.
 MAX_GROUPS = 2
 
 
