@@ -124,15 +124,15 @@ def test_tiles_stay_whole_if_the_last_round_is_nearly_full(kit):
     assert not launches_of("_hopper_matmul")[0].executed[EXCHANGE.format("release")]
 
 
-@emulated()
-def test_gated_fp4_experts(kit):
+@emulated(whole_tiles=(TWO_GROUPS,), half_tiles=(HopperTile(64, 256, 128, 2, 3),))
+def test_gated_fp4_experts(kit, tile):
     gate_up, down = _weight(kit, "fp4", 4, 2 * 256, 256), _weight(kit, "fp4", 4, 256, 256)
-    # Expert 0 takes two tiles of rows, 1 and 3 take one each, and 2 takes none.
+    # The experts get 36, 12, 0 and 24 picks: two tiles of 32 or one of 64, and then half tiles.
     ids = torch.tensor([[0, 1], [3, 0], [0, 3]] * 12, dtype=torch.int32)
     inputs = kit.random(36, 256, scale=2), ids, kit.random(36, 2, dtype=torch.float32).sigmoid()
     layer = gemm.experts(MlpWeights(_copy(gate_up), _copy(down), 1.0))
     expected = kit.reference.gemm.experts(MlpWeights(gate_up, down, 1.0))(*inputs)
-    check_product(kit, TWO_GROUPS, layer, inputs, expected)
+    check_product(kit, tile, layer, inputs, expected)
 
 
 @emulated()

@@ -125,7 +125,9 @@ def test_draw(seed, accelerator, tiny_moe, tiny_llama, tmp_path, install_plugin,
         expected.add("constrained")
     if settings.context_parallel_size > 1:
         expected.add("context_parallel_tokens")
-    if "drafts" in drawn and settings.plugins.tables["spec"]["method"] == "ngram":
+    # Which drafts the confidence schedule verifies depends on the clock, so all of them may miss.
+    drafter = settings.plugins.tables.get("spec", {})
+    if drafter.get("method") == "ngram" and drafter["schedule"] == "fixed":
         expected.add("accepted_tokens")
     assert not {counter for counter in expected if not counts[counter]}, counts
     assert (max(skipped_layers, default=0) > 0) == (model == TINY and "replay" in drawn)
