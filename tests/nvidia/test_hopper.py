@@ -126,9 +126,9 @@ def test_tiles_stay_whole_if_the_last_round_is_nearly_full(kit):
 
 @emulated(whole_tiles=(TWO_GROUPS,), half_tiles=(HopperTile(64, 256, 128, 2, 3),))
 def test_gated_fp4_experts(kit, tile):
-    gate_up, down = _weight(kit, "fp4", 4, 2 * 256, 256), _weight(kit, "fp4", 4, 256, 256)
-    # The experts get 36, 12, 0 and 24 picks: two tiles of 32 or one of 64, and then half tiles.
-    ids = torch.tensor([[0, 1], [3, 0], [0, 3]] * 12, dtype=torch.int32)
+    gate_up, down = _weight(kit, "fp4", 5, 2 * 256, 256), _weight(kit, "fp4", 5, 256, 256)
+    # Expert 0 takes two tiles of 32 rows or one of 64, expert 2 none, and the others half of one.
+    ids = torch.tensor([[0, 1], [3, 0], [0, 4]] * 12, dtype=torch.int32)
     inputs = kit.random(36, 256, scale=2), ids, kit.random(36, 2, dtype=torch.float32).sigmoid()
     layer = gemm.experts(MlpWeights(_copy(gate_up), _copy(down), 1.0))
     expected = kit.reference.gemm.experts(MlpWeights(gate_up, down, 1.0))(*inputs)
