@@ -14,6 +14,8 @@ SAMPLES = 3
 LIFETIME = 1024
 # How far one step may pull the whole curve towards its own time.
 PULL = 0.25
+# The same for its own size's cost, if the step before it had another size.
+OWN_PULL = 0.2
 # Kernels work in tiles, so a slightly smaller step can be this much cheaper than in proportion.
 TILE_SAVING = 0.9
 
@@ -23,6 +25,7 @@ class CostCurve:
 
     Sizes are timed at different moments, between which contexts grow and clocks change. So a size
     keeps its cost relative to a level, and steps of sizes that are already known move the level.
+    A change of size also compares the two, which mends what a few unlucky trials got wrong.
 
     A size that has not been timed is as cheap as it could be, which is what makes the schedule try
     it: more tokens may cost nothing, and fewer may save in proportion and a little more.
@@ -31,6 +34,7 @@ class CostCurve:
     def __init__(self) -> None:
         self._level = 1.0
         self._steps = 0
+        self._last_size = 0
         self._trials: defaultdict[int, list[float]] = defaultdict(list)
         self._known: dict[int, float] = {}
         self._drafting: deque[float] = deque(maxlen=SAMPLES)
@@ -54,11 +58,14 @@ class CostCurve:
             self._known.clear()
             self._trials.clear()
         if size in self._known:
-            surprise = seconds / (self._level * self._known[size])
-            self._level *= min(max(surprise, 0.5), 2) ** PULL
+            surprise = min(max(seconds / (self._level * self._known[size]), 0.5), 2)
+            self._level *= surprise**PULL
+            if size != self._last_size:
+                self._known[size] *= surprise**OWN_PULL
         elif seconds > 0:
             self._trials[size].append(seconds / self._level)
             if len(self._trials[size]) == SAMPLES:
                 self._known[size] = median(self._trials.pop(size))
+        self._last_size = size
         if drafting_seconds is not None:
             self._drafting.append(drafting_seconds / self._level)

@@ -18,6 +18,9 @@ PROBING_SHARE = 0.01
 # The weight of the newest step in what is expected of the next.
 NEWEST_WEIGHT = 0.2
 POINTS_PER_DRAFT = 8
+# A step with drafts is taken to cost at least this much more than one without. Otherwise one
+# unlucky timing of the latter would make drafts look free, and it would never be timed again.
+LEAST_EXTRA_COST = 0.03
 
 
 class _Choice(NamedTuple):
@@ -77,6 +80,7 @@ class ConfidenceSchedule(DraftPolicy):
         curve = self._curve(budgets.sequences)
         tokens_each = 1 + np.interp(counts / budgets.sequences, self._drafts_each, gains)
         seconds = curve.seconds(sizes)
+        seconds[1:] = np.maximum(seconds[1:], (1 + LEAST_EXTRA_COST) * seconds[0])
         steps = (seconds + curve.drafting_seconds) / seconds[0]
         best = np.argmax(tokens_each / steps)
         return _Choice(int(counts[best]), float(steps[best] - tokens_each[best]))

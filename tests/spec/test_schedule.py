@@ -102,6 +102,15 @@ def test_a_slower_clock_does_not_make_other_sizes_look_cheap():
     assert device.run(200)[0] > 0.96 * before / 3
 
 
+def test_unlucky_first_timings_do_not_make_useless_drafts_look_free():
+    device = Device(1, lambda size: 14 if size == 1 else 12)
+    device.quality = 0.01
+    device.run(30)
+    device.cost = lambda size: 10 if size == 1 else 12
+    device.run(60)
+    assert device.run(200)[0] > 0.97 * device.run(200, budget=0)[0]
+
+
 def test_the_curve_is_measured_again():
     device = Device(16, lambda size: size)
     device.run(50)
