@@ -131,7 +131,8 @@ async def start_engine(settings: Settings, *, clustered: bool) -> AsyncIterator[
     finally:
         writer.close()
         try:
-            await asyncio.wait_for(process.wait(), patience)
+            async with asyncio.timeout(patience):
+                await process.wait()
         except TimeoutError:
             with suppress(ProcessLookupError):
                 process.kill()

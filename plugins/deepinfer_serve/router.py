@@ -167,8 +167,10 @@ class _Journey:
                     raise wire.Unavailable(wire.NO_ENGINE)
                 if stage != "decode" and not self._balancer.serving(stage):
                     break
+                # Before Python 3.12, `wait_for` loses a cancellation that comes with the grant.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(granted.wait(), POLL_SECONDS)
+                    async with asyncio.timeout(POLL_SECONDS):
+                        await granted.wait()
             yield claim
         finally:
             self._balancer.release(claim)

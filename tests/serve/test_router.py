@@ -1,0 +1,53 @@
+"""Races that real processes meet too rarely to test. Here the test takes the event loop's turns."""
+
+import asyncio
+
+import pytest
+from deepinfer_serve import wire
+from deepinfer_serve.balancer import Claim, Member
+from deepinfer_serve.cluster import Cluster
+from deepinfer_serve.router import Router
+
+from tests.serve.servers import COMPLETIONS
+
+PROMPT = wire.Measured(1, 0, [])
+
+
+class OneRow(Cluster):
+    """One engine with one row, whose jobs never end."""
+
+    def __init__(self):
+        super().__init__([], None)
+        self.ready = wire.Ready(wire.Info("model", 4096, 1, 500, 4096, "", None), [])
+        self.balancer.add(Member("a", self.ready.info))
+
+    async def send(self, member, job):
+        if job.task == "decode":
+            await asyncio.Event().wait()
+        yield PROMPT
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("turns_between", range(5))
+def test_a_client_that_leaves_just_as_it_gets_a_place_gives_it_back(turns_between):
+    async def scene():
+        cluster = OneRow()
+        cluster.balancer.claim(first := Claim("decode", PROMPT, lambda _: None))
+        events = Router(cluster).run(wire.Job(COMPLETIONS, b'{"prompt": "a"}'))
+        second = asyncio.ensure_future(anext(events))
+        await turns(10)
+        assert cluster.counters()["waiting"] == 1
+
+        cluster.balancer.release(first)
+        assert (cluster.counters()["running"], cluster.counters()["waiting"]) == (1, 0)
+        await turns(turns_between)
+        second.cancel()
+        await turns(10)
+        assert second.cancelled()
+        assert cluster.counters()["running"] == 0
+
+    asyncio.run(scene())
