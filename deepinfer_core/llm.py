@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -132,15 +133,21 @@ class LLM:
         unsent = enumerate(zip(inputs, _one_each(params, len(inputs)), strict=True))
         results: dict[int, Result] = {}
         index_of: dict[int, int] = {}
+        # A share at a time, so that the device works while the rest is tokenised. It is idle until
+        # the first step, so the first share also ends once it fills a step.
+        settings = self._engine.settings
+        room: float = (settings.max_num_batched_tokens or 1) * settings.data_parallel_size
         try:
             while len(results) < len(inputs):
-                # A share at a time, so that the device works while the rest is tokenised.
-                share = self._engine.settings.max_num_seqs
-                for index, (given, its_params) in itertools.islice(unsent, share):
+                for index, (given, its_params) in itertools.islice(unsent, settings.max_num_seqs):
                     try:
-                        index_of[self._engine.submit(encode(given), its_params)] = index
+                        prompt = encode(given)
+                        index_of[self._engine.submit(prompt, its_params)] = index
+                        if (room := room - len(prompt.token_ids)) <= 0:
+                            break
                     except RequestError as error:
                         results[index] = Result(error=str(error))
+                room = math.inf
                 for update in self._step():
                     if update.result and update.request_id in index_of:
                         results[index_of.pop(update.request_id)] = update.result

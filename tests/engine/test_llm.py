@@ -60,6 +60,17 @@ def test_results_keep_their_order_when_there_are_more_than_can_run(llm):
     assert [len(result.outputs[0].token_ids) for result in results] == list(range(14, 0, -1))
 
 
+def test_the_first_step_starts_as_soon_as_it_is_full(tiny_llama, start, monkeypatch):
+    llm = start(tiny_llama, max_num_seqs=8, max_num_batched_tokens=32)
+    engine, calls = llm._engine, []
+    submit, step = engine.submit, engine.step
+    monkeypatch.setattr(engine, "submit", lambda *given: calls.append("+") or submit(*given))
+    monkeypatch.setattr(engine, "step", lambda: calls.append("|") or step())
+    results = llm.generate([[index] * 12 for index in range(13)], SHORT)
+    assert [len(share) for share in "".join(calls).split("|")[:4]] == [3, 8, 2, 0]
+    assert [result.prompt_token_ids[0] for result in results] == list(range(13))
+
+
 def test_a_mistake_in_the_call_itself_raises(llm):
     for prompts in (b"Hi", {"prompt": "Hi"}, None):
         with pytest.raises(TypeError):
