@@ -38,6 +38,9 @@ COUNTERS = (
     "accepted_tokens",
     "rebalances",
 )
+# A step that reads a prompt cannot replay a graph, and a full engine that replaced each sequence as
+# it ended would have few others. Waiting for this share of them costs under 2% of its places.
+GATHER_WITH_GRAPHS = 1 / 32
 
 
 class LocalEngine:
@@ -60,7 +63,11 @@ class LocalEngine:
         self.intake = intake
         self._runner = runner
         self._constraints = constraints
-        self._scheduler = Scheduler(intake.capacity, prefix_caching=settings.enable_prefix_caching)
+        self._scheduler = Scheduler(
+            intake.capacity,
+            prefix_caching=settings.enable_prefix_caching,
+            gather=GATHER_WITH_GRAPHS if runner.graphs else 0,
+        )
         self._transfers = Transfers(identity, store, platform, self._scheduler, runner)
         self._ids = itertools.count()
         self._requests: dict[int, Request] = {}

@@ -50,9 +50,12 @@ class Scheduler:
     It plans from what has been launched, not from what has come back, so it can run a step ahead
     of the device. A row or page may be given away while a queued step still uses it: the device
     reaches the new owner's work later.
+
+    Once it is full, prompts wait until the share `gather` of the running sequences has ended, and
+    are then read together.
     """
 
-    def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
+    def __init__(self, capacity: Capacity, *, prefix_caching: bool, gather: float = 0) -> None:
         self.capacity = capacity
         self.preemptions = 0
         self.cached_tokens = 0
@@ -60,6 +63,7 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
         self._prefix_caching = prefix_caching
+        self._gather = gather
         self.reset()
 
     def reset(self) -> None:
@@ -70,6 +74,7 @@ class Scheduler:
         self.waiting, self.running = OrderedDict(self.running) | self.waiting, {}
         self.pool = PagePool(capacity.num_pages)
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
+        self._full_at = 0  # How many were running, if the last try to admit found no room.
         self.prefixes = None
         if self._prefix_caching:
             self.prefixes = PrefixCache(
@@ -172,7 +177,10 @@ class Scheduler:
 
         Taking every page at once means that two half-read prompts cannot block each other.
         """
-        if not (self.waiting and self._free_rows):
+        if not self.waiting or self._is_gathering(plan):
+            return None
+        self._full_at = 0 if self._free_rows else len(self.running)
+        if self._full_at:
             return None
         sequence = next(iter(self.waiting))
         hit = self.prefixes.find(sequence) if self.prefixes else Hit()
@@ -180,6 +188,7 @@ class Scheduler:
             return None
         pages = self.pool.acquire(self.capacity.pages_for(len(sequence.tokens)), found=hit.pages)
         if pages is None:
+            self._full_at = len(self.running)
             return None
 
         del self.waiting[sequence]
@@ -205,6 +214,10 @@ class Scheduler:
             plan.arrived_rows.append((hit.arrived_snapshot, sequence.row))
         plan.arrived_pages += zip(hit.arrived_pages, pages[len(hit.pages) :], strict=False)
         return sequence
+
+    def _is_gathering(self, plan: Plan) -> bool:
+        group = min(int(self._full_at * self._gather), len(self.waiting))
+        return group > 1 and not plan.prefills and self._full_at - len(self.running) < group
 
     def _schedule_chunk(self, sequence: Sequence, budget: int, plan: Plan) -> int:
         start, scores = sequence.launched, sequence.scores_prompt

@@ -71,6 +71,25 @@ def test_the_first_step_starts_as_soon_as_it_is_full(tiny_llama, start, monkeypa
     assert [result.prompt_token_ids[0] for result in results] == list(range(13))
 
 
+def test_with_graphs_a_full_engine_reads_its_queue_in_groups(tiny_llama, start, install_plugin):
+    install_plugin("replaying", "tests.support.graphs")
+    # One of the first 64 ends in each step, and makes room for one of the other 12.
+    lengths = [*range(1, 13), *[14] * 64]
+    params = [SamplingParams(max_tokens=n, ignore_eos=True, temperature=0) for n in lengths]
+    limits = {"max_num_seqs": 64, "max_num_batched_tokens": 80, "max_model_len": 16}
+
+    def run(**more):
+        llm = start(tiny_llama, accelerator="replaying", batch_invariant=True, **limits, **more)
+        rows = llm.engine._runner.rows
+        with patch.object(rows, "_admit", wraps=rows._admit) as spy:
+            results = llm.generate([[index] for index in range(len(params))], params)
+        return [len(call.args[0]) for call in spy.call_args_list], [r.outputs for r in results]
+
+    singly, expected = run(enforce_eager=True)
+    assert singly == [64] + [1] * 12
+    assert run() == ([64] + [2] * 6, expected)
+
+
 def test_a_mistake_in_the_call_itself_raises(llm):
     for prompts in (b"Hi", {"prompt": "Hi"}, None):
         with pytest.raises(TypeError):

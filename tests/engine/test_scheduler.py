@@ -5,6 +5,7 @@ import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -99,8 +100,8 @@ class Job:
 class Simulation:
     """Drives the scheduler as the engine does."""
 
-    def __init__(self, capacity, jobs, *, caches, runs_ahead, resets_at):
-        self.scheduler = Scheduler(capacity, prefix_caching=caches)
+    def __init__(self, capacity, jobs, *, caches, runs_ahead, resets_at, gather):
+        self.scheduler = Scheduler(capacity, prefix_caching=caches, gather=gather)
         self.device = Device(has_rings=capacity.num_snapshots > 0 or not caches)
         self.capacity, self.runs_ahead, self.resets_at = capacity, runs_ahead, resets_at
         self.jobs, self.open, self.in_flight = jobs, {}, []
@@ -159,7 +160,7 @@ class Simulation:
         for each in plan.prefills:
             if each.scores:
                 self.scored[each.sequence].update(range(each.chunk.start, each.sequence.launched))
-        self.seen.update(restores=len(plan.restores))
+        self.seen.update(restores=len(plan.restores), gathering=scheduler._is_gathering(plan))
 
     def _record(self):
         drawn, self.in_flight = self.in_flight, []
@@ -206,9 +207,14 @@ def random_simulation(rng):
         )
         for _ in range(rng.randint(3, 10))
     ]
-    resets_at = rng.choice([None, rng.randint(0, 30)])
-    runs_ahead = rng.random() < 0.7
-    return Simulation(capacity, jobs, caches=caches, runs_ahead=runs_ahead, resets_at=resets_at)
+    return Simulation(
+        capacity,
+        jobs,
+        caches=caches,
+        resets_at=rng.choice([None, rng.randint(0, 30)]),
+        runs_ahead=rng.random() < 0.7,
+        gather=rng.choice([0, 1]),
+    )
 
 
 def test_every_sequence_ends_having_read_only_its_own_prefix():
@@ -224,6 +230,20 @@ def test_every_sequence_ends_having_read_only_its_own_prefix():
 
     check()
     assert min(seen[name] for name in ("preemptions", "hits", "restores")) >= 60, seen
+    assert seen["gathering"] >= 60, seen
+
+
+@pytest.mark.parametrize(("rows", "pages"), [(8, 99), (99, 8)], ids=["rows", "pages"])
+@pytest.mark.parametrize(("queued", "groups"), [(9, [0, 0, 0, 4, 0]), (2, [0, 2, 0, 0, 0])])
+def test_a_full_scheduler_admits_in_groups(rows, pages, queued, groups):
+    capacity = Capacity(rows, 99, max_model_len=16, page_size=16, num_pages=pages)
+    scheduler = Scheduler(capacity, prefix_caching=False, gather=1 / 2)
+    for _ in range(8 + queued):
+        scheduler.add(Sequence([0], 1, 16, SAMPLING))
+    assert len(scheduler.schedule().admitted) == 8
+    for group in groups:
+        scheduler.remove(next(iter(scheduler.running)))
+        assert len(scheduler.schedule().admitted) == group
 
 
 @given(
