@@ -133,7 +133,9 @@ class Oracle:
         scores = softplus(x @ w[p + "gate"].T).sqrt()
         best = (scores + w[p + "gate.bias"]).topk(c.num_experts_per_tok).indices
         shares = scores * torch.zeros_like(scores).scatter(1, best, 1)
-        shares = c.routed_scaling_factor * shares / shares.sum(1, keepdim=True)
+        if c.num_experts_per_tok > 1:
+            shares = shares / shares.sum(1, keepdim=True)
+        shares = c.routed_scaling_factor * shares
         routed = (shares[:, [e]] * expert(f"experts.{e}") for e in range(c.n_routed_experts))
         return sum(routed) + expert("shared_experts")
 

@@ -91,10 +91,9 @@ def random_tensor(name, spec, tensors):
     return values if spec.dtype == "F32" else values.bfloat16()
 
 
-@pytest.fixture(scope="module", params=[(ODD, "fp4"), (BARE, "fp8")], ids=["odd", "bare"])
-def folder(request, tmp_path_factory):
-    folder, config = tmp_path_factory.mktemp("other_shape"), tiny_config()
-    changes, config["quantization_config"]["expert_dtype"] = request.param
+def write_shape(folder, changes, expert_dtype="fp4"):
+    config = tiny_config()
+    config["quantization_config"]["expert_dtype"] = expert_dtype
     config["text_config"] |= changes
     del config["vision_config"]
     (folder / "config.json").write_text(json.dumps(config))
@@ -105,6 +104,11 @@ def folder(request, tmp_path_factory):
         values = {name: random_tensor(name, spec, tensors) for name, spec in tensors.items()}
     save_file(values, folder / "model.safetensors")
     return folder
+
+
+@pytest.fixture(scope="module", params=[(ODD, "fp4"), (BARE, "fp8")], ids=["odd", "bare"])
+def folder(request, tmp_path_factory):
+    return write_shape(tmp_path_factory.mktemp("other_shape"), *request.param)
 
 
 PROMPTS = [Prompt([(7 * i * i + n) % 512 for i in range(n)]) for n in (1, 3, 50, 203)]
@@ -125,6 +129,24 @@ def test_float32_matches_the_definition(folder, accelerator):
                 expected = oracle.logprobs(result.prompt_token_ids + result.outputs[0].token_ids)
                 assert (logprobs(result) - expected[-9:-1]).abs().max() < EXACT
         assert llm.stats()["cached_tokens"] > 0
+
+
+EARLY_CANDIDATES = {
+    "kv_source_layer_ids": [1, 2],
+    "candidate_source_layer_id": 1,
+    "candidate_topk_blocks": 3,
+    "candidate_block_size": 4,
+}
+
+
+@pytest.mark.parametrize(
+    "changes", [EARLY_CANDIDATES, {"num_experts_per_tok": 1}], ids=["early candidates", "one pick"]
+)
+def test_a_rare_pattern_matches_the_definition(tmp_path, changes):
+    with start(write_shape(tmp_path, BARE | changes), dtype="float32") as llm:
+        (result,) = generate(llm, PROMPTS[2:3], PARAMS)
+    expected = Oracle(tmp_path).logprobs(result.prompt_token_ids + result.outputs[0].token_ids)
+    assert (logprobs(result) - expected[-9:-1]).abs().max() < EXACT
 
 
 def test_native_is_invariant(folder):

@@ -170,9 +170,10 @@ class TextConfig(BaseModel, frozen=True, allow_inf_nan=False):
                 f"layer {layer} has ratio {ratio}, unlike its source in kv_source_layer_ids",
             )
         if (picker := self.candidate_source_layer_id) >= 0:
+            # A block's number means the same tokens only at the same ratio.
             _require(
-                picker in indexers and picker >= self.first_decoder_layer,
-                "candidate_source_layer_id must be an indexer of the last of kv_source_layer_ids",
+                picker in indexers and set(ratios[picker:]) <= {0, ratios[picker]},
+                "candidate_source_layer_id must be an indexer with the ratio of all later ones",
             )
             self._require_positive("candidate_topk_blocks", "candidate_block_size")
         return self

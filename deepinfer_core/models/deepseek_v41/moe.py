@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deepinfer_core.api import MlpWeights
 from deepinfer_core.models.deepseek_v41.loader import Loader
+from deepinfer_core.reference.invariant import softplus
 
 
 class MixtureOfExperts:
@@ -42,9 +43,12 @@ class MixtureOfExperts:
         )
 
     def __call__(self, x: Tensor, is_media: Tensor | None) -> Tensor:
+        logits = self.router(x)
         ids, weights = self.ops.route_biased(
-            self.router(x), self.top_k, self.biases, is_media, scale=self.scale
+            logits, self.top_k, self.biases, is_media, scale=self.scale
         )
+        if self.top_k == 1:  # DeepSeek's router does not normalise a lone pick's score away.
+            weights = softplus(logits.gather(1, ids.long())).sqrt() * self.scale
         return self.mixture(x, ids, weights)
 
     def idle(self, nothing: Tensor) -> None:
