@@ -31,7 +31,9 @@ logger = logging.getLogger("deepinfer")
 
 POLL_SECONDS = 0.05
 EXIT_SECONDS = 10.0
-"""How long a rank that was told to end may take over it."""
+"""How long a rank's process may take to end."""
+ECHO_SECONDS = 0.5
+"""How long an error that may well be this rank's own waits for a cause in another."""
 FAILED = 2
 
 _teams = itertools.count()
@@ -61,8 +63,8 @@ class Team:
         """Become rank 0, and run `module` for each other rank. It begins with `read_orders`."""
         place = Place(0, size, 0, size, tempfile.mkdtemp(prefix="deepinfer-"))
         team = cls(place, settings.rank_timeout)
-        # The same path finds the same plugins.
-        path = os.pathsep.join(entry or "." for entry in sys.path)
+        # The same path finds the same plugins. Imports pass over entries that are not text.
+        path = os.pathsep.join(entry or "." for entry in sys.path if isinstance(entry, str))
         for rank in range(1, size):
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", module],
@@ -142,10 +144,8 @@ class Team:
             self._fail(f"{self._name}: {error}")
             raise
         except Exception as error:
-            # An error here is often only the echo of another rank's.
             self._deadline = None
-            lost = self.failure or self._reported() or self._lost_child(wait=0.5)
-            self._fail(lost or self._describe(error))
+            self._fail(self._explain(error))
             raise RankError(self.failure) from error
         except BaseException:
             self._fail(f"{self._name} was interrupted")
@@ -174,7 +174,7 @@ class Team:
         """Called by the watching thread, which can act while the main one waits for a device."""
         deadline = self._deadline
         late = deadline is not None and time.monotonic() > deadline
-        failure = self._too_slow if late else self._reported() or self._lost_child(wait=0)
+        failure = self._too_slow if late else self._failure_elsewhere()
         if failure and not self._ending.is_set():
             self._fail(failure)
             if self.place.rank:
@@ -189,11 +189,22 @@ class Team:
     def _too_slow(self) -> str:
         return f"a rank did not end its step in {self._timeout.total_seconds():g} s (rank_timeout)"
 
-    def _describe(self, error: Exception) -> str:
-        text = " ".join(str(error).split())
+    def _explain(self, error: Exception) -> str:
+        """An error is often only the echo of another rank's end, which takes a while to show."""
+        text, patience = " ".join(str(error).split()), ECHO_SECONDS
         if "gloo" not in text:
-            return f"{self._name}: {type(error).__name__}: {text}"
-        return self._too_slow if "Timed out" in text else f"another rank was lost ({text})"
+            own = f"{self._name}: {type(error).__name__}: {text}"
+        elif "Timed out" in text:
+            own = self._too_slow
+        else:
+            own, patience = f"another rank was lost ({text})", EXIT_SECONDS
+        # Under torchrun no rank sees another's process, so there is nothing to wait for.
+        deadline = time.monotonic() + (patience if self.place.folder else 0)
+        while not (cause := self.failure or self._failure_elsewhere()):
+            if time.monotonic() >= deadline:
+                return own
+            time.sleep(POLL_SECONDS)
+        return cause
 
     def _gloo(self, name: str, rank: int, size: int) -> Any:
         store, loopback = PrefixStore(f"gloo/{name}", self._store), self.place.folder is not None
@@ -205,18 +216,13 @@ class Team:
                 return self._store.get("failure").decode()
         return None
 
-    def _lost_child(self, *, wait: float) -> str | None:
-        deadline = time.monotonic() + wait
-        while self._children:
-            for rank, child in enumerate(list(self._children), 1):
-                if (status := child.poll()) is not None and status < 0:
-                    return f"rank {rank} was ended by {signal.Signals(-status).name}"
-                if status is not None:
-                    return self._reported() or f"rank {rank} ended with status {status}"
-            if time.monotonic() >= deadline:
-                break
-            time.sleep(POLL_SECONDS)
-        return None
+    def _failure_elsewhere(self) -> str | None:
+        for rank, child in enumerate(list(self._children), 1):
+            if (status := child.poll()) is not None and status < 0:
+                return f"rank {rank} was ended by {signal.Signals(-status).name}"
+            if status is not None:
+                return self._reported() or f"rank {rank} ended with status {status}"
+        return self._reported()
 
     def _fail(self, failure: str) -> None:
         if self.failure:
@@ -250,7 +256,7 @@ def _open_store(place: Place, timeout: timedelta) -> Store:
         store = FileStore(str(Path(place.folder, "store")), -1)
         store.set_timeout(timeout)
         return store
-    # torchrun's store outlives a restart, and a program may start one engine after another.
+    # torchrun's store outlives a restart, and a program may try again after a start that failed.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
     shared, *_ = next(rendezvous("env://", timeout=timeout))
     return PrefixStore(f"deepinfer/{restarts}/{next(_teams)}", shared)

@@ -36,7 +36,7 @@ def test_context_parallelism_under_other_replay(swa_replay):
     assert stats["cached_tokens"] == its_stats["cached_tokens"]
 
 
-def test_a_script_under_torchrun_need_not_close_its_engine(tmp_path, monkeypatch, capfd):
+def test_a_script_under_torchrun_need_not_close_its_engine(tmp_path, capfd):
     """It also runs in the default mode, which is not batch-invariant."""
     (script := tmp_path / "script.py").write_text(
         "from deepinfer_core import LLM, SamplingParams\n"
@@ -44,25 +44,22 @@ def test_a_script_under_torchrun_need_not_close_its_engine(tmp_path, monkeypatch
         "results = llm.generate([[5], [6]], SamplingParams(max_tokens=3, ignore_eos=True))\n"
         "print([len(result.outputs[0].token_ids) for result in results])\n"
     )
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    [node] = torchrun_nodes(1, ["--nproc-per-node=2", str(script)])
-    assert node.wait(600) == 0
+    with torchrun_nodes(1, ["--nproc-per-node=2", str(script)]) as [node]:
+        assert node.wait(600) == 0
     assert capfd.readouterr().out == "[3, 3]\n"
 
 
-def test_torchrun_nodes_with_other_settings_refuse_to_start(arguments, monkeypatch):  # noqa: F811
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_torchrun_nodes_with_other_settings_refuse_to_start(arguments):  # noqa: F811
     program = f"{sys.executable} -m deepinfer_core {shlex.join(arguments)} - "
     program += "--data-parallel-size 2 --max-model-len 10$RANK"
-    nodes = torchrun_nodes(2, ["--no-python", "sh", "-c", program], stderr=PIPE, text=True)
-    errors = [node.communicate(timeout=300)[1] for node in nodes]
+    with torchrun_nodes(2, ["--no-python", "sh", "-c", program], stderr=PIPE, text=True) as nodes:
+        errors = [node.communicate(timeout=300)[1] for node in nodes]
     assert all(node.returncode for node in nodes)
     assert "ranks differ in max_model_len: 100 on rank 0, 101 on rank 1" in "".join(errors)
 
 
 @pytest.mark.parametrize("lost", [0, 1])
-def test_a_lost_torchrun_node_fails_the_other(arguments, tmp_path, monkeypatch, lost):  # noqa: F811
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_a_lost_torchrun_node_fails_the_other(arguments, tmp_path, lost):  # noqa: F811
     output = tmp_path / "out.jsonl"
     command = [
         *arguments,
@@ -71,14 +68,14 @@ def test_a_lost_torchrun_node_fails_the_other(arguments, tmp_path, monkeypatch, 
         "--max-tokens=300",
         "--ignore-eos",
     ]
-    nodes = torchrun_nodes(2, ["-m", "deepinfer_core", *command], stderr=PIPE, text=True)
-    while not (output.exists() and output.stat().st_size):
-        assert nodes[0].poll() is None
-        time.sleep(0.1)
-    ranks = [psutil.Process(node.pid).children()[0] for node in nodes]
-    ranks[lost].kill()
-    assert_gone(ranks)
-    errors = [node.communicate(timeout=300)[1] for node in nodes]
+    with torchrun_nodes(2, ["-m", "deepinfer_core", *command], stderr=PIPE, text=True) as nodes:
+        while not (output.exists() and output.stat().st_size):
+            assert nodes[0].poll() is None
+            time.sleep(0.1)
+        ranks = [psutil.Process(node.pid).children()[0] for node in nodes]
+        ranks[lost].kill()
+        assert_gone(ranks)
+        errors = [node.communicate(timeout=300)[1] for node in nodes]
     assert all(node.returncode for node in nodes)
     assert "error: another rank was lost" in errors[1 - lost]
 

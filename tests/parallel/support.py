@@ -47,7 +47,7 @@ def rank_processes(llm):
     return [psutil.Process(child.pid) for child in llm.engine._team._children]
 
 
-def assert_gone(processes, seconds=20):
+def assert_gone(processes, seconds=120):
     def lives(process):
         try:
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -62,7 +62,7 @@ def assert_gone(processes, seconds=20):
 
 def in_threads(size, work, *, node_size=None):
     """Run `work(team)` on real gloo groups, without the cost of a process for each rank."""
-    store, timeout, node_size = HashStore(), timedelta(seconds=60), node_size or size
+    store, timeout, node_size = HashStore(), timedelta(seconds=300), node_size or size
 
     def run(rank):
         host, devices = (

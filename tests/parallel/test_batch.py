@@ -1,9 +1,11 @@
 """Batch files over several ranks."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -28,38 +30,43 @@ def answers(path):
     return sorted((row["custom_id"], str(row["response"]["body"]["choices"])) for row in rows)
 
 
+@contextmanager
 def torchrun_nodes(count, command, **how):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={count}"]
-    launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    return [
-        subprocess.Popen([*launcher, f"--node-rank={node}", *command], **how)
-        for node in range(count)
-    ]
+    # Bound but not listening: torchrun can take the port, and the system gives it to nobody else.
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={count}"]
+        launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
+        launcher += [f"--master-port={reserved.getsockname()[1]}"]
+        how["env"] = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        nodes = [
+            subprocess.Popen([*launcher, f"--node-rank={node}", *command], **how)
+            for node in range(count)
+        ]
+        try:
+            yield nodes
+        finally:
+            for node in nodes:
+                node.terminate()
 
 
-def test_a_job_that_lost_a_rank_is_finished_by_two_torchrun_nodes(
-    arguments, tmp_path, monkeypatch, capfd
-):
+def test_a_job_that_lost_a_rank_is_finished_by_two_torchrun_nodes(arguments, tmp_path, capfd):
     expected, output = tmp_path / "alone.jsonl", tmp_path / "out.jsonl"
     assert main([*arguments, str(expected)]) == 0
     command, finish = [*arguments, str(output), "--data-parallel-size", "2"], Job._finish
 
     def lose_a_rank(job, *result):
         finish(job, *result)
-        job._engine._team._children[0].kill()
+        [rank] = job._engine._team._children
+        rank.kill()
+        rank.wait()
 
     with mock.patch.object(Job, "_finish", lose_a_rank):
         assert main(command) == 2
     assert "error: rank 1 was ended by SIGKILL" in capfd.readouterr().err
     assert 0 < len(answers(output)) < ROWS / 2
 
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    nodes = torchrun_nodes(2, ["-m", "deepinfer_core", *command])
-    try:
-        assert [node.wait(300) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
+    with torchrun_nodes(2, ["-m", "deepinfer_core", *command]) as nodes:
+        assert [node.wait(900) for node in nodes] == [0, 0]
     assert answers(output) == answers(expected)

@@ -7,7 +7,11 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -17,10 +21,13 @@ from safetensors.torch import load_file, save_file
 
 from deepinfer_core import LLM
 from deepinfer_core.api import Memory, Prompt, SettingsError, StartupError
+from deepinfer_core.engine.ranks import start as starting
 from deepinfer_core.models.checkpoint import Checkpoint
 from deepinfer_core.models.decoder import DecoderArchitecture
 from deepinfer_core.models.decoder_config import FAMILIES
 from deepinfer_core.models.weights import StoredWeights
+from deepinfer_core.parallel.place import Place
+from deepinfer_core.parallel.team import Team
 from deepinfer_core.reference.platform import CpuPlatform
 from deepinfer_core.text.reply import TaggedReplyParser
 from tests.parallel.support import (
@@ -63,6 +70,15 @@ def before_exchange(llm, number, action):
         return exchange(*arguments)
 
     return mock.patch.object(devices, "exchange", acting)
+
+
+def listening(process):
+    return {c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def left_by_other_tests():
+    return listening(psutil.Process())
 
 
 @pytest.fixture(scope="module")
@@ -143,10 +159,9 @@ class TestOnOneEngine:
         stats = llm.stats()
         assert (stats["running"], stats["free_pages"]) == (0, stats["total_pages"])
 
-    def test_ranks_listen_on_loopback_only(self, llm):
+    def test_ranks_listen_on_loopback_only(self, llm, left_by_other_tests):
         for process in [psutil.Process(), *rank_processes(llm)]:
-            listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
-            assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+            assert {ip for ip, _ in listening(process) - left_by_other_tests} == {"127.0.0.1"}
 
     def test_a_lost_rank_is_an_error_within_seconds(self, llm):
         [rank], folder = rank_processes(llm), llm.engine._team.place.folder
@@ -163,19 +178,61 @@ class TestOnOneEngine:
         assert not rank.is_running() and not Path(folder).exists()
 
 
-@pytest.mark.parametrize("where", ["between steps", "in an exchange"])
-def test_a_hung_rank_is_an_error_at_the_timeout(tiny_llama, tiny_moe, where):
-    model = tiny_llama if where == "between steps" else tiny_moe
-    with start(model, data_parallel_size=2, rank_timeout=4) as llm:
-        [rank] = rank_processes(llm)
+# No real start or step may come near it, however busy the machine. The tests cut the wait short.
+TIMEOUT = 500
+
+
+@contextmanager
+def timing_out(model):
+    """Yield an engine and its other rank, which is to hang in the request that follows."""
+    with start(model, data_parallel_size=2, rank_timeout=TIMEOUT) as llm:
+        [rank], started = rank_processes(llm), time.monotonic()
         assert len(outputs(llm.generate([[1], [2]], params(2)))) == 2
-        if where == "between steps":
-            rank.suspend()
-        # Exchange 7 takes the tokens out, so rank 1 hangs with the outputs still to return.
-        timeout = pytest.raises(RuntimeError, match=r"4 s \(rank_timeout\)")
-        with before_exchange(llm, 7, rank.suspend), timeout:
-            llm.generate([[1], [2]], params(4))
+        with pytest.raises(RuntimeError, match=rf"{TIMEOUT} s \(rank_timeout\)"):
+            yield llm, rank
+        assert time.monotonic() - started < TIMEOUT
         assert_gone([rank])
+
+
+def test_a_rank_that_hangs_between_steps_is_an_error_when_the_wait_for_it_ends(tiny_llama):
+    with timing_out(tiny_llama) as (llm, rank):
+        rank.suspend()
+        host = llm.engine._team.host
+        assert host._timeout == timedelta(seconds=TIMEOUT)
+        host._timeout = timedelta(seconds=0.2)
+        llm.generate([[1], [2]], params(4))
+
+
+def test_a_rank_that_hangs_in_an_exchange_is_an_error_at_the_steps_deadline(tiny_moe, monkeypatch):
+    def hang():
+        rank.suspend()
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + TIMEOUT, sleep=time.sleep)
+        monkeypatch.setattr("deepinfer_core.parallel.team.time", later)
+
+    # Exchange 7 takes the tokens out, so rank 1 hangs with the outputs still to return.
+    with timing_out(tiny_moe) as (llm, rank), before_exchange(llm, 7, hang):
+        llm.generate([[1], [2]], params(4))
+
+
+def test_ranks_that_notice_a_loss_wait_to_learn_whose_it_is(tmp_path, monkeypatch):
+    """A process closes its sockets before it has a status, and on a busy machine long before."""
+    monkeypatch.setattr("deepinfer_core.parallel.team.EXIT_SECONDS", TIMEOUT)
+    teams = [Team(Place(rank, 3, rank, 3, str(tmp_path)), TIMEOUT) for rank in range(2)]
+    statuses = itertools.chain([None] * 15, itertools.repeat(-signal.SIGKILL))
+    teams[0]._children = [mock.Mock(poll=lambda: None), mock.Mock(poll=statuses.__next__)]
+    monkeypatch.setattr("deepinfer_core.parallel.team._kill", lambda children: None)
+
+    def notice(team):
+        with pytest.raises(RuntimeError) as raised, team.together():
+            raise RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer")
+        return str(raised.value)
+
+    for team in teams:
+        team.expect_exits()  # Or rank 1's watcher would end this process.
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(notice, teams)) == ["rank 2 was ended by SIGKILL"] * 2
+    for team in teams:
+        team.close()
 
 
 def test_many_short_requests_with_even_routing_move_no_expert(tmp_path):
@@ -202,18 +259,32 @@ def test_many_short_requests_with_even_routing_move_no_expert(tmp_path):
 def test_ranks_with_other_plugins_refuse_to_start(tiny_moe, install_plugin):
     source = f"import os\nassert os.getpid() == {os.getpid()}, 'not here'"
     install_plugin("choosy", "choosy_plugin", source)
-    before = psutil.Process().children()
+    before = set(psutil.Process().children())
     message = 'differ in plugin choosy: "1.0, loaded" on rank 0, "1.0, broken" on rank 1'
     with pytest.raises(StartupError, match=message):
         LLM(tiny_moe, accelerator="cpu", data_parallel_size=2).close()
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= before
 
 
-def test_torchrun_must_have_started_as_many_ranks(tiny_moe, monkeypatch):
+@pytest.fixture
+def first_of_three_under_torchrun(monkeypatch):
     for name in ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
-        monkeypatch.setenv(name, "3")
+        monkeypatch.setenv(name, "0" if name.endswith("RANK") else "3")
+
+
+def test_torchrun_must_have_started_as_many_ranks(tiny_moe, first_of_three_under_torchrun):
     with pytest.raises(SettingsError, match="started 3 ranks"):
         start(tiny_moe, data_parallel_size=2)
+
+
+def test_torchruns_ranks_serve_only_one_engine(tiny_moe, first_of_three_under_torchrun):
+    run = mock.Mock(side_effect=[StartupError("a bad start"), mock.Mock(), mock.Mock()])
+    with mock.patch.multiple(starting, _run=run, Team=mock.Mock(), _torchrun_ranks_taken=False):
+        with pytest.raises(StartupError, match="a bad start"):
+            start(tiny_moe, data_parallel_size=3)
+        start(tiny_moe, data_parallel_size=3).close()
+        with pytest.raises(StartupError, match="only one engine"):
+            start(tiny_moe, data_parallel_size=3)
 
 
 def test_the_size_check_counts_only_the_experts_that_are_held(tiny_moe):
@@ -229,10 +300,11 @@ def test_the_size_check_counts_only_the_experts_that_are_held(tiny_moe):
 
 
 SCRIPT = """
-import json, sys, time
+import json, pathlib, sys, time
 from deepinfer_core import LLM, SamplingParams
 
 print("begun")
+sys.path.append(pathlib.Path("not text"))
 llm = LLM(sys.argv[1], data_parallel_size=2, accelerator="cpu", plugins={"enabled": []})
 results = llm.generate(["a", "b"], SamplingParams(max_tokens=3, ignore_eos=True))
 print(json.dumps([len(result.outputs[0].token_ids) for result in results]), flush=True)

@@ -18,15 +18,25 @@ logger = logging.getLogger("deepinfer")
 
 DEFAULT_EPLB_INTERVAL = 1000
 
+_torchrun_ranks_taken = False
+
 
 def start_ranks(settings: Settings) -> Engine:
     """Under torchrun this returns only on rank 0. The others serve, and then exit."""
+    global _torchrun_ranks_taken
     if settings.eplb_interval is None:
         interval = DEFAULT_EPLB_INTERVAL if settings.num_redundant_experts else 0
         settings = settings.model_copy(update={"eplb_interval": interval})
-    if place := torchrun_place(settings):
-        return _run(settings, Team(place, settings.rank_timeout))
-    return _run(settings, Team.start(num_ranks(settings), settings, __name__))
+    if not (place := torchrun_place(settings)):
+        return _run(settings, Team.start(num_ranks(settings), settings, __name__))
+    if _torchrun_ranks_taken:  # Start-up would wait for them for ever.
+        raise StartupError(
+            "under torchrun a program can start only one engine of several ranks, because the"
+            " other ranks serve that one and then exit"
+        )
+    engine = _run(settings, Team(place, settings.rank_timeout))
+    _torchrun_ranks_taken = True
+    return engine
 
 
 def _run(settings: Settings, team: Team) -> Engine:
