@@ -6,6 +6,7 @@ can use one directory without locks, and any of them can be killed at any moment
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import secrets
@@ -19,6 +20,8 @@ from deepinfer_core.api import CacheStore, Entries, StartupError
 
 # Only such files are ever removed: the directory may hold others.
 _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.part)?")
+# State gives away the prompts that it was computed from.
+PRIVATE = 0o700
 # A sweep lists every file, so it makes room for a while.
 SWEEP_DOWN_TO = 0.9
 MAX_SWEEP_INTERVAL_SECONDS = 3600
@@ -28,8 +31,7 @@ class DirectoryStore(CacheStore):
     def __init__(self, folder: Path, max_bytes: int, ttl_seconds: float) -> None:
         try:
             folder = folder.expanduser()
-            # State gives away the prompts that it was computed from.
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(PRIVATE, parents=True, exist_ok=True)
         except OSError as error:
             raise StartupError(f"cannot keep a cache in {folder}: {error.strerror}") from None
         except (RuntimeError, ValueError) as error:  # An unknown ~user, or a NUL.
@@ -56,9 +58,14 @@ class DirectoryStore(CacheStore):
         now = time.time_ns()
         with self._lock:
             try:
+                self._folder.mkdir(PRIVATE, exist_ok=True)  # Someone may have cleared the cache.
                 for rank, (name, entry) in enumerate(entries.items()):
                     self._room -= len(entry)
                     self._write(self._path(name), entry, now - rank)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    self._sweep(disk_is_full=True)
+                raise
             finally:
                 if self._room < 0:
                     self._sweep()
@@ -99,14 +106,16 @@ class DirectoryStore(CacheStore):
                 self._sweep()
             self._closed.wait(min(self._ttl, MAX_SWEEP_INTERVAL_SECONDS))
 
-    def _sweep(self) -> None:
+    def _sweep(self, *, disk_is_full: bool = False) -> None:
         files = sorted(self._files())
         size, expired = sum(size for _, size, _ in files), time.time_ns() - self._ttl * 1e9
+        cap = min(size, self._max_bytes) if disk_is_full else self._max_bytes
         for used, file_size, path in files:
-            if used > expired and size <= SWEEP_DOWN_TO * self._max_bytes:
+            if used > expired and size <= SWEEP_DOWN_TO * cap:
                 break
-            path.unlink(missing_ok=True)
-            size -= file_size
+            with suppress(OSError):  # Another user's file stays, and newer ones go in its place.
+                path.unlink(missing_ok=True)
+                size -= file_size
         # Others write here too, and only a sweep shows how much.
         self._room = int((1 - SWEEP_DOWN_TO) * self._max_bytes)
 

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 from deepinfer_kvstore.directory import DirectoryStore
+from deepinfer_kvstore.memory import MemoryStore
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import StartupError
@@ -84,7 +85,17 @@ def test_a_damaged_entry_is_a_miss_and_is_then_replaced(run, tiny_llama, tmp_pat
     assert run(tiny_llama, tokens(0, 70))[:2] == (expected, [64])
 
 
-def test_host_memory_keeps_what_the_device_has_dropped(run, tiny_llama):
+def test_host_memory_keeps_what_the_device_has_dropped(run, tiny_llama, monkeypatch):
+    saved, asked, put, has = threading.Event(), [], MemoryStore.put, MemoryStore.has
+
+    def has_once_saved(store, names):
+        """A prompt that comes again must not overtake the thread that saves it."""
+        assert names not in asked or saved.wait(120)
+        asked.append(names)
+        return has(store, names)
+
+    monkeypatch.setattr(MemoryStore, "put", lambda *arguments: put(*arguments) or saved.set())
+    monkeypatch.setattr(MemoryStore, "has", has_once_saved)
     rounds = [tokens(seed, 70) for seed in (0, 1, 2, 3, 0)]
     expected, cached, _ = run(tiny_llama, *rounds, tiers={}, kv_cache_tokens=128)
     assert cached[-1] == 0

@@ -1,8 +1,11 @@
+import errno
 import hashlib
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from deepinfer_kvstore.directory import DirectoryStore
@@ -54,6 +57,42 @@ def test_old_entries_expire_and_other_files_stay(tmp_path):
     assert (old.exists(), torn.exists(), notes.exists()) == (False, False, True)
 
 
+def test_on_a_disk_that_is_full_before_the_cap_old_entries_make_way(tmp_path, monkeypatch):
+    write = Path.write_bytes
+
+    def write_to_small_disk(path, data):
+        write(path, data)
+        if sum(file.stat().st_size for file in tmp_path.glob("*/*")) > 2000:
+            raise OSError(errno.ENOSPC, "no space left")
+
+    monkeypatch.setattr(Path, "write_bytes", write_to_small_disk)
+    old, new = chain("a", 20), chain("b", 2)
+    with closing(DirectoryStore(tmp_path, 10**9, HOUR)) as store:
+        store.put(old)
+        with pytest.raises(OSError, match="no space"):
+            store.put(new)
+        store.put(new)
+        assert [*store.get([*old, *new])] == [*list(old)[:18], *new]
+    assert not [*tmp_path.glob("*/*.part")]
+
+
+def test_a_directory_that_is_deleted_is_made_again_for_its_owner_alone(tmp_path):
+    with closing(DirectoryStore(folder := tmp_path / "store", 10**9, HOUR)) as store:
+        shutil.rmtree(folder)
+        store.put(entries := chain("a", 2))
+        assert store.get([*entries]) == entries
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_file_that_cannot_be_removed_does_not_lift_the_cap(tmp_path):
+    [name] = chain("a", 1)
+    (stuck := tmp_path / name[:2] / name).mkdir(parents=True)  # Not even root can unlink it.
+    os.utime(stuck, (0, 0))
+    with closing(DirectoryStore(tmp_path, 10**6, HOUR)) as store:
+        store.put(entries := dict.fromkeys(chain("b", 3), bytes(400_000)))
+        assert store.has([*entries]) == [True, True, False]
+
+
 def test_a_reader_never_sees_half_an_entry(tmp_path):
     [name], versions = chain("a", 1), [bytes([value]) * 500_000 for value in range(2)]
 
@@ -73,3 +112,20 @@ def test_a_higher_tier_keeps_what_a_lower_one_found():
     tiers = Tiers([higher, lower])
     assert tiers.has([*entries, *chain("b", 1)]) == [True, True, False]
     assert tiers.get([*entries]) == higher.get([*entries]) == entries
+
+
+@pytest.mark.parametrize("failing", [["put"], ["has", "get", "put"]])
+def test_a_tier_that_fails_is_reported_once_and_the_others_go_on(failing, caplog):
+    def fail(_):
+        raise OSError("no space left")
+
+    higher, lower, entries = MemoryStore(1000), MemoryStore(1000), chain("a", 2)
+    for method in failing:
+        setattr(higher, method, fail)
+    tiers = Tiers([higher, lower])
+    tiers.put(entries)
+    assert (tiers.has([*entries]), tiers.get([*entries])) == ([True, True], entries)
+    assert caplog.text.count("no space left") == 1
+    lower.put = fail
+    with pytest.raises(OSError, match="no space"):  # So the engine does not count them as saved.
+        tiers.put(entries)
