@@ -57,8 +57,9 @@ class App:
         self.asgi.add_route("/metrics", self._measure)
 
     def add_api(self) -> None:
-        images = ImagePolicy(self._access.image_hosts, self._access.max_body_bytes)
-        completions = Completions(self._backend, images, self._metrics)
+        limit = self._access.max_body_bytes
+        images = ImagePolicy(self._access.image_hosts, limit)
+        completions = Completions(self._backend, images, self._metrics, max_body_bytes=limit)
         self.asgi.add_route("/v1/models", self._models)
         for url in (CHAT, COMPLETIONS):
             self._post(url, partial(completions.answer, url))
@@ -73,9 +74,11 @@ class App:
             seconds = body.pop("seconds", None)
             if body or type(seconds) not in (int, float) or not 0 < seconds <= MAX_PROFILE_SECONDS:
                 raise RequestError(f'the body is {{"seconds": S}}, up to {MAX_PROFILE_SECONDS}')
-            path = str(folder / f"trace-{uuid.uuid4().hex}.json")
-            await engine.profile(seconds, path)
-            yield msgspec.json.encode({"trace": path})
+            path = folder / f"trace-{uuid.uuid4().hex}.json"
+            await engine.profile(seconds, str(path))
+            if not path.exists():  # PyTorch only logs the failure.
+                raise wire.Unavailable(f"the trace could not be written to {folder}")
+            yield msgspec.json.encode({"trace": str(path)})
 
         self._post("/profile", lambda data: Answer(JSON, record(wire.parse_object(data))))
 

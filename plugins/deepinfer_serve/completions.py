@@ -25,9 +25,12 @@ MAX_LOGPROBS = 100
 
 
 class Completions:
-    def __init__(self, backend: wire.Backend, images: ImagePolicy, metrics: Metrics) -> None:
+    def __init__(
+        self, backend: wire.Backend, images: ImagePolicy, metrics: Metrics, *, max_body_bytes: int
+    ) -> None:
         self.model, self.vocabulary = backend.ready.info.model, backend.ready.vocabulary
         self._backend, self._images, self._metrics = backend, images, metrics
+        self._max_body_bytes = max_body_bytes
         self._parser = RequestParser(SamplingParams())
         self._responder = Responder(self.model, self.vocabulary.__getitem__)
 
@@ -35,7 +38,7 @@ class Completions:
         body = wire.parse_object(data)
         self.check_model(body)
         stream, with_usage = _take_stream_fields(body)
-        bodies = _one_for_each_prompt(body)
+        bodies = _one_for_each_prompt(body, self._max_body_bytes)
         requests = [self.parse(url, each) for each in bodies]
         params = requests[0].params
         if len(bodies) * params.n > MAX_OUTPUTS:
@@ -69,8 +72,9 @@ class Completions:
                 if waiting and isinstance(event, wire.Delta):
                     self._metrics.first_token.observe(time.monotonic() - arrived)
                     waiting = False
+                if isinstance(event, wire.Done):  # A caller need not read beyond it.
+                    self._metrics.duration.observe(time.monotonic() - arrived)
                 yield event
-        self._metrics.duration.observe(time.monotonic() - arrived)
 
     async def _whole(
         self, url: str, bodies: list[Json], requests: list[Request]
@@ -172,13 +176,17 @@ def _take_stream_fields(body: Json) -> tuple[bool, bool]:
     return True, bool(options.get("include_usage"))
 
 
-def _one_for_each_prompt(body: Json) -> list[Json]:
+def _one_for_each_prompt(body: Json, max_bytes: int) -> list[Json]:
     prompts = body.get("prompt")
     if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
         return [body]
     if len(prompts) > MAX_OUTPUTS:
         raise RequestError(f"a request may hold at most {MAX_OUTPUTS:,} prompts")
-    return [body | {"prompt": prompt} for prompt in prompts]
+    shared = {key: value for key, value in body.items() if key != "prompt"}
+    if len(prompts) * len(msgspec.json.encode(shared)) > max_bytes:  # Each job gets a copy.
+        cause = f"the other fields count once for each prompt, and pass {max_bytes:,} bytes"
+        raise HTTPException(413, cause)
+    return [shared | {"prompt": prompt} for prompt in prompts]
 
 
 def _joined(responses: list[Json]) -> Json:

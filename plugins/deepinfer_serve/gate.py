@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import hmac
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,12 +74,12 @@ class Exchange(Response):
         self._gate.check(limited=self._limited)
         task = asyncio.create_task(self._run(Request(scope, receive), send))
         self._gate.exchanges.add(task)
-        last = b""
         try:
             await asyncio.wait([task])
             if task.cancelled():
                 raise Unavailable(SHUTTING_DOWN)
             task.result()
+            return
         except (ClientDisconnect, TimeoutError):
             return
         except FAILURES as error:
@@ -87,14 +87,16 @@ class Exchange(Response):
                 return  # Nobody is left to tell.
             if not self._begun:
                 raise
-            if self._begun == EVENTS:
-                last = server_event(_error_body(error)[1], "error")
+            if self._begun == JSON:
+                return  # Its client has not read it in time, and nothing can be added to it.
+            last = server_event(_error_body(error)[1], "error") if self._begun == EVENTS else b""
         finally:
             task.cancel()
             self._gate.exchanges.remove(task)
             if self._watch:
                 self._watch.cancel()
-        await send({"type": "http.response.body", "body": last})
+        with suppress(TimeoutError):
+            await _send_body(send, last, more=False)
 
     async def _run(self, request: Request, send: Send) -> None:
         answer, task = self._answer(await _read(request, self._max_bytes)), asyncio.current_task()
@@ -107,9 +109,15 @@ class Exchange(Response):
                 if not self._begun:
                     self._begun = answer.media_type
                     await send(_start(answer.media_type, piece))
-                # A client that has stopped reading would keep its place for ever.
-                async with asyncio.timeout(TRANSFER_SECONDS):
-                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+                await _send_body(send, piece, more=True)
+        # This waits for the client to take the last piece, which may be all of a large answer.
+        await _send_body(send, b"", more=False)
+
+
+async def _send_body(send: Send, piece: bytes, *, more: bool) -> None:
+    # A client that has stopped reading would keep its place for ever.
+    async with asyncio.timeout(TRANSFER_SECONDS):
+        await send({"type": "http.response.body", "body": piece, "more_body": more})
 
 
 def _start(media_type: str, first: bytes) -> Message:

@@ -35,7 +35,7 @@ class ImagePolicy:
         try:
             url = URL(source)
             names = {f"{url.host}:{url.port}", url.host if url.is_default_port() else None}
-        except ValueError:
+        except (ValueError, IndexError):  # yarl raises the second for "http://[]:@".
             names = set()
         if self.hosts.isdisjoint(names) or url.scheme not in ("http", "https"):
             raise RequestError(
@@ -80,7 +80,9 @@ async def _fetch(url: URL, limit: int) -> bytes:
                 data += piece
                 if len(data) > limit:
                     raise RequestError("the request's images are larger than its body may be")
-    except (aiohttp.ClientError, TimeoutError) as error:
+    except RequestError:
+        raise
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:  # Such as a bad user name.
         cause = type(error).__name__
         raise RequestError(f"the image {url} could not be fetched: {cause}") from None
     return bytes(data)

@@ -72,6 +72,9 @@ class EngineProcess:
         inbox = self._inboxes[number] = asyncio.Queue()
         if routed:
             self._routed[number] = routed
+            # So the router can tell a job that has killed this engine from one that came too late.
+            if self.healthy:
+                inbox.put_nowait(wire.Alive())
         try:
             self._tell(number, order)
             if routed:

@@ -52,7 +52,7 @@ class Delta(Struct, tag=True):
 
 
 class Alive(Struct, tag=True):
-    """Tells a long wait from a lost connection."""
+    """The engine has the job. Repeated, it tells a long wait from a lost connection."""
 
 
 class Done(Struct, tag=True):

@@ -155,8 +155,9 @@ class Worker:
             entries: Entries = {}
             try:
                 entries = collect()
-            finally:  # Without them, the next engine computes more.
-                self._send([(number, wire.State(dict(entries), cached_tokens))])
+            except Exception:
+                logger.exception("state could not be exported, so the next engine computes it")
+            self._send([(number, wire.State(dict(entries), cached_tokens))])
 
         self._flush()
         self._exporter.submit(send)

@@ -2,13 +2,14 @@
 
 import http.client
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import openai
@@ -18,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 API_KEY, CLUSTER_KEY = "for-clients", "for-engines"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MODEL = "tiny"
+SITE = str(Path(__file__).with_name("site"))
 
 
 def until(condition, seconds=120):
@@ -34,7 +36,11 @@ class Server:
     def __init__(self, *arguments, port=0):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
+        self._limit_file = Path(self._folder.name, "limit")
+        self._limit_steps(math.inf)
         environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")])),
+            "STEP_LIMIT_FILE": str(self._limit_file),
             "SERVE_API_KEY": API_KEY,
             "SERVE_CLUSTER_KEY": CLUSTER_KEY,
             "XDG_CACHE_HOME": self._folder.name,
@@ -105,6 +111,24 @@ class Server:
         now = self.metrics()
         idle = now["running"] == now["waiting"] == now["open_requests"] == 0
         return idle and now.get("free_pages") == now.get("total_pages")
+
+    @contextmanager
+    def held(self):
+        """The engine runs only the steps that `step` asks for, so no request ends by itself."""
+        self._limit_steps(0)
+        try:
+            yield
+        finally:
+            self._limit_steps(math.inf)
+
+    def step(self, count):
+        """A step's tokens come out in the next."""
+        self._limit_steps(limit := self.metrics()["steps_total"] + count)
+        until(lambda: self.metrics()["steps_total"] == limit)
+
+    def _limit_steps(self, limit):
+        (unfinished := self._limit_file.with_suffix(".part")).write_text(str(limit))
+        unfinished.replace(self._limit_file)
 
     def __enter__(self):
         return self

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -28,7 +29,7 @@ def server(tiny_llama, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def router(server):
-    with Server.router([server], "--max-requests=3") as router:
+    with Server.router([server], "--max-requests=3", "--max-body-mib=1") as router:
         yield router
 
 
@@ -123,6 +124,7 @@ BAD = [
     (COMPLETIONS, {"prompt": "a", "logprobs": -1}, 400, "logprobs"),
     (COMPLETIONS, {"prompt": "a" * 2000, "stream": True}, 400, "too long"),
     (COMPLETIONS, {"prompt": [[1], [10**30]]}, 400, "token ids"),
+    (COMPLETIONS, {"prompt": ["a"] * 1000, "user": "u" * 2000}, 413, "each prompt"),
     (COMPLETIONS, {"prompt": "a", "model": "other"}, 404, MODEL),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, 400, "part"),
     (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, "tool_choice"),
@@ -168,17 +170,26 @@ def test_a_large_body_is_refused_whether_or_not_it_states_its_length(server):
 
 
 def test_a_full_queue_is_a_429_and_clients_that_leave_free_it(server, router):
-    before = server.metrics()["generated_tokens_total"]
-    # More than can run at once, so that some leave while queued.
-    bodies = [ENDLESS | {"n": 10, "stream": stream} for stream in (True, False, True)]
-    connections = [router.send(COMPLETIONS, body) for body in bodies]
-    until(lambda: router.metrics()["waiting"] and server.metrics()["waiting"])
-    assert router.ask(COMPLETIONS, ENDLESS)[0] == 429
-    assert server.metrics()["cache_usage"] > 0
-    for connection in connections:
-        connection.close()
-    until(lambda: router.holds_nothing() and server.holds_nothing())
-    assert server.metrics()["generated_tokens_total"] - before < 10 * 1023
+    def waiting():
+        return server.metrics()["waiting"], router.metrics()["waiting"]
+
+    def join(stream, expected):
+        connection = router.send(COMPLETIONS, ENDLESS | {"n": 10, "stream": stream})
+        until(lambda: waiting() == expected)
+        return connection
+
+    with server.held():
+        # There are 16 rows: the first runs, the second runs in part, and the third has no engine.
+        first, second, third = join(True, (10, 0)), join(False, (20, 0)), join(True, (20, 10))
+        server.step(2)
+        assert waiting() == (4, 10) and server.metrics()["cache_usage"] > 0
+        assert router.ask(COMPLETIONS, ENDLESS)[0] == 429
+        third.close()
+        until(lambda: waiting() == (4, 0))
+        second.close()
+        until(lambda: (server.metrics()["running"], waiting()) == (10, (0, 0)))
+        first.close()
+        until(lambda: router.holds_nothing() and server.holds_nothing())
     assert router.ask(COMPLETIONS, ENDLESS | {"max_tokens": 1})[0] == 200
 
 
@@ -188,20 +199,20 @@ def test_queued_tokens_are_those_of_waiting_prompts_that_the_cache_lacks(server)
     assert server.metrics()["queued_tokens"] == 0
 
     def queue(body):
-        """Return the queued tokens, less one for each waiting sequence."""
         before = server.metrics()["prompt_tokens_total"]
         clients.enter_context(closing(server.send(COMPLETIONS, body)))
         until(lambda: server.metrics()["prompt_tokens_total"] > before)
-        now = server.metrics()
-        return now["queued_tokens"] - now["waiting"]
+        return server.metrics()["queued_tokens"]
 
-    with ExitStack() as clients:
-        # These keep every row taken, and their prompts have one token.
-        assert queue(ENDLESS | {"n": 160}) == 0
-        assert queue({"prompt": [5] * 100}) == 100 - 1
-        assert queue({"prompt": known + [6] * 22}) == 100 + 22 - 2
-    until(server.holds_nothing)
-    assert server.metrics()["queued_tokens"] == 0
+    with server.held():
+        with ExitStack() as clients:
+            assert queue(ENDLESS) == 1
+            server.step(2)
+            assert (server.metrics()["running"], server.metrics()["queued_tokens"]) == (1, 0)
+            assert queue({"prompt": [5] * 100}) == 100
+            assert queue({"prompt": known + [6] * 22}) == 100 + 22
+        until(server.holds_nothing)
+        assert server.metrics()["queued_tokens"] == 0
 
 
 def test_500_requests_from_64_clients_some_malformed_and_some_leaving(server):
@@ -225,13 +236,18 @@ def test_500_requests_from_64_clients_some_malformed_and_some_leaving(server):
     until(server.holds_nothing)
 
 
-def test_a_profile_is_a_trace_of_the_steps(server):
+def test_a_profile_is_a_trace_of_the_steps_or_else_an_error(server):
     assert server.ask("/profile", {"seconds": 1e9})[0] == 400
-    with closing(server.send(COMPLETIONS, ENDLESS | {"n": 32})):
+    with closing(server.send(COMPLETIONS, ENDLESS | {"n": 1024})):  # A million tokens.
         until(lambda: server.metrics()["running"])
         status, reply = server.ask("/profile", {"seconds": 0.05})
     assert status == 200
-    assert "aten::" in Path(reply["trace"]).read_text()
+    trace = Path(reply["trace"])
+    assert "aten::" in trace.read_text()
+    until(server.holds_nothing)
+    shutil.rmtree(trace.parent)
+    status, reply = server.ask("/profile", {"seconds": 0.01})
+    assert status == 503 and "could not be written" in reply["error"]["message"]
 
 
 def test_mistakes_at_start_up_are_one_line(server, tmp_path, capfd):
@@ -249,33 +265,34 @@ def test_mistakes_at_start_up_are_one_line(server, tmp_path, capfd):
 
 
 def test_a_second_signal_ends_a_drain_and_each_client_is_told(server):
-    with Server.router([server]) as router, ExitStack() as stack:
+    with Server.router([server]) as router, server.held(), ExitStack() as stack:
         streamed, whole = (
-            stack.enter_context(closing(router.send(COMPLETIONS, ENDLESS | {"n": 4} | more)))
-            for more in ({"stream": True}, {})
+            stack.enter_context(closing(router.send(COMPLETIONS, ENDLESS | {"stream": stream})))
+            for stream in (True, False)
         )
+        until(lambda: server.metrics()["waiting"] == 2)
+        server.step(2)
         chunks = events(streamed.getresponse())
-        until(lambda: router.metrics()["open_requests"] == 2)
         router.process.send_signal(signal.SIGTERM)
         until(lambda: router.ask("/health")[0] == 503)
         router.process.send_signal(signal.SIGINT)
         assert "shutting down" in list(chunks)[-1]["error"]["message"]
         assert whole.getresponse().status == 503
         assert router.process.wait(60) == 0
-    until(server.holds_nothing)
+        until(server.holds_nothing)
 
 
 def test_on_sigterm_a_server_finishes_its_clients_and_takes_no_more(server):
     """It ends the server, so it comes last."""
-    engine, body = server.engine_process, ENDLESS | {"max_tokens": 200, "stream": True}
-    with closing(server.send(COMPLETIONS, body)) as connection:
-        chunks = events(connection.getresponse())
-        next(chunks)
-        engine.suspend()
-        server.process.send_signal(signal.SIGTERM)
-        until(lambda: server.ask("/health")[0] == 503)
-        assert server.ask(COMPLETIONS, ENDLESS)[0] == 503
-        engine.resume()
+    engine, body = server.engine_process, ENDLESS | {"max_tokens": 9, "stream": True}
+    with ExitStack() as stack:
+        with server.held():
+            connection = stack.enter_context(closing(server.send(COMPLETIONS, body)))
+            server.step(2)
+            chunks = events(connection.getresponse())
+            server.process.send_signal(signal.SIGTERM)
+            until(lambda: server.ask("/health")[0] == 503)
+            assert server.ask(COMPLETIONS, ENDLESS)[0] == 503
         assert list(chunks)[-1]["choices"][0]["finish_reason"] == "length"
     assert server.process.wait(60) == 0
     assert not engine.is_running()

@@ -70,16 +70,15 @@ def cluster():
 
 
 @contextmanager
-def paused(*servers):
-    """Hold engines still, so that what happens meanwhile does not depend on their speed."""
-    processes = [server.engine_process for server in servers]
-    for process in processes:
-        process.suspend()
-    try:
+def held(*servers):
+    with ExitStack() as stack:
+        for server in servers:
+            stack.enter_context(server.held())
         yield
-    finally:
-        for process in processes:
-            process.resume()
+
+
+def total(name, servers):
+    return sum(server.metrics()[name] for server in servers)
 
 
 def about(url):
@@ -97,7 +96,7 @@ def test_an_image_is_encoded_by_one_engine_and_read_by_the_next(cluster):
     assert choice["message"]["reasoning"] == output.reasoning
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert cluster.prefill.metrics()["loaded_entries_total"] == 1
-    cached = sum(engine.metrics()["cached_tokens_total"] for engine in cluster.decodes)
+    cached = total("cached_tokens_total", cluster.decodes)
     assert cached == (len(result.prompt_token_ids) - 1) // 16 * 16
 
 
@@ -124,6 +123,13 @@ def test_no_file_is_read_and_no_other_host_is_asked(cluster, path):
             message = reply["error"]["message"]
             assert status == 400 and (source in message or "image_url format" in message), reply
     assert (other.asked, allowed.asked) == ([], ["/moved"])
+
+
+def test_an_image_url_that_cannot_be_used_is_the_clients_mistake(cluster):
+    name = cluster.host.name
+    for source in ("http://[]:@/", f"http://a%3Ab:c@{name}/", f"http://\u20ac:c@{name}/"):
+        status, reply = cluster.router.ask(CHAT, {"messages": about(source)})
+        assert status == 400 and "the image" in reply["error"]["message"], reply
 
 
 def test_a_part_with_a_path_is_refused(cluster):
@@ -182,35 +188,29 @@ def test_responses_and_messages_give_the_answer_of_the_same_chat(cluster):
 @pytest.mark.parametrize("stage", ["prefill", "hand-over", "decode"])
 def test_a_client_that_leaves_frees_both_sides(cluster, stage, stream):
     router, prefill, decodes = cluster.router, cluster.prefill, cluster.decodes
-    # No cache has it, so it takes the prefill engine 20 steps.
-    unread = random.Random(f"{stage} {stream}").choices(range(20, 250), k=20 * PREFILL_CHUNK)
-    body = {"prompt": LONG if stage == "decode" else unread, "ignore_eos": True, "stream": stream}
+    # No cache has it, so it takes the prefill engine 5 steps.
+    prompt = random.Random(f"{stage} {stream}").choices(range(20, 250), k=5 * PREFILL_CHUNK)
+    body = {"prompt": prompt, "ignore_eos": True, "stream": stream}
+    decoded = total("generated_tokens_total", decodes)
+    handed = router.metrics()["handed_over_bytes_total"]
 
-    def generated(*engines):
-        return sum(engine.metrics()["generated_tokens_total"] for engine in engines)
-
-    def handed_over():
-        return router.metrics()["handed_over_bytes_total"]
-
-    prefilled, decoded, handed = generated(prefill), generated(*decodes), handed_over()
-    with closing(router.send(COMPLETIONS, body)) as connection, ExitStack() as held:
-        if stage == "decode":
-            until(lambda: generated(*decodes) > decoded)
-            held.enter_context(paused(*decodes))
-        else:
-            until(lambda: prefill.metrics()["running"])
-            held.enter_context(paused(prefill) if stage == "prefill" else paused(*decodes))
-            now = router.metrics()
-            assert (now["queued_tokens"], now["handed_over_bytes_total"]) == (len(unread), handed)
-        if stage == "hand-over":
-            until(lambda: handed_over() > handed)
-        assert router.metrics()["running"] == 1
-        connection.close()
-        until(router.holds_nothing)
-    until(lambda: all(engine.holds_nothing() for engine in cluster.engines))
-    # A prefill that reaches its end draws one token.
-    assert generated(prefill) - prefilled == (handed_over() > handed) == (stage != "prefill")
-    assert generated(*decodes) - decoded < 100, "it would have gone on to 2,048"
+    with held(*decodes), ExitStack() as prefill_held:
+        prefill_held.enter_context(prefill.held())
+        with closing(router.send(COMPLETIONS, body)):
+            prefill.step(2)
+            assert prefill.metrics()["queued_tokens"] == len(prompt) - 2 * PREFILL_CHUNK
+            assert router.metrics()["queued_tokens"] == len(prompt)
+            holder = prefill
+            if stage != "prefill":
+                prefill_held.close()
+                [holder] = until(lambda: [each for each in decodes if each.metrics()["waiting"]])
+                assert prefill.metrics()["cache_usage"] == 0
+            if stage == "decode":
+                holder.step(2)
+            assert (holder.metrics()["cache_usage"] > 0) == (stage != "hand-over")
+            assert (router.metrics()["handed_over_bytes_total"] > handed) == (stage != "prefill")
+            assert (total("generated_tokens_total", decodes) > decoded) == (stage == "decode")
+        until(lambda: all(server.holds_nothing() for server in (router, *cluster.engines)))
 
 
 def test_one_answer_though_an_engine_is_drained_and_another_is_killed(cluster):
@@ -222,7 +222,6 @@ def test_one_answer_though_an_engine_is_drained_and_another_is_killed(cluster):
         for seed, n in enumerate((1, 1, 2))
     ]
     results = cluster.single.generate(prompts, [SamplingParams(**each) for each in fields])
-    before = [engine.metrics() for engine in cluster.decodes]
     chunks = [[] for _ in prompts]
 
     def follow(prompt, its_fields, received):
@@ -231,27 +230,39 @@ def test_one_answer_though_an_engine_is_drained_and_another_is_killed(cluster):
             for chunk in events(connection.getresponse()):
                 received += chunk["choices"]
 
-    with ThreadPoolExecutor(len(prompts)) as clients, ExitStack() as stack:
-        # The engines keep these, so that all three requests begin to decode together.
-        for prompt in prompts:
-            router.ask(COMPLETIONS, {"prompt": prompt, "max_tokens": 1})
-        following = clients.map(follow, prompts, fields, chunks)
+    # If the test fails, the clients end with the router, and are not waited for.
+    clients, following = ThreadPoolExecutor(len(prompts)), []
+    with held(drained, killed):
+        for each in zip(prompts, fields, chunks, strict=True):
+            queued = total("waiting", cluster.decodes) + each[1]["n"]
+            following.append(clients.submit(follow, *each))
+            until(lambda queued=queued: total("waiting", cluster.decodes) == queued)
+        # A step makes three tokens at most, so no output reaches its end.
+        for engine in cluster.decodes:
+            engine.step(5)
         until(lambda: all(len(received) > 3 for received in chunks))
         prefilled = cluster.prefill.metrics()["prompt_tokens_total"]
         handed_over = router.metrics()["handed_over_bytes_total"]
+        moving = drained.metrics()["open_requests"]
+        before = killed.metrics()
         drained.process.send_signal(signal.SIGTERM)
-        moved = until(lambda: router.metrics()["moved_requests_total"])
-        until(lambda: killed.metrics()["running"] == 4)
+        until(lambda: (now := killed.metrics())["running"] + now["waiting"] == 4)
+        killed.step(3)
         state = killed.metrics()
+        assert router.metrics()["moved_requests_total"] == moving > 0
         # So the state that has come is the drained engine's.
         assert router.metrics()["handed_over_bytes_total"] > handed_over
         assert cluster.prefill.metrics()["prompt_tokens_total"] == prefilled
+        assert state["running"] == 4
+        assert state["loaded_entries_total"] > before["loaded_entries_total"]
         killed.engine_process.kill()
-        port = drained.port
-        assert drained.process.wait(60) == 0
-        assert killed.process.wait(60) == 70
-        stack.enter_context(Server.engine(CHECKPOINT, "--role=decode", *ENGINE, port=port))
-        list(following)
+    assert drained.process.wait(60) == 0
+    assert killed.process.wait(60) == 70
+    with Server.engine(CHECKPOINT, "--role=decode", *ENGINE, port=drained.port) as restarted:
+        assert restarted.port == drained.port
+        for client in following:
+            client.result()
+    clients.shutdown()
 
     for received, result in zip(chunks, results, strict=True):
         for output in result.outputs:
@@ -260,7 +271,6 @@ def test_one_answer_though_an_engine_is_drained_and_another_is_killed(cluster):
             logprobs = [value for each in its for value in each["logprobs"]["token_logprobs"]]
             assert logprobs == output.token_logprobs
             assert "".join(each["text"] for each in its) == output.text
-    assert moved and router.metrics()["lost_jobs_total"] == 3
-    assert state["loaded_entries_total"] > before[1]["loaded_entries_total"]
+    assert router.metrics()["lost_jobs_total"] == 3
     if CHECKPOINT == TINY:
-        assert state["drafted_tokens_total"] > before[1]["drafted_tokens_total"]
+        assert state["drafted_tokens_total"] > before["drafted_tokens_total"]

@@ -26,7 +26,7 @@ class Script:
     def __init__(self, deltas):
         info = wire.Info("model", 1, 1, 1, 1, "", None)
         self.ready = wire.Ready(info, [bytes([value]) for value in range(256)])
-        self.deltas, self.bodies = deltas, []
+        self.deltas, self.bodies, self.metrics = deltas, [], Metrics()
 
     async def run(self, job):
         self.bodies.append(json.loads(job.body))
@@ -36,7 +36,7 @@ class Script:
         yield wire.Done(Result([0] * 20, [Output(finish_reason="stop")], num_cached_tokens=16))
 
     def ask(self, dialect, body):
-        completions = Completions(self, ImagePolicy(frozenset(), 0), Metrics())
+        completions = Completions(self, ImagePolicy(frozenset(), 0), self.metrics, max_body_bytes=0)
         data = json.dumps(body).encode()
         answer = (
             completions.answer(dialect, data)
@@ -72,7 +72,8 @@ def test_the_official_client_assembles_streamed_reasoning_and_calls():
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_response_has_reasoning_and_a_call(stream):
     body = {"input": "Add", "tools": [{"type": "function", **TOOLS[0]["function"]}]}
-    *_, last = saying("hm</think>" + CALLS).ask(RESPONSES, body | {"stream": stream})
+    *_, last = (script := saying("hm</think>" + CALLS)).ask(RESPONSES, body | {"stream": stream})
+    assert b"deepinfer_request_seconds_count 1.0" in script.metrics.render({})
     response = Response.construct(**(last["response"] if stream else last))
     reasoning, call = response.output
     assert reasoning.content[0].text == "hm"
