@@ -41,7 +41,7 @@ def load_settings(config: str | os.PathLike[str] | None, overrides: Mapping[str,
     except ValidationError as error:
         raise SettingsError(_blame(error, sources)) from None
     # Otherwise a mistyped folder would be looked for on the Hub.
-    if settings.model == os.environ.get(MODEL_DIR) and not _is_folder(settings.model):
+    if settings.model == os.environ.get(MODEL_DIR) and not expand_home(settings.model).is_dir():
         raise SettingsError(f"{MODEL_DIR}: {settings.model!r} is not a folder")
     return settings
 
@@ -78,10 +78,15 @@ def assignment(source: str, path: list[str], text: str) -> dict[str, Any]:
     return {path[0]: value}
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """A shell leaves the ~ of `--flag=~/file` alone. Here one that names no user is a name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """Read a small file in whichever Unicode encoding an editor saved it."""
     try:
-        with path.open("rb") as file:
+        with expand_home(path).open("rb") as file:
             data = file.read(limit + 1)
         if len(data) > limit:
             raise SettingsError(f"{path}: larger than the limit of {limit:,} bytes")
@@ -95,7 +100,7 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 
 def _from_file(config: str | os.PathLike[str] | None) -> Iterator[_Source]:
     if config is not None or DEFAULT_FILE.exists():
-        path = DEFAULT_FILE if config is None else Path(config).expanduser()
+        path = DEFAULT_FILE if config is None else Path(config)
         yield _Source(str(path), _parse(str(path), read_text(path)))
 
 
@@ -140,7 +145,3 @@ def _blame(error: ValidationError, sources: list[_Source]) -> str:
             if any((fault["loc"], fault["msg"]) in faults for fault in own.errors()):
                 return f"{name}: {explain(own)}"
     return explain(error)
-
-
-def _is_folder(path: str) -> bool:
-    return Path(path).expanduser().is_dir()

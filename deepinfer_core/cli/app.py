@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -137,8 +139,13 @@ def _deepinfer(
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        # Looked up each time: a progress bar swaps sys.stderr to keep lines above itself.
-        print(level + self.format(record), file=sys.stderr, flush=True)
+        try:
+            # Looked up each time: a progress bar swaps sys.stderr to keep lines above itself.
+            print(level + self.format(record), file=sys.stderr, flush=True)
+        except OSError:
+            # A job outlives the reader of its log. Python would try the line again at exit.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 @contextmanager

@@ -49,8 +49,8 @@ class Parrot:
         return self.submitted
 
     def step(self):
-        if pause := os.environ.get("PARROT_STEP_SECONDS"):
-            time.sleep(float(pause))
+        while self.submitted - len(self.open) >= float(os.environ.get("PARROT_HANGS_AT", "inf")):
+            time.sleep(0.01)
         updates = []
         for request_id, request in list(self.open.items())[: self.settings.max_num_seqs]:
             request.steps -= 1

@@ -17,6 +17,7 @@ from tests.cli import parrot
 pytestmark = pytest.mark.usefixtures("parrots")
 
 IN, OUT = Path("in.jsonl"), Path("out.jsonl")
+COMMAND = [sys.executable, parrot.__file__, "batch", "-i", IN, "-o", OUT]
 
 
 def numbered(count):
@@ -38,12 +39,11 @@ def refusal(done):
 
 
 @contextmanager
-def slow_job(rows):
-    """Yield another process's job once it has written some rows, and has many more to go."""
+def hanging_job(rows):
+    """Yield another process's job once it has written some rows. It never writes the rest."""
     IN.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    command = [sys.executable, parrot.__file__, "batch", "-i", IN, "-o", OUT]
-    environment = os.environ | {"PARROT_STEP_SECONDS": "0.02"}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as job:
+    environment = os.environ | {"PARROT_HANGS_AT": "20"}
+    with subprocess.Popen(COMMAND, env=environment, stderr=subprocess.PIPE, text=True) as job:
         try:
             while not OUT.exists() or OUT.read_bytes().count(b"\n") < 10:
                 assert job.poll() is None, job.stderr.read()
@@ -127,6 +127,13 @@ def test_flags_are_defaults_that_rows_override(batch):
     assert done.bodies["auto-1"]["choices"][0]["token_ids"] == [97, 98]
 
 
+def test_whole_numbers_from_a_table_with_gaps_are_ids(batch):
+    rows = [{"custom_id": name, "prompt": "a"} for name in (1.0, None, 2.5, 1e17)]
+    done = batch(rows)
+    assert sorted(map(repr, done.bodies)) == ["'auto-2'", "1"]
+    assert batch().rows == done.rows
+
+
 def test_chat_makes_messages_of_short_prompts(batch):
     done = batch([{"prompt": "a"}, {"body": {"prompt": "b"}}], "--chat")
     assert done.bodies["auto-1"]["choices"][0]["message"]["content"] == "<a>"
@@ -159,7 +166,7 @@ def test_a_log_gets_lines_of_progress(batch, monkeypatch):
 
 
 def test_a_killed_job_resumes_with_each_id_once(batch, parrots):
-    with slow_job(numbered(500)) as job:
+    with hanging_job(numbered(500)) as job:
         job.kill()
     kept = OUT.read_bytes()
     kept = kept[: kept.rindex(b"\n") + 1]
@@ -170,7 +177,7 @@ def test_a_killed_job_resumes_with_each_id_once(batch, parrots):
 
 
 def test_ctrl_c_stops_cleanly(batch):
-    with slow_job(numbered(500)) as job:
+    with hanging_job(numbered(500)) as job:
         job.send_signal(signal.SIGINT)
         _, err = job.communicate()
     assert job.returncode == 130
@@ -179,7 +186,7 @@ def test_ctrl_c_stops_cleanly(batch):
 
 
 def test_a_second_job_on_one_output_is_refused(batch, parrots):
-    with slow_job(numbered(500)):
+    with hanging_job(numbered(500)):
         assert refusal(batch()) == "error: another job is writing out.jsonl"
     assert not parrots
 
@@ -280,6 +287,25 @@ def test_a_missing_input_is_named(batch):
 def test_a_full_disk_is_named(cli):
     IN.write_text('{"prompt": "a"}')
     assert "No space left" in refusal(cli("batch", "-i", IN, "-o", "/dev/full"))
+
+
+def test_a_job_outlives_the_reader_of_its_log():
+    IN.write_text('{"body": {"model": "worth a warning", "prompt": "a"}}')
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as log:
+        assert subprocess.run(COMMAND, stderr=log, check=False).returncode == 0
+    assert json.loads(OUT.read_text())["response"]["body"]["choices"][0]["text"] == "a"
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(cli, parrots, monkeypatch):
+    (home := Path("home").absolute()).mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    (home / "in").write_text('{"prompt": "a"}')
+    (home / "grammar").write_text("rules")
+    assert cli("batch", "--input=~/in", "--output=~/out", "--ebnf=~/grammar").status == 0
+    assert (home / "out").exists() and parrots[0].last.ebnf == "rules"
+    assert "No such file" in refusal(cli("batch", "-i~/in", "-o-", "--config=~no-such-user"))
 
 
 def test_pipes(cli, monkeypatch):

@@ -11,7 +11,7 @@ from deepinfer_core.cli.batch import reader
 from deepinfer_core.cli.batch.rows import read_rows
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-quick = settings(derandomize=True, max_examples=150, deadline=None)
+quick = settings(max_examples=150)
 
 awkward_text = st.text(st.sampled_from('a"\\[]{},\n\r\t \u2028\x85\ufeff終🦊'), max_size=8)
 values = st.recursive(
@@ -125,8 +125,19 @@ def test_a_text_file_has_one_prompt_a_line_exactly_as_written():
     ]
 
 
-def test_json_lines_saved_as_txt_are_still_json_lines():
-    assert read('{"prompt": "a"}\n', "in.jsonl.txt") == [(1, {"prompt": "a"}, None)]
+@pytest.mark.parametrize("length", [1, reader.CHUNK_CHARACTERS])
+@pytest.mark.parametrize(
+    "layout", ["{0}\n{0}\n", "[{0}, {0}]", "[{0},\n{0}]", "[\n{0},{0}]", "{1}\n{1}"]
+)
+def test_json_saved_as_txt_is_still_json(layout, length):
+    row = {"n": 1, "prompt": "a" * length}
+    records = read(layout.format(json.dumps(row), json.dumps(row, indent=2)), "in.json.txt")
+    assert [record.value for record in records] == [row, row]
+
+
+def test_a_table_is_refused_with_a_way_out():
+    with pytest.raises(StartupError, match="is a table; export its rows as JSON lines"):
+        read("custom_id,prompt\na,b\n", "in.csv")
 
 
 @pytest.mark.parametrize("bad", [b'"caf\xe9"', rb'"\ud800"'])

@@ -17,6 +17,7 @@ from deepinfer_core.cli.batch.plan import Plan
 from deepinfer_core.cli.batch.progress import Progress
 from deepinfer_core.cli.batch.reader import InputFile, open_input
 from deepinfer_core.cli.batch.rows import RowParser, read_rows
+from deepinfer_core.config import expand_home
 from deepinfer_core.engine import start_engine
 from deepinfer_core.parallel.place import torchrun_place
 
@@ -62,6 +63,7 @@ def batch(
     place = torchrun_place(settings)
     if place and place.rank:  # Only rank 0 touches the files.
         start_engine(settings)  # It serves until rank 0 is done, and then exits.
+    input_path, output_path = map(expand_home, (input_path, output_path))
     parser = RowParser(RequestParser(defaults, token_ids=return_token_ids), chat)
     with open_input(input_path) as source, open_output(output_path, source) as output:
         plan = Plan(source, parser, settings.model)

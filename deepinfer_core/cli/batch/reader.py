@@ -22,7 +22,10 @@ CHUNK_CHARACTERS = 1 << 16
 # What surrounds a row. Files joined with `cat` keep their byte-order marks; DOS ends one with ^Z.
 _PADDING = " \t\n\ufeff\x1a"
 _STRUCTURE = re.compile(r'\\.|["\[\]{},]', re.DOTALL)
-_ROW_KEYS = ("custom_id", "body", "prompt", "messages")
+# How a file of rows begins: an array on several lines, or an object with one of a row's keys.
+_JSON_START = re.compile(
+    r'\[[ \t]*\n|\[?\s*\{\s*(?=")(?:[^\n]*|[^{}]*)"(?:custom_id|body|prompt|messages)"\s*:'
+)
 _NOT_TEXT = {
     b"\x1f\x8b": "compressed; unpack it, or pipe it to `-i -`",
     b"\x28\xb5\x2f\xfd": "compressed; unpack it, or pipe it to `-i -`",
@@ -57,9 +60,9 @@ class InputFile:
     def __iter__(self) -> Iterator[Record]:
         try:
             self._text.seek(0)
-            first, _, rest = self._text.read(CHUNK_CHARACTERS).lstrip(_PADDING).partition("\n")
+            head = self._text.read(CHUNK_CHARACTERS).lstrip(_PADDING)
             self._text.seek(0)
-            yield from self._records(first.rstrip(_PADDING), rest.strip(_PADDING))
+            yield from self._records(head)
         except UnicodeDecodeError as error:
             raise StartupError(
                 f"{self.name} is not valid {error.encoding}: {error.reason}"
@@ -67,12 +70,15 @@ class InputFile:
         except OSError as error:
             raise StartupError(f"{self.name}: {error.strerror}") from None
 
-    def _records(self, first_line: str, rest: str) -> Iterable[Record]:
-        """The first line tells the layout."""
-        first = _parse(1, first_line)
-        if self.name.lower().endswith(".txt") and not _is_json_batch(first_line, first.value):
-            return (_as_prompt(line, text) for line, text in self._lines())
-        if first_line.startswith("[") and (first.problem or not rest):
+    def _records(self, head: str) -> Iterable[Record]:
+        """The beginning tells the layout. It outweighs the suffix: Notepad adds .txt to any."""
+        if not _JSON_START.match(head):
+            if self.name.lower().endswith(".txt"):
+                return (_as_prompt(line, text) for line, text in self._lines())
+            if self.name.lower().endswith((".csv", ".tsv")):
+                raise StartupError(f"{self.name} is a table; export its rows as JSON lines")
+        first_line, _, rest = (part.strip(_PADDING) for part in head.partition("\n"))
+        if first_line.startswith("[") and (_parse(1, first_line).problem or not rest):
             return map(_text_as_prompt, self._values(in_array=True))
         if first_line == "{" and rest.startswith('"'):  # Indented objects, as jq prints them.
             return self._values(in_array=False)
@@ -151,13 +157,6 @@ def open_input(path: Path) -> Iterator[InputFile]:
         except OSError as error:
             raise StartupError(f"{path}: {error.strerror}") from None
         yield source
-
-
-def _is_json_batch(first_line: str, value: Any) -> bool:
-    """Notepad adds .txt to any name."""
-    if isinstance(value, list) and value:
-        value = value[0]
-    return first_line == "[" or (isinstance(value, dict) and any(k in value for k in _ROW_KEYS))
 
 
 def _first_line(line: int, text: str) -> int:

@@ -52,6 +52,8 @@ def read_rows(records: Iterable[Record]) -> Iterator[Row]:
             data = content.encode(errors="surrogatepass")
             problem = "the text is not valid Unicode; save the file as UTF-8"
         custom_id = value.get("custom_id") if isinstance(value, dict) else None
+        if type(custom_id) is float and custom_id.is_integer() and abs(custom_id) < 2**53:
+            custom_id = int(custom_id)  # A table with gaps exports its whole numbers as 48.0.
         if custom_id is not None and not _is_id(custom_id):
             custom_id = None
             problem = f"custom_id must be an integer, or text of 1 to {MAX_ID_LENGTH} characters"
