@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ from contextlib import suppress
 
 from deepinfer_core.api import RequestError
 
-STARTED, COMPILED, REFUSED = b"started", b"compiled", b"refused"
+COMPILED, REFUSED = b"compiled", b"refused"
 
 # The worker forks, which is safe only while it has one thread. A GPU's driver starts one too, and
 # xgrammar's bindings would wake it just to ask whether there is a GPU.
@@ -61,15 +62,14 @@ class Compiler:
 
     def compile(self, spellings: list[bytes], kind: str, source: str) -> bytes:
         job = {"kind": kind, "source": source, "max_whitespace": self._max_whitespace}
-        started = None
+        deadline = math.inf
         try:
             with self._connect(spellings) as connection:
                 send(connection, json.dumps(job | {"seconds": self._seconds}).encode())
-                receive(connection)
-                started = time.monotonic()
+                deadline = float(receive(connection))
                 status, reply = receive(connection), receive(connection)
         except (OSError, EOFError):
-            if started is not None and time.monotonic() - started > 0.9 * self._seconds:
+            if time.monotonic() >= deadline:
                 raise Interrupted(
                     f"compiling it took more than {self._seconds:g} s "
                     "(plugins.structured.compile_timeout)"

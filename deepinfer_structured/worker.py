@@ -13,6 +13,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -20,7 +21,7 @@ import psutil
 from deepinfer_core.api import RequestError
 from deepinfer_structured.automata import plain
 from deepinfer_structured.backends import Backend, open_backend
-from deepinfer_structured.compiler import COMPILED, REFUSED, STARTED, receive, send
+from deepinfer_structured.compiler import COMPILED, REFUSED, receive, send
 from deepinfer_structured.ebnf import read_grammar
 from deepinfer_structured.language import NOTHING, Term, either, literal, without_dead_ends
 from deepinfer_structured.patterns import full_match
@@ -61,10 +62,12 @@ def _serve(control: socket.socket) -> None:
 
 def _answer(connection: socket.socket, backend: Backend) -> None:
     job = json.loads(receive(connection))
-    send(connection, STARTED)
+    seconds = job.pop("seconds")
+    # Processes share this clock, so the engine can tell the deadline from a crash however late.
+    send(connection, str(time.monotonic() + seconds).encode())
     # With no handler, the alarm ends the process even inside the library's native code.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_REAL, job.pop("seconds"))
+    signal.setitimer(signal.ITIMER_REAL, seconds)
     with suppress(ValueError, OSError):  # Not every system has this limit, or lets us raise it.
         limit = psutil.Process().memory_info().vms + MAX_MEMORY
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 from deepinfer_structured.automata import matches
@@ -13,7 +12,7 @@ class Library(outlines.Library):
     def compile(self, term):
         if matches(term, "stall"):
             Path(os.environ["STALLED_PID_FILE"]).write_text(f"{os.getpid()}\n")
-            time.sleep(30)
+            signal.pause()
         if matches(term, "crash"):
             os.kill(os.getpid(), signal.SIGKILL)
         return super().compile(term)

@@ -1,8 +1,11 @@
 """The cache, the deadline and the worker's life."""
 
+import os
+import select
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,13 +14,15 @@ from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import RequestError, Vocabulary
 from deepinfer_structured import engine as engines
 from deepinfer_structured import plugin
+from deepinfer_structured.compiler import receive
 from tests.structured.support import END, SPELLINGS, accepts
 
 STALLING = "tests.structured.stalling"
+PATIENCE = 600  # Seconds, which only a test that fails ever waits.
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -41,7 +46,9 @@ def stalled_pid(tmp_path, monkeypatch):
 @pytest.fixture
 def engine():
     vocabulary = Vocabulary(len(SPELLINGS), lambda: SPELLINGS, frozenset([END]))
-    engine = engines.StructuredEngine(STALLING, vocabulary, compile_timeout=25, max_whitespace=8)
+    engine = engines.StructuredEngine(
+        STALLING, vocabulary, compile_timeout=PATIENCE, max_whitespace=8
+    )
     yield engine
     engine.close()
 
@@ -52,20 +59,40 @@ def test_a_slow_compile_is_ended_at_the_deadline_and_delays_nobody(
     monkeypatch.setattr(
         plugin, "StructuredEngine", lambda _, *a, **k: engines.StructuredEngine(STALLING, *a, **k)
     )
-    with LLM(str(tiny_llama), plugins={"structured": {"compile_timeout": 2}}) as llm:
+    with LLM(str(tiny_llama), plugins={"structured": {"compile_timeout": 0.2}}) as llm:
         engine, prompt = llm.engine, llm.engine.encode("a")
-        llm.generate("a", SamplingParams(regex="warm"))
-        slow = engine.submit(prompt, SamplingParams(regex="stall"))
+        assert "more than 0.2 s" in llm.generate("a", SamplingParams(regex="stall"))[0].error
+        compiler = engine._constraints._engine._compiler
+        worker = psutil.Process(compiler._worker[0].pid)
+        wait_for(lambda: all(is_gone(fork.pid) for fork in worker.children()))
+
+        # With the deadline out of reach, the others have to finish while it stalls.
+        compiler._seconds = 2 * PATIENCE
+        Path(os.environ["STALLED_PID_FILE"]).write_text("")
+        engine.submit(prompt, SamplingParams(regex="stall"))
         pid = stalled_pid()
-        engine.submit(prompt, SamplingParams(max_tokens=2))
-        engine.submit(prompt, SamplingParams(regex="ok"))
-        updates = []
-        while engine.busy:
-            updates += engine.step()
-        assert [update.result.error is None for update in updates] == [True, True, False]
-        assert updates[-1].request_id == slow
-        assert "more than 2 s" in updates[-1].result.error
-        wait_for(lambda: is_gone(pid))
+        others = {
+            engine.submit(prompt, SamplingParams(max_tokens=2)),
+            engine.submit(prompt, SamplingParams(regex="ok")),
+        }
+        while others:
+            for update in engine.step():
+                others.remove(update.request_id)
+                assert update.result.error is None
+        assert engine.busy and not is_gone(pid)
+
+
+@pytest.mark.usefixtures("stalled_pid")
+def test_a_deadline_is_named_however_late_the_engine_hears_of_the_start(engine, monkeypatch):
+    def late(connection):
+        hang_up = select.poll()
+        hang_up.register(connection, select.POLLHUP)
+        hang_up.poll()
+        return receive(connection)
+
+    monkeypatch.setattr("deepinfer_structured.compiler.receive", late)
+    engine._compiler._seconds = 0.05
+    assert "more than 0.05 s" in str(engine.compile(SamplingParams(regex="stall")).exception())
 
 
 def test_a_crash_fails_one_compile_and_a_lost_worker_is_replaced(engine, stalled_pid):
@@ -119,7 +146,7 @@ def test_oversized_and_malformed_input_is_refused(engine):
 SCRIPT = """
 import sys, threading, psutil
 from deepinfer_core import LLM, SamplingParams
-llm = LLM(sys.argv[1], plugins={"structured": {"engine": "outlines", "compile_timeout": 600}})
+llm = LLM(sys.argv[1], plugins={"structured": {"engine": "outlines", "compile_timeout": 9999}})
 llm.generate("a", SamplingParams(max_tokens=1))
 assert not {"xgrammar", "outlines_core", "jsonschema"} & set(sys.modules)
 assert not psutil.Process().children() and threading.active_count() == 1
@@ -132,7 +159,7 @@ print(*(child.pid for child in psutil.Process().children(recursive=True)))
 def test_a_script_with_no_main_guard_pays_nothing_up_front_and_leaves_nothing(tiny_llama, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, script, tiny_llama]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
     assert done.returncode == 0, done.stderr
     text, *pids = done.stdout.split()
     assert text == "yes"
