@@ -138,7 +138,7 @@ def leaves(table, path=()):
             yield (*path, key), value
 
 
-@settings(derandomize=True, max_examples=50, deadline=None)
+@settings(max_examples=50)
 @given(tables, tables)
 def test_merging_keeps_every_later_value_and_changes_neither_table(earlier, later):
     before = repr((earlier, later))

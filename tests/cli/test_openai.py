@@ -100,7 +100,7 @@ any_json = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+@settings(max_examples=60)
 @given(any_json)
 @pytest.mark.parametrize("url", [CHAT, COMPLETIONS])
 def test_any_value_in_any_field_is_taken_or_refused(url, value):

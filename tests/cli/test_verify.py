@@ -1,11 +1,16 @@
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 # It claims to be invariant, but where `fault` holds, the last bits of a product move.
 LIAR = """
+import random
+
 from deepinfer_core.api import Offer, hookimpl
 from deepinfer_core.reference import ReferenceGemm
+
+chance = random.Random(0)
 
 class Liar(ReferenceGemm):
     def linear(self, weight, **options):
@@ -18,6 +23,14 @@ def deepinfer_gemm(target):
 """
 
 
+class Punctual(ThreadPoolExecutor):
+    """Each task is over before the next step, however the threads are scheduled."""
+
+    def submit(self, *args):
+        wait([future := super().submit(*args)])
+        return future
+
+
 @pytest.fixture
 def verify(cli, tiny_llama):
     return lambda *flags: cli("verify", f"-m{tiny_llama}", "--accelerator=cpu", *flags)
@@ -27,7 +40,9 @@ def test_it_checks_the_drafter_and_the_store_that_the_settings_choose(
     verify, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("deepinfer_core.engine.transfer.ThreadPoolExecutor", Punctual)
     tables = ["enabled=spec,kvstore", "spec.method=ngram", "kvstore.memory.max_gb=0.1"]
+    tables.append("spec.schedule=fixed")  # The other goes by the clock.
     done = verify("--draws=2", *(f"--set=plugins.{table}" for table in tables))
     assert done.status == 0, done
     *_, verdict, ran, idle = done.out.splitlines()
@@ -44,7 +59,7 @@ def test_it_checks_the_drafter_and_the_store_that_the_settings_choose(
     [
         # Alone, a request gives the head one row in each step.
         ("weight.data.shape[0] == 300 and len(x) == 2", "max_num_seqs=2"),
-        ("__import__('random').random()", "the plainest settings"),
+        ("chance.random()", "the plainest settings"),
     ],
     ids=["batch", "unrepeatable"],
 )

@@ -64,7 +64,7 @@ def test_a_malformed_call_stays_text(call):
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "\n", "\n", "a", " ", "<"]
 
 
-@settings(derandomize=True, deadline=None, max_examples=500)
+@settings(max_examples=500)
 @given(
     st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join),
     st.lists(st.integers(0, 100)),

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from deepinfer_core.text import TextStream
 
-seeded = settings(derandomize=True, deadline=None, max_examples=300)
+thorough = settings(max_examples=300)
 
 
 def run(tokenizer, ids, *, stop=(), context=(), take_at=None, min_tokens=0):
@@ -46,7 +46,7 @@ def test_a_first_words_space_is_kept_only_after_a_prompt_with_text(piece_tokeniz
     assert run(piece_tokenizer, words, context=[start, *words])[0] == [" ab", " ab", ""]
 
 
-@seeded
+@thorough
 @given(st.lists(st.integers(0, 280), max_size=30), st.sets(st.integers(0, 30)), st.booleans())
 def test_any_tokens_give_the_librarys_full_decode(byte_tokenizer, ids, take_at, watching):
     stop = ["never written"] if watching else []
@@ -54,14 +54,14 @@ def test_any_tokens_give_the_librarys_full_decode(byte_tokenizer, ids, take_at, 
     assert "".join(pieces) == byte_tokenizer.backend.decode(ids, skip_special_tokens=True)
 
 
-@seeded
+@thorough
 @given(st.text("ab 終\n"))
 def test_sentencepiece_gives_the_librarys_full_decode(piece_tokenizer, text):
     ids = piece_tokenizer.encode(text)
     assert "".join(run(piece_tokenizer, ids)[0]) == piece_tokenizer.backend.decode(ids)
 
 
-@seeded
+@thorough
 @given(
     st.text("ab終", max_size=20),
     st.lists(st.text("ab終", min_size=1, max_size=4), min_size=1, max_size=3),

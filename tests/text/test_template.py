@@ -2,7 +2,7 @@ import functools
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from deepinfer_core.api import RequestError, StartupError
@@ -60,7 +60,6 @@ def test_text_parts_and_earlier_calls_reach_the_template_in_its_own_form(chat, s
 HOSTILE = st.lists(st.sampled_from(["<|end|>", "<|User|>", "<|", "end", "|>", "<", " ", "7"]))
 
 
-@settings(derandomize=True, deadline=None)
 @given(HOSTILE.map("".join))
 def test_users_text_stays_text(chat, shown, text):
     prompt = chat.encode(

@@ -5,14 +5,13 @@ import sys
 
 import pytest
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from deepinfer_core.api import RequestError, StartupError
 from deepinfer_core.text import Tokenizer
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.text(st.characters(codec="utf-8", exclude_characters="<▁")))
 def test_the_bytes_of_a_texts_tokens_are_the_text(byte_tokenizer, piece_tokenizer, text):
     def spelled(tokenizer, text):
