@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import json
 import logging
@@ -35,6 +36,7 @@ EXIT_SECONDS = 10.0
 ECHO_SECONDS = 0.5
 """How long an error that may well be this rank's own waits for a cause in another."""
 FAILED = 2
+PR_SET_PDEATHSIG = 1
 
 _teams = itertools.count()
 
@@ -248,6 +250,10 @@ def read_orders() -> tuple[Place, Settings]:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=follow_rank_0, daemon=True).start()
+    if sys.platform == "linux":
+        # A stopped rank must wake to see that end. Not SIGKILL: Linux also sends the signal when
+        # only the thread that started this process ends.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     return place, Settings.model_validate(orders["settings"])
 
 

@@ -323,6 +323,8 @@ def test_a_script_needs_no_guard_and_its_ranks_end_with_it(tiny_moe, tmp_path):
             assert json.loads(program.stdout.readline()) == [3, 3]
             [rank] = psutil.Process(program.pid).children()
             assert list(temporary.glob("deepinfer-*"))
+            if sys.platform == "linux":
+                rank.suspend()  # Even a stopped one ends.
         finally:
             program.kill()
     assert_gone([rank])
