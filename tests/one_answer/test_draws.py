@@ -4,13 +4,15 @@ DRAWS=300 runs that many seeds in place of the quick few, and DRAWS=40:50 runs s
 """
 
 import os
+import random
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import cache
 from unittest import mock
 
 import pytest
 
-from deepinfer_core.api import SamplingParams, Settings
+from deepinfer_core.api import Platform, SamplingParams, Settings
 from deepinfer_core.cli.verify.cases import Case, Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
 from deepinfer_core.cli.verify.traffic import play
@@ -89,6 +91,21 @@ def skipped_layers():
 
     with mock.patch.object(Replay, "floor", watched):
         yield floors
+
+
+class WaitingExecutor(ThreadPoolExecutor):
+    def submit(self, *work):
+        wait([future := super().submit(*work)])
+        return future
+
+
+@pytest.fixture(autouse=True)
+def seeded_timing(seed, accelerator, monkeypatch):
+    """The quick draws do not leave it to the machine's load whether a mechanism gets to run."""
+    if accelerator == "cpu" and not os.environ.get("DRAWS"):
+        rng = random.Random(seed)
+        monkeypatch.setattr(Platform, "seconds", lambda *_: rng.uniform(0.01, 0.02))
+        monkeypatch.setattr("deepinfer_core.engine.transfer.ThreadPoolExecutor", WaitingExecutor)
 
 
 @pytest.mark.parametrize("seed", seeds())

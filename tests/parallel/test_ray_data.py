@@ -10,6 +10,13 @@ from tests.parallel.support import SMALL, params, start
 
 SETTINGS = SMALL | {"plugins": {"enabled": []}}
 PROMPTS = ["a", "", "bc", "def", "g" * 9, "h"]
+RAY_LIMITS = (
+    "agent_register_timeout_ms",
+    "gcs_server_request_timeout_seconds",
+    "health_check_timeout_ms",
+    "py_gcs_connect_timeout_s",
+    "worker_register_timeout_seconds",
+)
 
 
 def test_a_row_comes_back_for_each_output_or_with_its_error(tiny_llama):
@@ -27,6 +34,11 @@ def test_two_actors_on_a_local_ray(tiny_llama, monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_DATA_USAGE_CLUSTER_METRICS_DISABLED", "1")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Everything on 127.0.0.1.
+    # On a busy machine Ray's actors would starve, be ended for others' memory, or count as lost.
+    monkeypatch.setenv("RAY_worker_niceness", "0")
+    monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "0")
+    for limit in RAY_LIMITS:
+        monkeypatch.setenv(f"RAY_{limit}", "600000" if limit.endswith("_ms") else "600")
     ray = pytest.importorskip("ray", reason="needs the extra `ray`")
     # Even with no dashboard and no statistics, this process would ask which cloud it is in.
     monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
@@ -47,7 +59,7 @@ def test_two_actors_on_a_local_ray(tiny_llama, monkeypatch, tmp_path):
     local = {"_node_ip_address": "127.0.0.1", "_temp_dir": folder, "object_store_memory": 2**28}
     ray.init("local", num_cpus=4, num_gpus=0, include_dashboard=False, **local)
     try:
-        ray.data.DataContext.get_current().wait_for_min_actors_s = 300
+        ray.data.DataContext.get_current().wait_for_min_actors_s = 900
         for column, values in {"prompt": PROMPTS, "messages": chats}.items():
             items = [{"id": index, column: value} for index, value in enumerate(values)]
             answered = ray.data.from_items(items, override_num_blocks=6).map_batches(
