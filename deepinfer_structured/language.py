@@ -6,6 +6,7 @@ terms compare and hash by identity. The tables that this takes go with the compi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -169,6 +170,23 @@ def nullable(term: Term) -> bool:
         case Repeat(part, least):
             return least == 0 or nullable(part)
     return isinstance(term, State) and term.accepting
+
+
+@cache
+def longest(term: Term) -> float:
+    """Return a length that no string of a term passes, which may be infinite."""
+    match term:
+        case Chars():
+            return 1
+        case Sequence(parts):
+            return sum(map(longest, parts))
+        case Either(options):
+            return max(map(longest, options), default=0)
+        case Both(options):
+            return min(map(longest, options))
+        case Repeat(part, _, int(most)):
+            return most * longest(part)
+    return math.inf
 
 
 def walk(term: Term, *, follow: bool = False) -> Iterator[Term]:

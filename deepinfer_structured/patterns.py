@@ -56,6 +56,16 @@ _CATEGORY_NAMES = {
     "Symbol": "S",
     "Separator": "Z",
 }
+_FOREIGN = re.compile(
+    r"""(?P<category>\\[pP](?:\{\w+\}|[A-Z]))
+      | \\u\{(?P<code>[0-9a-fA-F]{1,6})\}
+      | (?P<group>\(\?<[A-Za-z_]\w*>)
+      | (?P<dash>\\[dswDSW]-)  # As in [\w-.], where it makes no range.
+      | (?P<open>\[\^?\]?)  # A bracket that comes first in a class is a member.
+      | (?P<close>\])
+      | \\.""",
+    re.VERBOSE,
+)
 
 
 def full_match(pattern: str) -> Term:
@@ -81,29 +91,43 @@ def _parse(pattern: str) -> Any:
         with warnings.catch_warnings():
             # Such as "[[:alpha:]]", which Python would quietly read as something else.
             warnings.simplefilter("error", FutureWarning)
-            return _parser.parse(_expand_categories(pattern))
+            return _parser.parse(_in_pythons_syntax(pattern))
     except (re.error, OverflowError, FutureWarning) as error:
         raise RequestError(f"not a valid regular expression: {error}") from None
 
 
-def _expand_categories(pattern: str) -> str:
-    """Write out `\\p{L}` and the like, which JSON Schema has and Python lacks."""
+def _in_pythons_syntax(pattern: str) -> str:
+    """Write out what JSON Schema's dialect has and Python would refuse."""
     in_class = False
 
-    def expand(token: re.Match[str]) -> str:
+    def rewrite(token: re.Match[str]) -> str:
         nonlocal in_class
-        if not token["name"]:
-            in_class = token[0][0] == "[" or (in_class and token[0] != "]")
-            return token[0]
-        ranges = _category(_CATEGORY_NAMES.get(token["name"], token["name"]))
-        if not ranges:
-            raise re.error(f"{token[0]} is not a Unicode general category")
-        if token["sign"] == "P":
-            ranges = outside(ranges)
-        members = "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges)
-        return members if in_class else f"[{members}]"
+        match token.lastgroup:
+            case "category":
+                members = _category_members(token[0])
+                return members if in_class else f"[{members}]"
+            case "code":
+                return f"\\U{int(token['code'], 16):08x}"
+            case "group" if not in_class:
+                return "(?:"
+            case "dash" if in_class:
+                return token[0][:2] + r"\-"
+            case "open":
+                in_class = not in_class or not token[0].endswith("]")
+            case "close":
+                in_class = False
+        return token[0]
 
-    return re.sub(r"\\(?P<sign>[pP])\{(?P<name>\w+)\}|\\.|\[|\]", expand, pattern)
+    return _FOREIGN.sub(rewrite, pattern)
+
+
+def _category_members(escape: str) -> str:
+    name = escape[2:].strip("{}")
+    if not (ranges := _category(_CATEGORY_NAMES.get(name, name))):
+        raise re.error(f"{escape} is not a Unicode general category")
+    if escape[1] == "P":
+        ranges = outside(ranges)
+    return "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges)
 
 
 @cache

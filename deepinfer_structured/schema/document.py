@@ -15,6 +15,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from deepinfer_core.api import RequestError
+from deepinfer_structured.schema.dialects import pointer, standardise
 
 MAX_NESTING = 128
 
@@ -32,8 +33,7 @@ class Demand(NamedTuple):
 
     def at(self, *steps: str | int) -> Demand:
         """Return the demand to meet a subschema of this one."""
-        escaped = (str(step).replace("~", "~0").replace("/", "~1") for step in steps)
-        return Demand("/".join([self.path, *escaped]))
+        return Demand(pointer(self.path, *steps))
 
     def refusal(self, keyword: str, reason: object) -> RequestError:
         return RequestError(f"{keyword} at {self.at(keyword).path} cannot be enforced: {reason}")
@@ -45,9 +45,10 @@ ROOT = Demand("#")
 class Document:
     def __init__(self, text: str) -> None:
         try:
-            root = json.loads(text, parse_float=_finite, parse_constant=_finite)
+            root = json.loads(text)
         except ValueError as error:
             raise RequestError(f"not valid JSON: {error}") from None
+        standardise(root)
         self._values: dict[str, Any] = {}
         self._places: dict[int, Demand] = {}
         self._dynamic_anchors: Counter[str] = Counter()
@@ -102,6 +103,8 @@ class Document:
     def _index(self, value: Any, place: Demand, depth: int) -> None:
         if depth > MAX_NESTING:
             raise RequestError(f"it is nested more than {MAX_NESTING} deep")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise RequestError(f"not valid JSON: {value} at {place.path} is not a finite number")
         self._values[place.path] = value
         if isinstance(value, dict):
             self._places[id(value)] = place
@@ -110,9 +113,3 @@ class Document:
         if isinstance(value, dict | list):
             for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
                 self._index(inner, place.at(step), depth + 1)
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number

@@ -26,10 +26,12 @@ _IPV6 = "|".join(
 _LABEL = "[a-zA-Z0-9]+(?:-[a-zA-Z0-9]+)*"
 _DOMAIN = rf"(?:{_LABEL}\.)+[a-zA-Z]{{2,12}}"
 _HOSTNAME = rf"(?=.{{1,63}}$){_LABEL}(?:\.{_LABEL})*"
-_EMAIL = rf"[a-zA-Z0-9_+-]+(?:\.[a-zA-Z0-9_+-]+)*@{_DOMAIN}"
+_MAILBOX = r"[a-zA-Z0-9_+-]+(?:\.[a-zA-Z0-9_+-]+)*"
+_EMAIL = f"{_MAILBOX}@{_DOMAIN}"
+_PORT = "(?::[1-9][0-9]{0,3})?"
 _URI_CHARACTER = f"(?:[a-zA-Z0-9._~!$&()*+,;=:@/-]|%{_HEX}{{2}})"
 _PATH = rf"(?:/{_URI_CHARACTER}*)?(?:\?{_URI_CHARACTER}*)?(?:#{_URI_CHARACTER}*)?"
-_URI = f"[a-z][a-z0-9+.-]*://(?:{_DOMAIN}|localhost)(?::[1-9][0-9]{{0,3}})?{_PATH}"
+_URI = f"[a-z][a-z0-9+.-]*://(?:{_DOMAIN}|localhost){_PORT}{_PATH}"
 _URI_REFERENCE = f"{_URI}|(?!//)[a-zA-Z0-9._~-]*{_PATH}"
 _POINTER = "(?:/(?:[^~/]|~[01])*)*"
 
@@ -57,4 +59,22 @@ FORMATS = {
     "relative-json-pointer": f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})",
     "uuid": _uuid(_HEX, _HEX),
     **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
+}
+
+# To count the length of these formats as a whole takes too many states. Here each part is matched
+# on its own and has a limit, and the limits add up to no more than `SHORT_FORMAT_LENGTH`.
+SHORT_FORMAT_LENGTH = 254
+_SHORT_DOMAIN = rf"(?=.{{1,63}}$)(?:{_LABEL}\.)+[a-zA-Z]{{2,}}"
+_SHORT_EMAIL = (rf"(?=.{{1,64}}$){_MAILBOX}", "@", _SHORT_DOMAIN)
+_SHORT_URI = (
+    "[a-z][a-z0-9]{0,9}://",
+    f"{_SHORT_DOMAIN}|localhost",
+    _PORT,
+    "(?:/[a-zA-Z0-9._~!$&()*+,;=:@/?-]{0,172})?",
+)
+SHORT_FORMATS = {
+    "email": _SHORT_EMAIL,
+    "idn-email": _SHORT_EMAIL,
+    "uri": _SHORT_URI,
+    "iri": _SHORT_URI,
 }

@@ -20,6 +20,7 @@ from deepinfer_structured.language import (
     complement,
     either,
     literal,
+    longest,
     one_of,
     repeat,
     sequence,
@@ -255,8 +256,10 @@ class _Translator:
 
 
 def _strings(case: Case) -> Term:
-    size = size_of(case)
-    return both(repeat(ANY_CHAR, size.least, size.most), *(f.term for f in every(Text, case)))
+    size, texts = size_of(case), both(*(fact.term for fact in every(Text, case)))
+    # To count characters multiplies the states, so a limit that cannot be passed is left out.
+    most = size.most if size.most is not None and size.most < longest(texts) else None
+    return both(repeat(ANY_CHAR, size.least, most), texts)
 
 
 def _refuse_unenforceable(case: Case) -> None:

@@ -14,6 +14,7 @@ from deepinfer_structured.language import (
     complement,
     either,
     literal,
+    sequence,
 )
 from deepinfer_structured.patterns import full_match, search
 from deepinfer_structured.schema import numbers
@@ -35,7 +36,7 @@ from deepinfer_structured.schema.facts import (
     Unenforceable,
     kind_of,
 )
-from deepinfer_structured.schema.formats import FORMATS
+from deepinfer_structured.schema.formats import FORMATS, SHORT_FORMAT_LENGTH, SHORT_FORMATS
 
 Clause = tuple[Cases, Cases]
 """The cases in which a condition holds, and those in which it does not."""
@@ -101,8 +102,10 @@ def _clauses(
             sure, possible = search(value, sure=True), search(value, sure=False)
             yield [(Text(sure),)], [(Text(complement(possible)),)]
         case "string", "format" if value in FORMATS:
+            short = value in SHORT_FORMATS and schema.get("maxLength", 0) >= SHORT_FORMAT_LENGTH
+            parts = SHORT_FORMATS[value] if short else [FORMATS[value]]
             # A validator may take it as a mere annotation, so breaking it proves nothing.
-            yield [(Text(full_match(FORMATS[value])),)], NEVER
+            yield [(Text(sequence(*map(full_match, parts))),)], NEVER
 
         case "array", "prefixItems":
             for index in range(len(value)):

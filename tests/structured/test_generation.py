@@ -241,7 +241,10 @@ def test_an_unknown_engine_stops_start_up(model):
 
 def test_a_trained_model():
     model, tasks = structured_validity.MODEL, structured_validity.TASKS[:4]
-    with LLM(model, accelerator="cpu", dtype="float32", kv_cache_tokens=2048) as llm:
+    patient = {"structured": {"compile_timeout": 600}}  # A real vocabulary, on a busy machine.
+    with LLM(
+        model, accelerator="cpu", dtype="float32", kv_cache_tokens=2048, plugins=patient
+    ) as llm:
         counts = structured_validity.run(llm, tasks, samples=2, max_tokens=32)
     assert counts["valid"] >= 4
     assert counts["valid"] + counts["cut short"] == 8

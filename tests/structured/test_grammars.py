@@ -73,6 +73,8 @@ def test_the_two_readings_of_a_search_enclose_pythons(pattern):
         ({"regex": r"\D\W\S"}, "é—é", "٣—é"),
         ({"regex": r"(?i)[^k]"}, "j", "\N{KELVIN SIGN}"),
         ({"regex": r"[\p{Lu}\d]+"}, "Д1", "д"),
+        ({"regex": r"[]\p{Lu}]"}, "]", "A]"),
+        ({"regex": r"(?<name>[\w-\.]+)\u{e9}[(?<a>]\pN"}, "a-.é<7", "a/é<7"),
         ({"regex": "a|ab"}, "ab", "abb"),
         ({"regex": "<[^>]{33,40}>!"}, f"<{'é' * 40}>!", f"<{'é' * 41}>!"),
         ({"regex": "(?s).{33}a"}, "a" * 34, "a" * 33),

@@ -11,7 +11,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
-from pydantic import UUID4, AnyUrl, BaseModel, Field, TypeAdapter, WithJsonSchema, create_model
+from pydantic import (
+    UUID4,
+    AnyUrl,
+    BaseModel,
+    Field,
+    HttpUrl,
+    TypeAdapter,
+    WithJsonSchema,
+    create_model,
+)
 
 from deepinfer_core.api import RequestError
 from tests.structured.support import ENGINES, accepts, compiled, produces, samples
@@ -65,6 +74,7 @@ PYDANTIC = [
     (ipaddress.IPv4Address, "203.0.113.255"),
     (ipaddress.IPv6Address, "2001:db8::1"),
     (AnyUrl, "https://example.org/a%20b?c=d#e"),
+    (Annotated[float, Field(default=float("inf"))], 1.5),
 ]
 
 
@@ -78,6 +88,28 @@ def test_what_pydantic_emits(annotation, example):
     for text in texts:
         Draft202012Validator(adapter.json_schema()).validate(json.loads(text))
         adapter.validate_json(text)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good"),
+    [
+        (TypeAdapter(HttpUrl).json_schema(), "https://example.org:8080/a/b?c=d"),
+        ({"type": "string", "format": "email", "maxLength": 254}, "first.last@mail.example.org"),
+    ],
+    ids=["url", "email"],
+)
+def test_a_format_with_a_generous_length(schema, good):
+    constraint = compiled(json_schema=schema)
+    assert produces(constraint, good)
+    assert not produces(constraint, "example.org")
+    assert not produces(constraint, good + "a" * schema["maxLength"])
+
+
+def test_a_length_is_dropped_only_if_the_pattern_cannot_pass_it():
+    for most in (4, 5):
+        constraint = compiled(json_schema={"pattern": "^(?:a|bc){1,2}d$", "maxLength": most})
+        assert produces(constraint, "abcd")
+        assert produces(constraint, "bcbcd") == (most == 5)
 
 
 def test_an_object_of_many_properties():
@@ -120,6 +152,16 @@ def test_a_tagged_union_of_many_members():
             '{"a":null,"\\u0061":1}',
         ),
         ({"enum": [[1, 1], [1, 2]], "uniqueItems": True}, "[1, 2]", "[1, 1]"),
+        (
+            {"items": [{"type": "null"}, {"$ref": "#/items/0"}], "additionalItems": {"const": 1}},
+            "[null,null,1]",
+            "[null,null,2]",
+        ),
+        (
+            {"minimum": 0, "exclusiveMinimum": True, "maximum": 1, "exclusiveMaximum": False},
+            "1",
+            "0",
+        ),
     ],
 )
 def test_near_misses(engine, schema, good, bad):
@@ -156,6 +198,8 @@ def nested(depth):
         ({"minProperties": 3}, "minProperties at #/minProperties"),
         ({"pattern": "a.{20}$", "minLength": 1}, "pattern, minLength at # .* states"),
         ({"items": {"minLength": -1}}, "schema at #/items/minLength"),
+        ({"name": "a", "schema": {"type": "null"}}, "allow any JSON, since 'name' is not"),
+        ({"items": {"max_length": 3}}, "#/items/max_length is not a keyword; write maxLength"),
         ({"type": "text"}, "schema at #/type"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "no output"),
         ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "no output"),
