@@ -14,17 +14,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from deepinfer_nvidia.kernels.experts import PickLists, find_picks
+from deepinfer_nvidia.kernels.experts import PickLists
 from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
 from deepinfer_nvidia.sm100.weights import RUN, SIDE, Tiled
+from deepinfer_nvidia.v41.matmul import find_tile
 from deepinfer_nvidia.v41.numerics import narrow, rounded
 from deepinfer_nvidia.v41.quantize import quantize
 
 # `m` counts tokens. Triton waits for each product, so these leave shared and tensor memory for a
 # second program to fill the gaps. They have not been timed.
 NARROW, WIDE = Tile(64, SIDE, SIDE, 4, 5), Tile(128, SIDE, SIDE, 4, 4)
-# Programs walk this many tiles of tokens for each tile of weights, which keeps both in L2.
-GROUP = tl.constexpr(8)
 
 
 class Fp8(NamedTuple):
@@ -98,17 +97,11 @@ def _scaled_matmul(
     BLOCK_M: tl.constexpr,
 ) -> None:
     await_inputs()
-    PER_GROUP: tl.constexpr = GROUP * TILES_N
-    first, within = tl.program_id(0) // PER_GROUP * GROUP, tl.program_id(0) % PER_GROUP
-    height = tl.minimum(tiles_m - first, GROUP)
-    tile_m, tile_n = first + within % height, within // height
-    if picks is None:
-        matrix, tokens = tl.program_id(1), tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
-        rows, mask = tokens * MATRICES + matrix, tokens < count
-    else:
-        matrix, rows, mask = find_picks(picks, counts, count, tile_m, MATRICES, BLOCK_M)
-        if matrix >= MATRICES:
-            return
+    matrix, tile_n, rows, mask = find_tile(
+        picks, counts, count, tiles_m, MATRICES, TILES_N, BLOCK_M
+    )
+    if picks is not None and matrix >= MATRICES:
+        return
 
     # A tile's spare places read row 0, and their results are dropped.
     rows = tl.where(mask, rows, 0).to(tl.int64)

@@ -23,6 +23,32 @@ GROUP = tl.constexpr(8)
 
 
 @triton.jit
+def find_tile(
+    picks: tl.tensor,
+    counts: tl.tensor,
+    count: tl.tensor,
+    tiles_m: tl.tensor,
+    MATRICES: tl.constexpr,
+    TILES_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return this program's matrix, its tile of the weights, its rows of the result, and a mask.
+
+    With picks there are spare programs, whose matrix is MATRICES or more.
+    """
+    PER_GROUP: tl.constexpr = GROUP * TILES_N
+    first, within = tl.program_id(0) // PER_GROUP * GROUP, tl.program_id(0) % PER_GROUP
+    height = tl.minimum(tiles_m - first, GROUP)
+    tile_m, tile_n = first + within % height, within // height
+    if picks is None:
+        matrix, tokens = tl.program_id(1), tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+        rows, mask = tokens * MATRICES + matrix, tokens < count
+    else:
+        matrix, rows, mask = find_picks(picks, counts, count, tile_m, MATRICES, BLOCK_M)
+    return matrix, tile_n, rows, mask
+
+
+@triton.jit
 def finish(
     products: tl.tensor,
     factors: tl.tensor,
@@ -68,17 +94,11 @@ def _packed_matmul(
     BLOCK_K: tl.constexpr,
 ) -> None:
     await_inputs()
-    PER_GROUP: tl.constexpr = GROUP * (N // BLOCK_N)
-    first, within = tl.program_id(0) // PER_GROUP * GROUP, tl.program_id(0) % PER_GROUP
-    height = tl.minimum(tiles_m - first, GROUP)
-    tile_m, tile_n = first + within % height, within // height
-    if picks is None:
-        matrix, tokens = tl.program_id(1), tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
-        rows, mask = tokens * MATRICES + matrix, tokens < count
-    else:
-        matrix, rows, mask = find_picks(picks, counts, count, tile_m, MATRICES, BLOCK_M)
-        if matrix >= MATRICES:
-            return
+    matrix, tile_n, rows, mask = find_tile(
+        picks, counts, count, tiles_m, MATRICES, N // BLOCK_N, BLOCK_M
+    )
+    if picks is not None and matrix >= MATRICES:
+        return
 
     slabs = (matrix.to(tl.int64) * N + tile_n * BLOCK_N) // 16 + tl.arange(0, BLOCK_N // 16)
     words += slabs[:, None] * (K * BITS // 2) + tl.arange(0, BLOCK_K * BITS // 2)[None, :]
