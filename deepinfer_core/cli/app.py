@@ -43,6 +43,7 @@ log = logging.getLogger("deepinfer")
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
     args = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    _replace_closed_streams()
     with _logging_to_stderr():
         try:
             command = typer.main.get_command(_assemble(args[0]))
@@ -134,6 +135,13 @@ def _deepinfer(
     ] = False,
 ) -> None:
     """Batch inference for large language models."""
+
+
+def _replace_closed_streams() -> None:
+    """Otherwise a file that a command opens would get one's number, and a library's warnings."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
 
 
 class _StderrHandler(logging.Handler):

@@ -298,6 +298,12 @@ def test_a_job_outlives_the_reader_of_its_log():
     assert json.loads(OUT.read_text())["response"]["body"]["choices"][0]["text"] == "a"
 
 
+def test_a_job_runs_with_its_standard_streams_closed():
+    IN.write_text('{"prompt": "a"}')
+    subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *COMMAND], check=True)
+    assert json.loads(OUT.read_text())["response"]["body"]["choices"][0]["text"] == "a"
+
+
 def test_a_tilde_that_the_shell_left_is_the_home_folder(cli, parrots, monkeypatch):
     (home := Path("home").absolute()).mkdir()
     monkeypatch.setenv("HOME", str(home))
