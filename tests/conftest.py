@@ -3,7 +3,7 @@ import signal
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.plugins import write_entry_point
@@ -16,7 +16,14 @@ if not HAS_GPU:
 # A job in a shell's background inherits an ignored Ctrl-C, and would pass that on to its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# Nothing may depend on the clock, since the machine may be busy.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 
