@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Literal
 
@@ -57,7 +58,14 @@ def deepinfer_options() -> type[Options]:
 def deepinfer_cache_store(settings: Settings) -> Iterator[Offer[CacheStore]]:
     options = settings.plugins.options("kvstore", KvstoreOptions)
     if names := [name for name, table in options if table]:
-        yield Offer("+".join(names), lambda: Tiers(list(_open(options))))
+        yield Offer("+".join(names), lambda: _open_all(options))
+
+
+def _open_all(options: KvstoreOptions) -> CacheStore:
+    with ExitStack() as opened:  # If a tier cannot start, those before it are closed.
+        tiers = [opened.enter_context(closing(tier)) for tier in _open(options)]
+        opened.pop_all()
+    return Tiers(tiers)
 
 
 def _open(options: KvstoreOptions) -> Iterator[CacheStore]:

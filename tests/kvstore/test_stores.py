@@ -6,11 +6,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from deepinfer_kvstore.directory import DirectoryStore
 from deepinfer_kvstore.memory import MemoryStore
+from deepinfer_kvstore.plugin import deepinfer_cache_store
 from deepinfer_kvstore.tiers import Tiers
+
+from deepinfer_core.api import Settings, StartupError
 
 HOUR = 3600
 
@@ -129,3 +133,12 @@ def test_a_tier_that_fails_is_reported_once_and_the_others_go_on(failing, caplog
     lower.put = fail
     with pytest.raises(OSError, match="no space"):  # So the engine does not count them as saved.
         tiers.put(entries)
+
+
+def test_if_a_tier_cannot_start_those_before_it_are_closed(tmp_path):
+    (tmp_path / "file").touch()
+    tables = {"memory": {"max_gb": 1}, "directory": {"path": tmp_path / "file"}}
+    [offer] = deepinfer_cache_store(Settings(plugins={"kvstore": tables}))
+    with patch.object(MemoryStore, "close") as close, pytest.raises(StartupError, match="cannot"):
+        offer.build()
+    close.assert_called_once()
