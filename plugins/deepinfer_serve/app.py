@@ -60,7 +60,8 @@ class App:
         limit = self._access.max_body_bytes
         images = ImagePolicy(self._access.image_hosts, limit)
         completions = Completions(self._backend, images, self._metrics, max_body_bytes=limit)
-        self.asgi.add_route("/v1/models", self._models)
+        for url in ("/v1/models", "/v1/models/{model:path}"):
+            self.asgi.add_route(url, partial(self._models, completions))
         for url in (CHAT, COMPLETIONS):
             self._post(url, partial(completions.answer, url))
         if self._backend.ready.info.architecture == "DeepseekV41":
@@ -131,8 +132,9 @@ class App:
         counters = await self._backend.counters() | {"open_requests": len(self._gate.exchanges)}
         return Response(self._metrics.render(counters), media_type=CONTENT_TYPE_LATEST)
 
-    async def _models(self, request: Request) -> Response:
+    async def _models(self, completions: Completions, request: Request) -> Response:
         require_key(request, self._access.api_key)
+        completions.check_model(request.path_params)
         info = self._backend.ready.info
         model = {
             "id": info.model,
@@ -141,7 +143,8 @@ class App:
             "owned_by": "deepinfer",
             "max_model_len": info.max_model_len,
         }
-        return Response(msgspec.json.encode({"object": "list", "data": [model]}), media_type=JSON)
+        body = model if request.path_params else {"object": "list", "data": [model]}
+        return Response(msgspec.json.encode(body), media_type=JSON)
 
     async def _refuse(self, _: Request, error: Exception) -> Response:
         response = error_response(error)

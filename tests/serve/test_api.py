@@ -61,7 +61,13 @@ def test_a_chat_has_the_offline_answer_streamed_or_not(client, offline):
             assert choice.finish_reason == output.finish_reason
             assert [each.logprob for each in choice.logprobs.content] == output.token_logprobs
             assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
-    assert [model.id for model in client.models.list()] == [MODEL]
+
+
+def test_the_model_is_listed_and_found_by_name(client):
+    assert list(client.models.list()) == [client.models.retrieve(MODEL)]
+    assert client.models.retrieve(MODEL).id == MODEL
+    with pytest.raises(openai.NotFoundError, match="only the model"):
+        client.models.retrieve("some/other")
 
 
 def test_token_ids_go_in_and_come_out_unchanged(client, offline):
