@@ -213,7 +213,7 @@ def random_simulation(rng):
         caches=caches,
         resets_at=rng.choice([None, rng.randint(0, 30)]),
         runs_ahead=rng.random() < 0.7,
-        gather=rng.choice([0, 1]),
+        gather=rng.choice([0, 1, 1, 1]),
     )
 
 
@@ -221,7 +221,7 @@ def test_every_sequence_ends_having_read_only_its_own_prefix():
     seen = Counter()
 
     # Strategies for the parts would favour small and equal jobs, which seldom collide.
-    @settings(max_examples=1000)
+    @settings(max_examples=1500)
     @given(st.integers(0, 2**32))
     def check(seed):
         simulation = random_simulation(random.Random(seed))
