@@ -1,9 +1,14 @@
-"""The CPU's backends: oneDNN against the reference, and invariant mode against the ordinary one."""
+"""The CPU's backends: packed products against the reference, and one mode against the other."""
 
 import weakref
+from unittest.mock import patch
+
+import pytest
+import torch
 
 from deepinfer_core import testing
-from deepinfer_core.api import Weight
+from deepinfer_core.api import StartupError, Weight
+from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_core.testing.kit import Kit
 
 CPU = {"accelerator": "cpu"}
@@ -33,11 +38,41 @@ class TestSampler(testing.SamplerSuite):
     invariance = (True,)
 
 
-def test_a_repacked_weight_is_not_also_kept_as_it_was():
-    kit = Kit(CPU | {"dtype": "float32"}, frozenset())
-    data, x = kit.random(64, 32), kit.random(3, 32)
+def kit_with(gemm):
+    try:
+        return Kit(CPU | {"dtype": "float32", "backends": {"gemm": gemm}}, frozenset())
+    except StartupError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("gemm", ["onednn", "fbgemm"])
+def test_a_repacked_weight_is_not_also_kept_as_it_was(gemm):
+    kit = kit_with(gemm)
+    data, x = kit.random(64, 32).bfloat16().float(), kit.random(3, 32)
     expected, original = x @ data.T, weakref.ref(data)
     layer = kit.backends.gemm.linear(Weight(data))
     del data
     kit.assert_close(layer(x), expected)
-    assert (original() is None) == (type(kit.backends.gemm).__name__ == "OneDnnGemm")
+    assert original() is None
+
+
+@pytest.mark.parametrize(
+    ("stored", "scale", "halved"),
+    [
+        (torch.bfloat16, 0.02, True),
+        (torch.float16, 0.02, True),
+        (torch.float32, 0.02, False),
+        (torch.bfloat16, 1e-6, False),
+        (torch.bfloat16, 1e6, False),
+    ],
+)
+def test_fbgemm_halves_only_weights_that_float16_can_hold(stored, scale, halved):
+    kit = kit_with("fbgemm")
+    data = kit.random(301, 70, scale=scale, dtype=stored).float()
+    # float16 could not hold these inputs, so they must stay float32.
+    x, bias = kit.random(131, 90, scale=1e6)[:, :70], kit.random(301, scale=1e6 * scale)
+    with patch.object(OneDnnGemm, "linear", wraps=OneDnnGemm(kit.target).linear) as fallback:
+        layer = kit.backends.gemm.linear(Weight(data.clone()), bias=bias)
+    assert fallback.called != halved
+    for rows in (0, 1, 2, 7, 131):
+        kit.assert_close(layer(x[:rows]), x[:rows] @ data.T + bias)

@@ -34,7 +34,7 @@ class OneDnnGemm(ReferenceGemm):
     ) -> Layer:
         # `product` must not refer to `weight`, which would keep the unpacked copy in memory.
         packed, borrowed = weight.data, weight.borrowed
-        if packed.dim() != 2 or weight.format != "plain":
+        if weight.format != "plain":
             return super().linear(weight, bias=bias, out_dtype=out_dtype)
         if not borrowed:
             packed = torch.ops.mkldnn._reorder_linear_weight(packed, TILE_ROWS)

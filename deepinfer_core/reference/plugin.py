@@ -25,6 +25,7 @@ from deepinfer_core.reference import (
     ReferenceGemm,
     ReferenceLayerOps,
     ReferenceSampler,
+    fbgemm,
     onednn,
 )
 from deepinfer_core.reference.platform import CpuPlatform
@@ -57,6 +58,12 @@ def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
         priority=1,
         unsupported=onednn.why_unsupported(target),
         batch_invariant=True,
+    )
+    yield Offer(
+        "fbgemm",
+        partial(fbgemm.FbgemmGemm, target),
+        priority=1,  # Of equals, the first by name is taken.
+        unsupported=fbgemm.why_unsupported(target),
     )
 
 
