@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import interpreter
 from tests.support.checkpoints import write_checkpoint
 from tests.support.plugins import write_entry_point
 
@@ -12,6 +14,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    interpreter.speed_up()
 
 # A job in a shell's background inherits an ignored Ctrl-C, and would pass that on to its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -31,6 +34,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all the libraries that the tests import.
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("nvidia", marks=pytest.mark.gpu)])

@@ -27,7 +27,9 @@ def bare_xgrammar_is_right(case, strict):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_no_invalid_instance_gets_through_and_refusal_is_a_last_resort(engine):
+def test_no_invalid_instance_gets_through_and_refusal_is_a_last_resort(engine, monkeypatch):
+    # With so few tokens, only a small grammar is quicker to serialise than to compile again.
+    monkeypatch.setattr("deepinfer_structured.backends.xgrammar._MAX_SERIALISED", 1 << 17)
     enforced = producible = sampled = 0
     for case in read_cases(outside_data("data/json-schema-suite")):
         schema = case["schema"]
