@@ -23,9 +23,8 @@ def _fewer_rows(rows: int) -> list[int]:
 
 def _mlp_weights(kit: Kit, d: int, width: int, *stack: int) -> list[MlpWeights]:
     """Return two copies, since a backend may repack its own in place."""
-    # In any type, the values are those that a checkpoint stores.
-    gate_up = kit.random(*stack, 2 * width, d, scale=d**-0.5).bfloat16().to(kit.dtype)
-    down = kit.random(*stack, d, width, scale=width**-0.5).bfloat16().to(kit.dtype)
+    gate_up = kit.random(*stack, 2 * width, d, scale=d**-0.5)
+    down = kit.random(*stack, d, width, scale=width**-0.5)
     return [MlpWeights(Weight(gate_up.clone()), Weight(down.clone())) for _ in range(2)]
 
 
