@@ -1,7 +1,8 @@
 import re
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+
+from tests.support.threads import make_stores_punctual
 
 # It claims to be invariant, but where `fault` holds, the last bits of a product move.
 LIAR = """
@@ -23,14 +24,6 @@ def deepinfer_gemm(target):
 """
 
 
-class Punctual(ThreadPoolExecutor):
-    """Each task is over before the next step, however the threads are scheduled."""
-
-    def submit(self, *args):
-        wait([future := super().submit(*args)])
-        return future
-
-
 @pytest.fixture
 def verify(cli, tiny_llama):
     return lambda *flags: cli("verify", f"-m{tiny_llama}", "--accelerator=cpu", *flags)
@@ -40,7 +33,7 @@ def test_it_checks_the_drafter_and_the_store_that_the_settings_choose(
     verify, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("deepinfer_core.engine.transfer.ThreadPoolExecutor", Punctual)
+    make_stores_punctual(monkeypatch)
     tables = ["enabled=spec,kvstore", "spec.method=ngram", "kvstore.memory.max_gb=0.1"]
     tables.append("spec.schedule=fixed")  # The other goes by the clock.
     done = verify("--draws=2", *(f"--set=plugins.{table}" for table in tables))

@@ -5,7 +5,6 @@ DRAWS=300 runs that many seeds in place of the quick few, and DRAWS=40:50 runs s
 
 import os
 import random
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import cache
 from unittest import mock
@@ -19,6 +18,7 @@ from deepinfer_core.cli.verify.traffic import play
 from deepinfer_core.engine.startup import start_engine
 from deepinfer_core.models.deepseek_v41.replay import Replay
 from tests.deepseek_v41.support import DATA, TINY
+from tests.support.threads import make_stores_punctual
 
 QUICK = (2, 3, 5, 8, 10, 11, 16, 17, 23, 39)
 CONTEXT = 256
@@ -93,19 +93,13 @@ def skipped_layers():
         yield floors
 
 
-class WaitingExecutor(ThreadPoolExecutor):
-    def submit(self, *work):
-        wait([future := super().submit(*work)])
-        return future
-
-
 @pytest.fixture(autouse=True)
 def seeded_timing(seed, accelerator, monkeypatch):
     """The quick draws do not leave it to the machine's load whether a mechanism gets to run."""
     if accelerator == "cpu" and not os.environ.get("DRAWS"):
         rng = random.Random(seed)
         monkeypatch.setattr(Platform, "seconds", lambda *_: rng.uniform(0.01, 0.02))
-        monkeypatch.setattr("deepinfer_core.engine.transfer.ThreadPoolExecutor", WaitingExecutor)
+        make_stores_punctual(monkeypatch)
 
 
 @pytest.mark.parametrize("seed", seeds())

@@ -1,0 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
+
+class _Punctual(ThreadPoolExecutor):
+    def submit(self, *work):
+        wait([future := super().submit(*work)])
+        return future
+
+
+def make_stores_punctual(monkeypatch):
+    """Each load and save is then over before the next step, however the threads are scheduled."""
+    monkeypatch.setattr("deepinfer_core.engine.transfer.ThreadPoolExecutor", _Punctual)
