@@ -31,6 +31,7 @@ from deepinfer_core.api import (
     WindowLayer,
 )
 from deepinfer_nvidia.hopper.matmul import HopperTile
+from deepinfer_nvidia.kernels.launch import Tile
 from deepinfer_nvidia.v41 import gemm, tiles
 from deepinfer_nvidia.v41.hyper_connection import TritonHyperConnection
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
@@ -200,14 +201,13 @@ def streams() -> Iterator[Case]:
     connection = TritonHyperConnection(spec)
     for tokens in (32, 1024, 8192):
         _, residual = connection.enter(normal(tokens, 4, D), floats(tokens, 4))
-        programs = [count for count in (3, 6, 13, 64) if count <= tokens // 16]
         yield Case(
             f"hyper-connection x{tokens}",
             [partial(connection.cross, normal(tokens, D), residual)],
             tokens * 4 * D * 48,
             tokens * 10 * D * 2,
-            "for_streams",
-            [(count, stages) for count in programs for stages in (1, 3)],
+            "for_projection",
+            [Tile(16, 16, 512, 2, 3), Tile(64, 64, 64, 4, 4), Tile(128, 64, 64, 4, 4)],
         )
 
 

@@ -1,7 +1,8 @@
-"""Hyper-connections in one pass over the streams.
+"""Hyper-connections, in three kernels.
 
-The first kernel takes a slice of channels: it adds the last sublayer's output, collapses the new
-streams, and projects them. The second sums the slices' parts in order and finishes each token.
+The first takes a token: it adds the last sublayer's output, and collapses and normalises the new
+streams. The second projects those, a slice of channels at a time, and the third sums the slices'
+parts in order and makes the coefficients.
 """
 
 from __future__ import annotations
@@ -15,23 +16,39 @@ from torch.nn.functional import pad
 from deepinfer_core.api import HyperConnection, HyperConnectionSpec, Residual
 from deepinfer_nvidia.kernels.launch import await_inputs, cdiv, launch, power_of_two
 from deepinfer_nvidia.v41 import tiles
-from deepinfer_nvidia.v41.numerics import dot, load_row, narrow, opaque, widen
+from deepinfer_nvidia.v41.numerics import dot, narrow, narrow_in_pairs, widen
 
-SLICE = tl.constexpr(128)
-TOKENS = tl.constexpr(16)
+# These set the order of sums, so none depends on the batch.
+SLICE = 1024
+MIX_WARPS = 8
+# With four streams these fill one warp, whose sums then need no shared memory.
+TOKENS = tl.constexpr(2)
 
 
 @triton.jit
 def _combine(
-    total: tl.tensor, streams: tl.tuple, weights: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr
+    total: tl.tensor,
+    streams: tl.tuple,
+    weights: tl.tuple,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """Add the weighted streams. Explicit FMAs give the same bits in every form of the kernel."""
     for j in tl.static_range(len(streams)):
-        total = tl.fma(tl.load(weights + j * STRIDE, mask, 0.0), widen(streams[j]), total)
-    return narrow(total)
+        total = tl.fma(weights[FIRST + j * STRIDE], widen(streams[j]), total)
+    return narrow_in_pairs(total)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
+def _scalars(tensor: tl.tensor, token: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    values: tl.tuple = ()
+    if tensor is not None:
+        for index in tl.static_range(COUNT):
+            values += (tl.load(tensor + token * COUNT + index),)
+    return values
+
+
+@triton.jit
 def _mix(
     streams: tl.tensor,
     output: tl.tensor,
@@ -40,117 +57,138 @@ def _mix(
     new_streams: tl.tensor,
     pre: tl.tensor,
     collapsed: tl.tensor,
+    gain: tl.tensor,
+    norms: tl.tensor,
+    norm_eps: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """It adds if there is an `output`, collapses by `pre`, and normalises if there is a `gain`."""
+    await_inputs()
+    token, first = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    BLOCKS: tl.constexpr = (D + BLOCK - 1) // BLOCK
+    # Every load comes first, since none would be moved ahead of a store.
+    loaded: tl.tuple = ()
+    for block in tl.static_range(BLOCKS):
+        channels = block * BLOCK + first
+        x: tl.tuple = ()
+        for j in tl.static_range(N):
+            x += (tl.load(streams + (token * N + j) * D + channels, channels < D, 0.0),)
+        y = x[0] if output is None else tl.load(output + token * D + channels, channels < D, 0.0)
+        loaded += ((x, y),)
+    posts, combs = _scalars(post, token, N), _scalars(comb, token, N * N)
+    pres = _scalars(pre, token, N)
+
+    zeros = tl.zeros((BLOCK,), tl.float32)
+    squares, single_squares = zeros, zeros
+    singles: tl.tuple = ()
+    for block in tl.static_range(BLOCKS):
+        channels, x, y = block * BLOCK + first, loaded[block][0], loaded[block][1]
+        if output is not None:
+            old, x = x, ()
+            for k in tl.static_range(N):
+                x += (_combine(posts[k] * widen(y), old, combs, k, N),)
+                tl.store(new_streams + (token * N + k) * D + channels, x[k], channels < D)
+        if pre is not None:
+            singles += (_combine(zeros, x, pres, 0, 1),)
+            single_squares = tl.fma(widen(singles[block]), widen(singles[block]), single_squares)
+            for j in tl.static_range(N):
+                squares = tl.fma(widen(x[j]), widen(x[j]), squares)
+
+    if gain is not None:
+        tl.store(norms + token, tl.rsqrt(tl.sum(squares) / (N * D) + norm_eps))
+        factor = tl.rsqrt(tl.sum(single_squares) / D + norm_eps)
+    for block in tl.static_range(len(singles)):
+        channels, single = block * BLOCK + first, singles[block]
+        if gain is not None:
+            single = narrow(widen(single) * factor * widen(tl.load(gain + channels, channels < D)))
+        tl.store(collapsed + token * D + channels, single, channels < D)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _project(
+    streams: tl.tensor,
     projection: tl.tensor,
     parts: tl.tensor,
     count: tl.tensor,
-    N: tl.constexpr,
-    D: tl.constexpr,
+    WIDTH: tl.constexpr,
     MIXES: tl.constexpr,
-    STAGES: tl.constexpr,
+    SLICE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """Each of its three steps is left out if its tensors are None."""
     await_inputs()
-    channels = tl.program_id(0) * SLICE + tl.arange(0, SLICE)[None, :]
-    if projection is not None:
-        offsets = tl.arange(0, SLICE)[:, None] + SLICE * tl.arange(0, 2 * MIXES)[None, :]
-        projection += tl.program_id(0) * (N * 2 * MIXES * SLICE) + offsets
-        weights: tl.tuple = ()
-        for j in tl.static_range(N):
-            weights += (tl.load(projection + j * (2 * MIXES * SLICE)),)
-
-    step = tl.num_programs(1) * TOKENS
-    for start in tl.range(tl.program_id(1) * TOKENS, count, step, num_stages=STAGES):
-        tokens = (start + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-        real = tokens < count
-        mask = real & (channels < D)
-        x: tl.tuple = ()
-        for j in tl.static_range(N):
-            x += (tl.load(streams + (tokens * N + j) * D + channels, mask, 0.0),)
-        if output is not None:
-            y, old, x = widen(tl.load(output + tokens * D + channels, mask, 0.0)), x, ()
-            for k in tl.static_range(N):
-                added = tl.load(post + tokens * N + k, real, 0.0) * y
-                x += (_combine(added, old, comb + tokens * (N * N) + k, real, N),)
-                tl.store(new_streams + (tokens * N + k) * D + channels, x[k], mask)
-        if pre is not None:
-            single = _combine(tl.zeros(mask.shape, tl.float32), x, pre + tokens * N, real, 1)
-            tl.store(collapsed + tokens * D + channels, single, mask)
-        if projection is not None:
-            squares = tl.zeros(mask.shape, tl.float32)
-            products = tl.zeros((TOKENS, 2 * MIXES), tl.float32)
-            for j in tl.static_range(N):
-                squares = tl.fma(widen(x[j]), widen(x[j]), squares)
-                # Else each warp that needs the operand would compute it all over again.
-                products = dot(opaque(x[j]), weights[j], products)
-            high, low = products.reshape(TOKENS, MIXES, 2).split()
-            mixes = tl.arange(0, MIXES)[None, :]
-            part = parts + (tokens * tl.num_programs(0) + tl.program_id(0)) * MIXES
-            tl.store(part + mixes, high + low, real & (mixes < MIXES - 1))
-            tl.store(part + (MIXES - 1), tl.sum(squares, 1, keep_dims=True), real)
+    SLICES: tl.constexpr = (WIDTH + SLICE - 1) // SLICE
+    index, tile_n = tl.program_id(0) % SLICES, tl.program_id(1)
+    tokens = ((tl.program_id(0) // SLICES).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    weights = projection + (tile_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :] * (SLICES * SLICE)
+    products = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(0, SLICE, BLOCK_K):
+        channels = index * SLICE + step + tl.arange(0, BLOCK_K)
+        mask = (tokens < count) & (channels < WIDTH)[None, :]
+        x = tl.load(streams + tokens * WIDTH + channels[None, :], mask, 0.0)
+        products = dot(x, tl.load(weights + channels[:, None]), products)
+    high, low = products.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
+    mixes = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+    tl.store(parts + (tokens * SLICES + index) * MIXES + mixes, high + low, tokens < count)
 
 
 @triton.jit
-def _sum_parts(
-    parts: tl.tensor, columns: tl.tensor, SLICES: tl.constexpr, MIXES: tl.constexpr
+def _logits(
+    inputs: tl.tuple,
+    mixes: tl.tensor,
+    real: tl.tensor,
+    WHICH: tl.constexpr,
+    SLICES: tl.constexpr,
+    MIXES: tl.constexpr,
 ) -> tl.tensor:
-    slices = tl.arange(0, triton.next_power_of_2(SLICES))[:, None]
-    wanted = (slices < SLICES) & (columns < MIXES)[None, :]
-    return tl.sum(tl.load(parts + slices * MIXES + columns[None, :], wanted, 0.0), 0)
+    parts, norms, scales, base = inputs
+    total = tl.load(parts + mixes, real, 0.0)
+    for index in tl.static_range(1, SLICES):
+        total += tl.load(parts + index * MIXES + mixes, real, 0.0)
+    return total * norms * tl.load(scales + WHICH) + tl.load(base + mixes, real, 0.0)
 
 
-@triton.jit
-def _finish(
+@triton.jit(do_not_specialize=["count"])
+def _coefficients(
     parts: tl.tensor,
-    x: tl.tensor,
-    gain: tl.tensor,
+    norms: tl.tensor,
     base: tl.tensor,
     scales: tl.tensor,
     pre: tl.tensor,
     post: tl.tensor,
     comb: tl.tensor,
+    count: tl.tensor,
     eps: tl.tensor,
-    norm_eps: tl.tensor,
     N: tl.constexpr,
-    D: tl.constexpr,
+    SLICES: tl.constexpr,
     MIXES: tl.constexpr,
     ITERATIONS: tl.constexpr,
 ) -> None:
-    """Two programs a token: one normalises `x` in place while the other makes the coefficients."""
+    """Tensors are [token, from, to]. Past the last token, a program does that one again."""
     await_inputs()
-    token = tl.program_id(0).to(tl.int64)
-    if tl.program_id(1) == 1:
-        PADDED: tl.constexpr = triton.next_power_of_2(D)
-        values, channels = load_row(x + token * D, D, PADDED), tl.arange(0, PADDED)[None, :]
-        values = (
-            values * tl.rsqrt(tl.sum(values * values) / D + norm_eps) * load_row(gain, D, PADDED)
-        )
-        tl.store(x + token * D + channels, narrow(values), channels < D)
-        return
+    tokens = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), count - 1)
+    tokens = tokens.to(tl.int64)[:, None, None]
+    side = tl.arange(0, triton.next_power_of_2(N))
+    sources, targets = side[None, :, None], side[None, None, :]
+    inputs = parts + tokens * (SLICES * MIXES), tl.load(norms + tokens), scales, base
+    real, cells = (sources < N) & (targets < N), sources * N + targets
+    before = _logits(inputs, targets, targets < N, 0, SLICES, MIXES)
+    after = _logits(inputs, N + targets, targets < N, 1, SLICES, MIXES)
+    logits = _logits(inputs, 2 * N + cells, real, 2, SLICES, MIXES)
+    tl.store(pre + tokens * N + targets, tl.sigmoid(before) + eps, targets < N)
+    tl.store(post + tokens * N + targets, 2 * tl.sigmoid(after), targets < N)
 
-    SLICES: tl.constexpr = (D + SLICE - 1) // SLICE
-    SIDE: tl.constexpr = triton.next_power_of_2(N)
-    parts += token * (SLICES * MIXES)
-    side, cells = tl.arange(0, SIDE), tl.arange(0, SIDE * SIDE)
-    cells = 2 * N + cells // SIDE * N + cells % SIDE
-    squares = tl.sum(_sum_parts(parts, MIXES - 1 + tl.arange(0, 1), SLICES, MIXES))
-    norm = tl.rsqrt(squares / (N * D) + norm_eps)
-    for which in tl.static_range(2):
-        mixes = _sum_parts(parts, which * N + side, SLICES, MIXES) * norm * tl.load(scales + which)
-        gates = tl.sigmoid(mixes + tl.load(base + which * N + side, side < N, 0.0))
-        gates = 2 * gates if which else gates + eps
-        tl.store((post if which else pre) + token * N + side, gates, side < N)
-
-    logits = _sum_parts(parts, cells, SLICES, MIXES) * norm * tl.load(scales + 2)
-    logits = (logits + tl.load(base + cells, cells < N * (N + 2), 0.0)).reshape(SIDE, SIDE)
-    logits = tl.where(side[None, :] < N, logits, float("-inf"))
-    masses = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-    real = (side[:, None] < N) & (side[None, :] < N)
-    shares = tl.where(real, masses / tl.sum(masses, 1, keep_dims=True) + eps, 0.0)
-    shares /= tl.sum(shares, 0, keep_dims=True) + eps
+    logits = tl.where(targets < N, logits, float("-inf"))
+    masses = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
+    shares = tl.where(real, masses / tl.sum(masses, 2, keep_dims=True) + eps, 0.0)
+    shares /= tl.sum(shares, 1, keep_dims=True) + eps
     for _ in range(ITERATIONS - 1):
+        shares /= tl.sum(shares, 2, keep_dims=True) + eps
         shares /= tl.sum(shares, 1, keep_dims=True) + eps
-        shares /= tl.sum(shares, 0, keep_dims=True) + eps
-    tl.store(comb + (token * N + side[:, None]) * N + side[None, :], shares, real)
+    tl.store(comb + tokens * (N * N) + cells, shares, real)
 
 
 def _launch_mix(
@@ -158,25 +196,24 @@ def _launch_mix(
     *,
     leaving: tuple[Tensor, Residual] | None = None,
     pre: Tensor | None = None,
-    projection: Tensor | None = None,
+    entering: HyperConnectionSpec | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the streams, their collapse and the projection's parts, as far as asked for."""
+    """Return the streams, their collapse and the factors of their norms, as far as asked for."""
     count, n, d = streams.shape
-    slices, mixes = cdiv(d, SLICE.value), 0 if projection is None else projection.shape[2]
     new_streams = torch.empty_like(streams) if leaving else streams
     collapsed = streams.new_empty(0 if pre is None else count, d)
-    parts = streams.new_empty(count, slices, mixes, dtype=torch.float32)
+    norms = streams.new_empty(count, dtype=torch.float32)
     added = (leaving[0], leaving[1].post, leaving[1].comb) if leaving else (None, None, None)
-    programs, stages = tiles.for_streams(cdiv(count, TOKENS.value), slices)
+    gain, eps = (entering.gain, entering.norm_eps) if entering else (None, 0.0)
     launch(
         _mix,
-        (slices, programs),
-        *(streams, *added, new_streams, pre, collapsed, projection, parts, count),
-        *(n, d, mixes, stages),
-        num_warps=8,
+        (count,),
+        *(streams, *added, new_streams, pre, collapsed, gain, norms, eps),
+        *(n, d, min(power_of_two(d), SLICE)),
+        num_warps=MIX_WARPS,
         enable_fp_fusion=False,
     )
-    return new_streams, collapsed, parts
+    return new_streams, collapsed, norms
 
 
 def collapse(streams: Tensor, weights: Tensor) -> Tensor:
@@ -187,36 +224,44 @@ class TritonHyperConnection(HyperConnection):
     def __init__(self, spec: HyperConnectionSpec) -> None:
         self.spec = spec
         # The streams are exact in bfloat16. Two bfloat16 keep 16 bits of a float32 weight, which
-        # lets tensor cores do the projection. One spare row's place takes the sum of squares.
-        rows, d = len(spec.projection), len(spec.gain)
-        spare = max(power_of_two(rows + 1), 16) - rows
-        weights = pad(spec.projection.view(rows, -1, d), (0, -d % SLICE.value, 0, 0, 0, spare))
+        # lets tensor cores do the projection.
+        rows, width = spec.projection.shape
+        self._mixes, self._slice = max(power_of_two(rows), 32), min(power_of_two(width), SLICE)
+        weights = pad(spec.projection, (0, -width % self._slice, 0, self._mixes - rows))
         high = weights.bfloat16()
-        halves = torch.stack([high, (weights - high).bfloat16()], dim=1)
-        # [slice, stream, row, high or low, channel]
-        self._projection = (
-            halves.unflatten(3, (-1, SLICE.value)).permute(3, 2, 0, 1, 4).contiguous()
-        )
+        self._projection = torch.stack([high, (weights - high).bfloat16()], dim=1).flatten(0, 1)
 
     def enter(self, streams: Tensor, pre: Tensor) -> tuple[Tensor, Residual]:
-        return self._finish(*_launch_mix(streams, pre=pre, projection=self._projection))
+        streams, x, norms = _launch_mix(streams, pre=pre, entering=self.spec)
+        return x, self._residual(streams, norms)
 
     def leave(self, output: Tensor, residual: Residual) -> Tensor:
         return _launch_mix(residual.streams, leaving=(output, residual))[0]
 
     def cross(self, output: Tensor, residual: Residual) -> tuple[Tensor, Residual]:
-        streams, leaving, projection = residual.streams, (output, residual), self._projection
-        return self._finish(
-            *_launch_mix(streams, leaving=leaving, pre=residual.pre, projection=projection)
+        streams, x, norms = _launch_mix(
+            residual.streams, leaving=(output, residual), pre=residual.pre, entering=self.spec
         )
+        return x, self._residual(streams, norms)
 
-    def _finish(self, streams: Tensor, x: Tensor, parts: Tensor) -> tuple[Tensor, Residual]:
-        spec, (count, n, d) = self.spec, streams.shape
-        made = parts.new_empty(count, n), parts.new_empty(count, n), parts.new_empty(count, n, n)
+    def _residual(self, streams: Tensor, norms: Tensor) -> Residual:
+        spec, mixes, (count, n, d) = self.spec, self._mixes, streams.shape
+        slices, tile = cdiv(n * d, self._slice), tiles.for_projection(count)
+        parts = norms.new_empty(count, slices, mixes)
         launch(
-            _finish,
-            (count, 2),
-            *(parts, x, spec.gain, spec.base, spec.scales, *made, spec.eps, spec.norm_eps),
-            *(n, d, parts.shape[2], spec.iterations),
+            _project,
+            (cdiv(count, tile.m) * slices, 2 * mixes // tile.n),
+            *(streams, self._projection, parts, count, n * d, mixes, self._slice),
+            *(tile.m, tile.n, min(tile.k, self._slice)),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
-        return x, Residual(streams, *made)
+        made = norms.new_empty(count, n), norms.new_empty(count, n), norms.new_empty(count, n, n)
+        launch(
+            _coefficients,
+            (cdiv(count, TOKENS.value),),
+            *(parts, norms, spec.base, spec.scales, *made, count, spec.eps),
+            *(n, slices, mixes, spec.iterations),
+            num_warps=1,
+        )
+        return Residual(streams, *made)

@@ -32,6 +32,16 @@ def narrow(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def narrow_in_pairs(x: tl.tensor) -> tl.tensor:
+    """`narrow`, for values that are widened again. The compiler would take those one by one."""
+    if INTERPRETED:
+        return narrow(x)
+    else:
+        CONVERT: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+        return tl.inline_asm_elementwise(CONVERT, "=r,r,r", [x], tl.bfloat16, True, 2)
+
+
+@triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """Return bfloat16 as float32."""
     if INTERPRETED:

@@ -63,6 +63,8 @@ def for_choice(rows: int, length: int) -> tuple[int, int, int]:
     return (head, 2048, 8) if rows > 132 else (head, 4096, 16)
 
 
-def for_streams(token_tiles: int, slices: int) -> tuple[int, int]:
-    """Return how many programs share a slice's tokens, and their stages."""
-    return min(token_tiles, max(1056 // slices, 1)), 1
+def for_projection(tokens: int) -> Tile:
+    """Of a hyper-connection: `m` tokens by `n` of its 64 rows."""
+    if tokens <= 64:
+        return Tile(16, 16, 512, 2, 3)
+    return Tile(64, 32, 128, 4, 4) if tokens <= 256 else Tile(64, 64, 64, 4, 4)
