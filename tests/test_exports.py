@@ -24,7 +24,7 @@ EXPORTS = {
     "deepinfer_core.ray_data": "Generate",
     "deepinfer_core.reference": """
         AllToAllDispatch LocalDispatch ReferenceAttention ReferenceGemm ReferenceLayerOps
-        ReferenceSampler ReferenceSparseAttention dequantize
+        ReferenceSampler dequantize
     """,
     "deepinfer_core.testing": """
         DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite

@@ -10,7 +10,6 @@ from deepinfer_core.reference.gemm import ReferenceGemm
 from deepinfer_core.reference.layer_ops import ReferenceLayerOps
 from deepinfer_core.reference.quantize import dequantize
 from deepinfer_core.reference.sampler import ReferenceSampler
-from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
 
 __all__ = [
     "AllToAllDispatch",
@@ -19,6 +18,5 @@ __all__ = [
     "ReferenceGemm",
     "ReferenceLayerOps",
     "ReferenceSampler",
-    "ReferenceSparseAttention",
     "dequantize",
 ]

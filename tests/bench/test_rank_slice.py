@@ -3,7 +3,8 @@ import torch
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import SettingsError
-from deepinfer_core.reference import ReferenceGemm, ReferenceSparseAttention
+from deepinfer_core.reference import ReferenceGemm
+from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
 from tests.bench.support import V41
 
 
