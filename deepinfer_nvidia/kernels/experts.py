@@ -18,6 +18,8 @@ from deepinfer_nvidia.kernels.matmul import dot_rows, store_rows, swiglu
 
 # So many fit in any tile. A product finds them sooner by itself than through lists.
 FEW_PICKS = 16
+# One for each warp. A program for each token would be bound by the rate at which programs start.
+ROUTED_TOKENS = tl.constexpr(4)
 
 
 class PickLists(NamedTuple):
@@ -59,7 +61,7 @@ def list_picks(expert_ids: Tensor, experts: int, *, few_in_place: bool = False) 
     total = expert_ids.numel()
     if few_in_place and total <= FEW_PICKS:
         return PickLists(expert_ids.reshape(1, total).contiguous(), None)
-    block, warps = (512, 4) if total <= 512 else (4096, 16)
+    block, warps = (512, 4) if total <= 512 else (2048, 8)
     blocks = max(cdiv(total, block), 1)
     counts = expert_ids.new_empty(experts) if blocks == 1 else expert_ids.new_zeros(experts)
     lists = PickLists(expert_ids.new_empty(experts, total), counts)
@@ -145,6 +147,8 @@ def expert_matmul(
         *(experts, N, K, tile.m, tile.n, tile.k),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        # Left to itself the compiler takes a few more, and only one program fits a multiprocessor.
+        maxnreg=128 if tile.warps == 8 and tile.n <= 128 else None,
     )
     return out
 
@@ -185,35 +189,39 @@ def ordered_bits(values: tl.tensor) -> tl.tensor:
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _route(
     logits: tl.tensor,
     expert_ids: tl.tensor,
     weights: tl.tensor,
+    count: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
 ) -> None:
     await_inputs()
-    token = tl.program_id(0).to(tl.int64)
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    values = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
+    tokens = tl.program_id(0).to(tl.int64) * ROUTED_TOKENS + tl.arange(0, ROUTED_TOKENS)[:, None]
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :]
+    logits += tl.minimum(tokens, count - 1) * EXPERTS
+    values = tl.load(logits + experts, experts < EXPERTS, float("-inf"))
     TAKEN: tl.constexpr = -(2**31)
     keys = tl.where(experts < EXPERTS, ordered_bits(values), TAKEN)
-    slots = tl.full(experts.shape, -1, tl.int32)
+    slots = tl.full(keys.shape, -1, tl.int32)
     for slot in tl.static_range(TOP_K):
-        best = experts == tl.min(tl.where(keys == tl.max(keys), experts, EXPERTS))
+        tied = tl.where(keys == tl.max(keys, 1, keep_dims=True), experts, EXPERTS)
+        best = experts == tl.min(tied, 1, keep_dims=True)
         slots, keys = tl.where(best, slot, slots), tl.where(best, TAKEN, keys)
-    masses = tl.exp(values - tl.max(values))
-    total = tl.sum(tl.where(slots >= 0, masses, 0.0) if RENORMALIZE else masses)
-    tl.store(expert_ids + token * TOP_K + slots, experts, slots >= 0)
-    tl.store(weights + token * TOP_K + slots, masses / total, slots >= 0)
+    masses = tl.exp(values - tl.max(values, 1, keep_dims=True))
+    total = tl.sum(tl.where(slots >= 0, masses, 0.0) if RENORMALIZE else masses, 1, keep_dims=True)
+    chosen = (slots >= 0) & (tokens < count)
+    tl.store(expert_ids + tokens * TOP_K + slots, experts, chosen)
+    tl.store(weights + tokens * TOP_K + slots, masses / total, chosen)
 
 
 def route(logits: Tensor, top_k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, top_k)
-    arguments = logits.contiguous(), ids, weights, experts, top_k, renormalize
-    launch(_route, (tokens,), *arguments, num_warps=1)
+    arguments = logits.contiguous(), ids, weights, tokens, experts, top_k, renormalize
+    launch(_route, (cdiv(tokens, ROUTED_TOKENS.value),), *arguments)
     return ids, weights
