@@ -144,10 +144,12 @@ def attention_cases():
         queries = kit.random(sequences * count, heads, head_dim)
         shapes = [(64, 4), (16, 4), (16, 2)] if count == 1 else [(64, 4), (128, 8), (128, 4)]
         for (lines, warps), stages, splits in itertools.product(
-            shapes, (3, 5), (1, 4, 8) if sequences * count == 1 else (1,)
+            shapes, (3, 5), (1, 8, 16) if sequences * count == 1 else (1,)
         ):
             tile = Tile(lines, 64, head_dim, warps, stages)
-            work = attention.cut_into_tiles(batch, heads // 8, tile, splits)
+            work = attention.cut_into_tiles(
+                batch, heads // 8, attention.Shape(tile, splits, decoding=count == 1)
+            )
             yield (
                 f"attention d{head_dim} {sequences}x{count} of {length}",
                 f"{lines, warps, stages} {splits=}",

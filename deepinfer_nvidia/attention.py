@@ -18,13 +18,15 @@ from deepinfer_core.api import (
     StateSpec,
     Target,
 )
-from deepinfer_nvidia.kernels.attention import Work, attend, cut_into_tiles
-from deepinfer_nvidia.kernels.launch import multiprocessors, power_of_two
+from deepinfer_nvidia.kernels.attention import Shape, Work, attend, cut_into_tiles
+from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors, power_of_two
 from deepinfer_nvidia.kernels.rotary import rotate_and_cache
 from deepinfer_nvidia.tiles import PAGE_SIZE, for_attention
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
 MAX_SPLITS = 32
+# Invariant mode can split only into single pages, whose results must all be kept for the merge.
+MAX_KEPT_PAGES = 4096
 
 
 class TritonAttention(AttentionBackend):
@@ -42,6 +44,7 @@ class TritonAttention(AttentionBackend):
 
 class TritonDenseAttention(DenseAttention):
     page_size = PAGE_SIZE
+    captures_prompts = True
 
     def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
         self.cache = StateSpec((2, spec.num_kv_heads, PAGE_SIZE, spec.head_dim), target.dtype)
@@ -50,11 +53,14 @@ class TritonDenseAttention(DenseAttention):
         self._dtype = target.dtype
 
     def plan(self, batch: Batch) -> Work:
-        spec = self._spec
-        decodes = 0 if self._invariant or batch.chunks else batch.num_decodes * spec.num_kv_heads
-        splits = self._splits(batch, decodes) if decodes else 1
-        tile = for_attention(spec.head_dim, self._dtype, decodes=decodes, split=splits > 1)
-        return cut_into_tiles(batch, spec.num_heads // spec.num_kv_heads, tile, splits)
+        spec, invariant = self._spec, self._invariant
+        decoding = not (batch.chunks or batch.unlisted_prompts)
+        decodes = batch.num_decodes * spec.num_kv_heads if decoding else 0
+        pages = power_of_two(cdiv(batch.max_seq_len, PAGE_SIZE))
+        splits = self._splits(batch, decodes, pages) if decodes else 1
+        tile = for_attention(spec.head_dim, self._dtype, decodes, splits, pages, invariant)
+        shape = Shape(tile, splits, decoding, invariant)
+        return cut_into_tiles(batch, spec.num_heads // spec.num_kv_heads, shape)
 
     def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
         return rotate_and_cache(qkv, rotary, cache, batch)
@@ -62,7 +68,10 @@ class TritonDenseAttention(DenseAttention):
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
         return attend(queries, cache, plan, self._spec.scale)
 
-    def _splits(self, batch: Batch, programs: int) -> int:
+    def _splits(self, batch: Batch, programs: int, pages: int) -> int:
         """Share out each context until there are programs enough to keep memory busy."""
         wanted = 2 * multiprocessors(batch.rows.device) // programs
-        return power_of_two(min(wanted, batch.max_seq_len // (2 * PAGE_SIZE), MAX_SPLITS))
+        if not self._invariant:
+            return power_of_two(min(wanted, pages, MAX_SPLITS))
+        kept = len(batch.positions) * self._spec.num_kv_heads * pages
+        return pages if wanted >= 4 and kept <= MAX_KEPT_PAGES else 1

@@ -23,12 +23,13 @@ GENERAL_TILES = Tile(128, 128, 64, 8, 3), Tile(64, 64, 128, 4, 6), Tile(64, 32, 
 NARROWEST_TILE = Tile(64, 16, 256, 4, 4)
 # From this inner dimension on, the copy engine repays its slower start even in a narrow tile.
 DEEP, DEEP_TILE = 4096, Tile(64, 32, 256, 4, 4)
+ROUTER_TILE = Tile(16, 16, 1024, 2, 3)
 MANY_PICKS = Tile(128, 256, 64, 8, 3)
 
 
 def cublas_is_faster(rows: int, weight: Tensor, *, widens: bool) -> bool:
     """With fewer rows memory is the limit, and our kernels gain by their overlapped launch."""
-    return rows > (128 if widens else 256) and len(weight) % 8 == 0
+    return rows > (128 if widens else 256) and len(weight) % 8 == 0 and len(weight) > 64
 
 
 def for_matmul(rows: int, weight: Tensor, can_stream: bool) -> tuple[Tile, bool]:
@@ -36,6 +37,8 @@ def for_matmul(rows: int, weight: Tensor, can_stream: bool) -> tuple[Tile, bool]
     columns = len(weight)
     if weight.dtype == torch.float32:
         return FLOAT32, False
+    if rows <= 64 and columns <= 512 and weight.shape[1] >= DEEP:
+        return ROUTER_TILE, False
     if rows <= 16:
         return Tile(16, 64, 128, 4, 6) if columns >= 6144 else Tile(16, 32, 128, 4, 8), False
     for tile in STREAMING_TILES + GENERAL_TILES[1:] if can_stream else GENERAL_TILES:
@@ -59,11 +62,18 @@ def for_experts(picks: int, weights: Tensor) -> Tile:
     return Tile(128, 128, 64, 8, 3) if each <= 128 else MANY_PICKS
 
 
-def for_attention(head_dim: int, dtype: torch.dtype, *, decodes: int, split: bool) -> Tile:
-    """`decodes` counts the programs of a batch that only decodes. Invariant mode gives 0 and does
-    not split, so that one tile serves every batch."""
+def for_attention(
+    head_dim: int, dtype: torch.dtype, decodes: int, splits: int, pages: int, invariant: bool
+) -> Tile:
+    """`decodes` counts the programs of a batch that only decodes."""
     if dtype == torch.float32 or head_dim > 128:
         return Tile(16, PAGE_SIZE, head_dim, warps=4, stages=1)
-    if decodes and not split and head_dim <= 64:
-        return Tile(16, PAGE_SIZE, head_dim, warps=4 if decodes <= 1024 else 2, stages=3)
-    return Tile(16 if split else 64, PAGE_SIZE, head_dim, warps=4, stages=5)
+    # Along a line, one warp of 16 lines sums as four warps of 64 do, so invariant mode has both.
+    if splits > 1:
+        return Tile(64 if invariant else 16, PAGE_SIZE, head_dim, 4, 1 if splits == pages else 5)
+    if decodes and head_dim <= 64:
+        warps, stages = (1, 3) if invariant else (2, 5)
+        return Tile(16, PAGE_SIZE, head_dim, warps, stages)
+    if decodes > 256 and not invariant:
+        return Tile(16, PAGE_SIZE, head_dim, 4, 3)
+    return Tile(64, PAGE_SIZE, head_dim, 4, 5)

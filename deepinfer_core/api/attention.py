@@ -42,6 +42,8 @@ class DenseAttention(ABC):
     page_size: int
     cache: StateSpec
     """One layer's keys and values."""
+    captures_prompts: bool = False
+    """It is as fast with `Batch.unlisted_prompts` as with chunks."""
 
     def plan(self, batch: Batch) -> Any:
         """Work out, once a step, whatever `attend` needs to know of the batch."""

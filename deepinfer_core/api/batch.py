@@ -87,8 +87,10 @@ class Batch:
     max_seq_len: int
     """An upper bound of `seq_lens`."""
 
+    unlisted_prompts: bool = False
+    """Prompts count as decoding, and `chunks` is empty. Only with `Model.captures_prompts`."""
     outputs: Tensor | None = None
-    """The tokens whose final hidden states are wanted, in rising order. None: all."""
+    """The tokens whose final hidden states are wanted, in their order. None: all."""
     media_tokens: Tensor | None = None
     """The tokens whose embeddings are replaced by `media_vectors`."""
     media_vectors: Tensor | None = None

@@ -90,6 +90,8 @@ class Model(ABC):
     bounded_replay: BoundedReplay | None = None
     capturable: bool = True
     """False if, as it turned out at loading, a step has to wait for the device after all."""
+    captures_prompts: bool = False
+    """It needs no `Batch.chunks`, so a step that reads prompts can be a graph too."""
 
     @abstractmethod
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:

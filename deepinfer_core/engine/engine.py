@@ -38,8 +38,8 @@ COUNTERS = (
     "accepted_tokens",
     "rebalances",
 )
-# A step that reads a prompt cannot replay a graph, and a full engine that replaced each sequence as
-# it ended would have few others. Waiting for this share of them costs under 2% of its places.
+# Where a step that reads a prompt cannot be a graph, a full engine that replaced each sequence as
+# it ended would have few graphs. Waiting for this share of them costs under 2% of its places.
 GATHER_WITH_GRAPHS = 1 / 32
 
 
@@ -66,7 +66,7 @@ class LocalEngine:
         self._scheduler = Scheduler(
             intake.capacity,
             prefix_caching=settings.enable_prefix_caching,
-            gather=GATHER_WITH_GRAPHS if runner.graphs else 0,
+            gather=GATHER_WITH_GRAPHS if runner.graphs and not runner.captures_prompts else 0,
         )
         self._transfers = Transfers(identity, store, platform, self._scheduler, runner)
         self._ids = itertools.count()

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 # A graph serves contexts up to a power of two, and at least this long.
 MIN_CONTEXT = 1024
+# Beyond this many tokens, padding costs a step more than the host's launches do.
+MAX_PADDED_PROMPTS = 2048
 
 
 def padded_size(size: int) -> int:
@@ -19,6 +21,13 @@ def padded_size(size: int) -> int:
         return 1 << (size - 1).bit_length()
     step = max(8, 1 << ((size - 1).bit_length() - 4))
     return -(-size // step) * step
+
+
+def padded_prompts(tokens: int, budget: int) -> int | None:
+    """Return the size of the graph for a step that reads prompts, if it should have one."""
+    if tokens <= MAX_PADDED_PROMPTS:
+        return min(padded_size(-(-tokens // 32) * 32), budget)
+    return budget if tokens == budget else None
 
 
 def padded_context(length: int, limit: int) -> int:

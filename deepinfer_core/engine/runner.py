@@ -21,7 +21,7 @@ from deepinfer_core.api import (
     Sampler,
     SamplingNeeds,
 )
-from deepinfer_core.engine.graphs import Graphs, padded_context, padded_size
+from deepinfer_core.engine.graphs import Graphs, padded_context, padded_prompts, padded_size
 from deepinfer_core.engine.logprobs import LogprobReports
 from deepinfer_core.engine.media import MediaVectors
 from deepinfer_core.engine.rows import DeviceRows
@@ -91,10 +91,12 @@ class Runner:
     ) -> None:
         self.rows = DeviceRows(platform, capacity, model.state, vocab_size)
         self.graphs = Graphs(platform) if graphs else None
+        self.captures_prompts = model.captures_prompts
         self._model = model
         self._sampler = sampler
         self._platform = platform
         self._max_length = capacity.max_length
+        self._budget = capacity.max_num_batched_tokens
         self.media = MediaVectors(model, platform, self.rows)
         self.speculator = (
             Speculator(drafter, sampler, platform, self.rows, self.graphs) if drafter else None
@@ -113,6 +115,8 @@ class Runner:
         verification = self.speculator.propose(plan) if self.speculator else Verification()
         if self.graphs and not plan.prefills:
             return self._replay_decode(plan, verification, self.graphs)
+        if self.graphs and (tokens := self._prompt_graph_size(plan)):
+            return self._replay_prompts(plan, tokens, self.graphs)
         return self._run_eagerly(plan, verification)
 
     def sample(self, launched: Launched, masks: NDArray[np.int32] | None) -> Sampled:
@@ -153,11 +157,26 @@ class Runner:
         forward = graphs.run(key, self._padded_pass(plan, verification, *key))
         return Launched(plan, plan.decodes, verification, forward, graph_key=key)
 
+    def _prompt_graph_size(self, plan: Plan) -> int | None:
+        plain = not any(p.scores or p.sequence.media or p.sequence.replayed for p in plan.prefills)
+        if not (plain and self.captures_prompts):
+            return None
+        tokens = len(plan.decodes) + sum(prefill.chunk.length for prefill in plan.prefills)
+        return padded_prompts(tokens, self._budget)
+
+    def _replay_prompts(self, plan: Plan, tokens: int, graphs: Graphs) -> Launched:
+        """A graph takes any number of sequences, so that few are needed. The draw runs directly."""
+        size, nothing = min(len(self._layout) - 1, tokens), Verification()
+        key = size, tokens, padded_context(plan.longest, self._max_length)
+        forward = graphs.run(("prompts", key), self._padded_pass(plan, nothing, *key))
+        draws = [True] * len(plan.decodes) + [prefill.draws for prefill in plan.prefills]
+        picked = self.rows.upload(np.flatnonzero(draws))
+        return Launched(plan, plan.drawing, nothing, forward, drawing_outputs=picked)
+
     def _graph_key(self, plan: Plan, verification: Verification) -> tuple[int, int, int]:
         size = padded_size(len(plan.decodes))
         tokens = padded_size(len(plan.decodes) + verification.count)
-        longest = max(sequence.launched for sequence in plan.decodes)
-        return size, tokens, padded_context(longest, self._max_length)
+        return size, tokens, padded_context(plan.longest, self._max_length)
 
     def _padded_pass(
         self, plan: Plan, verification: Verification, size: int, tokens: int, context: int
@@ -177,12 +196,14 @@ class Runner:
                 chunks=(),
                 max_seq_len=context,
             )
+            if plan.prefills:
+                batch = replace(batch, unlisted_prompts=True, outputs=batch.query_starts[1:] - 1)
             return self._run_model(batch)
 
         return forward
 
     def _run_eagerly(self, plan: Plan, verification: Verification) -> Launched:
-        decodes, sequences = len(plan.decodes), plan.decodes + [p.sequence for p in plan.prefills]
+        decodes = len(plan.decodes)
         num_tokens = decode_tokens = decodes + verification.count
         outputs, drawing_outputs = list(range(num_tokens)), list(range(num_tokens))
         for _, chunk, draws, scores in plan.prefills:
@@ -190,7 +211,7 @@ class Runner:
             outputs += range(num_tokens - (chunk.length if scores else draws), num_tokens)
             drawing_outputs += [len(outputs) - 1] * draws
 
-        rows, counts = self.rows.upload(_lay_out(plan, len(sequences)).T)
+        rows, counts = self.rows.upload(_lay_out(plan, decodes + len(plan.prefills)).T)
         verification.widen(counts, decodes)
         batch = self.rows.gather(
             rows,
@@ -199,7 +220,7 @@ class Runner:
             num_decodes=decodes,
             num_decode_tokens=decode_tokens,
             chunks=tuple(prefill.chunk for prefill in plan.prefills),
-            max_seq_len=max(sequence.launched for sequence in sequences),
+            max_seq_len=plan.longest,
             outputs=self.rows.upload(outputs) if len(outputs) < num_tokens else None,
         )
         _spare_shared_pages(batch, plan)

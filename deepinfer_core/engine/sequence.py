@@ -94,5 +94,10 @@ class Plan:
         return bool(self.decodes or self.prefills)
 
     @property
+    def longest(self) -> int:
+        sequences = self.decodes + [prefill.sequence for prefill in self.prefills]
+        return max(sequence.launched for sequence in sequences)
+
+    @property
     def drawing(self) -> list[Sequence]:
         return self.decodes + [prefill.sequence for prefill in self.prefills if prefill.draws]

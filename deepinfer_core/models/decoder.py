@@ -70,6 +70,7 @@ class Decoder(Model):
             )
         )
         self.page_size = self.attention.page_size
+        self.captures_prompts = self.attention.captures_prompts
         self.state = {f"kv.{i}": self.attention.cache for i in range(config.num_hidden_layers)}
 
         self.embedding = load(EMBEDDING)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,14 +16,17 @@ class _Step:
     runs: list[tuple[int, int]]
     decodes: int = 0
     padding: int = 0
+    captured: bool = False
 
 
 def _ragged_steps(length: int) -> list[_Step]:
     """Bring rows 1 to 3 to `length`, 70 and 9 tokens by chunks, decodes, drafts and padding."""
     return [
         _Step([(1, length - 50), (3, 1)]),
-        _Step([(3, 1), (1, 37), (2, 63)], decodes=1),
-        _Step([(2, 1), (1, 1), (3, 1)], decodes=3, padding=1),
+        _Step([(3, 1), (1, 37), (2, 30)], decodes=1),
+        _Step([(2, 33)], padding=2, captured=True),
+        # At real lengths this is a large batch, for which a backend may have other tiles.
+        _Step([(2, 1), (1, 1), (3, 1)], decodes=3, padding=length // 10),
         _Step([(1, 6), (3, 2), (2, 1)], decodes=3, padding=3),
         _Step([(1, 1)], decodes=1),
         _Step([(1, 5), (2, 5), (3, 4)], decodes=2),
@@ -77,7 +80,14 @@ def _run(
             unread[row] = unread[row][count:]
         pieces.append(pieces[0].new_full((step.padding, *pieces[0].shape[1:]), torch.nan))
 
-        batch = cache.batch(step.runs, decodes=step.decodes, padding=step.padding)
+        if not step.captured:
+            batch = cache.batch(step.runs, decodes=step.decodes, padding=step.padding)
+        elif attention.captures_prompts:
+            batch = cache.batch(step.runs, decodes=len(step.runs), padding=step.padding)
+            batch = replace(batch, unlisted_prompts=True)
+        else:
+            batch = cache.batch(step.runs)
+            pieces.pop()
         queries = attention.store(torch.cat(pieces), rotary, batch.state["kv"], batch)
         out = attention.attend(queries, batch.state["kv"], attention.plan(batch)).flatten(1)
         for (row, _), piece in zip(step.runs, out.split([len(p) for p in pieces]), strict=False):

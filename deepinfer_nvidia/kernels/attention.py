@@ -2,7 +2,11 @@
 
 One kernel serves prefill, decode and verification. For one key head, a sequence's queries are the
 *lines* (token, head in the group), and a program takes a tile of consecutive lines through the
-pages in order. Given one tile shape and no splits, a line gets the same bits wherever it falls.
+pages in order.
+
+In invariant mode each page is attended to by itself, and then merged into those before it. A line
+then gets the same bits wherever it falls, and whether one program takes all its pages or each page
+has its own.
 """
 
 from __future__ import annotations
@@ -24,14 +28,23 @@ FIELDS = tl.constexpr(8)
 NO_PEAK = tl.constexpr(-1e30)
 
 
+class Shape(NamedTuple):
+    """How a batch's attention is shared out."""
+
+    tile: Tile
+    splits: int = 1
+    """Programs that share a tile's pages, so that a small batch can fill the GPU. A power of 2."""
+    decoding: bool = False
+    """Masks then cost little, and one masked loop keeps more loads in flight than two loops do."""
+    invariant: bool = False
+
+
 class Work(NamedTuple):
     """A batch, cut into tiles."""
 
     records: Tensor
     page_table: Tensor
-    tile: Tile
-    splits: int
-    """Programs that share a tile's pages, so that a small batch can fill the GPU."""
+    shape: Shape
 
 
 @triton.jit(
@@ -72,16 +85,31 @@ def _cut_into_tiles(
     tl.store(records + 4, first_line, mask)
 
 
-def cut_into_tiles(batch: Batch, group: int, tile: Tile, splits: int = 1) -> Work:
-    num_tiles, block = len(batch.positions) * group // tile.m + len(batch.rows), 128
+def cut_into_tiles(batch: Batch, group: int, shape: Shape) -> Work:
+    num_tiles, block = len(batch.positions) * group // shape.tile.m + len(batch.rows), 128
     records = batch.page_table.new_empty(num_tiles, FIELDS.value)
     launch(
         _cut_into_tiles,
         (cdiv(num_tiles, block),),
         *(batch.query_starts, batch.seq_lens, batch.rows, records),
-        *(len(batch.rows), num_tiles, group, tile.m, block),
+        *(len(batch.rows), num_tiles, group, shape.tile.m, block),
     )
-    return Work(records, batch.page_table, tile, splits)
+    return Work(records, batch.page_table, shape)
+
+
+@triton.jit
+def _merge(state: tl.tuple, other: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Join the (peak, mass, mixed) of two runs of keys. An empty run changes nothing."""
+    peak = tl.maximum(state[0], other[0])
+    kept, added = tl.exp2(state[0] - peak), tl.exp2(other[0] - peak)
+    mass = tl.fma(state[1], kept, other[1] * added)
+    return peak, mass, tl.fma(state[2], kept[:, None], other[2] * added[:, None])
+
+
+@triton.jit
+def _no_keys(LINES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    peak = tl.full((LINES,), NO_PEAK, tl.float32)
+    return peak, tl.zeros((LINES,), tl.float32), tl.zeros((LINES, WIDTH), tl.float32)
 
 
 @triton.jit
@@ -98,6 +126,7 @@ def _fold_pages(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    INVARIANT: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The online softmax. Explicit FMAs keep the masked and the unmasked loop to the same bits."""
@@ -117,12 +146,15 @@ def _fold_pages(
         scores = tl.dot(q, k.T, input_precision="ieee")
         if MASKED:
             scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
-        decay = tl.exp2(peak - new_peak)
-        mass = tl.fma(mass, decay, tl.sum(weights, 1))
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        top = tl.maximum(NO_PEAK if INVARIANT else peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(tl.fma(scores, scale, -top[:, None]))
+        if INVARIANT:
+            alone = top, tl.sum(weights, 1), tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+            peak, mass, mixed = _merge((peak, mass, mixed), alone)
+        else:
+            decay = tl.exp2(peak - top)
+            peak, mass = top, tl.fma(mass, decay, tl.sum(weights, 1))
+            mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
     return peak, mass, mixed
 
 
@@ -131,7 +163,7 @@ def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
-    log_masses: tl.tensor,
+    totals: tl.tensor,
     records: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
@@ -142,6 +174,8 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    DECODING: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> None:
     await_inputs()
     kv_head, split = tl.program_id(0) % KV_HEADS, tl.program_id(1)
@@ -164,62 +198,68 @@ def _attend(
     first, end = split * share, tl.minimum((split + 1) * share, tl.cdiv(seen, PAGE))
     cache += kv_head * PAGE * HEAD_DIM
     pages = page_table + row.to(tl.int64) * table_stride
-    state = (
-        tl.full((BLOCK_M,), NO_PEAK, tl.float32),
-        tl.zeros((BLOCK_M,), tl.float32),
-        tl.zeros(q.shape, tl.float32),
+    state, inputs = _no_keys(BLOCK_M, q.shape[1]), (q, past + tokens, cache, pages, seen, scale)
+    if not DECODING:
+        # Every line sees the whole of the pages before this one.
+        diagonal = tl.maximum(first, tl.minimum((past + first_line // GROUP + 1) // PAGE, end))
+        state = _fold_pages(
+            state, *inputs, first, diagonal, KV_HEADS, HEAD_DIM, PAGE, INVARIANT, MASKED=False
+        )
+        first = diagonal
+    peak, mass, mixed = _fold_pages(
+        state, *inputs, first, end, KV_HEADS, HEAD_DIM, PAGE, INVARIANT, MASKED=True
     )
-    # Every line sees the whole of the pages before this one.
-    diagonal = tl.maximum(first, tl.minimum((past + first_line // GROUP + 1) // PAGE, end))
-    inputs = q, past + tokens, cache, pages, seen, scale
-    state = _fold_pages(state, *inputs, first, diagonal, KV_HEADS, HEAD_DIM, PAGE, False)
-    peak, mass, mixed = _fold_pages(state, *inputs, diagonal, end, KV_HEADS, HEAD_DIM, PAGE, True)
 
-    if log_masses is not None:
+    if totals is None:
+        mixed *= (1 / mass)[:, None]
+    else:
         heads = heads * splits + split
-        mass = tl.maximum(mass, 1e-30)
-        tl.store(log_masses + heads, peak + tl.log2(mass), real)
-    tl.store(out + heads[:, None] * HEAD_DIM + channels[None, :], mixed * (1 / mass)[:, None], mask)
+        tl.store(totals + 2 * heads, peak, real)
+        tl.store(totals + 2 * heads + 1, mass, real)
+    tl.store(out + heads[:, None] * HEAD_DIM + channels[None, :], mixed, mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def _merge_splits(
     parts: tl.tensor,
-    log_masses: tl.tensor,
+    totals: tl.tensor,
     out: tl.tensor,
-    SPLITS: tl.constexpr,
+    splits: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
     await_inputs()
-    head = tl.program_id(0)
-    splits = head * SPLITS + tl.arange(0, SPLITS)
-    channels = tl.arange(0, triton.next_power_of_2(HEAD_DIM))
-    mask = channels < HEAD_DIM
-    logs = tl.load(log_masses + splits)
-    values = tl.load(parts + splits[:, None] * HEAD_DIM + channels[None, :], mask[None, :])
-    weights = tl.exp2(logs - tl.max(logs))
-    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + head * HEAD_DIM + channels, merged, mask)
+    head = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
+    channels = tl.arange(0, triton.next_power_of_2(HEAD_DIM))[None, :]
+    state, mask = _no_keys(1, channels.shape[1]), channels < HEAD_DIM
+    for first in range(0, splits, AT_ONCE):
+        for offset in tl.static_range(AT_ONCE):
+            split = head * splits + first + offset
+            peak, mass = tl.load(totals + 2 * split), tl.load(totals + 2 * split + 1)
+            mixed = tl.load(parts + split[:, None] * HEAD_DIM + channels, mask)
+            state = _merge(state, (peak, mass, mixed))
+    tl.store(out + head[:, None] * HEAD_DIM + channels, state[2] * (1 / state[1])[:, None], mask)
 
 
 def attend(queries: Tensor, cache: Tensor, work: Work, scale: float) -> Tensor:
     _, _, kv_heads, page_size, head_dim = cache.shape
-    heads, tile, splits = queries.shape[1], work.tile, work.splits
+    heads, (tile, splits, decoding, invariant) = queries.shape[1], work.shape
     out = torch.empty_like(queries)
-    parts, log_masses = out, None
+    parts, totals = out, None
     if splits > 1:
-        log_masses = out.new_empty(len(queries) * heads, splits, dtype=torch.float32)
-        parts = log_masses.new_empty(*log_masses.shape, head_dim)
+        totals = out.new_empty(len(queries) * heads, splits, 2, dtype=torch.float32)
+        parts = totals.new_empty(len(totals), splits, head_dim)
     launch(
         _attend,
         (len(work.records) * kv_heads, splits),
-        *(queries, cache, parts, log_masses, work.records, work.page_table),
+        *(queries, cache, parts, totals, work.records, work.page_table),
         *(work.page_table.stride(0), splits, scale * math.log2(math.e)),
-        *(heads // kv_heads, kv_heads, head_dim, page_size, tile.m),
+        *(heads // kv_heads, kv_heads, head_dim, page_size, tile.m, decoding, invariant),
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,
     )
-    if log_masses is not None:
-        launch(_merge_splits, (len(parts),), parts, log_masses, out, splits, head_dim, num_warps=2)
+    if totals is not None:
+        arguments = parts, totals, out, splits, head_dim, min(splits, 16)
+        launch(_merge_splits, (len(parts),), *arguments, num_warps=1, enable_fp_fusion=False)
     return out

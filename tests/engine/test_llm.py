@@ -71,7 +71,9 @@ def test_the_first_step_starts_as_soon_as_it_is_full(tiny_llama, start, monkeypa
     assert [result.prompt_token_ids[0] for result in results] == list(range(13))
 
 
-def test_with_graphs_a_full_engine_reads_its_queue_in_groups(tiny_llama, start, install_plugin):
+def test_a_full_engine_reads_its_queue_in_groups_if_only_decodes_are_graphs(
+    tiny_llama, start, install_plugin
+):
     install_plugin("replaying", "tests.support.graphs")
     # One of the first 64 ends in each step, and makes room for one of the other 12.
     lengths = [*range(1, 13), *[14] * 64]
@@ -87,7 +89,9 @@ def test_with_graphs_a_full_engine_reads_its_queue_in_groups(tiny_llama, start, 
 
     singly, expected = run(enforce_eager=True)
     assert singly == [64] + [1] * 12
-    assert run() == ([64] + [2] * 6, expected)
+    assert run() == (singly, expected)
+    with patch("tests.support.graphs.WholeTableAttention.captures_prompts", False):
+        assert run() == ([64] + [2] * 6, expected)
 
 
 def test_a_mistake_in_the_call_itself_raises(llm):

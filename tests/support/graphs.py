@@ -134,6 +134,8 @@ class Replaying(CpuPlatform):
 class WholeTableAttention(ReferenceDenseAttention):
     """Each token reads its row's whole page table, so that no shape depends on a length."""
 
+    captures_prompts = True
+
     def plan(self, batch):
         return batch
 

@@ -41,8 +41,7 @@ class LockstepRunner(Runner):
     ) -> None:
         super().__init__(model, sampler, platform, capacity, **options)
         self._team, self._balancer, self._splitter = team, balancer, splitter
-        self._budget = capacity.max_num_batched_tokens
-        self._held_up = False
+        self._held_up = self.captures_prompts = False
         if self.speculator:
             parts = self.speculator.drafter, sampler, platform, self.rows, self.graphs
             self.speculator = _LockstepSpeculator(team, *parts)
