@@ -58,7 +58,15 @@ class TritonDenseAttention(DenseAttention):
         decodes = batch.num_decodes * spec.num_kv_heads if decoding else 0
         pages = power_of_two(cdiv(batch.max_seq_len, PAGE_SIZE))
         splits = self._splits(batch, decodes, pages) if decodes else 1
-        tile = for_attention(spec.head_dim, self._dtype, decodes, splits, pages, invariant)
+        tile = for_attention(
+            spec.head_dim,
+            self._dtype,
+            batch.rows.device,
+            decodes=decodes,
+            splits=splits,
+            pages=pages,
+            invariant=invariant,
+        )
         shape = Shape(tile, splits, decoding, invariant)
         return cut_into_tiles(batch, spec.num_heads // spec.num_kv_heads, shape)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from deepinfer_nvidia.kernels.launch import Tile, cdiv
+from deepinfer_nvidia.kernels.launch import Tile, cdiv, is_hopper
 
 PAGE_SIZE = 64
 # float32 is for checking results, and runs without tensor cores.
@@ -63,15 +63,22 @@ def for_experts(picks: int, weights: Tensor) -> Tile:
 
 
 def for_attention(
-    head_dim: int, dtype: torch.dtype, decodes: int, splits: int, pages: int, invariant: bool
+    head_dim: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    decodes: int,
+    splits: int,
+    pages: int,
+    invariant: bool,
 ) -> Tile:
     """`decodes` counts the programs of a batch that only decodes."""
     if dtype == torch.float32 or head_dim > 128:
         return Tile(16, PAGE_SIZE, head_dim, warps=4, stages=1)
-    # Along a line, one warp of 16 lines sums as four warps of 64 do, so invariant mode has both.
     if splits > 1:
         return Tile(64 if invariant else 16, PAGE_SIZE, head_dim, 4, 1 if splits == pages else 5)
-    if decodes and head_dim <= 64:
+    # Only on Hopper does one warp of 16 lines sum along a line as four warps of 64 do.
+    if decodes and head_dim <= 64 and (is_hopper(device) or not invariant):
         warps, stages = (1, 3) if invariant else (2, 5)
         return Tile(16, PAGE_SIZE, head_dim, warps, stages)
     if decodes > 256 and not invariant:

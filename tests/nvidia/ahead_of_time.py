@@ -166,6 +166,18 @@ def launch_ordinary_kernels(kit):
     sampler.log_sum_exp(logits)
 
 
+def launch_invariant_attention():
+    """A prompt, a lone decode that is split, and a batch of decodes, with narrow heads."""
+    from deepinfer_nvidia.attention import TritonAttention
+
+    kit = Kit({"accelerator": "cpu", "dtype": "bfloat16", "batch_invariant": True}, frozenset())
+    attention = TritonAttention(kit.target).dense(DenseAttentionSpec(16, 8, 64, 0.1))
+    cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=700)
+    for count, decodes, padding in ((599, 0, 0), (1, 1, 0), (1, 1, 15)):
+        batch = cache.batch([(1, count)], decodes=decodes, padding=padding)
+        attention.attend(empty(count + padding, 16, 64), batch.state["kv"], attention.plan(batch))
+
+
 def launch_block_scaled_products(kit):
     """One with FP8 weights and the wide tile, then two with FP4 experts and the narrow one."""
     from deepinfer_nvidia.sm100.gemm import BlockScaledGemm
@@ -230,13 +242,15 @@ def main(capability):
     launch.multiprocessors = lambda device: 132
     compiled = compile_instead_of_launching(capability)
     kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())
+    launch_invariant_attention()
+    invariant = list(compiled)
     launch_ordinary_kernels(kit)
     launch_block_scaled_products(kit)
     launch_v41_products()
     launch_v41_attention(kit)
     launch_v41_layer_ops(kit)
     for kernel in compiled:
-        print(json.dumps(describe(kernel)))
+        print(json.dumps(describe(kernel) | {"invariant": kernel in invariant}))
     reached = {id(kernel.src.fn) for kernel in compiled}
     for kernel in all_kernels():
         if id(kernel) not in reached:

@@ -52,6 +52,13 @@ def test_products_use_tensor_cores(capability, kernels):
     assert all(kernel["units"] for kernel in kernels if kernel["name"] in ordinary | v41)
 
 
+@pytest.mark.parametrize("capability", [100], indirect=True)
+def test_invariant_attention_keeps_to_one_unit_on_blackwell(kernels):
+    """There the small tiles' unit sums along a line in another order."""
+    units = [each["units"] for each in kernels if each["invariant"] and each["name"] == "_attend"]
+    assert units == [["tcgen05.mma"]] * 3
+
+
 def test_fp8_and_fp4_products_are_block_scaled_on_blackwell(capability, kernels):
     units = ["wgmma"] if capability == 90 else ["tcgen05.mma", "mxf8f6f4.block_scale"]
     assert [each["units"] for each in kernels if each["name"] == "_scaled_matmul"] == [units] * 3
