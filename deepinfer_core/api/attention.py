@@ -43,7 +43,7 @@ class DenseAttention(ABC):
     cache: StateSpec
     """One layer's keys and values."""
     captures_prompts: bool = False
-    """It is as fast with `Batch.unlisted_prompts` as with chunks."""
+    """It is as fast with `Batch.unlisted_prompts` as with chunks, however loose `max_seq_len`."""
 
     def plan(self, batch: Batch) -> Any:
         """Work out, once a step, whatever `attend` needs to know of the batch."""

@@ -165,10 +165,11 @@ class Runner:
         return padded_prompts(tokens, self._budget)
 
     def _replay_prompts(self, plan: Plan, tokens: int, graphs: Graphs) -> Launched:
-        """A graph takes any number of sequences, so that few are needed. The draw runs directly."""
+        """A graph takes any sequences and contexts, so that few are needed. The draw has none."""
         size, nothing = min(len(self._layout) - 1, tokens), Verification()
-        key = size, tokens, padded_context(plan.longest, self._max_length)
-        forward = graphs.run(("prompts", key), self._padded_pass(plan, nothing, *key))
+        work = self._padded_pass(plan, nothing, size, tokens, self._max_length)
+        batch, hidden = graphs.run(("prompts", tokens), work)
+        forward = Forward(replace(batch, max_seq_len=plan.longest), hidden)
         draws = [True] * len(plan.decodes) + [prefill.draws for prefill in plan.prefills]
         picked = self.rows.upload(np.flatnonzero(draws))
         return Launched(plan, plan.drawing, nothing, forward, drawing_outputs=picked)

@@ -35,7 +35,7 @@ def test_one_graph_reads_other_prompts_in_each_replay(run):
     results, outside, graphs = run(prompts, params)
     assert results == expected and results[-1].num_cached_tokens
     assert eager_steps > 10 and outside == 0
-    captured = {key[1][1] for key, graph in graphs._graphs.items() if graph and key[0] == "prompts"}
+    captured = {key[1] for key, graph in graphs._graphs.items() if graph and key[0] == "prompts"}
     assert captured == {32, 40}
 
 
