@@ -37,14 +37,16 @@ class Identity:
         platform, settings = context.platform, context.settings
         selection = blueprint.selection
         choices = [choice for choice in selection.choices if choice.kind in _SHAPES_STATE]
+        versions = [choice.plugin.version for choice in choices if choice.plugin]
+        build = [platform.description, torch.__version__, version("deepinfer"), *versions]
+        # Stored entries are named by these, so a change here loses every user's store.
         self._facts = [
-            version("deepinfer"),
             settings.model_dump(include=_NUMERICS),
             [str(context.dtype), context.rollback, model.page_size],
             [_describe(choice, settings) for choice in choices],
             [(name, spec.shape, str(spec.dtype), spec.paged) for name, spec in model.state.items()],
             # Another chip or build rounds otherwise, which matters only where bits are promised.
-            [platform.description, torch.__version__] if settings.batch_invariant else None,
+            build if settings.batch_invariant else None,
         ]
         self._stamps = {
             path: _stamp(path)
@@ -66,7 +68,7 @@ def _describe(choice: Choice, settings: Settings) -> list[object]:
         return [choice.kind, choice.chosen]
     # A backend's options may change its bits. A drafter's change only its speed.
     table = None if choice.kind == "drafter" else settings.plugins.tables.get(choice.plugin.name)
-    return [choice.kind, choice.chosen, choice.plugin.version, table]
+    return [choice.kind, choice.chosen, table]
 
 
 def _stamp(path: Path) -> str | None:

@@ -80,6 +80,14 @@ def test_a_hit_ends_before_a_damaged_entry(tiny_llama, start):
     assert (result.outputs, result.num_cached_tokens) == (expected.outputs, 32)
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_version_counts_only_where_bits_are_promised(tiny_llama, start, monkeypatch, invariant):
+    present = start(tiny_llama, batch_invariant=invariant).engine.state_identity
+    monkeypatch.setattr("deepinfer_core.engine.identity.version", lambda _: "99")
+    later = start(tiny_llama, batch_invariant=invariant).engine.state_identity
+    assert (later != present) == invariant
+
+
 def test_the_identity_follows_weights_and_numerics_and_nothing_else(tmp_path, start):
     def identity(name, **settings):
         return start(tmp_path / name, **settings).engine.state_identity
