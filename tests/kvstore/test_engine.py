@@ -51,12 +51,12 @@ def test_after_a_restart_prompts_and_outputs_are_hits_and_nothing_is_saved_twice
 def test_deepseek_v41_goes_on_from_a_stored_snapshot(run, replay):
     settings = {"swa_replay": replay, "swa_replay_tokens": 40}
     settings["params"] = PARAMS.model_copy(update={"max_tokens": 2})
-    first, cold, _ = run(TINY, tokens(0, 90), **settings)
-    second, warm, _ = run(TINY, tokens(0, 90), **settings)
+    first, cold, _ = run(TINY, tokens(0, 110), **settings)
+    second, warm, _ = run(TINY, tokens(0, 110), **settings)
     assert (second, cold) == (first, [0])
-    assert warm[0] >= 48
+    assert warm[0] >= 64
     if replay == "bounded":
-        assert run(TINY, tokens(0, 90), **settings | {"swa_replay": "exact"})[1] == [0]
+        assert run(TINY, tokens(0, 110), **settings | {"swa_replay": "exact"})[1] == [0]
 
 
 def test_other_weights_in_the_same_folder_get_no_hit(run, tmp_path):
