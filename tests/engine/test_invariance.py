@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deepinfer_core import LLM, SamplingParams
-from tests.support import SMOLLM2
+from tests.support import SMOLLM2, from_the_hub
 
 # Pages hold 16 tokens on the CPU and 64 on NVIDIA. These lengths cross boundaries of both.
 PROMPT_LENGTHS = (139, 60, 1, 128, 75)
@@ -171,8 +171,9 @@ def set_threads():
 
 def test_a_trained_model_whatever_the_thread_count(set_threads):
     """Its rows, unlike a tiny model's, are wide enough for PyTorch to split among threads."""
+    model = from_the_hub(SMOLLM2)
     set_threads(1)
-    trial = Trial(SMOLLM2, lengths=(21, 9), max_tokens=4, accelerator="cpu", kv_cache_tokens=1024)
+    trial = Trial(model, lengths=(21, 9), max_tokens=4, accelerator="cpu", kv_cache_tokens=1024)
     set_threads(3)
     with trial.engine(max_num_seqs=8, max_num_batched_tokens=19) as llm:
         assert trial.among(llm, 2) == trial.alone

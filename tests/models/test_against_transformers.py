@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from deepinfer_core import LLM, SamplingParams
-from tests.support import GRANITE, SMOLLM2
+from tests.support import GRANITE, SMOLLM2, from_the_hub
 
 TOLERANCE = 2e-3
 
@@ -91,7 +91,7 @@ def test_trained_checkpoint(model):
     questions = ["What is 17 times 3?", "What is the capital of France?"]
     conversations = [[{"role": "user", "content": question}] for question in questions]
     params = SamplingParams(temperature=0, max_tokens=16, prompt_logprobs=0)
-    with LLM(model, accelerator="cpu", dtype="float32", kv_cache_tokens=512) as llm:
+    with LLM(from_the_hub(model), accelerator="cpu", dtype="float32", kv_cache_tokens=512) as llm:
         results = llm.chat(conversations, params)
 
     assert "Paris" in results[1].outputs[0].text

@@ -18,6 +18,7 @@ from deepinfer_core.engine.request import Request
 from deepinfer_core.text.reply import TaggedReplyParser
 from deepinfer_structured import matcher
 from tests.structured import support
+from tests.support import from_the_hub
 from tests.support.checkpoints import END, SECOND_END, TURN, write_checkpoint
 from tests.support.driving import stream_to_the_end
 
@@ -240,7 +241,7 @@ def test_an_unknown_engine_stops_start_up(model):
 
 
 def test_a_trained_model():
-    model, tasks = structured_validity.MODEL, structured_validity.TASKS[:4]
+    model, tasks = from_the_hub(structured_validity.MODEL), structured_validity.TASKS[:4]
     patient = {"structured": {"compile_timeout": 600}}  # A real vocabulary, on a busy machine.
     with LLM(
         model, accelerator="cpu", dtype="float32", kv_cache_tokens=2048, plugins=patient

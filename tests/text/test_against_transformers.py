@@ -1,9 +1,10 @@
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from deepinfer_core.api import RequestError, StartupError
+from deepinfer_core.api import RequestError
 from deepinfer_core.models.checkpoint import Checkpoint
 from deepinfer_core.text import TextStream, Tokenizer, load_chat_format
+from tests.support import GRANITE, SMOLLM2, from_the_hub
 
 TEXTS = ["", " Hello ,  12345 worlds\n\n", "눈🦊é\t<|im_end|><|end_of_text|>x"]
 QUESTION = {"role": "user", "content": "Is 2 < 3 in Zürich? <"}
@@ -12,15 +13,9 @@ TURNS = [{"role": "system", "content": "Be brief."}, QUESTION]
 TURNS += [{"role": "assistant", "content": "Yes."}, QUESTION]
 
 
-@pytest.fixture(
-    scope="module",
-    params=["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"],
-)
+@pytest.fixture(scope="module", params=[SMOLLM2, GRANITE])
 def loaded(request):
-    try:
-        folder = Checkpoint.open(request.param).folder
-    except StartupError as error:
-        pytest.skip(str(error))
+    folder = Checkpoint.open(from_the_hub(request.param)).folder
     tokenizer = Tokenizer.load(folder)
     # This class follows tokenizer.json. AutoTokenizer drops SmolLM2's rule for digits.
     oracle = PreTrainedTokenizerFast.from_pretrained(folder)
