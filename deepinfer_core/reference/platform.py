@@ -26,7 +26,7 @@ class CpuPlatform(Platform):
         self.device = torch.device("cpu")
         self._one_thread = settings.batch_invariant
         threads = 1 if self._one_thread else torch.get_num_threads()
-        self.description = f"{platform.machine()} CPU, threads: {threads}"
+        self.description = f"{_kind_of_cpu()}, threads: {threads}"
 
     def memory(self) -> Memory:
         system = psutil.virtual_memory()
@@ -49,3 +49,11 @@ class CpuPlatform(Platform):
             yield
         finally:
             torch.set_num_threads(threads)
+
+
+def _kind_of_cpu() -> str:
+    """CPUs round by their instructions, and invariant mode shares state only under one name."""
+    features = torch.cpu.get_capabilities()
+    narrow = sorted(name for name, present in features.items() if present and "bf16" in name)
+    instructions = ", ".join([torch.backends.cpu.get_cpu_capability(), *narrow])
+    return f"{features.get('cpu_name') or platform.machine()} CPU ({instructions})"

@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Output, Prompt, RequestError
@@ -86,6 +87,24 @@ def test_the_version_counts_only_where_bits_are_promised(tiny_llama, start, monk
     monkeypatch.setattr("deepinfer_core.engine.identity.version", lambda _: "99")
     later = start(tiny_llama, batch_invariant=invariant).engine.state_identity
     assert (later != present) == invariant
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_kind_of_cpu_counts_only_where_bits_are_promised(
+    tiny_llama, start, monkeypatch, invariant
+):
+    def identity(vectors, **features):
+        features = dict(torch.cpu.get_capabilities()) | {"amx_bf16": False} | features
+        with monkeypatch.context() as other:
+            other.setattr(torch.cpu, "get_capabilities", lambda: features)
+            other.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+            settings = {"accelerator": "cpu", "backends": {"gemm": "reference"}}
+            return start(tiny_llama, batch_invariant=invariant, **settings).engine.state_identity
+
+    plain = identity("AVX512")
+    assert identity("AVX512", num_logical_cores=999) == plain
+    others = identity("AVX2"), identity("AVX512", amx_bf16=True), identity("AVX512", cpu_name="X")
+    assert len({plain, *others}) == (4 if invariant else 1)
 
 
 def test_the_identity_follows_weights_and_numerics_and_nothing_else(tmp_path, start):
