@@ -95,10 +95,13 @@ def skipped_layers():
 
 @pytest.fixture(autouse=True)
 def seeded_timing(seed, accelerator, monkeypatch):
-    """The quick draws do not leave it to the machine's load whether a mechanism gets to run."""
-    if accelerator == "cpu" and not os.environ.get("DRAWS"):
-        rng = random.Random(seed)
-        monkeypatch.setattr(Platform, "seconds", lambda *_: rng.uniform(0.01, 0.02))
+    """Do not leave it to the machine's load whether a mechanism gets to run."""
+    if accelerator != "cpu":
+        return
+    # By the real clock, the confidence schedule may rightly verify no draft of a costly drafter.
+    rng = random.Random(seed)
+    monkeypatch.setattr(Platform, "seconds", lambda *_: rng.uniform(0.01, 0.02))
+    if not os.environ.get("DRAWS"):
         make_stores_punctual(monkeypatch)
 
 
