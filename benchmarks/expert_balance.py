@@ -15,7 +15,7 @@ import numpy as np
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Mixture
-from deepinfer_core.parallel.placement import Floats, plan, rank_loads
+from deepinfer_core.distributed.placement import Floats, plan, rank_loads
 from deepinfer_core.reference import LocalDispatch
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -27,7 +27,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.engine import LocalEngine
-from deepinfer_core.engine.runner import Sampled
+from deepinfer_core.engine.model_runner import Sampled
 
 
 class Line(BaseModel):

@@ -26,8 +26,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Model, Settings
-from deepinfer_core.models.deepseek_v41 import DeepseekV41
 from deepinfer_core.testing.kit import Cache, Kit
+from deepinfer_v41.architecture import DeepseekV41
 
 # Tables of about 1 GB. Dummy tables that are larger than this have rows that overlap.
 ENGRAM_MODULUS = 160_000

@@ -22,7 +22,7 @@ from deepinfer_core.api.settings import PluginSettings
 logger = logging.getLogger("deepinfer")
 
 GROUP = "deepinfer"
-BUILT_INS = ("deepinfer_core.reference.plugin", "deepinfer_core.models.plugin")
+REFERENCE = "deepinfer_core.reference.plugin"
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Choice:
     passed_over: dict[str, str]
     """The reason against each of the other offers."""
     plugin: PluginStatus | None = None
-    """The one that made the offer, unless it is built in."""
+    """The one that made the offer, unless it comes with the core."""
 
     @property
     def chosen(self) -> str | None:
@@ -66,6 +66,8 @@ class Registry:
         for name in sorted(self._required - installed.keys()):
             advice = how_to_install(name) or nearest(name, installed)
             raise SettingsError(f"plugin {name!r} is not installed; {advice}")
+        self._bundled = {n for n, p in installed.items() if p.dist and p.dist.name == "deepinfer"}
+        self._required |= self._bundled
         enabled = installed if settings.enabled is None else _with_needs(self._required, installed)
         for name, point in sorted(installed.items()):
             version = point.dist.version if point.dist else ""
@@ -90,10 +92,9 @@ class Registry:
         self, kind: str, *, name: str | None = None, invariant: bool = False, **arguments: Any
     ) -> Choice:
         """Pick from one hook's offers: the one named, or else the best that can be used."""
-        # The built-ins import torch, so they wait until an engine needs them.
-        for module in BUILT_INS:
-            if not self._manager.has_plugin(module):
-                self._manager.register(import_module(module), module)
+        # The reference backends import torch, so they wait until an engine needs them.
+        if not self._manager.has_plugin(REFERENCE):
+            self._manager.register(import_module(REFERENCE), REFERENCE)
         offers = self._call(f"deepinfer_{kind}", Offer, **arguments)
         offers.sort(key=lambda pair: (-pair[1].priority, pair[1].name))
 
@@ -104,7 +105,7 @@ class Registry:
                 passed_over.setdefault(offer.name, reason)
             else:
                 chosen = offer
-                status = self._statuses.get(plugin)
+                status = None if plugin in self._bundled else self._statuses.get(plugin)
                 self._required.add(plugin)
         if name is not None and chosen is None:
             raise self._unavailable(kind, name, passed_over)
@@ -131,7 +132,7 @@ class Registry:
                     raise TypeError(f"{hook} must yield only {item_type.__name__} records")
                 results += [(implementation.plugin_name, item) for item in items]
             except (Exception, SystemExit) as error:
-                if isinstance(error, StartupError) or implementation.plugin_name in BUILT_INS:
+                if isinstance(error, StartupError) or implementation.plugin_name == REFERENCE:
                     raise
                 self._drop(implementation.plugin_name, error)
         return results

@@ -97,7 +97,7 @@ def readers_folder(tmp_path, monkeypatch, tiny_llama, tiny_moe):
     # Random weights seldom end an output.
     monkeypatch.setenv("DEEPINFER_MAX_MODEL_LEN", "160")
     monkeypatch.setattr(
-        "deepinfer_core.models.hub.fetch_small_files",
+        "deepinfer_core.loader.hub.fetch_small_files",
         lambda name: pytest.fail(f"no tiny checkpoint stands in for {name}"),
     )
     for name in (SMOLLM2, "MODEL", "my-finetune"):

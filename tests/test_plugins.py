@@ -7,7 +7,7 @@ import pytest
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Settings, SettingsError, StartupError
-from deepinfer_core.engine.startup import survey
+from deepinfer_core.engine.startup.load import survey
 
 HEADER = """
 from deepinfer_core.api import Offer, Options, hookimpl
@@ -182,4 +182,10 @@ def test_a_plugin_can_supply_the_platform(plugin, start):
 @pytest.mark.parametrize("chip", ["nvidia", "ascend"])
 def test_enabling_a_plugin_enables_those_that_it_depends_on(chip):
     found = statuses(plugins={"enabled": [chip]})
-    assert {name for name in found if found[name].state == "loaded"} == {chip, "vendor"}
+    assert {name for name in found if found[name].state == "loaded"} == {
+        chip,
+        "vendor",
+        "batch",
+        "models",
+        "v41",
+    }

@@ -10,7 +10,6 @@ from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
 from deepinfer_core.api.constraint import Constraint, ConstraintEngine, Matcher, Vocabulary
 from deepinfer_core.api.cost import Cost, Work
-from deepinfer_core.api.draft_stages import DraftStages
 from deepinfer_core.api.drafter import (
     Budgets,
     Drafter,
@@ -50,24 +49,25 @@ from deepinfer_core.api.platform import Memory, Platform
 from deepinfer_core.api.prompt import ChatFormat, Media, Message, Prompt, Reply, ReplyParser
 from deepinfer_core.api.ranks import Ranks
 from deepinfer_core.api.record import Options
-from deepinfer_core.api.residual import (
+from deepinfer_core.api.results import Output, Result, Update
+from deepinfer_core.api.sampler import Draws, Sampler, SamplingNeeds, SamplingTable, Scores
+from deepinfer_core.api.settings import Settings
+from deepinfer_core.api.store import CacheStore, Entries
+from deepinfer_core.api.v41.draft_stages import DraftStages
+from deepinfer_core.api.v41.residual import (
     Engram,
     EngramSpec,
     HyperConnection,
     HyperConnectionSpec,
     Residual,
 )
-from deepinfer_core.api.results import Output, Result, Update
-from deepinfer_core.api.sampler import Draws, Sampler, SamplingNeeds, SamplingTable, Scores
-from deepinfer_core.api.settings import Settings
-from deepinfer_core.api.sparse_attention import (
+from deepinfer_core.api.v41.sparse_attention import (
     GlobalCache,
     Selection,
     SparseAttention,
     SparseAttentionSpec,
     WindowLayer,
 )
-from deepinfer_core.api.store import CacheStore, Entries
 
 __all__ = [
     "Architecture",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from deepinfer_core.api.batch import Batch, StateSpec
 from deepinfer_core.api.errors import lacks
-from deepinfer_core.api.sparse_attention import SparseAttention, SparseAttentionSpec
+from deepinfer_core.api.v41.sparse_attention import SparseAttention, SparseAttentionSpec
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Literal
 
 from deepinfer_core.api.errors import lacks
-from deepinfer_core.api.residual import Engram, EngramSpec, HyperConnection, HyperConnectionSpec
+from deepinfer_core.api.v41.residual import Engram, EngramSpec, HyperConnection, HyperConnectionSpec
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
 from deepinfer_core.api.cost import Cost, Work
-from deepinfer_core.api.draft_stages import DraftStages
 from deepinfer_core.api.errors import RequestError, lacks
 from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.prompt import ChatFormat, Media
 from deepinfer_core.api.settings import Settings
+from deepinfer_core.api.v41.draft_stages import DraftStages
 
 if TYPE_CHECKING:
     import torch

@@ -16,7 +16,6 @@ from typing import Annotated, Any
 import typer
 
 from deepinfer_core.api import Command, RequestError, Settings, SettingsError, StartupError
-from deepinfer_core.cli.batch import batch
 from deepinfer_core.cli.flags import with_flags
 from deepinfer_core.cli.generate import generate
 from deepinfer_core.cli.plugins import plugins
@@ -26,7 +25,6 @@ from deepinfer_core.registry import Registry, how_to_install
 
 BUILT_IN = [
     Command("generate", generate),
-    Command("batch", batch),
     Command("verify", verify),
     Command("plugins", plugins),
 ]

@@ -5,6 +5,6 @@ from deepinfer_core.api import Engine, Settings
 
 def start_engine(settings: Settings) -> Engine:
     """Torch is imported only now, so that help and mistakes in the settings come at once."""
-    from deepinfer_core.engine.startup import start_engine
+    from deepinfer_core.engine.startup.load import start_engine
 
     return start_engine(settings)

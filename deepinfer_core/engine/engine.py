@@ -22,13 +22,13 @@ from deepinfer_core.api import (
     Update,
 )
 from deepinfer_core.engine.constraints import Constraints
-from deepinfer_core.engine.identity import Identity
 from deepinfer_core.engine.intake import Intake
+from deepinfer_core.engine.kv_transfer.identity import Identity
+from deepinfer_core.engine.kv_transfer.transfer import Transfers
+from deepinfer_core.engine.model_runner import ModelRunner, Sampled
 from deepinfer_core.engine.request import Generation, Request
-from deepinfer_core.engine.runner import Runner, Sampled
 from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sampling, Sequence
-from deepinfer_core.engine.transfer import Transfers
 
 COUNTERS = (
     "steps",
@@ -52,7 +52,7 @@ class LocalEngine:
         platform: Platform,
         architecture: Architecture,
         intake: Intake,
-        runner: Runner,
+        runner: ModelRunner,
         constraints: Constraints,
         identity: Identity,
         store: CacheStore | None,

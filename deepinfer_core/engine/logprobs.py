@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deepinfer_core.api import Model, Sampler
 from deepinfer_core.engine.rows import DeviceRows
-from deepinfer_core.engine.sequence import Plan, Sequence
+from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 
 # A prompt's logits are made this many rows at a time, since all at once could take gigabytes.
 PROMPT_ROWS = 128
@@ -33,7 +33,7 @@ class LogprobReports:
         """By the index of the draw."""
         self.prompt: list[tuple[Sequence, int, dict[int, float]]] = []
 
-    def score_prompts(self, plan: Plan, outputs: Tensor, offset: int) -> None:
+    def score_prompts(self, plan: SchedulerOutput, outputs: Tensor, offset: int) -> None:
         """`offset` is the number of outputs that belong to decoding sequences."""
         for sequence, chunk, draws, scores in plan.prefills:
             if scores:

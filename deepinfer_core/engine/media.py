@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deepinfer_core.api import Batch, Media, Model, Platform
 from deepinfer_core.engine.rows import DeviceRows
-from deepinfer_core.engine.sequence import Plan
+from deepinfer_core.engine.sequence import SchedulerOutput
 
 
 class MediaVectors:
@@ -23,7 +23,7 @@ class MediaVectors:
             return self._model.encode_media(media)
         return self._platform.upload(media.vectors)
 
-    def add(self, batch: Batch, plan: Plan) -> Batch:
+    def add(self, batch: Batch, plan: SchedulerOutput) -> Batch:
         earlier, self._encoded = self._encoded, {}
         tokens: list[int] = []
         vectors = []

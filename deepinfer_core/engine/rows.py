@@ -12,9 +12,9 @@ from torch import Tensor
 
 from deepinfer_core.api import Batch, Platform, SamplingTable, StateSpec
 from deepinfer_core.api.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
-from deepinfer_core.engine.entries import StateItems
+from deepinfer_core.engine.kv_transfer.entries import StateItems
 from deepinfer_core.engine.scheduler import Capacity
-from deepinfer_core.engine.sequence import Plan, Sequence
+from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 
 MAX_END_TOKENS = 128
 BIAS_ENTRIES = MAX_BIASED_TOKENS + MAX_STOP_TOKENS + MAX_END_TOKENS
@@ -76,7 +76,7 @@ class DeviceRows:
     def upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
         return self._platform.upload(torch.from_numpy(np.ascontiguousarray(values, dtype)))
 
-    def update(self, plan: Plan) -> None:
+    def update(self, plan: SchedulerOutput) -> None:
         for copies in (plan.saves, plan.restores):
             if copies:
                 sources, targets = self.upload(np.transpose(copies))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from deepinfer_core.api import BoundedReplay, PromptChunk
 from deepinfer_core.engine.pages import PagePool
 from deepinfer_core.engine.prefix import Hit, PrefixCache
-from deepinfer_core.engine.sequence import Plan, Prefill, Sequence
+from deepinfer_core.engine.sequence import Prefill, SchedulerOutput, Sequence
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ class Scheduler:
             tokens += len(sequence.tokens) - len(pages) * self.capacity.page_size
         return tokens
 
-    def schedule(self) -> Plan:
-        plan = Plan(saves=self.prefixes.take_snapshots() if self.prefixes else [])
+    def schedule(self) -> SchedulerOutput:
+        plan = SchedulerOutput(saves=self.prefixes.take_snapshots() if self.prefixes else [])
         preemptions = self.preemptions
         prefilling = self._schedule_decodes(plan)
 
@@ -126,7 +126,7 @@ class Scheduler:
             plan.spare_tokens = budget
         return plan
 
-    def _schedule_decodes(self, plan: Plan) -> list[Sequence]:
+    def _schedule_decodes(self, plan: SchedulerOutput) -> list[Sequence]:
         """Give a token to each sequence that decodes, and return those that do not yet."""
         prefilling = []
         page_size = self.capacity.page_size
@@ -142,7 +142,7 @@ class Scheduler:
                 plan.decodes.append(sequence)
         return prefilling
 
-    def _make_room(self, sequence: Sequence, plan: Plan) -> int:
+    def _make_room(self, sequence: Sequence, plan: SchedulerOutput) -> int:
         """Set positions aside for a sequence's drafts. They get only pages that nobody wanted."""
         capacity = self.capacity
         # One position is left over, so that the next step need not wait to learn what this made.
@@ -156,7 +156,7 @@ class Scheduler:
         sequence.launched += room
         return room
 
-    def _grow(self, sequence: Sequence, plan: Plan) -> bool:
+    def _grow(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
         """Add a page, preempting newer sequences for it. False if the sequence itself gave way."""
         while not self.pool.free:
             newest = next(reversed(self.running))
@@ -172,7 +172,7 @@ class Scheduler:
         sequence.pages.append(page)
         return True
 
-    def _admit(self, plan: Plan) -> Sequence | None:
+    def _admit(self, plan: SchedulerOutput) -> Sequence | None:
         """Start the oldest waiting sequence, if there is room for all the tokens that it has.
 
         Taking every page at once means that two half-read prompts cannot block each other.
@@ -215,11 +215,11 @@ class Scheduler:
         plan.arrived_pages += zip(hit.arrived_pages, pages[len(hit.pages) :], strict=False)
         return sequence
 
-    def _is_gathering(self, plan: Plan) -> bool:
+    def _is_gathering(self, plan: SchedulerOutput) -> bool:
         group = min(int(self._full_at * self._gather), len(self.waiting))
         return group > 1 and not plan.prefills and self._full_at - len(self.running) < group
 
-    def _schedule_chunk(self, sequence: Sequence, budget: int, plan: Plan) -> int:
+    def _schedule_chunk(self, sequence: Sequence, budget: int, plan: SchedulerOutput) -> int:
         start, scores = sequence.launched, sequence.scores_prompt
         stop = next((at for at in sequence.snapshot_lengths if at > start), sequence.prefill_end)
         sequence.launched = end = min(stop, start + budget)

@@ -68,7 +68,7 @@ class Prefill(NamedTuple):
 
 
 @dataclass
-class Plan:
+class SchedulerOutput:
     """One step's work, in the order in which the device does it."""
 
     saves: list[tuple[int, int]] = field(default_factory=list)

@@ -13,7 +13,7 @@ from torch import Tensor
 from deepinfer_core.api import Backends, Batch, PromptChunk, Settings, StateSpec, Target
 from deepinfer_core.engine.rows import DeviceRows
 from deepinfer_core.engine.scheduler import Capacity
-from deepinfer_core.engine.selection import Selection, build_backends
+from deepinfer_core.engine.startup.selection import Selection, build_backends
 from deepinfer_core.reference import ReferenceGemm
 
 if TYPE_CHECKING:

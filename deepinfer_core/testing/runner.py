@@ -13,8 +13,8 @@ import torch
 
 from deepinfer_core import testing
 from deepinfer_core.api import Settings, StartupError
-from deepinfer_core.engine.selection import Selection
-from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.testing.kit import TOLERANCE, Kit, Suite
 
 SUITES: list[type[Suite]] = [getattr(testing, name) for name in testing.__all__]

@@ -15,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from deepinfer_core.api import ChatFormat, Message, Prompt, RequestError, StartupError
-from deepinfer_core.models.files import read_json, read_text
+from deepinfer_core.loader.files import read_json, read_text
 from deepinfer_core.text.literal import LiteralText
 from deepinfer_core.text.messages import template_variables
 from deepinfer_core.text.reply import CALL, END_CALL, END_THINK, THINK, TaggedReplyParser

@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 
 from deepinfer_core.api import RequestError, StartupError
-from deepinfer_core.models.files import read_json, read_text
+from deepinfer_core.loader.files import read_json, read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

@@ -2,12 +2,12 @@ import json
 
 import pytest
 import torch
+from PIL import Image
+
 from deepinfer_bench import limits
 from deepinfer_bench.points import staggered
 from deepinfer_bench.profiling import Span, idle_share, time_by_kernel
 from deepinfer_bench.workloads import output_lengths
-from PIL import Image
-
 from deepinfer_core import LLM
 from deepinfer_core.cli import main
 from tests.bench.support import V41

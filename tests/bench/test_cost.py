@@ -4,8 +4,8 @@ import pytest
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Settings, Work
-from deepinfer_core.models.deepseek_v41 import DeepseekV41
 from deepinfer_core.reference import ReferenceGemm
+from deepinfer_v41.architecture import DeepseekV41
 from tests.support import outside_data
 from tests.support.checkpoints import TINY
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from deepinfer_core.api import Memory, Platform, TensorSpec
-from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.loader.checkpoint import Checkpoint
 
 
 class SizedPlatform(Platform):

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from deepinfer_core.api import StartupError, TensorSpec
-from deepinfer_core.models import weights as weights_module
-from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.loader import weights as weights_module
+from deepinfer_core.loader.checkpoint import Checkpoint
 
 INDEX = "model.safetensors.index.json"
 

@@ -9,8 +9,8 @@ from huggingface_hub import constants, errors
 
 from deepinfer_core.api import StartupError, TensorSpec
 from deepinfer_core.api.settings import DEFAULT_MODEL
-from deepinfer_core.models import hub
-from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.loader import hub
+from deepinfer_core.loader.checkpoint import Checkpoint
 
 COMMIT = "c0ffee" + "0" * 34
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from deepinfer_core.api import Output, Prompt, RequestError, Result, Update
 from deepinfer_core.cli import main
 
-STARTUP = "deepinfer_core.engine.startup"
+STARTUP = "deepinfer_core.engine.startup.load"
 
 
 class Parrot:

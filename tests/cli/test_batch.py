@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from deepinfer_batch import progress
 from deepinfer_core.api import StartupError
-from deepinfer_core.cli.batch import progress
 from tests.cli import parrot
 
 pytestmark = pytest.mark.usefixtures("parrots")

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deepinfer_batch import reader
+from deepinfer_batch.rows import read_rows
 from deepinfer_core.api import StartupError
-from deepinfer_core.cli.batch import reader
-from deepinfer_core.cli.batch.rows import read_rows
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 quick = settings(max_examples=150)

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import silu, softplus
 
-from deepinfer_core.models.deepseek_v41 import engram
-from deepinfer_core.models.deepseek_v41.config import read_config
+from deepinfer_v41 import engram
+from deepinfer_v41.config import read_config
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Batch, Media, Prompt, PromptChunk
-from deepinfer_core.models.deepseek_v41 import DeepseekV41
-from deepinfer_core.models.deepseek_v41.config import read_config
-from deepinfer_core.models.deepseek_v41.images import read_pixels
+from deepinfer_v41.architecture import DeepseekV41
+from deepinfer_v41.config import read_config
+from deepinfer_v41.images import read_pixels
 
 DATA = Path(__file__).parents[1] / "data" / "deepseek_v41"
 TINY = DATA / "tiny"

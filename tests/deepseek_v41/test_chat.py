@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Reply, RequestError, Settings
-from deepinfer_core.models.deepseek_v41 import DeepseekV41
+from deepinfer_v41.architecture import DeepseekV41
 from tests.deepseek_v41.support import CASES, DATA, TINY, start, tiny_config
 
 pytest.importorskip("deepseek_recipe")

@@ -13,10 +13,11 @@ from safetensors.torch import load_file, save_file
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Prompt, Settings, StartupError
-from deepinfer_core.models.deepseek_v41 import DeepseekV41, engram
-from deepinfer_core.models.deepseek_v41.config import read_config
-from deepinfer_core.models.deepseek_v41.rope import rotary_tables
-from deepinfer_core.models.shards import ITEM_BYTES
+from deepinfer_core.loader.shards import ITEM_BYTES
+from deepinfer_v41 import engram
+from deepinfer_v41.architecture import DeepseekV41
+from deepinfer_v41.config import read_config
+from deepinfer_v41.rope import rotary_tables
 from tests.deepseek_v41.support import RELEASED, TINY, generate, golden, start, tiny_config
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from deepinfer_core.api import RequestError
-from deepinfer_core.models.deepseek_v41 import images
-from deepinfer_core.models.deepseek_v41.config import read_config
-from deepinfer_core.models.deepseek_v41.images import fitted_size, read_pixels, span_length
+from deepinfer_v41 import images
+from deepinfer_v41.config import read_config
+from deepinfer_v41.images import fitted_size, read_pixels, span_length
 from tests.deepseek_v41.support import DATA, EXACT, by_hand, golden, tiny_config
 
 VISION = read_config(tiny_config()).vision

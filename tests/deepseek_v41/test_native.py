@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from deepinfer_core.models.deepseek_v41.step import Step
+from deepinfer_v41.step import Step
 from tests.deepseek_v41.support import CASES, TOLERANCE, OneSequence, by_hand, golden, prompt
 
 

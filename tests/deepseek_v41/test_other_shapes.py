@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Prompt, Settings
-from deepinfer_core.models.deepseek_v41 import DeepseekV41
-from deepinfer_core.models.deepseek_v41.step import Step
+from deepinfer_v41.architecture import DeepseekV41
+from deepinfer_v41.step import Step
 from tests.deepseek_v41.oracle import Oracle
 from tests.deepseek_v41.support import (
     EXACT,

@@ -7,7 +7,7 @@ import torch
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Prompt, SettingsError
-from deepinfer_core.models.deepseek_v41.attention import Attention
+from deepinfer_v41.attention import Attention
 from tests.deepseek_v41.oracle import Oracle
 from tests.deepseek_v41.support import (
     CASES,

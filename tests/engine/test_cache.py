@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deepinfer_core import SamplingParams
-from deepinfer_core.engine.runner import Runner
+from deepinfer_core.engine.model_runner import ModelRunner
 from tests.support.ring import greedy_tokens
 
 
@@ -21,7 +21,7 @@ def greedy(count):
 @pytest.fixture
 def poison(monkeypatch):
     """Fill each row and page with NaN as it gets a new owner. Returns the pages so treated."""
-    forward, poisoned = Runner.forward, []
+    forward, poisoned = ModelRunner.forward, []
 
     def poisoning(runner, plan, *args, **kwargs):
         # Snapshots of a row's last owner are saved first, so they go in a plan of their own.
@@ -34,7 +34,7 @@ def poison(monkeypatch):
         poisoned.extend(pages)
         return forward(runner, plan, *args, **kwargs)
 
-    monkeypatch.setattr(Runner, "forward", poisoning)
+    monkeypatch.setattr(ModelRunner, "forward", poisoning)
     return poisoned
 
 

@@ -9,7 +9,7 @@ import torch
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Output, Prompt, RequestError
-from deepinfer_core.engine.entries import entry_name, seal, unseal
+from deepinfer_core.engine.kv_transfer.entries import entry_name, seal, unseal
 from tests.support.checkpoints import write_checkpoint
 from tests.support.ring import greedy_tokens
 
@@ -84,7 +84,7 @@ def test_a_hit_ends_before_a_damaged_entry(tiny_llama, start):
 @pytest.mark.parametrize("invariant", [False, True])
 def test_the_version_counts_only_where_bits_are_promised(tiny_llama, start, monkeypatch, invariant):
     present = start(tiny_llama, batch_invariant=invariant).engine.state_identity
-    monkeypatch.setattr("deepinfer_core.engine.identity.version", lambda _: "99")
+    monkeypatch.setattr("deepinfer_core.engine.kv_transfer.identity.version", lambda _: "99")
     later = start(tiny_llama, batch_invariant=invariant).engine.state_identity
     assert (later != present) == invariant
 

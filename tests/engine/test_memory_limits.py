@@ -7,7 +7,7 @@ import torch
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Memory, StartupError
-from deepinfer_core.engine import sizing
+from deepinfer_core.engine.startup import sizing
 from deepinfer_core.reference.platform import CpuPlatform
 from tests.support.checkpoints import write_checkpoint
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.engine.entries import seal, unseal
+from deepinfer_core.engine.kv_transfer.entries import seal, unseal
 from tests.deepseek_v41.support import DATA, start
 from tests.support.fuzzing import damaged_bytes, fuzzed
 from tests.support.ring import write_ring

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from deepinfer_batch.reader import open_input
 from deepinfer_core.api import StartupError
-from deepinfer_core.cli.batch.reader import open_input
 from deepinfer_core.config import load_settings
-from deepinfer_core.models.checkpoint import Checkpoint
-from deepinfer_core.models.shards import locate
+from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_core.loader.shards import locate
 
 
 def read_rows(path):

@@ -4,12 +4,12 @@ import random
 import threading
 
 import pytest
-from deepinfer_kvstore.directory import DirectoryStore
-from deepinfer_kvstore.memory import MemoryStore
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import StartupError
-from deepinfer_core.engine import transfer
+from deepinfer_core.engine.kv_transfer import transfer
+from deepinfer_kvstore.directory import DirectoryStore
+from deepinfer_kvstore.memory import MemoryStore
 from tests.deepseek_v41.support import TINY
 from tests.support.checkpoints import write_checkpoint
 

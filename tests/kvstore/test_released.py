@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.engine import identity
+from deepinfer_core.engine.kv_transfer import identity
 from tests.deepseek_v41.support import EXACT, TINY, TOLERANCE, logprobs
 
 STORES = Path(__file__).parents[1] / "data" / "stores"

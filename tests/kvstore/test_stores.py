@@ -9,12 +9,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+
+from deepinfer_core.api import Settings, StartupError
 from deepinfer_kvstore.directory import DirectoryStore
 from deepinfer_kvstore.memory import MemoryStore
 from deepinfer_kvstore.plugin import deepinfer_cache_store
 from deepinfer_kvstore.tiers import Tiers
-
-from deepinfer_core.api import Settings, StartupError
 
 HOUR = 3600
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Settings
-from deepinfer_core.engine.selection import Selection
-from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.loader.checkpoint import Checkpoint
 from tests.support import SMOLLM2, outside_data
 
 pytestmark = pytest.mark.gpu

@@ -8,8 +8,8 @@ import torch
 from torch.distributed import HashStore, PrefixStore
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.parallel.groups import DeviceGroup, HostGroup, gloo
-from deepinfer_core.parallel.place import Place
+from deepinfer_core.distributed.groups import DeviceGroup, HostGroup, gloo
+from deepinfer_core.distributed.place import Place
 
 SMALL = {"accelerator": "cpu", "batch_invariant": True, "max_num_seqs": 8}
 SMALL |= {"max_model_len": 512, "kv_cache_tokens": 2048, "max_num_batched_tokens": 128}

@@ -10,8 +10,8 @@ from unittest import mock
 
 import pytest
 
+from deepinfer_batch.job import Job
 from deepinfer_core.cli import main
-from deepinfer_core.cli.batch.job import Job
 
 ROWS = 24
 FLAGS = "--accelerator cpu --batch-invariant --max-num-seqs 2 --max-tokens 6 --seed 1".split()  # noqa: SIM905

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deepinfer_core.api import MlpWeights, Settings, Target, Weight
-from deepinfer_core.parallel.balancer import Balancer
+from deepinfer_core.distributed.balancer import Balancer
 from deepinfer_core.reference import AllToAllDispatch, LocalDispatch, ReferenceGemm, onednn
 from deepinfer_core.reference.platform import CpuPlatform
 from deepinfer_core.reference.quantize import dequantize, round_to

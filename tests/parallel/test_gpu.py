@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from deepinfer_core.api import Settings
-from deepinfer_core.engine import startup
-from deepinfer_core.engine.ranks.start import start_ranks
-from deepinfer_core.engine.selection import Selection, build_backends
-from deepinfer_core.parallel.team import Team
+from deepinfer_core.distributed.start import start_ranks
+from deepinfer_core.distributed.team import Team
+from deepinfer_core.engine.startup import load as startup
+from deepinfer_core.engine.startup.selection import Selection, build_backends
 from tests.deepseek_v41.support import TINY
 from tests.parallel.support import RESTLESS, generated, on, outputs, params, tokens
 from tests.parallel.test_dispatch import inputs, load

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepinfer_core.parallel.placement import moves, plan, rank_loads
+from deepinfer_core.distributed.placement import moves, plan, rank_loads
 
 
 def layout(experts, spares, ranks):

@@ -17,9 +17,9 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
-from deepinfer_serve import wire
 
 from deepinfer_core import LLM, SamplingParams
+from deepinfer_serve import wire
 from tests.deepseek_v41.support import DATA, TINY
 from tests.serve.servers import CHAT, CLUSTER_KEY, COMPLETIONS, MODEL, Server, events, until
 

@@ -4,15 +4,15 @@ import asyncio
 import json
 
 import pytest
-from deepinfer_serve import dialects, wire
-from deepinfer_serve.completions import Completions
-from deepinfer_serve.images import ImagePolicy
-from deepinfer_serve.metrics import Metrics
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import Response
 
 from deepinfer_core.api import Output, RequestError, Result
+from deepinfer_serve import dialects, wire
+from deepinfer_serve.completions import Completions
+from deepinfer_serve.images import ImagePolicy
+from deepinfer_serve.metrics import Metrics
 from tests.deepseek_v41.test_chat import ARGUMENTS, CALLS, CHAT, TOOLS
 from tests.serve.test_cluster import DATA_URL
 

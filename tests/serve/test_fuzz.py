@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import msgspec
 import pytest
-from deepinfer_serve.wire import parse_object
 from fastapi import HTTPException
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from deepinfer_core.api import RequestError, SamplingParams
 from deepinfer_core.api.openai import RequestParser
+from deepinfer_serve.wire import parse_object
 from tests.deepseek_v41.test_chat import CHAT as CHAT_FORMAT
 from tests.serve.servers import CHAT, CLUSTER_KEY, COMPLETIONS, MODEL, Server
 from tests.serve.test_cluster import DATA_URL

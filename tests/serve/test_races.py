@@ -5,6 +5,7 @@ import socket
 
 import msgspec
 import pytest
+
 from deepinfer_serve import wire
 from deepinfer_serve.app import Access, App
 from deepinfer_serve.balancer import Claim, Member
@@ -12,7 +13,6 @@ from deepinfer_serve.cluster import Cluster
 from deepinfer_serve.gate import JSON, Answer, Exchange, Gate
 from deepinfer_serve.process import EngineProcess
 from deepinfer_serve.router import Router
-
 from tests.serve.servers import COMPLETIONS
 
 PROMPT = wire.Measured(1, 0, [])

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from deepinfer_core.models.decoder_config import FAMILIES, read_config
-from deepinfer_core.models.decoder_tensors import manifest
+from deepinfer_models.decoder_config import FAMILIES, read_config
+from deepinfer_models.decoder_tensors import manifest
 
 END, TURN, SECOND_END = 256, 257, 258
 FIRST_WORD = 259

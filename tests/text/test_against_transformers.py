@@ -2,7 +2,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from deepinfer_core.api import RequestError
-from deepinfer_core.models.checkpoint import Checkpoint
+from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.text import TextStream, Tokenizer, load_chat_format
 from tests.support import GRANITE, SMOLLM2, from_the_hub
 

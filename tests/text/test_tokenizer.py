@@ -73,7 +73,7 @@ def test_an_unknown_decoder_is_named(byte_folder, tmp_path):
 
 def test_text_and_opening_a_checkpoint_need_no_torch():
     code = (
-        "import sys, deepinfer_core.text, deepinfer_core.models.checkpoint;"
+        "import sys, deepinfer_core.text, deepinfer_core.loader.checkpoint;"
         "assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -14,8 +14,8 @@ from deepinfer_core.api import Settings
 from deepinfer_core.cli.verify.cases import Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
 from deepinfer_core.cli.verify.traffic import Outcome, play
+from deepinfer_core.distributed.place import num_ranks
 from deepinfer_core.engine import start_engine
-from deepinfer_core.parallel.place import num_ranks
 from deepinfer_core.registry import Choice
 
 log = logging.getLogger("deepinfer")
@@ -54,7 +54,7 @@ def verify(
     ] = False,
 ) -> int:
     """Check that batching, caching and speculation change no bit of an answer."""
-    from deepinfer_core.engine.startup import survey
+    from deepinfer_core.engine.startup.load import survey
 
     found = survey(settings.model_copy(update={"batch_invariant": True}), with_model=True)
     chosen = {choice.kind: choice for choice in found.choices if choice.offer}

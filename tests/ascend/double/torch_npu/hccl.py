@@ -2,7 +2,7 @@
 
 import torch
 
-from deepinfer_core.parallel.groups import gloo
+from deepinfer_core.distributed.groups import gloo
 
 from . import npu
 

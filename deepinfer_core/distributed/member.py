@@ -1,0 +1,93 @@
+"""What start-up does differently for one of several ranks."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from deepinfer_core.api import Backends, BuildContext, Model, PromptChunk
+from deepinfer_core.api.errors import lacks
+from deepinfer_core.distributed.balancer import Balancer
+from deepinfer_core.distributed.context import SplitAttention
+from deepinfer_core.distributed.lockstep import LockstepRunner
+from deepinfer_core.distributed.splitting import Splitter
+from deepinfer_core.distributed.team import Team
+from deepinfer_core.engine.model_runner import ModelRunner
+from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.startup.role import Role
+from deepinfer_core.engine.startup.selection import Selection
+
+
+class Member(Role):
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self._balancer: Balancer | None = None
+        self._splitter: Splitter | None = None
+
+    def join(self, selection: Selection) -> None:
+        self._selection = selection
+        plugins = {
+            f"plugin {p.name}": f"{p.version}, {p.state}" for p in selection.registry.plugins
+        }
+        settings = selection.settings.model_dump(mode="json")
+        self.team.require_same("begun", {"version": version("deepinfer"), **plugins, **settings})
+        self.team.connect(selection.platform)
+        selection.ranks = self.team.devices
+        self.allows_graphs = self.team.devices.direct
+
+    def adapt(self, backends: Backends, features: frozenset[str]) -> Backends:
+        self._has_experts = "experts" in features
+        if (size := self._selection.settings.context_parallel_size) == 1:
+            return backends
+        index, rank = divmod(self.team.place.rank, size)
+        group = self.team.device_group(f"context/{index}", rank, size)
+        attention = SplitAttention(backends.attention)
+        self._splitter = Splitter(attention, group, self.team.host)
+        return replace(backends, attention=attention)
+
+    def runner(
+        self, model: Model, context: BuildContext, config: Mapping[str, Any], *, graphs: bool
+    ) -> Callable[..., ModelRunner]:
+        """Wait until every rank has its weights, and return the kind of runner that they need."""
+        if self._splitter:
+            model.splittable(PromptChunk(0, 1, 1, 1))  # One that cannot be split says so now.
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]
+        choices = {choice.kind: choice.chosen for choice in self._selection.choices}
+        self.team.require_same("loaded", {"config.json": digest, "graphs": graphs, **choices})
+
+        if not (self._has_experts or self._splitter):
+            return ModelRunner
+        placed, settings = context.backends.dispatch.placed, context.settings
+        if self._has_experts and settings.eplb_interval:
+            if not placed:
+                raise lacks(context.backends.dispatch, "way to move experts (eplb_interval)")
+            self._balancer = Balancer(placed, settings, self.team, context.platform)
+        return partial(
+            LockstepRunner, team=self.team, balancer=self._balancer, splitter=self._splitter
+        )
+
+    def settle(self, capacity: Capacity) -> Capacity:
+        """All take the smallest cache, so that any request fits any rank."""
+        # The steps that measured memory ran on made-up prompts.
+        if self._balancer:
+            self._balancer.forget()
+        if self._splitter:
+            self._splitter.tokens = 0
+        sizes = self.team.meet("sized", [capacity.num_pages, capacity.max_model_len])
+        pages, length = map(min, zip(*sizes, strict=True))
+        return replace(capacity, num_pages=pages, max_model_len=length)
+
+    def stats(self) -> dict[str, int]:
+        split = {"context_parallel_tokens": self._splitter.tokens} if self._splitter else {}
+        # Every rank's balancer has the same figures.
+        return split | (self._balancer.stats if self._balancer and not self.team.place.rank else {})
+
+    def close(self) -> None:
+        if self._balancer:
+            self._balancer.close()
+        self.team.close()

@@ -1,0 +1,116 @@
+"""Runs most of a long prompt chunk on all ranks of a context group, in a pass of its own.
+
+Only the group's first rank has requests. The others keep nothing from one chunk to the next, so
+they need not follow its scheduler: it sends them the sequence's state each time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, fields, replace
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import Batch, Model, PromptChunk
+from deepinfer_core.distributed.context import Split, SplitAttention
+from deepinfer_core.distributed.groups import DeviceGroup, HostGroup
+from deepinfer_core.engine.rows import DeviceRows
+from deepinfer_core.engine.sequence import Prefill, SchedulerOutput
+
+# A chunk under this share of a step's tokens is not worth a pass of its own.
+MIN_SHARE = 0.25
+NO_CHUNK = PromptChunk(*[0] * len(fields(PromptChunk)))
+
+
+class Splitter:
+    def __init__(self, attention: SplitAttention, group: DeviceGroup, host: HostGroup) -> None:
+        self._attention, self._group, self._host = attention, group, host
+        self.tokens = 0
+
+    def run(
+        self,
+        plan: SchedulerOutput,
+        model: Model,
+        rows: DeviceRows,
+        budget: int,
+        idle: Callable[[], object],
+    ) -> SchedulerOutput:
+        """Return what is left of the plan. `idle` serves other groups' passes."""
+        index, part = self._choose(plan, model, budget)
+        parts = [PromptChunk(*numbers) for numbers in self._host.gather(astuple(part))]
+        part = parts[self._host.rank - self._group.rank]
+        if not part.length:
+            if any(other.length for other in parts):
+                idle()
+            return plan
+        if self._group.rank:
+            pages = range(1, 1 + -(-(part.start + part.length) // model.page_size))
+            rows.page_table[1, : len(pages)] = rows.upload(pages)
+            self._run_part(part, 1, pages, model, rows)
+            return plan
+
+        prefills = list(plan.prefills)
+        sequence, chunk, *_ = prefills[index]
+        self._run_part(part, sequence.row, sequence.pages, model, rows)
+        rest = replace(chunk, start=chunk.start + part.length, length=chunk.length - part.length)
+        rows.lengths[sequence.row].fill_(rest.start)
+        prefills[index] = prefills[index]._replace(chunk=rest)
+        self.tokens += part.length
+        return replace(plan, prefills=prefills)
+
+    def _choose(self, plan: SchedulerOutput, model: Model, budget: int) -> tuple[int, PromptChunk]:
+        best = 0, NO_CHUNK
+        for index, prefill in enumerate(plan.prefills):
+            # A later chunk's prefix hit may be pages that an earlier one is yet to write.
+            if index == 0 or prefill.chunk.start == 0:
+                length = _splittable(prefill, model)
+                length -= length % (2 * self._group.size)
+                if length > best[1].length and length >= MIN_SHARE * budget:
+                    best = index, replace(prefill.chunk, length=length)
+        return best
+
+    def _run_part(
+        self, part: PromptChunk, row: int, pages: Sequence[int], model: Model, rows: DeviceRows
+    ) -> None:
+        positions = range(part.start, part.start + part.length)
+
+        def share(tensor: Tensor, where: Tensor | slice) -> None:
+            theirs = self._group.broadcast(tensor[where])
+            if self._group.rank:
+                tensor[where] = theirs
+
+        def batch(runs: Sequence[range]) -> Batch:
+            layout = [[row, len(run), run.start] for run in runs] + [[0, 0, 0]]
+            owners, counts, firsts = rows.upload(list(zip(*layout, strict=True)))
+            return rows.gather(
+                owners,
+                counts,
+                sum(map(len, runs)),
+                firsts,
+                num_decodes=0,
+                num_decode_tokens=0,
+                chunks=tuple(replace(part, start=run.start, length=len(run)) for run in runs),
+                max_seq_len=positions.stop,
+                outputs=torch.empty_like(owners[:0]),
+            )
+
+        share(rows.history[row], slice(positions.stop))
+        if part.start:
+            written = rows.upload(pages[: -(-part.start // model.page_size)])
+            for name, spec in model.state.items():
+                share(rows.state[name], written if spec.paged else slice(row, row + 1))
+        self._attention.split = split = Split(self._group, positions, batch)
+        try:
+            model.forward(split.local)
+        finally:
+            self._attention.split = None
+
+
+def _splittable(prefill: Prefill, model: Model) -> int:
+    """The pass has no outputs and no media. It leaves a token, so that the step has its chunk."""
+    sequence, chunk, _, scores = prefill
+    if scores or chunk.start < sequence.replayed.stop:
+        return 0
+    ahead = [m.start - chunk.start for m in sequence.media if m.start + m.length > chunk.start]
+    return min(model.splittable(chunk), chunk.length - 1, *ahead)

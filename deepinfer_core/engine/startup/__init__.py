@@ -1,0 +1,1 @@
+"""From settings to a running engine. Start reading at `load.py`."""

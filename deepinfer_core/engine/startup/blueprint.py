@@ -1,0 +1,62 @@
+"""All that is decided about an engine before any weights are read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from deepinfer_core.api import Architecture, Target, Vocabulary
+from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_core.registry import Choice
+from deepinfer_core.text import Tokenizer
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Start-up builds it and `deepinfer plugins` shows it, so the two cannot disagree."""
+
+    selection: Selection
+    checkpoint: Checkpoint
+    architecture: Architecture
+    target: Target
+    tokenizer: Tokenizer | None
+    end_tokens: frozenset[int]
+    drafter: Choice
+    constraint_engine: Choice | None
+    """None if there is no tokenizer to spell the vocabulary."""
+    backends: list[Choice]
+    cache_store: Choice
+
+    @classmethod
+    def choose(cls, selection: Selection) -> Blueprint:
+        checkpoint = Checkpoint.open(selection.settings.model)
+        architecture = selection.architecture(checkpoint.config)
+        target = selection.target(architecture.features, architecture.native_dtype)
+        tokenizer, size = Tokenizer.load(checkpoint.folder), architecture.vocab_size
+        named = checkpoint.end_token_ids | {tokenizer.end_token_id if tokenizer else None}
+        end_tokens = frozenset(token for token in named if token is not None and 0 <= token < size)
+        vocabulary = tokenizer and Vocabulary(size, partial(tokenizer.spellings, size), end_tokens)
+        return cls(
+            selection,
+            checkpoint,
+            architecture,
+            target,
+            tokenizer,
+            end_tokens,
+            drafter=selection.drafter(architecture, checkpoint.config),
+            constraint_engine=selection.constraint_engine(vocabulary) if vocabulary else None,
+            backends=selection.backend_choices(target),
+            cache_store=selection.cache_store(),
+        )
+
+    @property
+    def on_device(self) -> list[Choice]:
+        """The choices whose code runs in a step."""
+        return [choice for choice in (*self.backends, self.drafter) if choice.offer]
+
+    @property
+    def allows_graphs(self) -> bool:
+        capturable = all(choice.offer and choice.offer.capturable for choice in self.on_device)
+        settings, platform = self.target.settings, self.target.platform
+        return capturable and platform.supports_graphs and not settings.enforce_eager

@@ -1,0 +1,236 @@
+"""From settings to a running engine."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+
+from deepinfer_core.api import (
+    Backends,
+    BuildContext,
+    Drafter,
+    DrafterSpec,
+    Engine,
+    Model,
+    Platform,
+    Settings,
+    StartupError,
+    Vocabulary,
+)
+
+try:
+    import torch
+except RuntimeError as error:  # It loads every device's extension, with or without the driver.
+    cause = f"{error} ({error.__cause__})".replace("\n", " ")
+    raise StartupError(f"PyTorch cannot be imported: {cause}") from error
+
+from deepinfer_core.distributed.place import num_ranks
+from deepinfer_core.engine.constraints import Constraints
+from deepinfer_core.engine.engine import LocalEngine
+from deepinfer_core.engine.intake import Intake
+from deepinfer_core.engine.kv_transfer.identity import Identity
+from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.spec_decode.drafted_model import DraftedModel, build_drafter
+from deepinfer_core.engine.startup.blueprint import Blueprint
+from deepinfer_core.engine.startup.role import Role
+from deepinfer_core.engine.startup.selection import (
+    Selection,
+    build_backends,
+    build_if_offered,
+    unproven,
+)
+from deepinfer_core.engine.startup.sizing import context_limit, size_engine
+from deepinfer_core.registry import Choice, PluginStatus
+from deepinfer_core.text import load_chat_format
+
+logger = logging.getLogger("deepinfer")
+
+# When the host learns of a token, the device may be two steps further.
+STEPS_IN_FLIGHT = 2
+ORDINARY_FEATURES = frozenset({"dense_attention", "experts"})
+# It is made of the conformance kit, which stands above the engine. So it comes by name, as the
+# built-in plugins do, and only if it is needed.
+SELF_CHECK = "deepinfer_core.testing.self_check:SelfCheck"
+BYTE_VOCABULARY = Vocabulary(256, lambda: [bytes([byte]) for byte in range(256)], frozenset())
+
+
+def start_engine(settings: Settings) -> Engine:
+    if num_ranks(settings) == 1:
+        return load_engine(settings, Role())
+    from deepinfer_core.distributed.start import start_ranks  # It calls `load_engine` on each.
+
+    return start_ranks(settings)
+
+
+def load_engine(settings: Settings, role: Role) -> LocalEngine:
+    """Choose the parts, load the model, give the cache the memory that is left, and assemble."""
+    selection = Selection(settings)
+    role.join(selection)
+    _warn_of_unused_accelerator(selection)
+    blueprint = Blueprint.choose(selection)
+    _warn_of_missing_kernels(blueprint)
+    platform, architecture = selection.platform, blueprint.architecture
+    drafter_spec, check = build_if_offered(blueprint.drafter), _self_check(blueprint)
+
+    with platform.activate(), torch.inference_mode():
+        context = _build_context(blueprint, role, drafter_spec)
+        with check.watching(context.backends):
+            model, drafter = _build_model(blueprint, context, drafter_spec)
+        graphs = blueprint.allows_graphs and model.capturable and role.allows_graphs
+        make_runner = partial(
+            role.runner(model, context, blueprint.checkpoint.config, graphs=graphs),
+            model,
+            context.backends.sampler,
+            platform,
+            vocab_size=architecture.vocab_size,
+            graphs=graphs,
+            drafter=drafter,
+        )
+        check.run()  # Any ranks have met, and the cache has not yet taken the memory.
+        capacity = role.settle(size_engine(context, model, drafter, make_runner))
+        runner = make_runner(capacity)
+
+    intake = _intake(blueprint, capacity)
+    constraints = Constraints(build_if_offered(blueprint.constraint_engine), intake.vocab_size)
+    resolved = _resolve(blueprint, capacity, graphs=graphs)
+    _introduce(blueprint, resolved)
+    identity, store = Identity(blueprint, context, model), build_if_offered(blueprint.cache_store)
+    return LocalEngine(
+        resolved, platform, architecture, intake, runner, constraints, identity, store
+    )
+
+
+@dataclass(frozen=True)
+class Survey:
+    plugins: list[PluginStatus]
+    choices: list[Choice]
+
+
+def survey(settings: Settings, *, with_model: bool) -> Survey:
+    """Say what `start_engine` would choose, without loading any weights."""
+    selection = Selection(settings)
+    if with_model:
+        Blueprint.choose(selection)
+    else:
+        selection.constraint_engine(BYTE_VOCABULARY)
+        selection.backend_choices(selection.target(ORDINARY_FEATURES))
+        selection.cache_store()
+    return Survey(selection.registry.plugins, selection.choices)
+
+
+def identify(settings: Settings) -> tuple[Platform, list[PluginStatus]]:
+    selection = Selection(settings)
+    return selection.platform, selection.registry.plugins
+
+
+class _Check:
+    """What start-up asks of a self-check. This one has nothing to check."""
+
+    def watching(self, backends: Backends) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def run(self) -> None:
+        pass
+
+
+def _self_check(blueprint: Blueprint) -> _Check:
+    target, doubtful = blueprint.target, unproven(blueprint.backends)
+    if not (target.settings.self_check and doubtful):
+        return _Check()
+    config, vocab_size = blueprint.checkpoint.config, blueprint.architecture.vocab_size
+    check: _Check = resolve_name(SELF_CHECK)(doubtful, target, config, vocab_size)
+    return check
+
+
+def _build_context(blueprint: Blueprint, role: Role, drafter: DrafterSpec | None) -> BuildContext:
+    target, architecture = blueprint.target, blueprint.architecture
+    # A length that cannot work is refused before the weights are downloaded.
+    max_model_len = context_limit(target.settings, architecture.max_positions)
+    backends = role.adapt(build_backends(blueprint.backends), target.features)
+    weights = blueprint.checkpoint.weights(
+        architecture.tensors(),
+        platform=target.platform,
+        dtype=target.dtype,
+        dummy=target.settings.load_format == "dummy",
+        held=backends.dispatch.held,
+    )
+    return BuildContext(
+        settings=target.settings,
+        platform=target.platform,
+        dtype=target.dtype,
+        backends=backends,
+        weights=weights,
+        folder=blueprint.checkpoint.folder,
+        max_model_len=max_model_len,
+        rollback=STEPS_IN_FLIGHT * (1 + (drafter.max_drafts if drafter else 0)),
+    )
+
+
+def _build_model(
+    blueprint: Blueprint, context: BuildContext, spec: DrafterSpec | None
+) -> tuple[Model, Drafter | None]:
+    model = blueprint.architecture.build(context)
+    if spec is None:
+        return model, None
+    drafter = build_drafter(spec, model, context, blueprint.selection, blueprint.target.features)
+    return DraftedModel(model, drafter), drafter
+
+
+def _intake(blueprint: Blueprint, capacity: Capacity) -> Intake:
+    architecture, tokenizer = blueprint.architecture, blueprint.tokenizer
+    folder = blueprint.checkpoint.folder
+    chat_format = architecture.chat_format(folder) or load_chat_format(folder, tokenizer)
+    return Intake(tokenizer, chat_format, blueprint.end_tokens, architecture.vocab_size, capacity)
+
+
+def _resolve(blueprint: Blueprint, capacity: Capacity, *, graphs: bool) -> Settings:
+    """Return the settings with every automatic value filled in."""
+    return blueprint.target.settings.model_copy(
+        update={
+            "accelerator": blueprint.selection.choices[0].chosen,
+            "dtype": str(blueprint.target.dtype).removeprefix("torch."),
+            "max_model_len": capacity.max_model_len,
+            "max_num_seqs": capacity.max_num_seqs,
+            "max_num_batched_tokens": capacity.max_num_batched_tokens,
+            "kv_cache_tokens": capacity.num_pages * capacity.page_size,
+            "enforce_eager": not graphs,
+        }
+    )
+
+
+def _introduce(blueprint: Blueprint, resolved: Settings) -> None:
+    logger.info(
+        "%s on %s, in %s; cache of %s tokens; graphs %s; %s",
+        resolved.model,
+        blueprint.target.platform.description,
+        resolved.dtype,
+        f"{resolved.kv_cache_tokens:,}",
+        "off" if resolved.enforce_eager else "on",
+        ", ".join(f"{choice.kind}={choice.chosen}" for choice in blueprint.on_device),
+    )
+
+
+def _warn_of_unused_accelerator(selection: Selection) -> None:
+    if selection.settings.accelerator != "auto" or selection.platform.device.type != "cpu":
+        return
+    # A CPU build of PyTorch does not see the card, but its driver shows.
+    cards = (*Path("/dev").glob("nvidia[0-9]*"), *Path("/dev").glob("davinci[0-9]*"))
+    if torch.accelerator.is_available() or cards:
+        why = selection.choices[0].reasons
+        logger.warning(
+            "running on the CPU although this machine has a GPU (%s)",
+            why or 'no plugin drives it; in a clone, pip install ".[nvidia]" or ".[ascend]"',
+        )
+
+
+def _warn_of_missing_kernels(blueprint: Blueprint) -> None:
+    target = blueprint.target
+    if target.platform.device.type == "cpu":
+        return
+    for choice in blueprint.backends:
+        if choice.chosen == "reference" and not getattr(target.settings.backends, choice.kind):
+            logger.warning("the %s backend is the slow reference (%s)", choice.kind, choice.reasons)

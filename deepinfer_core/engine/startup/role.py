@@ -1,0 +1,31 @@
+"""The points at which start-up differs for one of several ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from deepinfer_core.api import Backends, BuildContext, Model
+from deepinfer_core.engine.model_runner import ModelRunner
+from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.startup.selection import Selection
+
+
+class Role:
+    """A process that is the whole engine. Start-up calls the methods in this order."""
+
+    allows_graphs = True
+
+    def join(self, selection: Selection) -> None:
+        """Called once the platform is chosen, and before anything else is."""
+
+    def adapt(self, backends: Backends, features: frozenset[str]) -> Backends:
+        return backends
+
+    def runner(
+        self, model: Model, context: BuildContext, config: Mapping[str, Any], *, graphs: bool
+    ) -> Callable[..., ModelRunner]:
+        return ModelRunner
+
+    def settle(self, capacity: Capacity) -> Capacity:
+        return capacity

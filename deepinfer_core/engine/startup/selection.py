@@ -1,0 +1,157 @@
+"""Chooses the platform, the architecture and the backends that some settings call for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from deepinfer_core.api import (
+    Architecture,
+    Backends,
+    Platform,
+    Ranks,
+    Settings,
+    SettingsError,
+    StartupError,
+    Target,
+    Vocabulary,
+)
+from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_core.registry import Choice, Registry
+
+
+class Selection:
+    """Takes the choices in the order in which each depends on the last, and keeps the reasons."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.registry = Registry(settings.plugins)
+        self.choices: list[Choice] = []
+        self.ranks: Ranks | None = None
+        self.draft_checkpoints: list[Checkpoint] = []
+        named = None if settings.accelerator == "auto" else settings.accelerator
+        self.platform: Platform = build(self.choose("platform", name=named, settings=settings))
+
+    def choose(self, kind: str, **arguments: Any) -> Choice:
+        self.choices.append(self.registry.choose(kind, **arguments))
+        return self.choices[-1]
+
+    def architecture(self, config: Mapping[str, Any]) -> Architecture:
+        choice = self._choose_model(self.settings, config)
+        self.choices.append(replace(choice, passed_over={}))
+        architecture: Architecture = build(choice)
+        return architecture
+
+    def _choose_model(self, settings: Settings, config: Mapping[str, Any]) -> Choice:
+        names = config.get("architectures")
+        if not (isinstance(names, list) and names and isinstance(names[0], str)):
+            raise StartupError('config.json names no architecture under "architectures"')
+        return self.registry.choose(
+            "model",
+            name=names[0],
+            settings=settings,
+            config=config,
+            find_model=lambda *other: build(self._choose_model(*other)),
+        )
+
+    def drafter(self, architecture: Architecture, config: Mapping[str, Any]) -> Choice:
+        def read_config(name: str) -> Mapping[str, Any]:
+            self.draft_checkpoints.append(Checkpoint.open(name))
+            return self.draft_checkpoints[-1].config
+
+        return self.choose(
+            "drafter",
+            settings=self.settings,
+            architecture=architecture,
+            config=config,
+            read_config=read_config,
+        )
+
+    def constraint_engine(self, vocabulary: Vocabulary) -> Choice:
+        return self.choose("constraint_engine", settings=self.settings, vocabulary=vocabulary)
+
+    def cache_store(self) -> Choice:
+        choice = self.choose("cache_store", settings=self.settings)
+        if choice.offer and not self.settings.enable_prefix_caching:
+            raise SettingsError("a cache store needs enable_prefix_caching")
+        return choice
+
+    def target(self, features: frozenset[str], native_dtype: str | None = None) -> Target:
+        dtype: str = self.settings.dtype
+        if dtype == "auto":
+            dtype = native_dtype or self.platform.default_dtype
+        return Target(self.settings, self.platform, getattr(torch, dtype), features, self.ranks)
+
+    def backend_choices(self, target: Target) -> list[Choice]:
+        return [self._choose_backend(kind.name, target) for kind in fields(Backends)]
+
+    def _choose_backend(self, kind: str, target: Target) -> Choice:
+        choose = partial(
+            self.registry.choose, kind, invariant=self.settings.batch_invariant, target=target
+        )
+        choice = choose(name=getattr(self.settings.backends, kind))
+        if choice.offer and choice.offer.partial:
+            base = _base(choice, choose)
+            self.choices.append(replace(base, passed_over={}))
+            choice = _stack(choice, base)
+        self.choices.append(choice)
+        return choice
+
+
+def unproven(choices: Iterable[Choice]) -> list[Choice]:
+    """Return the choices whose backends have never been run on the present chip."""
+    return [choice for choice in choices if choice.offer and not choice.offer.proven]
+
+
+def _base(top: Choice, choose: Callable[..., Choice]) -> Choice:
+    """Find the backend for what a partial one leaves out."""
+    for name in top.passed_over:  # They come best first.
+        with suppress(StartupError):
+            base = choose(name=name)
+            if base.offer and base.offer.priority >= 0 and not base.offer.partial:
+                return base
+    raise StartupError(
+        f"{top.kind} {top.chosen!r} does only some of the work, and no other can do the rest"
+        f" ({top.reasons})"
+    )
+
+
+def _stack(top: Choice, base: Choice) -> Choice:
+    """Return the two as one backend, which promises only what both do."""
+    upper, lower = top.offer, base.offer
+    assert upper and lower
+    offer = replace(
+        upper,
+        build=lambda: upper.build(build(base)),
+        capturable=upper.capturable and lower.capturable,
+        proven=upper.proven and lower.proven,
+        partial=False,
+    )
+    reasons = {**top.passed_over, lower.name: f"does what {upper.name} leaves out"}
+    return replace(top, offer=offer, passed_over=reasons)
+
+
+def build(choice: Choice) -> Any:
+    if choice.offer is None:
+        raise StartupError(f"no {choice.kind} can be used here ({choice.reasons})")
+    try:
+        return choice.offer.build()
+    except StartupError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise StartupError(f"{choice.kind} {choice.chosen!r} failed to start: {cause}") from error
+
+
+def build_if_offered(choice: Choice | None) -> Any:
+    """Return None for a part that an engine can do without, if no plugin offers it."""
+    return build(choice) if choice and choice.offer else None
+
+
+def build_backends(choices: list[Choice]) -> Backends:
+    return Backends(**{choice.kind: build(choice) for choice in choices})

@@ -1,0 +1,1 @@
+"""Finds a checkpoint, on disk or on the Hub, and reads its tensors."""

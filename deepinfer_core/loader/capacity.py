@@ -1,0 +1,92 @@
+"""Refusing a model that is too large, before it is downloaded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sized
+from functools import cache
+
+from deepinfer_core.api import Platform, StartupError, TensorSpec
+from deepinfer_core.loader.shards import ITEM_BYTES
+
+SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Public and ungated, by their number of parameters, which are stored in bfloat16.
+_ALTERNATIVES = {
+    "Qwen/Qwen3-30B-A3B": 30.5e9,
+    "Qwen/Qwen3-8B": 8.2e9,
+    "ibm-granite/granite-3.1-1b-a400m-instruct": 1.33e9,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": 362e6,
+    SMALLEST_MODEL: 135e6,
+}
+_HEADROOM = 1.25  # A suggestion must leave room for a cache.
+
+# float32 dequantises: an FP8 byte becomes one float, and a byte of two FP4 values becomes two.
+_DEQUANTISED_BYTES = {"F8_E4M3": 4, "I8": 8}
+
+
+def stored_bytes(specs: Iterable[TensorSpec], float_bytes: int) -> int:
+    """Return the size of tensors, given that of an element whose type the spec leaves open."""
+    return sum(
+        math.prod(spec.shape) * (ITEM_BYTES[spec.dtype] if spec.dtype else float_bytes)
+        for spec in specs
+    )
+
+
+def _device_bytes(
+    specs: Iterable[TensorSpec], float_bytes: int, held: Callable[[int], Sized]
+) -> float:
+    widths = ITEM_BYTES | _DEQUANTISED_BYTES if float_bytes == 4 else ITEM_BYTES
+    share = cache(lambda experts: len(held(experts)) / experts if experts else 1)
+    return sum(
+        math.prod(spec.shape)
+        * (widths[spec.dtype] if spec.dtype else float_bytes)
+        * share(spec.of_experts)
+        for spec in specs
+        if not spec.on_host
+    )
+
+
+def check_capacity(
+    model: str,
+    specs: Mapping[str, TensorSpec],
+    *,
+    platform: Platform,
+    float_bytes: int,
+    download: int,
+    free_disk: int,
+    held: Callable[[int], Sized] = range,
+) -> None:
+    """Raise unless the weights fit the device, and the `download` bytes fit the disk.
+
+    `held` is `Dispatch.held`.
+    """
+    needed, memory = _device_bytes(specs.values(), float_bytes, held), platform.memory()
+    shortages = []
+    if needed > memory.free:
+        shortages.append(
+            f"its weights need {_size(needed)} of memory, and {platform.description} has"
+            f" {_size(memory.free)} free of {_size(memory.total)}"
+        )
+    if download > free_disk:
+        shortages.append(
+            f"its download needs {_size(download)} of disk, and {_size(free_disk)} is free"
+            " (HF_HOME moves the cache)"
+        )
+    if not shortages:
+        return
+
+    advice = []
+    halved = _device_bytes(specs.values(), 2, held)
+    if halved <= memory.free and download <= free_disk:
+        advice.append(f'With dtype="bfloat16" it would fit, in {_size(halved)}')
+    for name, parameters in _ALTERNATIVES.items():
+        size = parameters * float_bytes
+        if size * _HEADROOM <= memory.free and parameters * 2 <= free_disk:
+            advice.append(f"A model that would fit is {name} ({_size(size)})")
+            break
+    raise StartupError(". ".join([f"{model} does not fit: {'; '.join(shortages)}", *advice]))
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,1 +1,0 @@
-"""One definition for each family of models, and the loading of their checkpoints."""

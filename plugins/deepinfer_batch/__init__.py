@@ -1,0 +1,1 @@
+"""`deepinfer batch`: a file of requests in, a file of results out."""

@@ -1,0 +1,1 @@
+"""The model families, apart from DeepSeek-V4.1."""

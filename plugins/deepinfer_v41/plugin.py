@@ -1,0 +1,16 @@
+"""Offers DeepSeek-V4.1."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from deepinfer_core.api import Architecture, Offer, Settings, hookimpl
+
+
+@hookimpl
+def deepinfer_model(settings: Settings, config: Mapping[str, Any]) -> Iterator[Offer[Architecture]]:
+    from deepinfer_v41.architecture import DeepseekV41
+
+    yield Offer("DeepseekV41ForCausalLM", partial(DeepseekV41, config, settings))
