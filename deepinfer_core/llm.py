@@ -22,7 +22,7 @@ from deepinfer_core.api import (
     Update,
 )
 from deepinfer_core.config import load_settings
-from deepinfer_core.engine import start_engine
+from deepinfer_core.start import start_engine
 
 PromptInput = str | Sequence[int]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 EXPORTS = {
-    "deepinfer_core": "LLM SamplingParams",
+    "deepinfer_core": "LLM SamplingParams start_engine torchrun_rank",
     "deepinfer_core.api": """
         Architecture AttentionBackend Backends Batch BoundedReplay Budgets BuildContext
         CacheStore ChatFormat Command Constraint ConstraintEngine Cost DenseAttention
         DenseAttentionSpec Dispatch DraftPolicy DraftStages Drafter DrafterContext DrafterSpec
-        Drafting Drafts Draws Engine Engram EngramSpec Entries Experts Gemm GlobalCache Hidden
+        Drafting Drafts Draws Engine EngineDeadError Engram EngramSpec Entries Experts Gemm
+        GlobalCache Hidden
         HyperConnection HyperConnectionSpec Layer LayerOps Matcher Media Memory Message Mixture
         MlpWeights Model MovableExperts Offer Options Outcome Output Placed Platform Prompt
         PromptChunk Ranks Reply ReplyParser RequestError Residual Result Rotary Sampler

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import deepinfer_core
+
 ROOT = Path(__file__).parent.parent
 PLUGINS = sorted(
     project.parent
@@ -19,7 +21,7 @@ PLUGINS = sorted(
     for project in ROOT.glob(pattern)
 )
 LITTER = ("__pycache__", "build", "*.egg-info", ".*")
-PUBLIC_TO_PLUGINS = {"api", "reference", "testing", "LLM", "SamplingParams"}
+PUBLIC_TO_PLUGINS = {"api", "reference", "testing", *deepinfer_core.__all__}
 
 each_plugin = pytest.mark.parametrize("folder", PLUGINS, ids=lambda folder: folder.name)
 

@@ -21,7 +21,7 @@ from deepinfer_core.api.drafter import (
     Outcome,
 )
 from deepinfer_core.api.engine import Engine
-from deepinfer_core.api.errors import RequestError, SettingsError, StartupError
+from deepinfer_core.api.errors import EngineDeadError, RequestError, SettingsError, StartupError
 from deepinfer_core.api.gemm import (
     Dispatch,
     Experts,
@@ -95,6 +95,7 @@ __all__ = [
     "Drafts",
     "Draws",
     "Engine",
+    "EngineDeadError",
     "Engram",
     "EngramSpec",
     "Entries",

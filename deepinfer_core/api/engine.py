@@ -83,6 +83,12 @@ class Engine(Protocol):
     def abort(self, request_id: int) -> None:
         """End a request, if it is still open. The next step reports what it had produced."""
 
+    def check_health(self) -> None:
+        """Raise `EngineDeadError` if a rank has died or hung, in a step or while idle.
+
+        Any thread may call it, and it does not wait. `submit` and `step` then raise the same.
+        """
+
     def stats(self) -> dict[str, int]: ...
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The two things that a user can get wrong: how an engine is started, and a request."""
+"""What can go wrong: an engine's start, one request, or the engine itself once it runs."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ class SettingsError(StartupError, ValueError):
 
 class RequestError(ValueError):
     """One request is refused. The others go on."""
+
+
+class EngineDeadError(RuntimeError):
+    """The engine can serve no more requests, through no fault of any. The message has the cause."""
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:

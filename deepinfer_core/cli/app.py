@@ -15,7 +15,14 @@ from typing import Annotated, Any
 
 import typer
 
-from deepinfer_core.api import Command, RequestError, Settings, SettingsError, StartupError
+from deepinfer_core.api import (
+    Command,
+    EngineDeadError,
+    RequestError,
+    Settings,
+    SettingsError,
+    StartupError,
+)
 from deepinfer_core.cli.flags import with_flags
 from deepinfer_core.cli.generate import generate
 from deepinfer_core.cli.plugins import plugins
@@ -46,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             command = typer.main.get_command(_assemble(args[0]))
             status = command.main(args, "deepinfer", standalone_mode=False)
-        except (StartupError, RequestError) as error:
+        except (StartupError, RequestError, EngineDeadError) as error:
             log.error("%s", error)
             return USER_ERROR
         except UsageError as error:

@@ -15,7 +15,7 @@ import typer
 
 from deepinfer_core.api import Engine, Output, RequestError, Result, SamplingParams, Settings
 from deepinfer_core.api.openai import Request, Responder
-from deepinfer_core.engine import start_engine
+from deepinfer_core.start import start_engine
 
 log = logging.getLogger("deepinfer")
 

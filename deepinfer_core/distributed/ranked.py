@@ -13,10 +13,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from deepinfer_core.api import Entries, Output, Prompt, ReplyParser, SamplingParams, Update
+from deepinfer_core.api import (
+    EngineDeadError,
+    Entries,
+    Output,
+    Prompt,
+    ReplyParser,
+    SamplingParams,
+    Update,
+)
 from deepinfer_core.distributed import orders
 from deepinfer_core.distributed.member import Member
-from deepinfer_core.distributed.place import RankError
 from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.text import TextStream
 
@@ -90,8 +97,7 @@ class RankedEngine:
         resume: Sequence[Output] = (),
         entries: Entries | None = None,
     ) -> int:
-        if self._team.failure:
-            raise RankError(self._team.failure)
+        self.check_health()
         if self._closed:
             raise RuntimeError("the engine is closed")
         request_id, intake = next(self._ids), self._desk.engine.intake
@@ -141,6 +147,10 @@ class RankedEngine:
         updates, self._updates = self._updates, []
         return updates
 
+    def check_health(self) -> None:
+        if self._team.failure:
+            raise EngineDeadError(self._team.failure)
+
     def stats(self) -> dict[str, int]:
         """Sums over the ranks that take requests, except for the steps."""
         serving = self.rank_stats()[:: self.settings.context_parallel_size]
@@ -159,7 +169,7 @@ class RankedEngine:
         with _interrupts_deferred():
             for request_id in self._open:
                 self.abort(request_id)
-            with suppress(RankError):
+            with suppress(EngineDeadError):
                 self._step()  # For what the aborted requests had produced.
             self._last_stats, self._closed = self.rank_stats(), True
             self._end()
@@ -196,7 +206,7 @@ def _end(local: LocalEngine, member: Member, owner: int) -> None:
         return
     team = member.team
     try:
-        with suppress(RankError), team.together():
+        with suppress(EngineDeadError), team.together():
             team.expect_exits()
             team.host.send(dict.fromkeys(range(1, team.place.size)))
         local.close()

@@ -7,11 +7,11 @@ import os
 import time
 import traceback
 
-from deepinfer_core.api import Engine, Settings, StartupError
+from deepinfer_core.api import Engine, EngineDeadError, Settings, StartupError
 from deepinfer_core.distributed.member import Member
-from deepinfer_core.distributed.place import num_ranks, torchrun_place
 from deepinfer_core.distributed.ranked import RankedEngine, serve
 from deepinfer_core.distributed.team import EXIT_SECONDS, FAILED, Team, read_orders
+from deepinfer_core.distributed.world import torchrun_world, world_size
 from deepinfer_core.engine.startup.load import load_engine
 
 logger = logging.getLogger("deepinfer")
@@ -21,14 +21,14 @@ DEFAULT_EPLB_INTERVAL = 1000
 _torchrun_ranks_taken = False
 
 
-def start_ranks(settings: Settings) -> Engine:
+def start_distributed_engine(settings: Settings) -> Engine:
     """Under torchrun this returns only on rank 0. The others serve, and then exit."""
     global _torchrun_ranks_taken
     if settings.eplb_interval is None:
         interval = DEFAULT_EPLB_INTERVAL if settings.num_redundant_experts else 0
         settings = settings.model_copy(update={"eplb_interval": interval})
-    if not (place := torchrun_place(settings)):
-        return _run(settings, Team.start(num_ranks(settings), settings, __name__))
+    if not (place := torchrun_world(settings)):
+        return _run(settings, Team.start(world_size(settings), settings, __name__))
     if _torchrun_ranks_taken:  # Start-up would wait for them for ever.
         raise StartupError(
             "under torchrun a program can start only one engine of several ranks, because the"
@@ -48,6 +48,9 @@ def _run(settings: Settings, team: Team) -> Engine:
         if team.place.rank == 0:
             return RankedEngine(local, member, stats)
         serve(local, member)
+    except EngineDeadError as error:
+        member.close()
+        raise StartupError(str(error)) from error.__cause__
     except BaseException:
         member.close()
         raise

@@ -24,9 +24,9 @@ from typing import Any
 
 from torch.distributed import FileStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
-from deepinfer_core.api import Platform, Settings, StartupError
+from deepinfer_core.api import EngineDeadError, Platform, Settings, StartupError
 from deepinfer_core.distributed.groups import DeviceGroup, HostGroup, gloo
-from deepinfer_core.distributed.place import Place, RankError
+from deepinfer_core.distributed.world import World
 
 logger = logging.getLogger("deepinfer")
 
@@ -47,7 +47,7 @@ class Team:
     host: HostGroup
     devices: DeviceGroup
 
-    def __init__(self, place: Place, timeout: float) -> None:
+    def __init__(self, place: World, timeout: float) -> None:
         self.place = place
         self.failure: str | None = None
         self._timeout = timedelta(seconds=timeout)
@@ -63,7 +63,7 @@ class Team:
     @classmethod
     def start(cls, size: int, settings: Settings, module: str) -> Team:
         """Become rank 0, and run `module` for each other rank. It begins with `read_orders`."""
-        place = Place(0, size, 0, size, tempfile.mkdtemp(prefix="deepinfer-"))
+        place = World(0, size, 0, size, tempfile.mkdtemp(prefix="deepinfer-"))
         team = cls(place, settings.rank_timeout)
         # The same path finds the same plugins. Imports pass over entries that are not text.
         path = os.pathsep.join(entry or "." for entry in sys.path if isinstance(entry, str))
@@ -94,7 +94,7 @@ class Team:
         self._store.set(keys[self.place.rank], json.dumps(facts))
         while not self._store.check(keys):
             if failure := self.failure or self._reported():
-                raise RankError(failure)
+                raise EngineDeadError(failure)
             time.sleep(POLL_SECONDS)
         return [json.loads(self._store.get(key)) for key in keys]
 
@@ -104,7 +104,7 @@ class Team:
             for name in sorted(first.keys() | theirs.keys()):
                 if first.get(name) != theirs.get(name):
                     ours, its = (json.dumps(each.get(name, "absent")) for each in (first, theirs))
-                    raise RankError(
+                    raise EngineDeadError(
                         f"ranks differ in {name}: {ours} on rank 0, {its} on rank {rank}"
                     )
 
@@ -135,11 +135,11 @@ class Team:
     def together(self, *, timed: bool = True) -> Iterator[None]:
         """Work that needs all ranks. Whatever cuts it short leaves them out of step for good."""
         if self.failure:
-            raise RankError(self.failure)
+            raise EngineDeadError(self.failure)
         self._deadline = time.monotonic() + self._timeout.total_seconds() if timed else None
         try:
             yield
-        except RankError as error:
+        except EngineDeadError as error:
             self._fail(str(error))
             raise
         except StartupError as error:
@@ -148,14 +148,14 @@ class Team:
         except Exception as error:
             self._deadline = None
             self._fail(self._explain(error))
-            raise RankError(self.failure) from error
+            raise EngineDeadError(self.failure) from error
         except BaseException:
             self._fail(f"{self._name} was interrupted")
             raise
         finally:
             self._deadline = None
         if self.failure:  # Exchanges that were aborted have left nonsense.
-            raise RankError(self.failure)
+            raise EngineDeadError(self.failure)
 
     def expect_exits(self) -> None:
         self._ending.set()
@@ -239,10 +239,10 @@ class Team:
             self._store.compare_set("failure", "", failure)
 
 
-def read_orders() -> tuple[Place, Settings]:
+def read_orders() -> tuple[World, Settings]:
     """In a rank that `Team.start` started. From here on it ends when rank 0's process does."""
     orders = json.loads(sys.stdin.buffer.readline())
-    place = Place(**orders["place"])
+    place = World(**orders["place"])
 
     def follow_rank_0() -> None:
         os.read(0, 1)
@@ -257,7 +257,7 @@ def read_orders() -> tuple[Place, Settings]:
     return place, Settings.model_validate(orders["settings"])
 
 
-def _open_store(place: Place, timeout: timedelta) -> Store:
+def _open_store(place: World, timeout: timedelta) -> Store:
     if place.folder:
         store = FileStore(str(Path(place.folder, "store")), -1)
         store.set_timeout(timeout)
@@ -281,7 +281,7 @@ def _kill(children: list[subprocess.Popen[bytes]]) -> None:
                 os.killpg(child.pid, signal.SIGKILL)
 
 
-def _reap(children: list[subprocess.Popen[bytes]], place: Place, owner: int) -> None:
+def _reap(children: list[subprocess.Popen[bytes]], place: World, owner: int) -> None:
     if os.getpid() != owner:  # A fork of rank 0 is ending.
         return
     _kill(children)

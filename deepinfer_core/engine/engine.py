@@ -172,6 +172,9 @@ class LocalEngine:
         updates, self._updates = self._updates, []
         return updates
 
+    def check_health(self) -> None:
+        """It has no other process to lose."""
+
     def stats(self) -> dict[str, int]:
         scheduler, graphs = self._scheduler, self._runner.graphs
         return {

@@ -15,11 +15,10 @@ from deepinfer_batch.plan import Plan
 from deepinfer_batch.progress import Progress
 from deepinfer_batch.reader import InputFile, open_input
 from deepinfer_batch.rows import RowParser, read_rows
+from deepinfer_core import start_engine, torchrun_rank
 from deepinfer_core.api import SamplingParams, Settings, StartupError
 from deepinfer_core.api.openai import RequestParser
 from deepinfer_core.config import expand_home
-from deepinfer_core.distributed.place import torchrun_place
-from deepinfer_core.engine import start_engine
 
 log = logging.getLogger("deepinfer")
 
@@ -60,8 +59,8 @@ def batch(
 
     Exits with 0; 1 if the output holds a failed row; 2 if the job could not start or go on.
     """
-    place = torchrun_place(settings)
-    if place and place.rank:  # Only rank 0 touches the files.
+    rank = torchrun_rank(settings)
+    if rank:  # Only rank 0 touches the files.
         start_engine(settings)  # It serves until rank 0 is done, and then exits.
     input_path, output_path = map(expand_home, (input_path, output_path))
     parser = RowParser(RequestParser(defaults, token_ids=return_token_ids), chat)
@@ -73,7 +72,7 @@ def batch(
         elif done := plan.total - plan.left:
             log.info("%s already answers %d of %d rows", output.name, done, plan.total)
         output.flush()  # Both files have passed, so a half-written last line may now go.
-        runs = plan.left or place  # Ranks that torchrun started are waiting for this one.
+        runs = plan.left or rank == 0  # Ranks that torchrun started are waiting for this one.
         failed = _run(settings, parser, source, output, plan) if runs else plan.failed
     if failed:
         log.error("%d of %d rows failed; each has an error in %s", failed, plan.total, output.name)

@@ -23,7 +23,7 @@ def parrots(monkeypatch):
         started.append(Parrot(settings))
         return started[-1]
 
-    monkeypatch.setitem(sys.modules, STARTUP, SimpleNamespace(start_engine=start_engine))
+    monkeypatch.setitem(sys.modules, STARTUP, SimpleNamespace(load_engine=start_engine))
     return started
 
 

@@ -92,5 +92,5 @@ def result(request):
 
 
 if __name__ == "__main__":
-    sys.modules[STARTUP] = SimpleNamespace(start_engine=Parrot)
+    sys.modules[STARTUP] = SimpleNamespace(load_engine=Parrot)
     sys.exit(main())

@@ -259,7 +259,7 @@ def test_an_input_that_changes_under_the_job_is_noticed(batch, monkeypatch, rows
         IN.write_text("\n".join(map(json.dumps, rows)))
         return parrot.Parrot(settings)
 
-    monkeypatch.setattr(sys.modules[parrot.STARTUP], "start_engine", start_engine)
+    monkeypatch.setattr(sys.modules[parrot.STARTUP], "load_engine", start_engine)
     assert expected in refusal(batch(numbered(2)))
 
 
@@ -268,7 +268,7 @@ def test_an_engine_that_cannot_start_leaves_no_output(batch, monkeypatch, error,
     def start_engine(settings):
         raise error
 
-    monkeypatch.setattr(sys.modules[parrot.STARTUP], "start_engine", start_engine)
+    monkeypatch.setattr(sys.modules[parrot.STARTUP], "load_engine", start_engine)
     assert batch(numbered(1)).status == status
     assert not OUT.exists()
 

@@ -15,7 +15,7 @@ from deepinfer_core.api import Platform, SamplingParams, Settings
 from deepinfer_core.cli.verify.cases import Case, Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
 from deepinfer_core.cli.verify.traffic import play
-from deepinfer_core.engine.startup.load import start_engine
+from deepinfer_core.start import start_engine
 from deepinfer_v41.replay import Replay
 from tests.deepseek_v41.support import DATA, TINY
 from tests.support.threads import make_stores_punctual

@@ -9,7 +9,7 @@ from torch.distributed import HashStore, PrefixStore
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.distributed.groups import DeviceGroup, HostGroup, gloo
-from deepinfer_core.distributed.place import Place
+from deepinfer_core.distributed.world import World
 
 SMALL = {"accelerator": "cpu", "batch_invariant": True, "max_num_seqs": 8}
 SMALL |= {"max_model_len": 512, "kv_cache_tokens": 2048, "max_num_batched_tokens": 128}
@@ -69,7 +69,7 @@ def in_threads(size, work, *, node_size=None):
             gloo(PrefixStore(name, store), rank, size, timeout, loopback=True) for name in "hd"
         )
         team = SimpleNamespace(
-            place=Place(rank, size, rank % node_size, node_size),
+            place=World(rank, size, rank % node_size, node_size),
             host=HostGroup(host, timeout),
             devices=DeviceGroup(devices, direct=True),
         )

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from deepinfer_core.api import Settings
-from deepinfer_core.distributed.start import start_ranks
+from deepinfer_core.distributed.start import start_distributed_engine
 from deepinfer_core.distributed.team import Team
-from deepinfer_core.engine.startup import load as startup
 from deepinfer_core.engine.startup.selection import Selection, build_backends
 from tests.deepseek_v41.support import TINY
 from tests.parallel.support import RESTLESS, generated, on, outputs, params, tokens
@@ -30,7 +29,7 @@ def alone(folder, accelerator):
 @pytest.mark.parametrize("name", ["replaying", pytest.param("nvidia", marks=pytest.mark.gpu)])
 def test_one_rank_captures_its_exchanges(tiny_moe, name):
     expected = alone(tiny_moe, name)
-    with mock.patch.object(startup, "start_engine", start_ranks):
+    with mock.patch("deepinfer_core.llm.start_engine", start_distributed_engine):
         llm = on(tiny_moe, name, eplb_interval=8, kv_cache_tokens=None)
     devices = llm.engine._team.devices
     captured = []

@@ -22,8 +22,8 @@ from safetensors.torch import load_file, save_file
 from deepinfer_core import LLM
 from deepinfer_core.api import Memory, Prompt, SettingsError, StartupError
 from deepinfer_core.distributed import start as starting
-from deepinfer_core.distributed.place import Place
 from deepinfer_core.distributed.team import Team
+from deepinfer_core.distributed.world import World
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.weights import StoredWeights
 from deepinfer_core.reference.platform import CpuPlatform
@@ -217,7 +217,7 @@ def test_a_rank_that_hangs_in_an_exchange_is_an_error_at_the_steps_deadline(tiny
 def test_ranks_that_notice_a_loss_wait_to_learn_whose_it_is(tmp_path, monkeypatch):
     """A process closes its sockets before it has a status, and on a busy machine long before."""
     monkeypatch.setattr("deepinfer_core.distributed.team.EXIT_SECONDS", TIMEOUT)
-    teams = [Team(Place(rank, 3, rank, 3, str(tmp_path)), TIMEOUT) for rank in range(2)]
+    teams = [Team(World(rank, 3, rank, 3, str(tmp_path)), TIMEOUT) for rank in range(2)]
     statuses = itertools.chain([None] * 15, itertools.repeat(-signal.SIGKILL))
     teams[0]._children = [mock.Mock(poll=lambda: None), mock.Mock(poll=statuses.__next__)]
     monkeypatch.setattr("deepinfer_core.distributed.team._kill", lambda children: None)

@@ -14,9 +14,9 @@ from deepinfer_core.api import Settings
 from deepinfer_core.cli.verify.cases import Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
 from deepinfer_core.cli.verify.traffic import Outcome, play
-from deepinfer_core.distributed.place import num_ranks
-from deepinfer_core.engine import start_engine
+from deepinfer_core.distributed.world import world_size
 from deepinfer_core.registry import Choice
+from deepinfer_core.start import start_engine
 
 log = logging.getLogger("deepinfer")
 
@@ -62,7 +62,7 @@ def verify(
     needed = {c.plugin.name for kind, c in chosen.items() if c.plugin and kind not in OPTIONAL}
     plain = plainest(settings, context, sorted(needed))
     axes = [*engine_axes(context), *_plugin_axes(chosen, needed)]
-    if num_ranks(settings) > 1:
+    if world_size(settings) > 1:
         ranks = settings.model_dump(include=RANKS)
         restless = {"eplb_interval": 4, "eplb_min_gain": 0}
         if keep_ranks:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from deepinfer_core.api import Engine, Result, Settings
 from deepinfer_core.cli.verify.cases import Case, Cases
-from deepinfer_core.engine import start_engine
+from deepinfer_core.start import start_engine
 
 MIN_VISITS = 8
 

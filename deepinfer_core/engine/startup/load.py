@@ -14,7 +14,6 @@ from deepinfer_core.api import (
     BuildContext,
     Drafter,
     DrafterSpec,
-    Engine,
     Model,
     Platform,
     Settings,
@@ -28,7 +27,6 @@ except RuntimeError as error:  # It loads every device's extension, with or with
     cause = f"{error} ({error.__cause__})".replace("\n", " ")
     raise StartupError(f"PyTorch cannot be imported: {cause}") from error
 
-from deepinfer_core.distributed.place import num_ranks
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.intake import Intake
@@ -58,17 +56,9 @@ SELF_CHECK = "deepinfer_core.testing.self_check:SelfCheck"
 BYTE_VOCABULARY = Vocabulary(256, lambda: [bytes([byte]) for byte in range(256)], frozenset())
 
 
-def start_engine(settings: Settings) -> Engine:
-    if num_ranks(settings) == 1:
-        return load_engine(settings, Role())
-    from deepinfer_core.distributed.start import start_ranks  # It calls `load_engine` on each.
-
-    return start_ranks(settings)
-
-
-def load_engine(settings: Settings, role: Role) -> LocalEngine:
+def load_engine(settings: Settings, role: Role | None = None) -> LocalEngine:
     """Choose the parts, load the model, give the cache the memory that is left, and assemble."""
-    selection = Selection(settings)
+    selection, role = Selection(settings), role or Role()
     role.join(selection)
     _warn_of_unused_accelerator(selection)
     blueprint = Blueprint.choose(selection)

@@ -1,35 +1,33 @@
-"""Which rank a process is. Nothing here imports torch."""
+"""How many ranks an engine has, and which of them this process is. Nothing here imports torch."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
 
-from deepinfer_core.api import Settings, SettingsError, StartupError
-
-
-class RankError(StartupError):
-    """A rank failed, died or hung. The engine cannot go on."""
+from deepinfer_core.api import Settings, SettingsError
 
 
 @dataclass(frozen=True)
-class Place:
+class World:
+    """A rank is one of an engine's processes. Each has a device."""
+
     rank: int
     size: int
     local_rank: int
     local_size: int
     """How many ranks this machine has."""
     folder: str | None = None
-    """Where ranks that deepinfer started find each other. None under torchrun."""
+    """Where ranks that deepinfer launched find each other. None under torchrun."""
 
 
-def num_ranks(settings: Settings) -> int:
+def world_size(settings: Settings) -> int:
     return settings.data_parallel_size * settings.context_parallel_size
 
 
-def torchrun_place(settings: Settings) -> Place | None:
+def torchrun_world(settings: Settings) -> World | None:
     """Return None unless the settings call for several ranks, and torchrun has started them."""
-    size = num_ranks(settings)
+    size = world_size(settings)
     if size == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
     names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
@@ -39,4 +37,13 @@ def torchrun_place(settings: Settings) -> Place | None:
             f"torchrun started {started} ranks, and data_parallel_size times "
             f"context_parallel_size is {size}"
         )
-    return Place(rank, size, local_rank, local_size)
+    return World(rank, size, local_rank, local_size)
+
+
+def torchrun_rank(settings: Settings) -> int | None:
+    """Return this process's rank, or None unless torchrun has started the engine's ranks.
+
+    Every rank must then call `start_engine`, and only rank 0 should touch a job's files.
+    """
+    world = torchrun_world(settings)
+    return world.rank if world else None
