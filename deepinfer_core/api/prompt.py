@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Message = Mapping[str, Any]
@@ -52,6 +53,19 @@ class Prompt:
     reasoning_end: int | None = None
     """Set if the reply begins as reasoning: the token that ends it, and starts any constraint."""
     reply_parser: Callable[[], ReplyParser] | None = None
+    cache_salt: str = field(default="", kw_only=True)
+    """Only prompts with the same salt share cached state. `salted` sets it."""
+
+    def salted(self, salt: str | None) -> Prompt:
+        """Return this prompt, kept apart from all that lack this salt. Salts add up."""
+        if not salt:
+            return self
+        chain = hashlib.sha256(ascii([self.cache_salt, salt]).encode()).hexdigest()
+        media = tuple(
+            replace(span, digest=hashlib.sha256(chain.encode() + span.digest).digest())
+            for span in self.media
+        )
+        return replace(self, media=media, cache_salt=chain)
 
 
 class ChatFormat(ABC):

@@ -119,12 +119,14 @@ def _pack(prompt: Prompt) -> list[Any]:
         tensors = {name: value.contiguous() for name, value in given.items() if value is not None}
         return [media.start, media.length, media.digest.hex(), safetensors.torch.save(tensors)]
 
-    return [list(map(int, prompt.token_ids)), list(map(span, prompt.media)), prompt.reasoning_end]
+    spans = list(map(span, prompt.media))
+    return [list(map(int, prompt.token_ids)), spans, prompt.reasoning_end, prompt.cache_salt]
 
 
-def _unpack(token_ids: list[int], spans: list[Any], reasoning_end: int | None) -> Prompt:
+def _unpack(token_ids: list[int], spans: list[Any], reasoning_end: int | None, salt: str) -> Prompt:
     def span(start: int, length: int, digest: str, packed: memoryview) -> Media:
         found = safetensors.torch.load(bytes(packed))
         return Media(start, length, bytes.fromhex(digest), found.get("data"), found.get("vectors"))
 
-    return Prompt(token_ids, tuple(span(*fields) for fields in spans), reasoning_end)
+    media = tuple(span(*fields) for fields in spans)
+    return Prompt(token_ids, media, reasoning_end, cache_salt=salt)

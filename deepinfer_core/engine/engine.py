@@ -23,8 +23,8 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.intake import Intake
+from deepinfer_core.engine.kv_transfer.connector import KVConnector
 from deepinfer_core.engine.kv_transfer.identity import Identity
-from deepinfer_core.engine.kv_transfer.transfer import Transfers
 from deepinfer_core.engine.model_runner import ModelRunner, Sampled
 from deepinfer_core.engine.request import Generation, Request
 from deepinfer_core.engine.scheduler import Scheduler
@@ -68,7 +68,7 @@ class LocalEngine:
             prefix_caching=settings.enable_prefix_caching,
             gather=GATHER_WITH_GRAPHS if runner.graphs and not runner.captures_prompts else 0,
         )
-        self._transfers = Transfers(identity, store, platform, self._scheduler, runner)
+        self._connector = KVConnector(identity, store, platform, self._scheduler, runner)
         self._ids = itertools.count()
         self._requests: dict[int, Request] = {}
         self._generations: dict[Sequence, Generation] = {}
@@ -88,7 +88,7 @@ class LocalEngine:
 
     @property
     def state_identity(self) -> str:
-        return self._transfers.identity.digest
+        return self._connector.identity.digest
 
     def encode(self, prompt: str | abc.Sequence[int]) -> Prompt:
         return self.intake.encode(prompt)
@@ -153,13 +153,16 @@ class LocalEngine:
     ) -> abc.Callable[[], Entries]:
         idle = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds())
         texts = [[*prompt.token_ids, *output.token_ids] for output in outputs or [Output()]]
-        sequences = [Sequence(text, len(text), len(text), idle, prompt.media) for text in texts]
+        sequences = [
+            Sequence(text, len(text), len(text), idle, prompt.media, cache_salt=prompt.cache_salt)
+            for text in texts
+        ]
         with self.platform.activate(), torch.inference_mode():
-            return self._transfers.export(sequences)
+            return self._connector.export(sequences)
 
     def export_media(self, prompt: Prompt) -> abc.Callable[[], Entries]:
         with self.platform.activate(), torch.inference_mode():
-            return self._transfers.export_media(prompt.media)
+            return self._connector.export_media(prompt.media)
 
     def step(self) -> list[Update]:
         try:
@@ -179,7 +182,7 @@ class LocalEngine:
         scheduler, graphs = self._scheduler, self._runner.graphs
         return {
             **self._counts,
-            **self._transfers.counts,
+            **self._connector.counts,
             "preemptions": scheduler.preemptions,
             "cached_tokens": scheduler.cached_tokens,
             "running": len(scheduler.running),
@@ -198,7 +201,7 @@ class LocalEngine:
             self.abort(request_id)
         self._in_flight = None
         self._constraints.close()
-        self._transfers.close()
+        self._connector.close()
         self.platform.synchronize()
         self._runner.close()
         self.platform.close()
@@ -210,7 +213,7 @@ class LocalEngine:
                 self._queue(request)
             else:
                 self._refuse(request, error)
-        self._transfers.load()
+        self._connector.load()
 
         # The device starts on this step as soon as it ends the last one. Meanwhile the host
         # records the last step's tokens, which the masks for this step's draw depend on.
@@ -224,7 +227,7 @@ class LocalEngine:
             self._in_flight = self._runner.sample(launched, masks)
             if not self.settings.async_scheduling:
                 self._record()
-        self._transfers.save(plan)
+        self._connector.save(plan)
 
     def _record(self) -> None:
         sampled, self._in_flight = self._in_flight, None
@@ -264,7 +267,7 @@ class LocalEngine:
         for generation in request.generations:
             if generation.sequence in self._generations:
                 self._scheduler.add(generation.sequence)
-                self._transfers.expect(generation.sequence, request.entries)
+                self._connector.expect(generation.sequence, request.entries)
         request.entries = None
 
     def _catch_up(self, generation: Generation, earlier: Output) -> None:
@@ -305,7 +308,7 @@ class LocalEngine:
 
     def _retire(self, generation: Generation) -> None:
         self._generations.pop(generation.sequence, None)
-        self._transfers.forget(generation.sequence)
+        self._connector.forget(generation.sequence)
         self._scheduler.remove(generation.sequence)
         self._constraints.forget(generation.request, generation.sequence)
 

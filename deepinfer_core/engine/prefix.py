@@ -142,10 +142,15 @@ class PrefixCache:
         """Return the keys of at least the first `count` pages."""
         keys, size = sequence.page_keys, self._page_size
         for start in range(len(keys) * size, count * size, size):
-            digest = hashlib.sha256(keys[-1] if keys else bytes(32))
+            digest = hashlib.sha256(keys[-1] if keys else _root_key(sequence.cache_salt))
             digest.update(array("i", sequence.tokens[start : start + size]))
             for media in sequence.media:
                 if start <= media.start < start + size:
                     digest.update(array("i", [media.start, media.length]).tobytes() + media.digest)
             keys.append(digest.digest())
         return keys
+
+
+def _root_key(cache_salt: str) -> bytes:
+    """What comes before a sequence's first page. Stored entries rely on the unsalted value."""
+    return hashlib.sha256(b"salt" + cache_salt.encode()).digest() if cache_salt else bytes(32)

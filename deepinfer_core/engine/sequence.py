@@ -29,6 +29,7 @@ class Sequence:
     max_length: int
     sampling: Sampling
     media: tuple[Media, ...] = ()
+    cache_salt: str = field(default="", kw_only=True)
     arrived: Mapping[bytes, memoryview] | None = field(default_factory=dict, kw_only=True)
     """Pages and snapshots from outside, by key, until it is admitted. None while they load."""
 

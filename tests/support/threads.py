@@ -9,4 +9,4 @@ class _Punctual(ThreadPoolExecutor):
 
 def make_stores_punctual(monkeypatch):
     """Each load and save is then over before the next step, however the threads are scheduled."""
-    monkeypatch.setattr("deepinfer_core.engine.kv_transfer.transfer.ThreadPoolExecutor", _Punctual)
+    monkeypatch.setattr("deepinfer_core.engine.kv_transfer.connector.ThreadPoolExecutor", _Punctual)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
@@ -47,12 +47,13 @@ _SHARED = _SAMPLING.union(
     _LABELS,
     _UNSUPPORTED,
     ["max_completion_tokens", "top_logprobs", "response_format", "return_token_ids", "echo"],
+    ["cache_salt"],
 )
 _CHAT_ONLY = {"messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
 _FIELDS = {CHAT: _SHARED | _CHAT_ONLY, COMPLETIONS: _SHARED | {"prompt"}}
 # As lenient as `SamplingParams`: a table with gaps exports its whole numbers as 48.0.
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {
-    kind: TypeAdapter(kind) for kind in (bool, int, list, dict)
+    kind: TypeAdapter(kind) for kind in (bool, int, str, list, dict)
 }
 
 T = TypeVar("T")
@@ -72,11 +73,13 @@ class Request:
     """Echo with `max_tokens` 0. The engine makes one token, and the response leaves it out."""
     token_ids: bool = False
     """The response includes the token ids of the prompt and of each output."""
+    cache_salt: str | None = None
 
     def encode(self, engine: Engine) -> Prompt:
         if self.messages is None:
-            return engine.encode(self.prompt)
-        return engine.encode_chat(self.messages, tools=self.tools, options=self.template_options)
+            return engine.encode(self.prompt).salted(self.cache_salt)
+        prompt = engine.encode_chat(self.messages, tools=self.tools, options=self.template_options)
+        return prompt.salted(self.cache_salt)
 
 
 class RequestParser:
@@ -89,6 +92,9 @@ class RequestParser:
 
     def parse(self, url: str, body: Mapping[str, Any]) -> Request:
         """Return the request, or raise `RequestError` for anything that cannot be honoured."""
+        return replace(self._parse(url, body), cache_salt=_get(body, "cache_salt", str))
+
+    def _parse(self, url: str, body: Mapping[str, Any]) -> Request:
         body = {key: value for key, value in body.items() if value is not None}
         _check_fields(url, body)
         echo = _get(body, "echo", bool) or False

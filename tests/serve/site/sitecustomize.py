@@ -20,8 +20,8 @@ def obey_step_limit(file):
             time.sleep(0.005)
             return
         if limit < math.inf:  # How many steps a load takes must not be left to its thread.
-            engine._transfers.load()
-            wait([load for load, _ in engine._transfers._loads.values()])
+            engine._connector.load()
+            wait([load for load, _ in engine._connector._loads.values()])
         step(engine)
 
     LocalEngine._step = limited_step

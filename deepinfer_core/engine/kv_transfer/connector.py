@@ -44,7 +44,7 @@ class _Arrival(NamedTuple):
     """What the load has learnt of the store."""
 
 
-class Transfers:
+class KVConnector:
     def __init__(
         self,
         identity: Identity,
