@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from deepinfer_nvidia.hopper.compat import async_load, reinterpret
 from deepinfer_nvidia.hopper.groups import (
     FLAT,
     SWIZZLED,
@@ -140,7 +141,7 @@ def _fill_selected(
     """A tile's loads are under way while the one before it is unpacked."""
     LANES: gl.constexpr = gl.SliceLayout(1, WORDS)
     slots = gl.allocate_shared_memory(gl.int32, found.shape, UNSWIZZLED, found)
-    slots = slots._reinterpret(gl.int32, found.shape, FLAT)
+    slots = reinterpret(slots, gl.int32, found.shape, FLAT)
     packed = _load_selected(entries, slots.index(0).load(LANES))
     for tile in range(tiles):
         following = slots.index(gl.minimum(tile + 1, tiles - 1)).load(LANES)
@@ -165,7 +166,7 @@ def _gather(
 
         await_empty(buffers.query_turns, number // gl.num_programs(0))
         heads = sources.queries + token * sources.query_stride + rows_of(VALUES, HEADS) * WIDTH
-        async_copy.async_copy_global_to_shared(buffers.queries, span(heads, WIDTH))
+        async_load(buffers.queries, span(heads, WIDTH))
         async_copy.mbarrier_arrive(buffers.query_turns.filled.index(0), increment_count=False)
 
         for start in range(0, reach.span, TILE):

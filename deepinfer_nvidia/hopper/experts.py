@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from deepinfer_nvidia.hopper.compat import async_load, tma_load
 from deepinfer_nvidia.hopper.groups import (
     SWIZZLED,
     THREADS,
@@ -65,10 +66,8 @@ def _copy(
             filled = ring.turns.filled.index(stage)
             corner = (job.matrix * product.tiles_n + job.tile_n) * N, step * K
             mbarrier.expect(filled, weights.block_type.nbytes)
-            tma.async_copy_global_to_shared(weights, corner, filled, ring.weights.index(stage))
-            async_copy.async_copy_global_to_shared(
-                ring.x.index(stage), rows + step * K, mask[:, None]
-            )
+            tma_load(weights, corner, filled, ring.weights.index(stage))
+            async_load(ring.x.index(stage), rows + step * K, mask[:, None])
             async_copy.mbarrier_arrive(filled, increment_count=False)
             turn += 1
 

@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from deepinfer_nvidia.hopper.compat import async_load, tma_load
 from deepinfer_nvidia.hopper.groups import (
     SWIZZLED,
     THREADS,
@@ -122,9 +123,7 @@ def _copy(ring: Ring, product: Product, sources: Sources, form: gl.constexpr) ->
                 block = job.matrix * product.steps + step
                 _copy_block(sources.x, job.top, block, filled, ring.x.index(stage))
             else:
-                async_copy.async_copy_global_to_shared(
-                    ring.x.index(stage), x + step * K, mask[:, None]
-                )
+                async_load(ring.x.index(stage), x + step * K, mask[:, None])
                 async_copy.mbarrier_arrive(filled, increment_count=False)
             turn += 1
 
@@ -137,7 +136,7 @@ def _copy_block(
     filled: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
 ) -> None:
-    tma.async_copy_global_to_shared(source, [row, block * buffer.shape[1]], filled, buffer)
+    tma_load(source, [row, block * buffer.shape[1]], filled, buffer)
 
 
 @gluon.constexpr_function
