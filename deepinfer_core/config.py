@@ -7,7 +7,8 @@ import json
 import logging
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from pydantic import BaseModel, ValidationError
 
 from deepinfer_core.api import Settings, SettingsError
 from deepinfer_core.api.record import explain
+from deepinfer_core.api.settings import PluginSettings
+from deepinfer_core.registry import refuse_unknown, settings_schema
 
 DEFAULT_FILE = Path("deepinfer.toml")
 MAX_FILE_BYTES = 1 << 20
@@ -35,15 +38,28 @@ def load_settings(config: str | os.PathLike[str] | None, overrides: Mapping[str,
 
     `config` defaults to ./deepinfer.toml, if there is one. An override of None is not given.
     """
-    sources = [*_from_file(config), *_from_environment(), _Source("arguments", overrides)]
-    try:
-        settings = Settings.model_validate(merge(source.values for source in sources))
-    except ValidationError as error:
-        raise SettingsError(_blame(error, sources)) from None
+    file, arguments = list(_from_file(config)), _Source("arguments", overrides)
+    schema = _schema(file, arguments)
+    sources = [*file, *_from_environment(schema.model_fields), arguments]
+    for name in _variables():
+        _check_variable(name, schema)
+    for source in sources:
+        refuse_unknown(merge([source.values]), schema, source=source.name)
+    settings = _validate(schema, sources)
     # Otherwise a mistyped folder would be looked for on the Hub.
     if settings.model == os.environ.get(MODEL_DIR) and not expand_home(settings.model).is_dir():
         raise SettingsError(f"{MODEL_DIR}: {settings.model!r} is not a folder")
     return settings
+
+
+def schema_before_flags() -> type[Settings]:
+    """Return the settings that have flags. Only the file and the variables choose the plugins."""
+    try:
+        return _schema(list(_from_file(None)), _Source("arguments", {}))
+    except SettingsError:  # The flags may yet mend that, and otherwise it is reported with them.
+        with suppress(SettingsError):
+            return settings_schema(PluginSettings())
+        return Settings
 
 
 def merge(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -113,34 +129,54 @@ def _parse(source: str, text: str) -> dict[str, Any]:
         raise SettingsError(f"{source}: nested too deeply") from None
 
 
-def _from_environment() -> Iterator[_Source]:
+def _schema(file: list[_Source], arguments: _Source) -> type[Settings]:
+    """The `plugins` table is read first, because it decides which other keys there are."""
+    sources = [*file, *_from_environment({"plugins"}), arguments]
+    tables = [_Source(name, {"plugins": values.get("plugins")}) for name, values in sources]
+    return settings_schema(_validate(Settings, tables).plugins)
+
+
+def _variables() -> dict[str, str]:
     # In sorted order DEEPINFER_MODEL wins over DEEPINFER_HF_MODEL_DIR, and a key over its table.
-    for name, text in sorted(os.environ.items()):
-        if not name.startswith(PREFIX) or not text.strip():
-            continue
-        path = name.removeprefix(PREFIX).lower().split("__")
+    variables = sorted(os.environ.items())
+    return {name: text for name, text in variables if name.startswith(PREFIX) and text.strip()}
+
+
+def _path(variable: str) -> list[str]:
+    return variable.removeprefix(PREFIX).lower().split("__")
+
+
+def _from_environment(keys: Container[str]) -> Iterator[_Source]:
+    for name, text in _variables().items():
         if name == MODEL_DIR:
             yield _Source(name, {"model": text})
-        elif path[0] in Settings.model_fields:
-            yield _Source(name, assignment(name, path, text.strip()))
-        else:
-            _refuse_if_misspelt(name)
+        elif _path(name)[0] in keys:
+            yield _Source(name, assignment(name, _path(name), text.strip()))
 
 
-def _refuse_if_misspelt(name: str) -> None:
+def _check_variable(name: str, schema: type[Settings]) -> None:
     """The prefix is not ours alone: Kubernetes derives variables from a service's name."""
-    valid = [variable.upper() for variable in (*Settings.model_fields, "hf_model_dir")]
+    if name == MODEL_DIR or _path(name)[0] in schema.model_fields:
+        return
+    valid = [variable.upper() for variable in (*schema.model_fields, "hf_model_dir")]
     if close := difflib.get_close_matches(name.removeprefix(PREFIX).upper(), valid, 1, 0.75):
         raise SettingsError(f"{name}: unknown variable; did you mean {PREFIX}{close[0]}?")
     log.warning("%s is not a setting, and is ignored", name)
 
 
-def _blame(error: ValidationError, sources: list[_Source]) -> str:
+def _validate(schema: type[Settings], sources: list[_Source]) -> Settings:
+    try:
+        return schema.model_validate(merge(source.values for source in sources))
+    except ValidationError as error:
+        raise SettingsError(_blame(error, schema, sources)) from None
+
+
+def _blame(error: ValidationError, schema: type[Settings], sources: list[_Source]) -> str:
     """Name the source that has one of the merged settings' faults by itself."""
     faults = {(fault["loc"], fault["msg"]) for fault in error.errors()}
     for name, values in reversed(sources):
         try:
-            Settings.model_validate(merge([values]))
+            schema.model_validate(merge([values]))
         except ValidationError as own:
             if any((fault["loc"], fault["msg"]) in faults for fault in own.errors()):
                 return f"{name}: {explain(own)}"

@@ -5,15 +5,18 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, metadata
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 import pluggy
+from pydantic import create_model
 
-from deepinfer_core.api import Command, Offer, SettingsError, StartupError
+from deepinfer_core.api import Command, Offer, Settings, SettingsError, StartupError
 from deepinfer_core.api.errors import nearest
 from deepinfer_core.api.hooks import HookSpecs
 from deepinfer_core.api.record import Options
@@ -62,13 +65,13 @@ class Registry:
         self._statuses: dict[str, PluginStatus] = {}
         self._required = set(settings.tables if settings.enabled is None else settings.enabled)
 
-        installed = {point.name: point for point in entry_points(group=GROUP)}
+        installed = _installed()
         for name in sorted(self._required - installed.keys()):
             advice = how_to_install(name) or nearest(name, installed)
             raise SettingsError(f"plugin {name!r} is not installed; {advice}")
-        self._bundled = {n for n, p in installed.items() if p.dist and p.dist.name == "deepinfer"}
+        self._bundled = _bundled(installed)
         self._required |= self._bundled
-        enabled = installed if settings.enabled is None else _with_needs(self._required, installed)
+        enabled = _enabled(settings.enabled, installed)
         for name, point in sorted(installed.items()):
             version = point.dist.version if point.dist else ""
             self._statuses[name] = PluginStatus(name, version, "disabled")
@@ -116,6 +119,7 @@ class Registry:
             plugin: ModuleType = point.load()
             self._manager.register(plugin, point.name)
             self._manager.check_pending()
+            _declared_by(plugin)
         except (Exception, SystemExit) as error:  # Some libraries exit when they find no driver.
             self._drop(point.name, error)
         else:
@@ -156,6 +160,30 @@ class Registry:
         return StartupError(message)
 
 
+def settings_schema(plugins: PluginSettings) -> type[Settings]:
+    """Return `Settings` with the fields that the enabled plugins declare."""
+    installed, declared = _installed(), []
+    for name in sorted(_enabled(plugins.enabled, installed)):
+        with suppress(Exception, SystemExit):  # A `Registry` says which plugins are broken.
+            if schema := _declared_by(installed[name].load()):
+                declared.append((name, schema))
+    return _joined(tuple(declared))
+
+
+def with_declared(settings: Settings) -> Settings:
+    """Return the settings with the plugins' fields. A key that none declares is refused."""
+    schema = settings_schema(settings.plugins)
+    refuse_unknown(settings.model_extra or (), schema)
+    return schema.of(settings)
+
+
+def refuse_unknown(keys: Iterable[str], schema: type[Settings], *, source: str = "") -> None:
+    for key in keys:
+        if key not in schema.model_fields:
+            problem = f"unknown key {key!r}; {nearest(str(key), schema.model_fields)}"
+            raise SettingsError(f"{source}: {problem}" if source else problem)
+
+
 def how_to_install(name: str) -> str | None:
     """Return the command, if one of our extras has this name and its plugin is absent."""
     try:
@@ -165,6 +193,45 @@ def how_to_install(name: str) -> str | None:
     if name not in extras or entry_points(group=GROUP, name=name):
         return None
     return f'in a clone of deepinfer, run pip install ".[{name}]"'
+
+
+def _installed() -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=GROUP)}
+
+
+def _bundled(installed: Mapping[str, EntryPoint]) -> set[str]:
+    return {name for name, p in installed.items() if p.dist and p.dist.name == "deepinfer"}
+
+
+def _enabled(named: Iterable[str] | None, installed: Mapping[str, EntryPoint]) -> set[str]:
+    if named is None:
+        return set(installed)
+    return _with_needs({*named, *_bundled(installed)}, installed) & installed.keys()
+
+
+def _declared_by(plugin: ModuleType) -> type[Settings] | None:
+    if not hasattr(plugin, "deepinfer_settings"):
+        return None
+    schema = plugin.deepinfer_settings()
+    if not (isinstance(schema, type) and issubclass(schema, Settings)):
+        raise TypeError("deepinfer_settings must return a subclass of Settings")
+    return schema
+
+
+@cache
+def _joined(declared: tuple[tuple[str, type[Settings]], ...]) -> type[Settings]:
+    if len(declared) < 2:
+        return declared[0][1] if declared else Settings
+    fields: dict[str, Any] = {}
+    owners: dict[str, str] = {}
+    for plugin, schema in declared:
+        for key, field in schema.model_fields.items():
+            if key in Settings.model_fields and field.default == Settings.model_fields[key].default:
+                continue
+            if (owner := owners.setdefault(key, plugin)) != plugin:
+                raise SettingsError(f"the plugins {owner!r} and {plugin!r} both declare {key!r}")
+            fields[key] = field.annotation, field
+    return create_model("Settings", __base__=tuple(schema for _, schema in declared), **fields)
 
 
 def _with_needs(names: set[str], installed: Mapping[str, EntryPoint]) -> set[str]:

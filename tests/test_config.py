@@ -1,9 +1,14 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepinfer_core.api import Settings, SettingsError
+from deepinfer_core.cli import main
 from deepinfer_core.config import assignment, load_settings, merge
+from deepinfer_core.registry import with_declared
+from deepinfer_v41.settings import V41Settings
 
 pytestmark = pytest.mark.usefixtures("bare_environment")
 
@@ -22,7 +27,7 @@ def refusal(config=None, **overrides):
 
 def test_nothing_given_is_the_defaults():
     loaded = load_settings(None, {"model": None})
-    assert loaded == Settings()
+    assert loaded == V41Settings()
     assert not loaded.model_fields_set
 
 
@@ -71,7 +76,7 @@ def test_the_model_folder_variable(file, tmp_path, monkeypatch):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_editors_save_them(file, encoding, newline):
     file.write_bytes(f'model = "modèle"{newline}max_num_seqs = 4{newline}'.encode(encoding))
-    assert load_settings(None, {}) == Settings(model="modèle", max_num_seqs=4)
+    assert load_settings(None, {}) == V41Settings(model="modèle", max_num_seqs=4)
 
 
 @pytest.mark.parametrize(
@@ -110,10 +115,73 @@ def test_a_faulty_argument_is_named():
 
 def test_a_misspelt_variable_is_refused_and_a_foreign_one_is_not(monkeypatch, caplog):
     monkeypatch.setenv("DEEPINFER_SERVICE_HOST", "set by a cluster")
-    assert load_settings(None, {}) == Settings()
+    assert load_settings(None, {}) == V41Settings()
     assert "DEEPINFER_SERVICE_HOST" in caplog.text
     monkeypatch.setenv("DEEPINFER_ACCELERATER", "cpu")
     assert "did you mean DEEPINFER_ACCELERATOR?" in refusal()
+
+
+DECLARING = """
+import json
+from deepinfer_core.api import Command, Settings, hookimpl
+
+class Own(Settings):
+    {key}: int = 3
+    "How many passes."
+
+def show(settings: Settings) -> None:
+    print(json.dumps(settings.declared))
+
+@hookimpl
+def deepinfer_settings():
+    return Own
+
+@hookimpl
+def deepinfer_command():
+    yield Command("show", show)
+"""
+
+
+def test_a_plugins_setting_is_spelt_like_the_cores(install_plugin, file, monkeypatch, capsys):
+    install_plugin("looped", "declares_passes", DECLARING.format(key="num_passes"))
+    assert load_settings(None, {}).num_passes == 3
+    file.write_text('num_passes = 4\nswa_replay = "off"')
+    assert load_settings(None, {}).num_passes == 4
+    monkeypatch.setenv("DEEPINFER_NUM_PASSES", "5")
+    monkeypatch.setenv("DEEPINFER_SWA_REPLAY_TOKENS", "150")
+    assert load_settings(None, {}).num_passes == 5
+    assert load_settings(None, {"num_passes": 6}).num_passes == 6
+
+    assert main(["show", "--num-passes", "7", "--no-quantize-attention-output"]) == 0
+    assert json.loads(capsys.readouterr().out) == {
+        "num_passes": 7,
+        "swa_replay": "off",
+        "swa_replay_tokens": 150,
+        "quantize_attention_output": False,
+    }
+    assert main(["generate", "--help"]) == 0
+    assert "How many passes. Default: 3." in capsys.readouterr().out
+
+    assert refusal(num_pases=1) == "arguments: unknown key 'num_pases'; did you mean 'num_passes'?"
+    assert refusal(num_passes="x").startswith("arguments: num_passes: ")
+    assert refusal(plugins={"enabled": []}).startswith("deepinfer.toml: unknown key 'num_passes'")
+
+
+def test_two_plugins_cannot_declare_one_setting(install_plugin):
+    install_plugin("other", "declares_replay", DECLARING.format(key="swa_replay"))
+    assert refusal() == "the plugins 'other' and 'v41' both declare 'swa_replay'"
+    assert load_settings(None, {"plugins": {"enabled": []}}).swa_replay == "exact"
+    assert main(["--help"]) == 0
+
+
+def test_settings_that_a_program_made_are_checked_against_the_plugins():
+    checked = with_declared(Settings(swa_replay_tokens="200"))
+    assert (checked.swa_replay, checked.swa_replay_tokens) == ("exact", 200)
+    assert checked.model_fields_set == {"swa_replay_tokens"}
+    with pytest.raises(SettingsError, match="did you mean 'swa_replay'"):
+        with_declared(Settings(swa_reply="off"))
+    with pytest.raises(SettingsError, match=r"^swa_replay: "):
+        with_declared(Settings(swa_replay="some"))
 
 
 def test_assignments_are_text_unless_they_are_lists_tables_or_quoted():

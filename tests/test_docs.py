@@ -22,7 +22,7 @@ from deepinfer_core.api.openai import RequestParser
 from deepinfer_core.api.settings import DEFAULT_MODEL
 from deepinfer_core.cli import app, main
 from deepinfer_core.config import load_settings
-from deepinfer_core.registry import Registry
+from deepinfer_core.registry import Registry, settings_schema
 from tests.support import SMOLLM2
 from tests.support.checkpoints import CHAT_TEMPLATE
 
@@ -255,7 +255,10 @@ def test_the_readme_lists_every_page():
 def test_the_table_of_settings_is_complete():
     text = (ROOT / "docs" / "configuration.md").read_text()
     listed = set(re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE))
-    assert listed == Settings.model_fields.keys() - {"plugins", "backends"}
+    assert listed == settings_schema(Settings().plugins).model_fields.keys() - {
+        "plugins",
+        "backends",
+    }
 
 
 def test_no_example_escapes():

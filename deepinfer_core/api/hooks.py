@@ -83,6 +83,15 @@ class HookSpecs:
         """Return the schema of this plugin's `[plugins.NAME]` table."""
 
     @hookspec
+    def deepinfer_settings(self) -> type[Settings]:
+        """Return a subclass of `Settings` whose new fields are top-level settings.
+
+        They become arguments of `LLM`, keys, variables and flags. They are for what can change a
+        model's answers, and are part of the identity of its stored state. A field of `Settings`
+        that is declared again gets a new default.
+        """
+
+    @hookspec
     def deepinfer_platform(self, settings: Settings) -> Iterable[Offer[Platform]]:
         """Offer kinds of device, named as `accelerator` would name them."""
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import ConfigDict, Field, NonNegativeInt, ValidationError
 
 from deepinfer_core.api.errors import SettingsError
 from deepinfer_core.api.record import Options, explain
@@ -46,6 +46,11 @@ class BackendNames(Options):
 
 
 class Settings(Options):
+    """The core's settings. A plugin adds its own in a subclass: see `deepinfer_settings`."""
+
+    # Which other keys exist depends on the plugins, so they are checked once those are known.
+    model_config = ConfigDict(extra="allow")
+
     model: str = Field(DEFAULT_MODEL, min_length=1)
     """A Hugging Face Hub name or a folder."""
     accelerator: str = "auto"
@@ -58,12 +63,6 @@ class Settings(Options):
     """Prepare the next step while the device runs this one."""
     enable_prefix_caching: bool = True
     """Reuse the state of a prompt's beginning that was computed before."""
-    swa_replay: Literal["exact", "bounded", "off"] = "exact"
-    """How much of a prompt the sliding-window decoder layers run on. bounded is approximate."""
-    swa_replay_tokens: PositiveInt = 140
-    """The suffix that bounded replay keeps."""
-    quantize_attention_output: bool = True
-    """Turn off for DeepSeek-V4.1-Flash's September release, which its files do not tell apart."""
     max_model_len: int | None = Field(None, ge=2)
     """The most tokens of a prompt and its output. Default: all that model and cache allow."""
     max_num_seqs: int | None = Field(None, gt=0, le=1 << 40)
@@ -94,3 +93,18 @@ class Settings(Options):
     """The seconds that a step of several ranks may take before one counts as hung."""
     plugins: PluginSettings = PluginSettings()
     backends: BackendNames = BackendNames()
+
+    @property
+    def declared(self) -> dict[str, Any]:
+        """The settings that plugins have declared, by their keys."""
+        return self.model_dump(mode="json", exclude=set(Settings.model_fields))
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """Return the same settings as this class, with its defaults for those not given."""
+        if isinstance(settings, cls):
+            return settings
+        try:
+            return cls.model_validate(settings.model_dump(exclude_unset=True))
+        except ValidationError as error:
+            raise SettingsError(explain(error)) from None

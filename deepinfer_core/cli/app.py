@@ -27,7 +27,7 @@ from deepinfer_core.cli.flags import with_flags
 from deepinfer_core.cli.generate import generate
 from deepinfer_core.cli.plugins import plugins
 from deepinfer_core.cli.verify import verify
-from deepinfer_core.config import load_settings
+from deepinfer_core.config import load_settings, schema_before_flags
 from deepinfer_core.registry import Registry, how_to_install
 
 BUILT_IN = [
@@ -75,8 +75,9 @@ def _assemble(first_argument: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_deepinfer)
+    schema = schema_before_flags()
     for command in BUILT_IN:
-        _add(app, command)
+        _add(app, command, schema)
     taken = {command.name for command in BUILT_IN}
     if first_argument in {*taken, "--version"}:
         return app
@@ -85,11 +86,11 @@ def _assemble(first_argument: str) -> typer.Typer:
             if command.name in taken:
                 raise ValueError("another command has that name")
             # One function that Typer cannot convert would take the whole app with it.
-            typer.main.get_command(_add(typer.Typer(), command))
+            typer.main.get_command(_add(typer.Typer(), command, schema))
         except Exception as error:
             log.warning("a plugin's command %r is left out: %s", command.name, error)
         else:
-            _add(app, command)
+            _add(app, command, schema)
             taken.add(command.name)
     if first_argument not in taken and (advice := how_to_install(first_argument)):
         raise SettingsError(f"there is no command {first_argument!r} without its plugin; {advice}")
@@ -106,24 +107,24 @@ def _plugin_commands() -> list[Command]:
     return registry.commands()
 
 
-def _add(app: typer.Typer, command: Command) -> typer.Typer:
+def _add(app: typer.Typer, command: Command, schema: type[Settings]) -> typer.Typer:
     if isinstance(command.run, typer.Typer):
-        app.add_typer(_group_with_flags(command.run), name=command.name)
+        app.add_typer(_group_with_flags(command.run, schema), name=command.name)
     else:
-        app.command(command.name)(with_flags(command.run))
+        app.command(command.name)(with_flags(command.run, schema))
     return app
 
 
-def _group_with_flags(group: typer.Typer) -> typer.Typer:
+def _group_with_flags(group: typer.Typer, schema: type[Settings]) -> typer.Typer:
     group = copy(group)
     group.registered_commands = [copy(info) for info in group.registered_commands]
     group.registered_groups = [copy(info) for info in group.registered_groups]
     for command in group.registered_commands:
         if command.callback:
-            command.callback = with_flags(command.callback)
+            command.callback = with_flags(command.callback, schema)
     for subgroup in group.registered_groups:
         if subgroup.typer_instance:
-            subgroup.typer_instance = _group_with_flags(subgroup.typer_instance)
+            subgroup.typer_instance = _group_with_flags(subgroup.typer_instance, schema)
     return group
 
 

@@ -31,17 +31,21 @@ class _Flag(NamedTuple):
     short: str | None = None
 
 
-def with_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+def with_flags(
+    command: Callable[..., Any], schema: type[Settings] = Settings
+) -> Callable[..., Any]:
     """Replace a command's `Settings` and `SamplingParams` parameters by their fields' flags.
 
     The command is called with the finished records. A flag that it declares itself stays its own.
+    `schema` has the plugins' settings too.
     """
     hints = get_type_hints(command, include_extras=True)
-    own, records = [], {}
+    own = []
+    records: dict[str, type[Options]] = {}
     for name, parameter in inspect.signature(command).parameters.items():
         hint = hints.get(name, parameter.annotation)
         if hint is Settings or hint is SamplingParams:
-            records[name] = hint
+            records[name] = schema if hint is Settings else hint
         else:
             own.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint))
     taken = {parameter.name for parameter in own}
@@ -55,7 +59,7 @@ def with_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         for name, record in records.items():
             values = {flag.name: arguments.pop(flag.name) for flag in flags[name]}
             given = {key: value for key, value in values.items() if value not in (None, [])}
-            arguments[name] = _settings(given) if record is Settings else _sampling_params(given)
+            arguments[name] = _settings(given) if record is schema else _sampling_params(given)
         return command(**arguments)
 
     parameters = own + [_parameter(flag) for name in records for flag in flags[name]]
@@ -68,7 +72,7 @@ def _flags(record: type[Options]) -> Iterator[_Flag]:
     for name, field in record.model_fields.items():
         if not isinstance(field.default, Options):  # Tables are reached with --set.
             yield _flag(name, field)
-    if record is Settings:
+    if issubclass(record, Settings):
         yield _Flag("config", "A settings file. Default: ./deepinfer.toml, if it exists.", "FILE")
         example = "plugins.spec.method=ngram"
         yield _Flag("set", f"Any setting, such as {example}. Repeatable.", "KEY=VALUE", list[str])
@@ -86,12 +90,15 @@ def _flag(name: str, field: FieldInfo) -> _Flag:
     if get_origin(kind) is tuple:
         return _Flag(name, f"{text} Repeatable.", _metavar(get_args(kind)[0]), list[str])
     if kind is bool:
-        return _Flag(name, f"{text} Default: {'on' if field.default else 'off'}.", kind=bool)
+        return _Flag(name, _with_default(text, "on" if field.default else "off"), kind=bool)
     if get_origin(kind) is Literal:
         text += f" One of: {', '.join(get_args(kind))}."
-    if field.default is not None:
-        text += f" Default: {field.default}."
-    return _Flag(name, text, _metavar(kind), short={"model": "-m", "n": "-n"}.get(name))
+    short = {"model": "-m", "n": "-n"}.get(name)
+    return _Flag(name, _with_default(text, field.default), _metavar(kind), short=short)
+
+
+def _with_default(text: str, default: object) -> str:
+    return text if default is None or "Default:" in text else f"{text} Default: {default}."
 
 
 def _plain_type(annotation: Any) -> Any:

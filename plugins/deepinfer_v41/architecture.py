@@ -22,6 +22,7 @@ from deepinfer_v41.cost import count_cost
 from deepinfer_v41.engram import primes
 from deepinfer_v41.model import Transformer
 from deepinfer_v41.replay import Replay
+from deepinfer_v41.settings import V41Settings
 from deepinfer_v41.tensors import manifest
 
 
@@ -33,7 +34,7 @@ class DeepseekV41(Architecture):
         text = self.config.text
         # What these two refuse is better said before the download than after it.
         primes(text)
-        self._replay = Replay(text, settings, rollback=0)
+        self._replay = Replay(text, V41Settings.of(settings), rollback=0)
 
         self.vocab_size = text.vocab_size
         self.max_positions = text.max_position_embeddings

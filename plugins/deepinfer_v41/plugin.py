@@ -7,6 +7,12 @@ from functools import partial
 from typing import Any
 
 from deepinfer_core.api import Architecture, Offer, Settings, hookimpl
+from deepinfer_v41.settings import V41Settings
+
+
+@hookimpl
+def deepinfer_settings() -> type[Settings]:
+    return V41Settings
 
 
 @hookimpl

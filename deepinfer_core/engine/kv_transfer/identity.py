@@ -19,13 +19,7 @@ from deepinfer_core.engine.startup.blueprint import Blueprint
 from deepinfer_core.registry import Choice
 
 _SHAPES_STATE = ("platform", "model", "attention", "gemm", "dispatch", "layer_ops", "drafter")
-_NUMERICS = {
-    "batch_invariant",
-    "load_format",
-    "quantize_attention_output",
-    "swa_replay",
-    "swa_replay_tokens",
-}
+_NUMERICS = {"batch_invariant", "load_format"}
 # The tokenizer counts because a model may read it, as for the n-grams of Engram.
 _FILES = ("config.json", "tokenizer.json", "**/*.safetensors")
 
@@ -41,7 +35,7 @@ class Identity:
         build = [platform.description, torch.__version__, version("deepinfer"), *versions]
         # Stored entries are named by these, so a change here loses every user's store.
         self._facts = [
-            settings.model_dump(include=_NUMERICS),
+            settings.model_dump(include=_NUMERICS) | settings.declared,
             [str(context.dtype), context.rollback, model.page_size],
             [_describe(choice, settings) for choice in choices],
             [(name, spec.shape, str(spec.dtype), spec.paged) for name, spec in model.state.items()],

@@ -22,15 +22,15 @@ from deepinfer_core.api import (
     Vocabulary,
 )
 from deepinfer_core.loader.checkpoint import Checkpoint
-from deepinfer_core.registry import Choice, Registry
+from deepinfer_core.registry import Choice, Registry, with_declared
 
 
 class Selection:
     """Takes the choices in the order in which each depends on the last, and keeps the reasons."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
         self.registry = Registry(settings.plugins)
+        self.settings = settings = with_declared(settings)
         self.choices: list[Choice] = []
         self.ranks: Ranks | None = None
         self.draft_checkpoints: list[Checkpoint] = []
