@@ -10,6 +10,8 @@ import errno
 import os
 import re
 import secrets
+import stat
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -20,24 +22,34 @@ from deepinfer_core.api import CacheStore, Entries, StartupError
 
 # Only such files are ever removed: the directory may hold others.
 _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.part)?")
-# State gives away the prompts that it was computed from.
-PRIVATE = 0o700
 # A sweep lists every file, so it makes room for a while.
 SWEEP_DOWN_TO = 0.9
 MAX_SWEEP_INTERVAL_SECONDS = 3600
 
 
 class DirectoryStore(CacheStore):
-    def __init__(self, folder: Path, max_bytes: int, ttl_seconds: float) -> None:
+    """State gives away its prompt and decides answers, so it is for its owner alone.
+
+    Whatever the mode of the folder, others can read no entry, and no file of theirs is used. With
+    `group_access`, the folder's group counts as the owner.
+    """
+
+    def __init__(
+        self, folder: Path, max_bytes: int, ttl_seconds: float, *, group_access: bool = False
+    ) -> None:
+        self._file_mode, self._folder_mode = (0o660, 0o2770) if group_access else (0o600, 0o700)
+        self._owner_field = "st_gid" if group_access else "st_uid"
         try:
             folder = folder.expanduser()
-            folder.mkdir(PRIVATE, parents=True, exist_ok=True)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            self._make_folder(folder)
+            # A network mount may record another owner than this process's.
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                self._owner = getattr(os.fstat(probe.fileno()), self._owner_field)
         except OSError as error:
             raise StartupError(f"cannot keep a cache in {folder}: {error.strerror}") from None
         except (RuntimeError, ValueError) as error:  # An unknown ~user, or a NUL.
             raise StartupError(f"cannot keep a cache in {str(folder)!r}: {error}") from None
-        if not os.access(folder, os.W_OK | os.X_OK):
-            raise StartupError(f"cannot keep a cache in {folder}: it is not writable")
         self._folder, self._max_bytes, self._ttl = folder.absolute(), max_bytes, ttl_seconds
         self._room = 0
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -50,15 +62,16 @@ class DirectoryStore(CacheStore):
     def get(self, names: Sequence[str]) -> Entries:
         entries = {}
         for name in names:
-            with suppress(FileNotFoundError):
-                entries[name] = self._path(name).read_bytes()
+            with suppress(FileNotFoundError, PermissionError), self._path(name).open("rb") as file:
+                if self._is_trusted(os.fstat(file.fileno())):
+                    entries[name] = file.read()
         return entries
 
     def put(self, entries: Entries) -> None:
         now = time.time_ns()
         with self._lock:
             try:
-                self._folder.mkdir(PRIVATE, exist_ok=True)  # Someone may have cleared the cache.
+                self._make_folder(self._folder)  # Someone may have cleared the cache.
                 for rank, (name, entry) in enumerate(entries.items()):
                     self._room -= len(entry)
                     self._write(self._path(name), entry, now - rank)
@@ -76,23 +89,39 @@ class DirectoryStore(CacheStore):
     def _path(self, name: str) -> Path:
         return self._folder / name[:2] / name
 
+    def _is_trusted(self, status: os.stat_result) -> bool:
+        return bool(getattr(status, self._owner_field) == self._owner)
+
+    def _make_folder(self, path: Path) -> None:
+        with suppress(FileExistsError):
+            path.mkdir(self._folder_mode)
+            with suppress(PermissionError):  # Some mounts have no modes.
+                path.chmod(self._folder_mode)  # The umask may have taken the group's share.
+
     def _use(self, name: str, time_ns: int) -> bool:
         """Later entries of a prompt are dated a little earlier, so that they are removed first."""
         path = self._path(name)
         try:
-            if time_ns / 1e9 - path.stat().st_mtime > self._ttl:
+            status = path.stat()
+            if not self._is_trusted(status) or time_ns / 1e9 - status.st_mtime > self._ttl:
                 return False
-            with suppress(PermissionError):  # Another user's file can be read all the same.
+            try:
                 os.utime(path, ns=(time_ns, time_ns))
-        except FileNotFoundError:
+            except PermissionError:  # Of a file's group, only its owner may choose the time.
+                with suppress(PermissionError):
+                    os.utime(path)
+        except (FileNotFoundError, PermissionError):
             return False
         return True
 
     def _write(self, path: Path, entry: bytes, time_ns: int) -> None:
         """There is no fsync: a file that a power cut has torn fails its checksum."""
-        path.parent.mkdir(exist_ok=True)
+        self._make_folder(path.parent)
         unfinished = path.with_suffix(f".{secrets.token_hex(8)}.part")
         try:
+            unfinished.touch(self._file_mode, exist_ok=False)
+            with suppress(PermissionError):
+                unfinished.chmod(self._file_mode)
             unfinished.write_bytes(entry)
             os.utime(unfinished, ns=(time_ns, time_ns))
             unfinished.replace(path)
@@ -122,6 +151,13 @@ class DirectoryStore(CacheStore):
     def _files(self) -> Iterator[tuple[int, int, Path]]:
         for path in self._folder.glob("[0-9a-f][0-9a-f]/*"):
             if _OURS.fullmatch(path.name):
-                with suppress(FileNotFoundError):
-                    status = path.stat()
+                with suppress(FileNotFoundError, PermissionError):
+                    status = path.lstat()
+                    self._restrict(path, status)
                     yield status.st_mtime_ns, status.st_size, path
+
+    def _restrict(self, path: Path, status: os.stat_result) -> None:
+        """Close an entry that others can read, such as a copy or an earlier release's."""
+        if stat.S_ISREG(status.st_mode) and stat.S_IMODE(status.st_mode) & ~self._file_mode:
+            with suppress(OSError):
+                path.chmod(self._file_mode)

@@ -28,6 +28,8 @@ class DirectoryOptions(Options):
     max_gb: float = Field(100, gt=0, le=MAX_GB)
     ttl_hours: float = Field(72, gt=0, le=MAX_HOURS)
     """An entry that nobody has used for this long is removed."""
+    group_access: bool = False
+    """Share entries with the other users in the folder's group."""
 
 
 class MooncakeOptions(Options):
@@ -72,7 +74,8 @@ def _open(options: KvstoreOptions) -> Iterator[CacheStore]:
     if options.memory:
         yield MemoryStore(int(options.memory.max_gb * GB))
     if table := options.directory:
-        yield DirectoryStore(table.path, int(table.max_gb * GB), table.ttl_hours * 3600)
+        max_bytes, ttl_seconds = int(table.max_gb * GB), table.ttl_hours * 3600
+        yield DirectoryStore(table.path, max_bytes, ttl_seconds, group_access=table.group_access)
     if pool := options.mooncake:
         yield MooncakeStore(
             master=pool.master,

@@ -88,6 +88,35 @@ def test_a_directory_that_is_deleted_is_made_again_for_its_owner_alone(tmp_path)
     assert folder.stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.parametrize(("group_access", "closed"), [(False, 0o077), (True, 0o007)])
+def test_in_an_open_folder_others_can_read_no_entry_new_or_old(tmp_path, group_access, closed):
+    tmp_path.chmod(0o755)
+    [(name, entry)] = chain("old", 1).items()
+    (old := tmp_path / name[:2] / name).parent.mkdir()
+    old.write_bytes(entry)
+    (notes := old.with_name("notes")).touch()
+    for path in (old, notes):
+        path.chmod(0o644)
+    with closing(DirectoryStore(tmp_path, 1000, HOUR, group_access=group_access)) as store:
+        store.put(new := chain("new", 2))
+        assert store.get([name, *new]) == {name: entry} | new
+    written = [tmp_path / each[:2] / each for each in new]
+    assert not any(path.stat().st_mode & closed for path in (old, *written, written[0].parent))
+    assert bool(written[0].stat().st_mode & 0o060) == group_access
+    assert (tmp_path.stat().st_mode & 0o777, notes.stat().st_mode & 0o777) == (0o755, 0o644)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize("group_access", [False, True])
+def test_another_users_entry_is_a_miss_unless_the_group_is_trusted(tmp_path, group_access):
+    with closing(DirectoryStore(tmp_path, 1000, HOUR, group_access=group_access)) as store:
+        store.put(entries := chain("a", 1))
+        [path] = tmp_path.glob("*/*")
+        os.chown(path, 12345, -1)
+        assert store.has([*entries]) == [group_access]
+        assert store.get([*entries]) == (entries if group_access else {})
+
+
 def test_a_file_that_cannot_be_removed_does_not_lift_the_cap(tmp_path):
     [name] = chain("a", 1)
     (stuck := tmp_path / name[:2] / name).mkdir(parents=True)  # Not even root can unlink it.
