@@ -9,7 +9,7 @@ import torch
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Output, Prompt, RequestError
-from deepinfer_core.engine.kv_transfer.entries import entry_name, seal, unseal
+from deepinfer_core.engine.kv_transfer.entries import entry_name, pack_entry, unpack_entry
 from tests.support.checkpoints import write_checkpoint
 from tests.support.ring import greedy_tokens
 
@@ -130,11 +130,11 @@ def test_the_first_format_of_an_entry_stays_readable():
     name = entry_name("identity", b"key")
     entry = bytes.fromhex("44494b5601000000faa3609c7374617465")
     assert name == "c758a02100bf40ed48db15a08c7d3753985b5dbf51d73b7f2fa0ae7e51526279"
-    assert unseal(name, entry) == b"state"
-    assert unseal(name, seal(name, memoryview(b"more"))) == b"more"
-    assert unseal(entry_name("identity", b"other"), entry) is None
-    assert unseal(name, entry[:4] + b"\x02" + entry[5:]) is None, "a later version"
-    assert all(unseal(name, entry[:length]) is None for length in range(len(entry)))
+    assert unpack_entry(name, entry) == b"state"
+    assert unpack_entry(name, pack_entry(name, memoryview(b"more"))) == b"more"
+    assert unpack_entry(entry_name("identity", b"other"), entry) is None
+    assert unpack_entry(name, entry[:4] + b"\x02" + entry[5:]) is None, "a later version"
+    assert all(unpack_entry(name, entry[:length]) is None for length in range(len(entry)))
 
 
 def test_outputs_that_cannot_be_resumed_are_refused(tiny_llama, start):

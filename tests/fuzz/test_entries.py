@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.engine.kv_transfer.entries import seal, unseal
+from deepinfer_core.engine.kv_transfer.entries import pack_entry, unpack_entry
 from tests.deepseek_v41.support import DATA, start
 from tests.support.fuzzing import damaged_bytes, fuzzed
 from tests.support.ring import write_ring
@@ -20,9 +20,9 @@ STORE = Path("store")
 def damage(name, entry, data):
     if data.draw(st.booleans()):
         return data.draw(damaged_bytes(entry))
-    payload = bytes(unseal(name, entry))
+    payload = bytes(unpack_entry(name, entry))
     resized = data.draw(st.sampled_from([b"", b"\0", payload[1:], payload[:-4], payload * 2]))
-    return seal(name, memoryview(resized))
+    return pack_entry(name, memoryview(resized))
 
 
 @pytest.fixture(params=["pages", "pages and snapshots"])

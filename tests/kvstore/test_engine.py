@@ -7,7 +7,7 @@ import pytest
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import StartupError
-from deepinfer_core.engine.kv_transfer import connector
+from deepinfer_core.engine.kv_transfer import loader
 from deepinfer_kvstore.directory import DirectoryStore
 from deepinfer_kvstore.memory import MemoryStore
 from tests.deepseek_v41.support import TINY
@@ -126,7 +126,7 @@ def test_a_store_that_hangs_is_passed_by_and_never_called_by_the_step(run, tiny_
         return [False] * len(names)
 
     monkeypatch.setattr(DirectoryStore, "has", hang)
-    monkeypatch.setattr(connector, "LOAD_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(loader, "TIMEOUT_SECONDS", 0.2)
     try:
         assert run(tiny_llama, tokens(0, 70), tokens(1, 70))[1] == [0, 0]
     finally:

@@ -9,4 +9,6 @@ class _Punctual(ThreadPoolExecutor):
 
 def make_stores_punctual(monkeypatch):
     """Each load and save is then over before the next step, however the threads are scheduled."""
-    monkeypatch.setattr("deepinfer_core.engine.kv_transfer.connector.ThreadPoolExecutor", _Punctual)
+    for module in ("connector", "loader"):
+        name = f"deepinfer_core.engine.kv_transfer.{module}.ThreadPoolExecutor"
+        monkeypatch.setattr(name, _Punctual)

@@ -6,12 +6,15 @@ import hashlib
 import struct
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Platform
+from deepinfer_core.api import Media, Platform
 
 # Stores outlive releases. Another layout takes another version, and an unknown one is a miss.
 VERSION = 1
@@ -19,20 +22,35 @@ _MAGIC = b"DIKV"
 _HEADER = struct.Struct("<4sHHI")  # Magic, version, zero, and the CRC-32 of name and payload.
 # State moves in pieces of about this size, which bounds the device's scratch memory.
 PIECE_BYTES = 32 << 20
+MEDIA = b"media"
+"""With an image's digest, this is the key of its vectors."""
 
 
 def entry_name(identity: str, key: bytes) -> str:
     return hashlib.sha256(identity.encode() + key).hexdigest()
 
 
-def seal(name: str, payload: memoryview) -> bytes:
+def pack_entry(name: str, payload: memoryview) -> bytes:
     return _header(name, payload) + payload
 
 
-def unseal(name: str, entry: bytes) -> memoryview | None:
+def unpack_entry(name: str, entry: bytes) -> memoryview | None:
     """Return the payload, or None if the entry is damaged, misnamed or of another version."""
     payload = memoryview(entry)[_HEADER.size :]
     return payload if entry[: _HEADER.size] == _header(name, payload) else None
+
+
+def pack_vectors(vectors: Tensor) -> memoryview:
+    return memoryview(safetensors.torch.save({"vectors": vectors}))
+
+
+def with_vectors(media: Media, payload: memoryview | None) -> Media:
+    """Return the span with the payload's vectors, or as it was if there are none that fit."""
+    with suppress(safetensors.SafetensorError, KeyError):
+        vectors = safetensors.torch.load(bytes(payload or b""))["vectors"]
+        if vectors.shape[:-1] == (media.length,):
+            return replace(media, vectors=vectors)
+    return media
 
 
 def _header(name: str, payload: memoryview) -> bytes:

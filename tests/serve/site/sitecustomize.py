@@ -21,7 +21,7 @@ def obey_step_limit(file):
             return
         if limit < math.inf:  # How many steps a load takes must not be left to its thread.
             engine._connector.load()
-            wait([load for load, _ in engine._connector._loads.values()])
+            wait([load.future for load in engine._connector._loader._loads.values()])
         step(engine)
 
     LocalEngine._step = limited_step
