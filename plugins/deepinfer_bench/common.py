@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ import typer
 from deepinfer_bench import options
 from deepinfer_core import LLM
 from deepinfer_core.api import Engine, SamplingParams, Settings, SettingsError
+from deepinfer_core.api.errors import nearest
 
 Repeats = Annotated[int, typer.Option(min=1, help="Timed runs, of which the median counts.")]
 RankSlice = Annotated[
@@ -43,6 +45,14 @@ def counts(flag: str, text: str) -> list[int]:
     raise SettingsError(f"{flag} takes positive numbers such as 1,64,256, not {text!r}")
 
 
+def chosen(names: list[str] | None, valid: Collection[str]) -> list[str]:
+    """Return the names that were given, or all the valid ones."""
+    for name in names or ():
+        if name not in valid:
+            raise SettingsError(f"there is no {name!r}; {nearest(name, valid)}")
+    return names or list(valid)
+
+
 def make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -56,11 +66,15 @@ def sliced(settings: Settings, ranks: int | None) -> Settings:
     return options.changed(settings, rank_slice=ranks).model_copy(update={"load_format": "dummy"})
 
 
-def start(settings: Settings, **defaults: Any) -> LLM:
-    """Start an engine. The benchmark's own defaults yield to whatever the user has set."""
-    given = settings.model_dump(exclude_unset=True)
+def with_defaults(settings: Settings, **defaults: Any) -> Settings:
+    """The benchmark's own defaults yield to whatever the user has set."""
     # Repeated prompts would otherwise be timed as cache hits.
-    return LLM(**{"enable_prefix_caching": False, **defaults, **given})
+    defaults = {"enable_prefix_caching": False, **defaults}
+    return Settings.model_validate(defaults | settings.model_dump(exclude_unset=True))
+
+
+def start(settings: Settings, **defaults: Any) -> LLM:
+    return LLM(**with_defaults(settings, **defaults).model_dump(exclude_unset=True))
 
 
 def greedy(tokens: int) -> SamplingParams:

@@ -18,13 +18,15 @@ class BenchOptions(Options):
     """The size of a rank slice's Engram tables together, in host memory."""
     record: bool = False
     """List the operations that the model asks the backends for. `bench kernels` sets this."""
+    scripted_acceptance: bool = False
+    """A script decides which drafts of a rank slice are right. `bench draft-schedule` sets this."""
 
 
 def read(settings: Settings) -> BenchOptions:
     return settings.plugins.options("bench", BenchOptions)
 
 
-def changed(settings: Settings, **options: Any) -> Settings:
-    table = settings.plugins.tables.get("bench", {}) | options
-    plugins = settings.plugins.model_copy(update={"bench": table})
+def changed(settings: Settings, plugin: str = "bench", **options: Any) -> Settings:
+    table = settings.plugins.tables.get(plugin, {}) | options
+    plugins = settings.plugins.model_copy(update={plugin: table})
     return settings.model_copy(update={"plugins": plugins})

@@ -34,11 +34,12 @@ def deepinfer_command() -> Iterator[Command]:
 
     from deepinfer_bench.kernels import kernels
     from deepinfer_bench.report import plot
+    from deepinfer_bench.studies.commands import COMMANDS
     from deepinfer_bench.sweep import sweep
     from deepinfer_bench.throughput import throughput
 
     bench = typer.Typer(help="Measure speed.", no_args_is_help=True)
-    for command in (throughput, sweep, plot, kernels):
+    for command in (throughput, sweep, plot, kernels, *COMMANDS):
         bench.command()(command)
     yield Command("bench", bench)
 
@@ -65,7 +66,11 @@ def deepinfer_drafter(
     settings: Settings, architecture: Architecture
 ) -> Iterator[Offer[DrafterSpec]]:
     wanted = options.read(settings)
-    if wanted.rank_slice and architecture.draft_block_size:
+    if wanted.rank_slice and wanted.scripted_acceptance:
+        from deepinfer_bench.studies.draft_schedule import DRAFTER
+
+        yield Offer("scripted_acceptance", lambda: DRAFTER, priority=PRIORITY, capturable=True)
+    elif wanted.rank_slice and architecture.draft_block_size:
         from deepinfer_bench.rank_slice import FixedDrafter
 
         spec = DrafterSpec(wanted.drafts, partial(FixedDrafter, wanted.drafts))

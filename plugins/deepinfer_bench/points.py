@@ -82,7 +82,8 @@ class Bench:
             self._drain()
             return time.perf_counter() - began
 
-        run()
+        with self.engine.platform.activate():
+            scratch = self.engine.platform.peak_memory(run)  # This is also the warm-up.
         spans = [run() for _ in range(self.repeats)]
         if self.profile:
             path = self.profile / f"prefill-{requests}.trace.json"
@@ -92,6 +93,7 @@ class Bench:
         return {
             "requests": requests,
             "tokens_per_s": round(requests * self.context / seconds, 1),
+            "scratch_gb": round(scratch / 1e9, 2),
             "latency_ms": round(seconds * 1e3, 3),
             "runs_ms": [round(span * 1e3, 3) for span in spans],
             **self.ceilings.compare(self.engine.architecture.cost(work), seconds),

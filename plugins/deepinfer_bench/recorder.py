@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -16,9 +16,11 @@ from deepinfer_core.api import (
     BuildContext,
     DenseAttention,
     DenseAttentionSpec,
+    Dispatch,
     Experts,
     Gemm,
     Layer,
+    Mixture,
     MlpWeights,
     Model,
     SparseAttention,
@@ -102,11 +104,37 @@ class RecordedAttention(AttentionBackend):
         return self.sparse_made[-1][1]
 
 
+class RecordedDispatch(Dispatch):
+    def __init__(self, dispatch: Dispatch, device: torch.device) -> None:
+        self._dispatch, self._device = dispatch, device
+        self.picks: list[Tensor] = []
+        """For each layer, how often each expert has been picked."""
+
+    def mixture(
+        self,
+        num_experts: int,
+        load: Callable[[Sequence[int]], MlpWeights],
+        *,
+        gemm: Gemm,
+        shared: Layer | None = None,
+    ) -> Mixture:
+        mixture = self._dispatch.mixture(num_experts, load, gemm=gemm, shared=shared)
+        self.picks.append(picks := torch.zeros(num_experts, dtype=torch.int64, device=self._device))
+
+        def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+            ids = expert_ids.flatten().long()
+            picks.index_add_(0, ids, torch.ones_like(ids))
+            return mixture(x, expert_ids, weights)
+
+        return run
+
+
 class Recorder(Architecture):
-    """Another architecture, less its draft stages. `gemm` and `attention` are set once built."""
+    """Another architecture, less its draft stages. Its backends are set once it is built."""
 
     gemm: RecordedGemm
     attention: RecordedAttention
+    dispatch: RecordedDispatch
 
     def __init__(self, inner: Architecture, config: Mapping[str, Any]) -> None:
         self._inner = inner
@@ -120,5 +148,8 @@ class Recorder(Architecture):
     def build(self, context: BuildContext) -> Model:
         self.gemm = RecordedGemm(context.backends.gemm)
         self.attention = RecordedAttention(context.backends.attention)
-        backends = replace(context.backends, gemm=self.gemm, attention=self.attention)
+        self.dispatch = RecordedDispatch(context.backends.dispatch, context.platform.device)
+        backends = replace(
+            context.backends, gemm=self.gemm, attention=self.attention, dispatch=self.dispatch
+        )
         return self._inner.build(replace(context, backends=backends))

@@ -1,16 +1,18 @@
 """Score lm-eval's GSM8K through deepinfer and then through transformers, and compare the answers.
 
-    pip install lm-eval accelerate
-    python benchmarks/gsm8k.py [--rows FILE]
-
 Both get the same prompts, and decode greedily in float32 on the CPU.
 """
 
-import argparse
+from __future__ import annotations
+
 import multiprocessing
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
+from typing import Any
 
 import datasets
 import lm_eval
@@ -18,18 +20,29 @@ import yaml
 from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
 
-from deepinfer_core import LLM, SamplingParams
+from deepinfer_bench import common
+from deepinfer_core.api import SamplingParams, Settings
 
 MAX_TOKENS = 256  # lm-eval's default for transformers.
 
 
-class Deepinfer(LM):
-    def __init__(self, options):
-        super().__init__()
-        limits = {"max_num_seqs": options.batch, "max_model_len": 2048, "kv_cache_tokens": 9216}
-        self.llm = LLM(options.model, accelerator="cpu", dtype="float32", **limits)
+@dataclass(frozen=True)
+class Comparison:
+    settings: Settings
+    rows: Path | None
+    questions: int
+    shots: int
+    batch: int
 
-    def generate_until(self, requests):
+
+class Deepinfer(LM):  # type: ignore[misc]
+    def __init__(self, options: Comparison) -> None:
+        super().__init__()
+        settings = options.settings.model_copy(update={"accelerator": "cpu", "dtype": "float32"})
+        limits = {"max_num_seqs": options.batch, "max_model_len": 2048, "kv_cache_tokens": 9216}
+        self.llm = common.start(settings, enable_prefix_caching=True, **limits)
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
         prompts, asked = zip(*(request.args for request in requests), strict=True)
         params = [
             SamplingParams(max_tokens=MAX_TOKENS, temperature=0, stop=each["until"])
@@ -37,26 +50,26 @@ class Deepinfer(LM):
         ]
         return [result.outputs[0].text for result in self.llm.generate(prompts, params)]
 
-    def loglikelihood(self, requests):
+    def loglikelihood(self, requests: Sequence[Any]) -> None:
         raise NotImplementedError("GSM8K only generates")
 
     loglikelihood_rolling = loglikelihood
 
 
-def transformers(options):
-    return HFLM(options.model, device="cpu", dtype="float32", batch_size=options.batch)
+def transformers(options: Comparison) -> Any:
+    return HFLM(options.settings.model, device="cpu", dtype="float32", batch_size=options.batch)
 
 
-def task(options):
+def task(options: Comparison) -> Any:
     config = yaml.safe_load((files("lm_eval") / "tasks/gsm8k/gsm8k.yaml").read_text())
     if options.rows:
-        rows = datasets.Dataset.from_json(options.rows)
+        rows = datasets.Dataset.from_json(str(options.rows))
         test, train = rows.take(options.questions), rows.skip(options.questions)
         config["custom_dataset"] = lambda **_: datasets.DatasetDict(test=test, train=train)
     return config | {"task": "gsm8k_compared", "tag": None, "num_fewshot": options.shots}
 
 
-def score(load, options):
+def score(load: Callable[[Comparison], Any], options: Comparison) -> dict[int, str]:
     model = load(options)
     started = time.process_time()
     report = lm_eval.simple_evaluate(
@@ -69,16 +82,7 @@ def score(load, options):
     return {sample["doc_id"]: sample["resps"][0][0] for sample in samples}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--questions", type=int, default=50)
-    parser.add_argument("--shots", type=int, default=2)
-    parser.add_argument("--batch", type=int, default=17)
-    parser.add_argument(
-        "--rows", help="JSON lines in the Hub's place: the questions, then examples to draw from"
-    )
-    options = parser.parse_args()
+def run(options: Comparison) -> None:
     # A process for each, so that only one copy of the weights is in memory.
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as processes:
@@ -89,7 +93,3 @@ def main():
     for question in differing:
         print(f"question {question}:\n  {ours[question]!r}\n  {theirs[question]!r}")
     print(f"{len(ours) - len(differing)} of {len(ours)} answers are the same to the letter")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,5 @@
 """Confidence-scheduled verification against five fixed drafts, on DeepSeek-V4.1's dimensions.
 
-    python -m benchmarks.spec_schedule CONFIG.json [--experts 48] [--requests 16 96]
-
 The weights are random, so ACCEPTANCE IS SCRIPTED: each draft's chance is drawn from Beta(1.5, 0.5)
 and given as its confidence. All the work is real: DSpark's stages draft, and the model verifies.
 At a huge temperature the noise that the two share decides every token, so that each draft is
@@ -11,24 +9,20 @@ meet the same lines of the script, so that luck favours neither.
 
 from __future__ import annotations
 
-import argparse
 import math
 import random
-import sys
-import tempfile
 import time
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.v41_model import write_config
+from deepinfer_bench import common, options
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import (
     Budgets,
@@ -36,9 +30,8 @@ from deepinfer_core.api import (
     DrafterSpec,
     Drafting,
     DraftPolicy,
-    Offer,
     Outcome,
-    hookimpl,
+    Settings,
 )
 from deepinfer_spec.dspark import StagesDrafter
 
@@ -49,6 +42,16 @@ SETTLING_STEPS = 3
 PLAIN_STEPS = 12
 
 
+@dataclass(frozen=True)
+class Course:
+    context: int
+    learning: int
+    """The steps before the turns."""
+    steps: int
+    """Those of each turn."""
+    rounds: int
+
+
 class NoDrafts(DraftPolicy):
     def wants_drafts(self, budgets: Budgets) -> bool:
         return False
@@ -56,7 +59,7 @@ class NoDrafts(DraftPolicy):
 
 class Turns(DraftPolicy):
     def __init__(self) -> None:
-        self.policies = {"none": NoDrafts(), "fixed": DraftPolicy()}
+        self.policies: dict[str, DraftPolicy] = {"none": NoDrafts(), "fixed": DraftPolicy()}
         self.name, self.step = "none", 0
         self.step_on_device = torch.zeros(())
 
@@ -90,18 +93,7 @@ class ScriptedAcceptance(StagesDrafter):
         return token_ids ^ self.spoiled[lines], self.confidences[lines]
 
 
-@hookimpl
-def deepinfer_drafter() -> Iterator[Offer[DrafterSpec]]:
-    spec = DrafterSpec(DRAFTS, ScriptedAcceptance)
-    yield Offer("scripted-acceptance", lambda: spec, priority=1, capturable=True)
-
-
-def install_as_plugin(site: Path) -> None:
-    info = site / "spec_schedule-0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: spec-schedule\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[deepinfer]\nspec_schedule = {__name__}\n")
-    sys.path.append(str(site))
+DRAFTER = DrafterSpec(DRAFTS, ScriptedAcceptance)
 
 
 @contextmanager
@@ -122,18 +114,17 @@ def counting_waits(totals: Counter[str]) -> Iterator[None]:
 
 def take_turn(llm: LLM, name: str, steps: range) -> dict[int, Counter[str]]:
     """Return the counts of each step, but for those that a new graph or schedule disturbed."""
-    graphs = llm.engine._runner.graphs
     TURNS.name, settled, counts = name, steps.start + SETTLING_STEPS, {}
     before, start = llm.stats(), time.perf_counter()
     for TURNS.step in steps:
-        misses, count = graphs and graphs.misses, Counter[str]()
+        count = Counter[str]()
         with counting_waits(count):
             llm.engine.step()
         after, end = llm.stats(), time.perf_counter()
         count.update({counter: after[counter] - before[counter] for counter in after})
         count["microseconds"] = round(1e6 * (end - start))
         before, start = after, end
-        if graphs and graphs.misses > misses:
+        if count["graph_misses"]:
             settled = TURNS.step + SETTLING_STEPS
         if TURNS.step >= settled:
             counts[TURNS.step] = count
@@ -158,24 +149,26 @@ def report(title: str, requests: int, counts: Iterable[Counter[str]]) -> float:
     return rate
 
 
-def compare(llm: LLM, requests: int, options: argparse.Namespace) -> None:
+def compare(llm: LLM, requests: int, course: Course) -> None:
     engine, vocab_size = llm.engine, llm.engine.architecture.vocab_size
     params = SamplingParams(temperature=1e6, ignore_eos=True)
-    prompts = [random.choices(range(3, vocab_size), k=options.prompt) for _ in range(requests)]
+    prompts = [random.choices(range(3, vocab_size), k=course.context) for _ in range(requests)]
     ids = [engine.submit(engine.encode(prompt), params) for prompt in prompts]
     TURNS.name = "none"
     while llm.stats()["queued_tokens"]:
         engine.step()
     report("no drafts", requests, take_turn(llm, "none", range(PLAIN_STEPS)).values())
-    report("learning", requests, take_turn(llm, "confidence", range(options.learning)).values())
+    report("learning", requests, take_turn(llm, "confidence", range(course.learning)).values())
 
     counts: dict[str, dict[int, Counter[str]]] = {"fixed": {}, "confidence": {}}
-    for turn in range(options.rounds):
-        steps = range(turn * options.steps, (turn + 1) * options.steps)
+    for turn in range(course.rounds):
+        steps = range(turn * course.steps, (turn + 1) * course.steps)
         for name in list(counts)[:: -1 if turn % 2 else 1]:
             counts[name] |= take_turn(llm, name, steps)
     both = counts["fixed"].keys() & counts["confidence"].keys()
-    fixed, confidence = (report(name, requests, map(counts[name].get, both)) for name in counts)
+    fixed, confidence = (
+        report(name, requests, (counts[name][step] for step in both)) for name in counts
+    )
     print(f"{requests} requests: scheduling gains {confidence / fixed - 1:+.1%}", flush=True)
 
     assert llm.stats()["running"] == requests and not llm.stats()["preemptions"]
@@ -185,39 +178,17 @@ def compare(llm: LLM, requests: int, options: argparse.Namespace) -> None:
         engine.step()
 
 
-def main(**settings: Any) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path, help="the released config.json, or a model's folder")
-    parser.add_argument("--experts", type=int, default=48)
-    parser.add_argument("--requests", type=int, nargs="+", default=[96, 16])
-    parser.add_argument("--prompt", type=int, default=1030, help="all stays under 2,048 tokens")
-    parser.add_argument("--learning", type=int, default=110, help="steps before the turns")
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=30, help="in each turn")
-    options = parser.parse_args()
-    steps = 2 * PLAIN_STEPS + options.learning + 2 * options.rounds * options.steps
-    length = options.prompt + (1 + DRAFTS) * steps
-
-    with tempfile.TemporaryDirectory() as scratch:
-        install_as_plugin(Path(scratch))
-        folder = options.config if options.config.is_dir() else Path(scratch)
-        if not options.config.is_dir():
-            write_config(options.config, folder, options.experts)
-        with LLM(
-            folder,
-            load_format="dummy",
-            enable_prefix_caching=False,
-            max_model_len=length,
-            max_num_seqs=max(options.requests),
-            max_num_batched_tokens=8192,
-            kv_cache_tokens=max(options.requests) * (length + 256),
-            **settings,
-        ) as llm:
-            description = llm.engine.platform.description
-            print(f"{description}; random weights; acceptance is scripted", flush=True)
-            for requests in options.requests:
-                compare(llm, requests, options)
-
-
-if __name__ == "__main__":
-    main()
+def run(settings: Settings, sizes: list[int], course: Course) -> None:
+    steps = 2 * PLAIN_STEPS + course.learning + 2 * course.rounds * course.steps
+    length = course.context + (1 + DRAFTS) * steps
+    with common.start(
+        options.changed(settings, scripted_acceptance=True, drafts=DRAFTS),
+        batch_invariant=False,
+        max_model_len=length,
+        max_num_seqs=max(sizes),
+        max_num_batched_tokens=8192,
+        kv_cache_tokens=max(sizes) * (length + 256),
+    ) as llm:
+        print(f"{llm.engine.platform.description}; random weights; acceptance is scripted")
+        for requests in sizes:
+            compare(llm, requests, course)

@@ -1,23 +1,24 @@
 """Times the candidate tiles of the NVIDIA kernels, for the rules in deepinfer_nvidia/tiles.py.
 
-    python benchmarks/tune_nvidia.py [matmul] [experts] [attention] --json all.json
-
 Prints the fastest few for each shape. A `!` marks a tile whose bits differ from the first one's.
 """
 
-import argparse
+from __future__ import annotations
+
 import itertools
 import json
 import multiprocessing
 import os
 import sys
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from deepinfer_core.api import StateSpec
-from deepinfer_core.testing.kit import Cache, Kit
+from deepinfer_bench.studies.cuda import batch_of, microseconds, use_the_gpu
 from deepinfer_nvidia.kernels import attention, experts, matmul
 from deepinfer_nvidia.kernels.launch import Tile
 
@@ -25,7 +26,10 @@ from deepinfer_nvidia.kernels.launch import Tile
 POOL_VALUES = 2**30
 LAUNCHES = 8
 
-PRODUCTS = {  # out, in, options
+Case = tuple[str, str, Callable[..., Tensor]]
+"""A shape, a tile, and the work, which takes the number of its turn."""
+
+PRODUCTS: dict[str, tuple[int, int, dict[str, Any]]] = {  # out, in, options
     "llama qkv": (6144, 4096, {}),
     "llama out": (4096, 4096, {}),
     "llama gate_up": (28672, 4096, {"gated": True}),
@@ -38,7 +42,7 @@ PRODUCTS = {  # out, in, options
 }
 
 
-def tiles(*specs):
+def tiles(*specs: str) -> list[Tile]:
     return [Tile(*map(int, spec.split())) for spec in specs]
 
 
@@ -76,23 +80,23 @@ EXPERT_TILES = {
 
 
 @cache
-def pool():
-    return torch.randn(POOL_VALUES, device="cuda", dtype=torch.bfloat16).mul_(0.02)
+def pool() -> Tensor:
+    return torch.randn(POOL_VALUES, dtype=torch.bfloat16).mul_(0.02)
 
 
-def from_pool(turn, *shape):
+def from_pool(turn: int, *shape: int) -> Tensor:
     size = torch.Size(shape).numel()
     start = turn % (POOL_VALUES // size) * size
     return pool()[start : start + size].view(shape)
 
 
-def cublas(x, weight, *, gated=False, out_dtype=None):
+def cublas(x: Tensor, weight: Tensor, *, gated: bool = False, out_dtype: Any = None) -> Tensor:
     """Of a gated weight only the product is timed, which flatters cuBLAS."""
     return torch.mm(x, weight.T, out_dtype=out_dtype) if out_dtype else x @ weight.T
 
 
-def matmul_cases():
-    def run(product, x, out, turn):
+def matmul_cases() -> Iterator[Case]:
+    def run(product: Callable[..., Tensor], x: Tensor, out: int, turn: int) -> Tensor:
         return product(x, from_pool(turn, out, x.shape[1]))
 
     for (name, (out, width, options)), rows in itertools.product(
@@ -100,48 +104,45 @@ def matmul_cases():
     ):
         if "head" in name and rows > 256:
             continue
-        variants = {}
+        variants: dict[str, Callable[..., Tensor]] = {}
         for tile in MATMUL_TILES.get(rows, ()) if rows <= 256 or "router" in name else ():
             variants[str(tuple(tile))] = partial(matmul.matmul, tile=tile)
         for tile in STREAMING_TILES.get(rows, ()) if "out_dtype" not in options else ():
             variants[f"{tuple(tile)} streaming"] = partial(matmul.streaming_matmul, tile=tile)
-        x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
+        x = torch.randn(rows, width, dtype=torch.bfloat16)
         for label, product in (variants | {"cublas": cublas}).items():
             yield f"{name} x{rows}", label, partial(run, partial(product, **options), x, out)
 
 
-def experts_cases():
-    def run(x, shape, lists, tile, factors, turn):
+def experts_cases() -> Iterator[Case]:
+    def run(x: Tensor, shape: Any, lists: Any, tile: Tile, factors: Any, turn: int) -> Tensor:
         return experts.expert_matmul(x, from_pool(turn, *shape), lists, tile, factors=factors)
 
     for tokens, candidates in EXPERT_TILES.items():
-        ids, factors = experts.route(torch.randn(tokens, 32, device="cuda"), 8, renormalize=True)
+        ids, factors = experts.route(torch.randn(tokens, 32), 8, renormalize=True)
         lists = experts.list_picks(ids, 32)
         yield f"list x{tokens}", "", lambda _, ids=ids: experts.list_picks(ids, 32).counts
         for name, rows, width, scale in (
             ("gate_up", tokens, 1024, factors),
             ("down", 8 * tokens, 512, None),
         ):
-            x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
+            x = torch.randn(rows, width, dtype=torch.bfloat16)
             for tile in candidates:
                 work = partial(run, x, (32, 1024, width), lists, tile, scale)
                 yield f"granite experts {name} x{tokens}", str(tuple(tile)), work
 
 
-def attention_cases():
-    def run(queries, shape, work, turn):
+def attention_cases() -> Iterator[Case]:
+    def run(queries: Tensor, shape: Any, work: Any, turn: int) -> Tensor:
         return attention.attend(queries, from_pool(turn, *shape), work, 0.1)
 
-    kit = Kit({"accelerator": "nvidia"}, frozenset())
     workloads = [(1, 576, 1), (64, 576, 1), (256, 576, 1), (32, 512, 512), (1, 8192, 8192)]
     for (heads, head_dim), (sequences, length, count) in itertools.product(
         ((32, 128), (16, 64)), workloads
     ):
-        state = Cache(kit, {"": StateSpec((64,), torch.uint8)}, 64, rows=sequences, length=length)
-        state.rows.lengths[1:] = length - count
-        batch = state.batch([(row + 1, count) for row in range(sequences)])
-        shape = len(batch.state[""]), 2, 8, 64, head_dim
-        queries = kit.random(sequences * count, heads, head_dim)
+        batch = batch_of(sequences, count, length, 64)
+        shape = batch.page_table.numel(), 2, 8, 64, head_dim
+        queries = torch.randn(sequences * count, heads, head_dim, dtype=torch.bfloat16)
         shapes = [(64, 4), (16, 4), (16, 2)] if count == 1 else [(64, 4), (128, 8), (128, 4)]
         for (lines, warps), stages, splits in itertools.product(
             shapes, (3, 5), (1, 8, 16) if sequences * count == 1 else (1,)
@@ -160,11 +161,12 @@ def attention_cases():
 KINDS = {"matmul": matmul_cases, "experts": experts_cases, "attention": attention_cases}
 
 
-def each_case(kinds):
+def each_case(kinds: list[str]) -> Iterator[Case]:
     return itertools.chain.from_iterable(KINDS[kind]() for kind in kinds)
 
 
-def compile_share(kinds, share, shares):
+def compile_share(kinds: list[str], share: int, shares: int) -> None:
+    use_the_gpu()
     for shape, label, work in itertools.islice(each_case(kinds), share, None, shares):
         try:
             work(0)
@@ -173,47 +175,26 @@ def compile_share(kinds, share, shares):
     torch.cuda.synchronize()
 
 
-def microseconds(work):
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    for turn in range(LAUNCHES):
-        work(turn)
-    graph.capture_end()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    marks[-1].synchronize()
-    return min(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1000 / LAUNCHES
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", default=list(KINDS))
-    parser.add_argument("--json", type=Path)
-    args = parser.parse_args()
-    shares = min(os.cpu_count(), 13)
+def run(kinds: list[str], out: Path | None) -> None:
+    use_the_gpu()
+    shares = min(os.cpu_count() or 1, 13)
     with multiprocessing.get_context("spawn").Pool(shares) as workers:
-        workers.starmap(compile_share, [(args.kinds, share, shares) for share in range(shares)])
+        workers.starmap(compile_share, [(kinds, share, shares) for share in range(shares)])
 
-    results = {}
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for shape, cases in itertools.groupby(each_case(args.kinds), lambda case: case[0]):
-            first, times = None, results.setdefault(shape, {})
-            for _, label, work in cases:
-                try:
-                    out = work(0)
-                except Exception:
-                    continue  # Reported when it was compiled.
-                first = out if first is None else first
-                times[label + "!" * (not torch.equal(out, first))] = round(microseconds(work), 1)
-            best = sorted(times, key=times.get)
-            shown = dict.fromkeys(best[:3] + [label for label in best if "cublas" in label])
-            print(shape, "|", "; ".join(f"{label}: {times[label]}" for label in shown), flush=True)
-            torch.cuda.empty_cache()
-            if args.json:
-                args.json.write_text(json.dumps(results))
-
-
-if __name__ == "__main__":
-    main()
+    results: dict[str, dict[str, float]] = {}
+    for shape, cases in itertools.groupby(each_case(kinds), lambda case: case[0]):
+        first, times = None, results.setdefault(shape, {})
+        for _, label, work in cases:
+            try:
+                result = work(0)
+            except Exception:
+                continue  # Reported when it was compiled.
+            first = result if first is None else first
+            time = microseconds([partial(work, turn) for turn in range(LAUNCHES)])
+            times[label + "!" * (not torch.equal(result, first))] = round(time, 1)
+        best = sorted(times, key=times.__getitem__)
+        shown = dict.fromkeys(best[:3] + [label for label in best if "cublas" in label])
+        print(shape, "|", "; ".join(f"{label}: {times[label]}" for label in shown), flush=True)
+        torch.cuda.empty_cache()
+        if out:
+            out.write_text(json.dumps(results))

@@ -1,16 +1,12 @@
 """Count what each engine, and each bare library, makes of the JSON Schema Test Suite.
 
-    python benchmarks/structured_suite.py FOLDER
-
-FOLDER holds the suite's files for draft 2020-12. An instance is accepted if its text, as
-`json.dumps` writes it, gets through a byte at a time.
+An instance is accepted if its text, as `json.dumps` writes it, gets through a byte at a time.
 """
 
 from __future__ import annotations
 
 import importlib.util
 import json
-import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -87,8 +83,8 @@ def count(compile_schema: Callable[[str], Accepts], cases: list[dict[str, Any]])
     return counts
 
 
-def main() -> None:
-    cases = read_cases(Path(sys.argv[1]))
+def run(folder: Path) -> None:
+    cases = read_cases(folder)
     rows: dict[str, Callable[[str], Accepts]] = {
         "xgrammar": partial(ours, engine="xgrammar"),
         "outlines": partial(ours, engine="outlines"),
@@ -100,7 +96,3 @@ def main() -> None:
         rows["bare llguidance"] = bare_llguidance
     for name, compile_schema in rows.items():
         print(f"{name}: {dict(sorted(count(compile_schema, cases).items()))}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

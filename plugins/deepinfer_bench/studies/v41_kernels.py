@@ -1,15 +1,11 @@
 """Time DeepSeek-V4.1's kernels at the released model's shapes, on one Hopper GPU.
 
-    python benchmarks/v41_kernels.py [--sweep] [NAME ...]
-
 Each case is replayed as a graph, on random values, with weights too many to stay in L2. `--sweep`
 also tries other tiles than those that `deepinfer_nvidia/v41/tiles.py` chooses.
 """
 
 from __future__ import annotations
 
-import argparse
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -19,12 +15,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from deepinfer_bench.studies.cuda import batch_of, microseconds, use_the_gpu
 from deepinfer_core.api import (
     Batch,
     GlobalCache,
     HyperConnectionSpec,
     MlpWeights,
-    PromptChunk,
     Selection,
     SparseAttentionSpec,
     Weight,
@@ -116,30 +112,6 @@ def experts() -> Iterator[Case]:
             )
 
 
-def batch_of(sequences: int, tokens: int, context: int, page_size: int) -> Batch:
-    """Each sequence has its own pages, and runs its last `tokens` positions."""
-    pages, rows = context // page_size, torch.arange(sequences)
-    table = torch.randperm(sequences * pages).int().view(sequences, pages)
-    positions = torch.arange(context - tokens, context).repeat(sequences)
-    token_rows, decodes = rows.repeat_interleave(tokens), sequences * (tokens < 8)
-    return Batch(
-        token_ids=positions,
-        positions=positions,
-        token_rows=token_rows,
-        slots=table[token_rows, positions // page_size].long() * page_size + positions % page_size,
-        rows=rows,
-        query_starts=torch.arange(sequences + 1) * tokens,
-        seq_lens=torch.full_like(rows, context),
-        page_table=table,
-        history=table,
-        state={},
-        num_decodes=decodes,
-        num_decode_tokens=decodes * tokens,
-        chunks=() if decodes else (PromptChunk(context - tokens, tokens, 0, context),),
-        max_seq_len=context,
-    )
-
-
 @cache
 def rotary() -> Tensor:
     angles = 3 * normal(CONTEXT, 32, dtype=torch.float32)
@@ -153,7 +125,7 @@ def filled_cache(backend: TritonSparseAttention, batch: Batch) -> GlobalCache:
     plan = backend.plan(batch_of(1, size, size, backend.page_size))
     inputs = normal(size, 512), normal(size, 128), normal(128)
     backend.store_global(*inputs, rotary(), GlobalCache(1, *few), plan)
-    pages = torch.randint(len(few[0]), (batch.page_table.numel(),))
+    pages = torch.randint(len(few[0]), (batch.page_table[1:].numel(),))
     return GlobalCache(1, *(tensor[pages] for tensor in few))
 
 
@@ -162,7 +134,7 @@ def attention() -> Iterator[Case]:
     layer = WindowLayer(rotary(), normal(512), normal(64, dtype=torch.float32))
     for sequences, tokens in ((8, 4), (256, 1), (256, 4), (1, 8192)):
         count, batch = sequences * tokens, batch_of(sequences, tokens, 32768, backend.page_size)
-        window = torch.zeros(sequences, *backend.window.shape, dtype=backend.window.dtype)
+        window = torch.zeros(1 + sequences, *backend.window.shape, dtype=backend.window.dtype)
         earlier = batch_of(sequences, 140, 32768, backend.page_size)
         backend.store_window(normal(sequences * 140, 512), layer, window, backend.plan(earlier))
         plan, stored = backend.plan(batch), filled_cache(backend, batch)
@@ -211,43 +183,17 @@ def streams() -> Iterator[Case]:
         )
 
 
-def microseconds(case: Case) -> float:
-    calls = [*case.calls] * (1 if case.flops > 1e11 else -(-8 // len(case.calls)))
-    calls[0]()
-    graph, times = torch.cuda.CUDAGraph(), []
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        for call in calls:
-            call()
-        graph.capture_end()
-    for _ in range(7):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(1e3 * start.elapsed_time(end) / len(calls))
-    return float(statistics.median(times[2:]))
+KINDS = {kind.__name__: kind for kind in (dense, experts, attention, indexer, streams)}
 
 
-def run(groups: Sequence[str], *, sweep: bool) -> None:
-    for case in (case for group in groups for case in GROUPS[group]()):
-        time = microseconds(case)
+def run(kinds: Sequence[str], *, sweep: bool) -> None:
+    use_the_gpu()
+    print(torch.cuda.get_device_name())
+    for case in (case for kind in kinds for case in KINDS[kind]()):
+        calls = [*case.calls] * (1 if case.flops > 1e11 else -(-8 // len(case.calls)))
+        time = microseconds(calls)
         rates = f"{case.flops / time / 1e6:6.0f} TFLOP/s {case.bytes / time / 1e3:6.0f} GB/s"
         print(f"{case.name:40} {time:9.1f} us {rates}", flush=True)
         for other in case.others if sweep else ():
             with mock.patch.object(tiles, case.rule, return_value=other):
-                print(f"{microseconds(case):50.1f} us with {other}", flush=True)
-
-
-GROUPS = {group.__name__: group for group in (dense, experts, attention, indexer, streams)}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="NAME", help=", ".join(GROUPS))
-    parser.add_argument("--sweep", action="store_true")
-    options = parser.parse_args()
-    torch.set_default_device("cuda")
-    torch.manual_seed(0)
-    print(torch.cuda.get_device_name())
-    run(options.groups or list(GROUPS), sweep=options.sweep)
+                print(f"{microseconds(calls):50.1f} us with {other}", flush=True)

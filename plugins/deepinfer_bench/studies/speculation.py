@@ -1,27 +1,16 @@
-"""Speculation with trained weights: SmolLM2-360M, on the CPU.
-
-    python benchmarks/spec_trained.py speed [--rounds 3]
-    python benchmarks/spec_trained.py acceptance GSM8K.jsonl [--questions 32]
-
-`speed` times one request at a time, prefill included, with and without the n-gram drafter in turn.
-`acceptance` has SmolLM2-135M draft five tokens a step, and verifies all.
-"""
+"""Speculative decoding with trained weights."""
 
 from __future__ import annotations
 
-import argparse
 import itertools
-import json
 import time
 from collections import Counter
-from pathlib import Path
 from statistics import median
-from typing import Any
 
-from deepinfer_core import LLM, SamplingParams
+from deepinfer_bench import common, options
+from deepinfer_core import LLM
+from deepinfer_core.api import SamplingParams, Settings
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFTS = 5
 
 CODE = """\
@@ -62,18 +51,19 @@ def counted(llms: list[LLM], texts: list[str], params: list[SamplingParams]) -> 
     return totals
 
 
-def speed(options: argparse.Namespace, **settings: Any) -> None:
-    settings |= {"enable_prefix_caching": False, "kv_cache_tokens": 1024}
+def speed(settings: Settings, tokens: int, repeats: int) -> None:
+    """Time one request at a time, prefill included, with and without the n-gram drafter."""
+    settings = common.with_defaults(settings, kv_cache_tokens=1024)
     with (
-        LLM(MODEL, plugins={"spec": {"method": "none"}}, **settings) as plain,
-        LLM(MODEL, plugins={"spec": {"method": "ngram"}}, **settings) as speculating,
+        common.start(options.changed(settings, "spec", method="none")) as plain,
+        common.start(options.changed(settings, "spec", method="ngram")) as speculating,
     ):
         print(plain.engine.platform.description)
         counted([plain, speculating], ["Hi"], [SamplingParams(max_tokens=2)])
         ratios: dict[str, list[float]] = {name: [] for name in PROMPTS}
-        for name in [*PROMPTS] * options.rounds:
+        for name in [*PROMPTS] * repeats:
             text, temperature = PROMPTS[name]
-            params = SamplingParams(max_tokens=options.tokens, temperature=temperature, seed=0)
+            params = SamplingParams(max_tokens=tokens, temperature=temperature, seed=0)
             _, run = runs = counted([plain, speculating], [text], [params])
             without, with_ = (1e9 * r["generated_tokens"] / r["nanoseconds"] for r in runs)
             ratios[name].append(with_ / without)
@@ -86,14 +76,13 @@ def speed(options: argparse.Namespace, **settings: Any) -> None:
         print(f"{name}: median {median(values):.2f}x ({min(values):.2f} to {max(values):.2f})")
 
 
-def acceptance(options: argparse.Namespace, **settings: Any) -> None:
-    rows = options.gsm8k.read_text().splitlines()[: options.questions]
-    chats = [json.loads(row)["question"] for row in rows]
-    table = {"method": "draft_model", "model": SMALL_MODEL, "schedule": "fixed"}
-    with LLM(MODEL, plugins={"spec": table | {"max_draft_tokens": DRAFTS}}, **settings) as llm:
+def acceptance(settings: Settings, draft_model: str, chats: list[str], tokens: int) -> None:
+    """Have a small model draft five tokens a step, and verify them all."""
+    table = {"method": "draft_model", "model": draft_model, "schedule": "fixed"}
+    with common.start(options.changed(settings, "spec", max_draft_tokens=DRAFTS, **table)) as llm:
         for temperature in (0, 1):
             params = [
-                SamplingParams(max_tokens=options.tokens, temperature=temperature, seed=seed)
+                SamplingParams(max_tokens=tokens, temperature=temperature, seed=seed)
                 for seed in range(len(chats))
             ]
             [run] = counted([llm], chats, params)
@@ -102,22 +91,3 @@ def acceptance(options: argparse.Namespace, **settings: Any) -> None:
                 f"temperature {temperature}: {run['accepted_tokens']} of {run['drafted_tokens']} "
                 f"drafts accepted ({share:.2f}), or {1 + DRAFTS * share:.2f} tokens a step"
             )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=128)
-    commands = parser.add_subparsers(required=True)
-    timing = commands.add_parser("speed")
-    timing.add_argument("--rounds", type=int, default=3)
-    timing.set_defaults(run=speed)
-    counting = commands.add_parser("acceptance")
-    counting.add_argument("gsm8k", type=Path, help="a JSON object with a `question` on each line")
-    counting.add_argument("--questions", type=int, default=32)
-    counting.set_defaults(run=acceptance)
-    options = parser.parse_args()
-    options.run(options, accelerator="cpu")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,18 +1,13 @@
-"""Sample from a trained model under varied constraints, and check each output independently.
-
-python benchmarks/structured_validity.py
-"""
+"""Sample from a trained model under varied constraints, and check each output independently."""
 
 # ruff: noqa: RUF001
 
 from __future__ import annotations
 
-import argparse
 import ast
 import csv
 import json
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -21,8 +16,6 @@ from jsonschema import Draft202012Validator, FormatChecker
 from pydantic import BaseModel, Field
 
 from deepinfer_core import LLM, SamplingParams
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Task(NamedTuple):
@@ -152,20 +145,3 @@ def run(llm: LLM, tasks: list[Task], samples: int, max_tokens: int) -> Counter[s
                 counts["invalid"] += 1
                 print(f"invalid: {task.prompt} {output.text!r}")
     return counts
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--engine", default="xgrammar")
-    parser.add_argument("--samples", type=int, default=8, help="for each constraint")
-    args = parser.parse_args()
-    plugins = {"structured": {"engine": args.engine}}
-    with LLM(args.model, dtype="float32", kv_cache_tokens=32_768, plugins=plugins) as llm:
-        counts = run(llm, TASKS, args.samples, max_tokens=96)
-    print(f"{len(TASKS)} constraints: {dict(counts)}")
-    sys.exit(1 if counts["invalid"] else 0)
-
-
-if __name__ == "__main__":
-    main()

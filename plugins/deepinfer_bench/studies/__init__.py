@@ -1,0 +1,1 @@
+"""The measurements behind single figures of the manual. `commands.py` lists them."""

@@ -1,0 +1,73 @@
+"""Each study runs, at a size that measures nothing."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+
+from deepinfer_core.cli import main
+from tests.bench.support import V41
+
+
+@pytest.fixture
+def study(capfd):
+    def run(command, *arguments, status=0):
+        assert main(["bench", *command.split(), *map(str, arguments)]) == status
+        printed = capfd.readouterr()
+        return printed.err if status else printed.out
+
+    return run
+
+
+@pytest.fixture
+def questions(tmp_path):
+    texts = ["Why?", "How many?", "What then?", "Who is it?"]
+    path = tmp_path / "questions.jsonl"
+    path.write_text("\n".join(json.dumps({"question": text}) for text in texts))
+    return path
+
+
+def test_experts_counts_each_pick_of_each_half(study, tiny_moe, tiny_llama, questions):
+    printed = study("experts --ranks 2 --accelerator cpu -m", tiny_moe, questions)
+    assert f"picks a layer: {3 * len('Why?How many?')}, {3 * len('What then?Who is it?')}" in printed
+    assert "has no experts" in study("experts -m", tiny_llama, questions, status=2)
+
+
+def test_a_model_accepts_its_own_drafts(study, tiny_llama, questions):
+    command = "acceptance --accelerator cpu --questions 1 --output-tokens 13 -m"
+    printed = study(command, tiny_llama, "--draft-model", tiny_llama, questions)
+    assert float(re.search(r"temperature 0: .* \((.*)\)", printed)[1]) > 0.5
+
+
+def test_ngram_compares_each_prompt(study, tiny_llama):
+    printed = study("ngram --accelerator cpu --output-tokens 3 --repeats 1 -m", tiny_llama)
+    assert printed.count(": median ") == 3
+
+
+def test_draft_schedules_take_turns(study):
+    command = "draft-schedule --rank-slice 2 --concurrency 1 --context 8 --learning 1 --steps 4"
+    printed = study(command, "--repeats=1", "--dtype=float32", "--accelerator=cpu", "-m", V41)
+    assert re.search(r"fixed: .* verifies 5.00 drafts", printed)
+    assert re.search(r"scheduling gains [-+]\d", printed)
+
+
+def test_masks_are_timed_alone_and_in_an_engine(study, tiny_llama, tmp_path):
+    config = json.loads((tiny_llama / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command = "masks --accelerator cpu --requests 2 --output-tokens 3 --repeats 1 -m"
+    printed = study(command, tmp_path)
+    assert "a step's masks: " in printed and "with a schema" in printed
+
+
+def test_a_missing_package_is_named(study, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert "pip install lm-eval" in study("gsm8k", status=2)
+
+
+@pytest.mark.parametrize("command", ["tiles", "v41-kernels"])
+def test_the_studies_of_kernels_say_what_they_need(study, command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "did you mean 'experts'?" in study(command, "expert", status=2)
+    assert "needs an NVIDIA GPU" in study(command, status=2)
