@@ -1,4 +1,4 @@
-"""Which kernel and tile serve which shape, as `benchmarks/tune_nvidia.py` measured on Hopper.
+"""Which kernel and tile serve which shape, as `deepinfer bench tiles` measured on Hopper.
 
 The rules are fixed, not tuned at start-up: that would take minutes, and might pick otherwise the
 next time.

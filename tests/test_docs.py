@@ -201,9 +201,7 @@ def test_a_command_works(example, parse):
 
 
 def missing_files(text):
-    paths = re.findall(
-        r"(?<![\w/])(?:tests|benchmarks|plugins|examples|deepinfer_\w+)/[\w/.]+", text
-    )
+    paths = re.findall(r"(?<![\w/])(?:tests|plugins|examples|deepinfer_\w+)/[\w/.]+", text)
     return [path for path in paths if not (ROOT / path).exists()]
 
 

@@ -32,8 +32,13 @@ EXPORTS = {
         SparseAttentionSuite
     """,
 }
-# Helpers for error messages. Plugins are released apart from the core, so these cannot move either.
-ALSO_USED = {"deepinfer_core.api.errors": "nearest", "deepinfer_core.api.record": "explain"}
+# Helpers for error messages, and EPLB's planner. Plugins are released apart from the core, so these
+# cannot move either.
+ALSO_USED = {
+    "deepinfer_core.distributed.placement": "plan rank_loads",
+    "deepinfer_core.api.errors": "nearest",
+    "deepinfer_core.api.record": "explain",
+}
 ROOT = Path(__file__).parents[1]
 
 

@@ -21,7 +21,7 @@ PLUGINS = sorted(
     for project in ROOT.glob(pattern)
 )
 LITTER = ("__pycache__", "build", "*.egg-info", ".*")
-PUBLIC_TO_PLUGINS = {"api", "reference", "testing", *deepinfer_core.__all__}
+PUBLIC_TO_PLUGINS = {"api", "distributed", "reference", "testing", *deepinfer_core.__all__}
 
 each_plugin = pytest.mark.parametrize("folder", PLUGINS, ids=lambda folder: folder.name)
 
@@ -170,10 +170,9 @@ def test_the_core_imports_no_plugin():
 
 @each_plugin
 def test_a_plugin_imports_only_the_public_core_and_the_plugins_that_it_depends_on(folder):
-    declared = {
-        name_of(folder),
-        *(r.name for r in ours(pyproject(folder)["project"]["dependencies"])),
-    }
+    project = pyproject(folder)["project"]
+    groups = [project["dependencies"], *project.get("optional-dependencies", {}).values()]
+    declared = {name_of(folder), *(r.name for group in groups for r in ours(group))}
     strangers = {package_of(other) for other in PLUGINS if name_of(other) not in declared}
     private = [
         f"{path}: {'.'.join(name)}"

@@ -1,6 +1,6 @@
 """Which tile serves which shape. In a product, `m` counts tokens and `n` rows of weights.
 
-Hopper's own tiles were timed on an H200 with `benchmarks/v41_kernels.py --sweep`. Only tiles that
+Hopper's own tiles were timed on an H200 with `deepinfer bench v41-kernels`. Only tiles that
 leave the order of sums alone may depend on the batch.
 """
 

@@ -31,7 +31,9 @@ def questions(tmp_path):
 
 def test_experts_counts_each_pick_of_each_half(study, tiny_moe, tiny_llama, questions):
     printed = study("experts --ranks 2 --accelerator cpu -m", tiny_moe, questions)
-    assert f"picks a layer: {3 * len('Why?How many?')}, {3 * len('What then?Who is it?')}" in printed
+    assert (
+        f"picks a layer: {3 * len('Why?How many?')}, {3 * len('What then?Who is it?')}" in printed
+    )
     assert "has no experts" in study("experts -m", tiny_llama, questions, status=2)
 
 

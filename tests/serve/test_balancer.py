@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.routing_simulation import shares_of_perfect
+from deepinfer_bench.studies.routing import shares_of_perfect
 from deepinfer_core.api import Media, Prompt
 from deepinfer_serve.balancer import Balancer, Claim, Member
 from deepinfer_serve.wire import Info, Measured

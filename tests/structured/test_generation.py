@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks import structured_validity
+from deepinfer_bench.studies import validity
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import ConstraintEngine, Prompt, SettingsError
 from deepinfer_core.engine.constraints import Constraints
@@ -18,7 +18,7 @@ from deepinfer_core.engine.request import Request
 from deepinfer_core.text.reply import TaggedReplyParser
 from deepinfer_structured import matcher
 from tests.structured import support
-from tests.support import from_the_hub
+from tests.support import SMOLLM2, from_the_hub
 from tests.support.checkpoints import END, SECOND_END, TURN, write_checkpoint
 from tests.support.driving import stream_to_the_end
 
@@ -241,11 +241,11 @@ def test_an_unknown_engine_stops_start_up(model):
 
 
 def test_a_trained_model():
-    model, tasks = from_the_hub(structured_validity.MODEL), structured_validity.TASKS[:4]
+    model, tasks = from_the_hub(SMOLLM2), validity.TASKS[:4]
     patient = {"structured": {"compile_timeout": 600}}  # A real vocabulary, on a busy machine.
     with LLM(
         model, accelerator="cpu", dtype="float32", kv_cache_tokens=2048, plugins=patient
     ) as llm:
-        counts = structured_validity.run(llm, tasks, samples=2, max_tokens=32)
+        counts = validity.run(llm, tasks, samples=2, max_tokens=32)
     assert counts["valid"] >= 4
     assert counts["valid"] + counts["cut short"] == 8

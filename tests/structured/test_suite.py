@@ -6,7 +6,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from referencing import Registry
 
-from benchmarks.structured_suite import bare_xgrammar, read_cases
+from deepinfer_bench.studies.schema_suite import bare_xgrammar, read_cases
 from deepinfer_core.api import RequestError
 from tests.structured.support import ENGINES, compiled, produces, samples
 from tests.support import outside_data
