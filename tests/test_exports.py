@@ -20,8 +20,15 @@ EXPORTS = {
         SamplingNeeds SamplingParams SamplingTable Scores Selection Settings SettingsError
         SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorSpec Update
         Vocabulary Weight Weights WindowLayer Work hookimpl
+        Quantization Rewritable WeightFormat
     """,
     "deepinfer_core.api.openai": "CHAT COMPLETIONS Request RequestParser Responder",
+    "deepinfer_core.layers": """
+        Attention CausalLM Decoder DecoderConfig DecoderLayer Embedding ExpertMatrices LMHead
+        LayeredArchitecture Linear MAX_EXPERTS MAX_LAYERS MLP Matrix MoE MoEConfig Module Operation
+        Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding RoutedExperts
+        SelfAttention Size StackedMatrices UnfusedMLP expert_matrices gated_mlp
+    """,
     "deepinfer_core.ray_data": "Generate",
     "deepinfer_core.reference": """
         AllToAllDispatch LocalDispatch ReferenceAttention ReferenceGemm ReferenceLayerOps

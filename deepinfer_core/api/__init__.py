@@ -10,6 +10,7 @@ from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
 from deepinfer_core.api.constraint import Constraint, ConstraintEngine, Matcher, Vocabulary
 from deepinfer_core.api.cost import Cost, Work
+from deepinfer_core.api.dispatch import Dispatch, Mixture, Placed
 from deepinfer_core.api.drafter import (
     Budgets,
     Drafter,
@@ -22,28 +23,10 @@ from deepinfer_core.api.drafter import (
 )
 from deepinfer_core.api.engine import Engine
 from deepinfer_core.api.errors import EngineDeadError, RequestError, SettingsError, StartupError
-from deepinfer_core.api.gemm import (
-    Dispatch,
-    Experts,
-    Gemm,
-    Layer,
-    Mixture,
-    MlpWeights,
-    MovableExperts,
-    Placed,
-    Weight,
-)
+from deepinfer_core.api.gemm import Experts, Gemm, Layer, MovableExperts, Rewritable
 from deepinfer_core.api.hooks import Command, Offer, Target, hookimpl
 from deepinfer_core.api.layer_ops import LayerOps
-from deepinfer_core.api.model import (
-    Architecture,
-    BoundedReplay,
-    BuildContext,
-    Hidden,
-    Model,
-    TensorSpec,
-    Weights,
-)
+from deepinfer_core.api.model import Architecture, BoundedReplay, BuildContext, Hidden, Model
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Memory, Platform
 from deepinfer_core.api.prompt import ChatFormat, Media, Message, Prompt, Reply, ReplyParser
@@ -67,6 +50,14 @@ from deepinfer_core.api.v41.sparse_attention import (
     SparseAttention,
     SparseAttentionSpec,
     WindowLayer,
+)
+from deepinfer_core.api.weights import (
+    MlpWeights,
+    Quantization,
+    TensorSpec,
+    Weight,
+    WeightFormat,
+    Weights,
 )
 
 __all__ = [
@@ -123,12 +114,14 @@ __all__ = [
     "Platform",
     "Prompt",
     "PromptChunk",
+    "Quantization",
     "Ranks",
     "Reply",
     "ReplyParser",
     "RequestError",
     "Residual",
     "Result",
+    "Rewritable",
     "Rotary",
     "Sampler",
     "SamplingNeeds",
@@ -147,6 +140,7 @@ __all__ = [
     "Update",
     "Vocabulary",
     "Weight",
+    "WeightFormat",
     "Weights",
     "WindowLayer",
     "Work",

@@ -19,10 +19,31 @@ class Work:
     """How many tokens the model's own draft stages guess for each."""
     ranks: int = 1
     """The experts are spread over this many devices, each with the same work."""
+    shared: int = 0
+    """The length of a prefix that sequences have in common, which is computed and read once."""
+    prefixes: int = 1
+    """How many different prefixes of that length there are."""
 
     @property
     def rows(self) -> int:
-        return self.sequences * self.tokens
+        """How many tokens are computed."""
+        return self.sequences * self.tokens - (0 if self.cached else self._repeats * self.shared)
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many different tokens are in the KV cache already."""
+        return self.sequences * self.cached - self._repeats * min(self.shared, self.cached)
+
+    @property
+    def attended(self) -> float:
+        """How many pairs of a query and a key causal attention takes."""
+        each = self.tokens * (self.cached + (self.tokens + 1) / 2)
+        spared = 0 if self.cached else self._repeats * self.shared * (self.shared + 1) / 2
+        return self.sequences * each - spared
+
+    @property
+    def _repeats(self) -> int:
+        return self.sequences - self.prefixes
 
     @property
     def outputs(self) -> int:

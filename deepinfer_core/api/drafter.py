@@ -13,7 +13,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from deepinfer_core.api.batch import Batch, StateSpec
-from deepinfer_core.api.model import BuildContext, Hidden, Model, TensorSpec, Weights
+from deepinfer_core.api.model import BuildContext, Hidden, Model
+from deepinfer_core.api.weights import TensorSpec, Weights
 
 if TYPE_CHECKING:
     import numpy as np

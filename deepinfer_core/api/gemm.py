@@ -1,13 +1,14 @@
-"""Products with weights, and the way to the experts. The backend owns the weights' layout."""
+"""Products with weights. The backend owns the weights' layout."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from deepinfer_core.api.errors import lacks
+from deepinfer_core.api.weights import MlpWeights, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -18,39 +19,31 @@ Layer = Callable[["Tensor"], "Tensor"]
 
 
 @dataclass(frozen=True)
-class Weight:
-    """An [out, in] matrix, or a stack of them, as checkpoints store it. A backend may reuse it.
+class Rewritable:
+    """An operation whose weights can be written again in place, so that graphs stay valid.
 
-    Two formats come with the feature `quantized_weights`. Both tensors are then uint8, `in` is a
-    multiple of 32, and a scale byte b multiplies its values by 2 ** (b - 127):
-
-    - fp8: E4M3 data [out, in], and scales [ceil(out / 32), in / 32], one for each 32 x 32 tile.
-    - fp4: E2M1 data [out, in / 2], the even column in the low nibble, and scales [out, in / 32].
-
-    A product with either takes bfloat16, and first quantises it as `LayerOps.quantize(x, "fp8")`.
+    A backend may return one wherever it returns a product or a mixture. To change the weights, a
+    layer has the backend make the operation anew, and copies its `tensors` over these. Any other
+    operation is replaced by the new one, and captured graphs must then be dropped.
     """
 
-    data: Tensor
-    format: Literal["plain", "fp8", "fp4"] = "plain"
-    scales: Tensor | None = None
-    borrowed: bool = False
-    """The model goes on using `data`, so a backend must not change it, and should not copy it."""
+    run: Callable[..., Tensor]
+    tensors: Sequence[Tensor]
+    """All that `run` keeps of the weights and biases, in the backend's own layout."""
+    kernel: Hashable = None
+    """Tells operations apart, if the values of the weights decide how they are run."""
 
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.run(*inputs)
 
-@dataclass(frozen=True)
-class MlpWeights:
-    """down(silu(gate x) * up x)
-
-    With quantised weights rounding is part of the model: each of the three products is rounded to
-    bfloat16, and so, once, is the float32 activation, after an expert's weight has multiplied it.
-    """
-
-    gate_up: Weight
-    """The gate's rows, then the up projection's."""
-    down: Weight
-    limit: float | None = None
-    """Before the activation, the gate is cut to at most this, and `up` to within plus or minus
-    this. It comes with the feature `swiglu_limit`."""
+    @staticmethod
+    def of(run: Callable[..., Tensor], *parts: object) -> Callable[..., Tensor]:
+        """Return `run`, which is rewritable if each operation that it is made of is."""
+        known = [part for part in parts if isinstance(part, Rewritable)]
+        if len(known) < len(parts):
+            return run
+        tensors = [tensor for part in known for tensor in part.tensors]
+        return Rewritable(run, tensors, tuple(part.kernel for part in known))
 
 
 class Experts(Protocol):
@@ -108,50 +101,4 @@ class Gemm(ABC):
     ) -> Layer:
         """`block_diagonal` and then `linear`. A `rounded` input is already quantised to FP8."""
         first, second = self.block_diagonal(grouped, groups), self.linear(joined)
-        return lambda x: second(first(x))
-
-
-class Mixture(Protocol):
-    def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        """Return [T, d]: a token's experts summed in float32 in slot order, then the shared one.
-
-        T may be 0: a rank with no tokens still serves the others'.
-        """
-
-
-@dataclass(frozen=True)
-class Placed:
-    """One layer's experts, as the load balancer sees them. At first slot s holds s % experts."""
-
-    slot_ranks: Sequence[int]
-    """The rank of each slot, rising. A rank's slots are the rows of its `experts`."""
-    load: Tensor
-    """[experts] int64. This rank's tokens add their picks to it, and the balancer clears it."""
-    experts: MovableExperts
-    place: Callable[[Sequence[int]], None]
-    """Told the expert of each slot, once the weights have moved."""
-
-
-class Dispatch(ABC):
-    """Takes tokens to their experts and back."""
-
-    placed: Sequence[Placed] = ()
-    """With `eplb_interval` and several ranks, one for each mixture that was made."""
-    rounds_activation: bool = True
-    """False if it runs quantised experts itself, and takes their activation from float32 straight
-    to FP8. That moves some outputs by several percent, so it should be offered only by name."""
-
-    def held(self, num_experts: int) -> Sequence[int]:
-        """Return the experts that this process loads, of a layer with so many."""
-        return range(num_experts)
-
-    @abstractmethod
-    def mixture(
-        self,
-        num_experts: int,
-        load: Callable[[Sequence[int]], MlpWeights],
-        *,
-        gemm: Gemm,
-        shared: Layer | None = None,
-    ) -> Mixture:
-        """Make one MoE layer. `load` reads the experts that this process is to hold."""
+        return Rewritable.of(lambda x: second(first(x)), first, second)

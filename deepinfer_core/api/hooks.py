@@ -16,8 +16,9 @@ import pluggy
 
 from deepinfer_core.api.attention import AttentionBackend
 from deepinfer_core.api.constraint import ConstraintEngine, Vocabulary
+from deepinfer_core.api.dispatch import Dispatch
 from deepinfer_core.api.drafter import DrafterSpec
-from deepinfer_core.api.gemm import Dispatch, Gemm
+from deepinfer_core.api.gemm import Gemm
 from deepinfer_core.api.layer_ops import LayerOps
 from deepinfer_core.api.model import Architecture
 from deepinfer_core.api.platform import Platform
@@ -26,6 +27,7 @@ from deepinfer_core.api.record import Options
 from deepinfer_core.api.sampler import Sampler
 from deepinfer_core.api.settings import Settings
 from deepinfer_core.api.store import CacheStore
+from deepinfer_core.api.weights import Quantization
 
 if TYPE_CHECKING:
     import torch
@@ -106,6 +108,12 @@ class HookSpecs:
 
         One that wraps another gets it from `find_model`, which asks this hook again.
         """
+
+    @hookspec
+    def deepinfer_weight_format(
+        self, settings: Settings, config: Mapping[str, Any]
+    ) -> Iterable[Offer[Quantization]]:
+        """Offer formats, named as in the `quant_method` of the config's `quantization_config`."""
 
     @hookspec
     def deepinfer_attention(self, target: Target) -> Iterable[Offer[AttentionBackend]]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
@@ -16,37 +16,11 @@ from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.prompt import ChatFormat, Media
 from deepinfer_core.api.settings import Settings
 from deepinfer_core.api.v41.draft_stages import DraftStages
+from deepinfer_core.api.weights import Quantization, TensorSpec, Weights
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """A tensor that the checkpoint must hold."""
-
-    shape: tuple[int, ...]
-    dtype: str | None = None
-    """The safetensors type that it is stored and kept in. None: stored as any float type, and
-    kept in the engine's."""
-    on_host: bool = False
-    """It stays out of the device's memory."""
-    of_experts: int = field(default=0, compare=False)
-    """If it belongs to routed experts, how many its layer has. A rank holds only some."""
-
-
-class Weights(Protocol):
-    """The tensors that an architecture listed, already checked against the checkpoint."""
-
-    def load(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
-        """Read tensors into one new device tensor, joined along their first axis.
-
-        `dtype` overrides the type that they are kept in. FP8 and E8M0 come as uint8.
-        """
-
-    def map(self, name: str) -> Tensor:
-        """Return a read-only host tensor that is backed by the checkpoint's file."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +112,13 @@ class Architecture(ABC):
 
     @abstractmethod
     def build(self, context: BuildContext) -> Model: ...
+
+    def quantize(self, find: Callable[[], Quantization]) -> None:  # noqa: B027
+        """Called first, if config.json has a `quantization_config`.
+
+        `find` asks the weight-format hook, and raises if no plugin reads that method. An
+        architecture that is not made of layers must honour or refuse the key by itself.
+        """
 
     def cost(self, work: Work) -> Cost | None:
         """Count what some work must take. None: benchmarks will show no share of the limit."""

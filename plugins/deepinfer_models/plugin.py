@@ -6,13 +6,11 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from deepinfer_core.api import Architecture, Offer, hookimpl
+from deepinfer_core.api import Architecture, Offer, Settings, hookimpl
+from deepinfer_models.families import MODEL_TYPES, architecture
 
 
 @hookimpl
-def deepinfer_model(config: Mapping[str, Any]) -> Iterator[Offer[Architecture]]:
-    from deepinfer_models.decoder import DecoderArchitecture
-    from deepinfer_models.decoder_config import FAMILIES
-
-    for name, family in FAMILIES.items():
-        yield Offer(name, partial(DecoderArchitecture, config, family))
+def deepinfer_model(settings: Settings, config: Mapping[str, Any]) -> Iterator[Offer[Architecture]]:
+    for name in MODEL_TYPES:
+        yield Offer(name, partial(architecture, name, config, settings))

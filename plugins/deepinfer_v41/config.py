@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from deepinfer_core.api import StartupError
-from deepinfer_models.decoder_config import MAX_EXPERTS, MAX_LAYERS, Size
+from deepinfer_core.layers import MAX_EXPERTS, MAX_LAYERS, Size
 
 TILE = 32
 """The side of the square of FP8 weights that share a scale, and the run of FP4 ones that do."""

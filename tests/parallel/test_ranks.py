@@ -20,7 +20,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from deepinfer_core import LLM
-from deepinfer_core.api import Memory, Prompt, SettingsError, StartupError
+from deepinfer_core.api import Memory, Prompt, Settings, SettingsError, StartupError
 from deepinfer_core.distributed import start as starting
 from deepinfer_core.distributed.team import Team
 from deepinfer_core.distributed.world import World
@@ -28,8 +28,7 @@ from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.weights import StoredWeights
 from deepinfer_core.reference.platform import CpuPlatform
 from deepinfer_core.text.reply import TaggedReplyParser
-from deepinfer_models.decoder import DecoderArchitecture
-from deepinfer_models.decoder_config import FAMILIES
+from deepinfer_models.families import architecture
 from tests.parallel.support import (
     assert_gone,
     generated,
@@ -289,7 +288,7 @@ def test_torchruns_ranks_serve_only_one_engine(tiny_moe, first_of_three_under_to
 
 def test_the_size_check_counts_only_the_experts_that_are_held(tiny_moe):
     checkpoint = Checkpoint.open(str(tiny_moe))
-    specs = DecoderArchitecture(checkpoint.config, FAMILIES["Qwen3MoeForCausalLM"]).tensors()
+    specs = architecture("Qwen3MoeForCausalLM", checkpoint.config, Settings()).tensors()
     size = (tiny_moe / "model.safetensors").stat().st_size
     platform = mock.Mock(CpuPlatform, description="a chip", device=torch.device("cpu"))
     platform.memory.return_value = Memory(size, int(0.8 * size))

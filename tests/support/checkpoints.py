@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from deepinfer_models.decoder_config import FAMILIES, read_config
-from deepinfer_models.decoder_tensors import manifest
+from deepinfer_core.api import Settings
+from deepinfer_models import families
 
 END, TURN, SECOND_END = 256, 257, 258
 FIRST_WORD = 259
@@ -60,10 +60,9 @@ def write_checkpoint(folder, architecture, *, seed=0, **config):
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
 
-    family = FAMILIES[architecture]
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
-    for name, spec in manifest(read_config(config, family), family).items():
+    for name, spec in families.architecture(architecture, config, Settings()).tensors().items():
         values = torch.randn(spec.shape, generator=generator)
         # Large enough that attention, routing and the next token all depend on the context.
         tensors[name] = 1 + values / 8 if "norm" in name else 1.5 * values / spec.shape[-1] ** 0.5

@@ -14,6 +14,7 @@ from deepinfer_core.api import (
     Architecture,
     Backends,
     Platform,
+    Quantization,
     Ranks,
     Settings,
     SettingsError,
@@ -44,8 +45,33 @@ class Selection:
     def architecture(self, config: Mapping[str, Any]) -> Architecture:
         choice = self._choose_model(self.settings, config)
         self.choices.append(replace(choice, passed_over={}))
+        return self._build_architecture(choice, self.settings, config)
+
+    def _find_model(self, settings: Settings, config: Mapping[str, Any]) -> Architecture:
+        return self._build_architecture(self._choose_model(settings, config), settings, config)
+
+    def _build_architecture(
+        self, choice: Choice, settings: Settings, config: Mapping[str, Any]
+    ) -> Architecture:
         architecture: Architecture = build(choice)
+        if config.get("quantization_config"):
+            architecture.quantize(partial(self._quantization, settings, config))
         return architecture
+
+    def _quantization(self, settings: Settings, config: Mapping[str, Any]) -> Quantization:
+        described = config["quantization_config"]
+        method = described.get("quant_method") if isinstance(described, dict) else None
+        if not isinstance(method, str):
+            raise StartupError("config.json: quantization_config names no quant_method")
+        try:
+            choice = self.choose("weight_format", name=method, settings=settings, config=config)
+        except StartupError as error:
+            raise StartupError(
+                f"quantisation {method!r} is not supported for this model ({error}); use a"
+                " bfloat16, float16 or float32 checkpoint"
+            ) from None
+        quantization: Quantization = build(choice)
+        return quantization
 
     def _choose_model(self, settings: Settings, config: Mapping[str, Any]) -> Choice:
         names = config.get("architectures")
@@ -56,7 +82,7 @@ class Selection:
             name=names[0],
             settings=settings,
             config=config,
-            find_model=lambda *other: build(self._choose_model(*other)),
+            find_model=self._find_model,
         )
 
     def drafter(self, architecture: Architecture, config: Mapping[str, Any]) -> Choice:

@@ -1,0 +1,99 @@
+"""Weights on their way from a checkpoint, through their format, to a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor that the checkpoint must hold."""
+
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    """The safetensors type that it is stored and kept in. None: stored as any float type, and
+    kept in the engine's."""
+    on_host: bool = False
+    """It stays out of the device's memory."""
+    of_experts: int = field(default=0, compare=False)
+    """If it belongs to routed experts, how many its layer has. A rank holds only some."""
+
+
+class Weights(Protocol):
+    """The tensors that an architecture listed, already checked against the checkpoint."""
+
+    def load(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
+        """Read tensors into one new device tensor, joined along their first axis.
+
+        `dtype` overrides the type that they are kept in. FP8 and E8M0 come as uint8.
+        """
+
+    def map(self, name: str) -> Tensor:
+        """Return a read-only host tensor that is backed by the checkpoint's file."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """An [out, in] matrix, or a stack of them, as checkpoints store it. A backend may reuse it.
+
+    Two formats come with the feature `quantized_weights`. Both tensors are then uint8, `in` is a
+    multiple of 32, and a scale byte b multiplies its values by 2 ** (b - 127):
+
+    - fp8: E4M3 data [out, in], and scales [ceil(out / 32), in / 32], one for each 32 x 32 tile.
+    - fp4: E2M1 data [out, in / 2], the even column in the low nibble, and scales [out, in / 32].
+
+    A product with either takes bfloat16, and first quantises it as `LayerOps.quantize(x, "fp8")`.
+    """
+
+    data: Tensor
+    format: Literal["plain", "fp8", "fp4"] = "plain"
+    scales: Tensor | None = None
+    borrowed: bool = False
+    """The model goes on using `data`, so a backend must not change it, and should not copy it."""
+
+
+@dataclass(frozen=True)
+class MlpWeights:
+    """down(silu(gate x) * up x)
+
+    With quantised weights rounding is part of the model: each of the three products is rounded to
+    bfloat16, and so, once, is the float32 activation, after an expert's weight has multiplied it.
+    """
+
+    gate_up: Weight
+    """The gate's rows, then the up projection's."""
+    down: Weight
+    limit: float | None = None
+    """Before the activation, the gate is cut to at most this, and `up` to within plus or minus
+    this. It comes with the feature `swiglu_limit`."""
+
+
+class WeightFormat(ABC):
+    """How a checkpoint stores a matrix. A name here is a module's, such as `mlp.up_proj`."""
+
+    features: frozenset[str] = frozenset()
+    """What the backends must provide for the weights that `load` returns."""
+
+    @abstractmethod
+    def tensors(self, name: str, shape: tuple[int, ...]) -> Mapping[str, TensorSpec]:
+        """Return the tensors that hold an [out, in] matrix, or an [experts, out, in] stack."""
+
+    @abstractmethod
+    def load(self, names: Sequence[str], weights: Weights, dtype: torch.dtype) -> Weight:
+        """Read matrices, joined along their first axis, for an engine that computes in `dtype`."""
+
+    @abstractmethod
+    def nbytes(self, rows: int, columns: int, element_bytes: int) -> float:
+        """Return the size of a loaded matrix, given that of an element of the engine's dtype."""
+
+
+class Quantization(Protocol):
+    def __call__(self, name: str) -> WeightFormat | None:
+        """Return the format of one of a checkpoint's matrices. None: it is not quantised."""

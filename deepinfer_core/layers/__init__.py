@@ -1,0 +1,53 @@
+"""The layers that models are made of.
+
+A layer knows its checkpoint tensors, their format, its share of them and its cost, and is the only
+code that loads a weight or calls a backend. See docs/plugins.md.
+"""
+
+from deepinfer_core.layers.attention import Attention, SelfAttention
+from deepinfer_core.layers.config import MAX_EXPERTS, MAX_LAYERS, DecoderConfig, MoEConfig, Size
+from deepinfer_core.layers.decoder import Decoder, DecoderLayer
+from deepinfer_core.layers.embedding import Embedding, LMHead
+from deepinfer_core.layers.linear import Linear
+from deepinfer_core.layers.matrix import ExpertMatrices, Matrix, Plain, StackedMatrices
+from deepinfer_core.layers.mlp import MLP, UnfusedMLP, gated_mlp
+from deepinfer_core.layers.model import CausalLM, LayeredArchitecture
+from deepinfer_core.layers.module import Module, Operation, Parameter
+from deepinfer_core.layers.moe import MoE, RoutedExperts, expert_matrices
+from deepinfer_core.layers.norm import RMSNorm
+from deepinfer_core.layers.residual import ResidualStream
+from deepinfer_core.layers.rope import RopeParameters, RotaryEmbedding
+
+__all__ = [
+    "MAX_EXPERTS",
+    "MAX_LAYERS",
+    "MLP",
+    "Attention",
+    "CausalLM",
+    "Decoder",
+    "DecoderConfig",
+    "DecoderLayer",
+    "Embedding",
+    "ExpertMatrices",
+    "LMHead",
+    "LayeredArchitecture",
+    "Linear",
+    "Matrix",
+    "MoE",
+    "MoEConfig",
+    "Module",
+    "Operation",
+    "Parameter",
+    "Plain",
+    "RMSNorm",
+    "ResidualStream",
+    "RopeParameters",
+    "RotaryEmbedding",
+    "RoutedExperts",
+    "SelfAttention",
+    "Size",
+    "StackedMatrices",
+    "UnfusedMLP",
+    "expert_matrices",
+    "gated_mlp",
+]

@@ -1,0 +1,115 @@
+"""Causal grouped-query attention over the paged KV cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from deepinfer_core.api import (
+    Batch,
+    BuildContext,
+    Cost,
+    DenseAttentionSpec,
+    Rotary,
+    StateSpec,
+    Work,
+)
+from deepinfer_core.layers.linear import Linear
+from deepinfer_core.layers.module import Module
+from deepinfer_core.layers.norm import RMSNorm
+from deepinfer_core.layers.residual import ResidualStream
+from deepinfer_core.layers.rope import RotaryEmbedding
+
+
+class Attention(Module):
+    """One kind of attention. The layers of that kind share it, and so its plan of a step."""
+
+    features = frozenset({"dense_attention"})
+
+    def __init__(
+        self,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        rope: RotaryEmbedding,
+        *,
+        scale: float | None = None,
+    ) -> None:
+        scale = head_dim**-0.5 if scale is None else scale
+        self.spec, self.rope = DenseAttentionSpec(num_heads, num_kv_heads, head_dim, scale), rope
+
+    def bind(self, context: BuildContext) -> None:
+        self._kernels = kernels = context.backends.attention.dense(self.spec)
+        self.page_size, self.cache = kernels.page_size, kernels.cache
+        self.captures_prompts = kernels.captures_prompts
+
+    def rebind(self, context: BuildContext) -> bool:
+        return True
+
+    def plan(self, batch: Batch) -> Any:
+        return self._kernels.plan(batch)
+
+    def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
+        """Rotate [T, (heads + 2 * kv_heads) * head_dim], cache its keys and values, and return its
+        queries as [T, heads, head_dim]."""
+        return self._kernels.store(qkv.unflatten(1, (-1, self.spec.head_dim)), rotary, cache, batch)
+
+    def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
+        return self._kernels.attend(queries, cache, plan)
+
+
+class SelfAttention(Module):
+    """An attention sublayer: `q_proj`, `k_proj`, `v_proj` and `o_proj` under `name`.
+
+    `cache` names its KV cache. With `qk_norm_eps`, each query and key head goes through `q_norm`
+    or `k_norm` before RoPE.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        width: int,
+        attention: Attention,
+        *,
+        cache: str,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        qk_norm_eps: float | None = None,
+    ) -> None:
+        spec = attention.spec
+        queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        self.attention, self.cache = attention, cache
+        self.qkv_proj = Linear(width, outputs, bias=qkv_bias)
+        self.o_proj = Linear(queries, {f"{name}.o_proj": width}, bias=out_bias)
+        self.qk_norms: list[RMSNorm] = []
+        if qk_norm_eps is not None:
+            self.qk_norms = [RMSNorm(f"{name}.{p}_norm", spec.head_dim, qk_norm_eps) for p in "qk"]
+
+    def own_state(self) -> Mapping[str, StateSpec]:
+        return {self.cache: self.attention.cache}
+
+    def bind(self, context: BuildContext) -> None:
+        self.rotary = Rotary(self.attention.rope.table)
+        if self.qk_norms:
+            query, key = self.qk_norms
+            self.rotary = Rotary(self.rotary.table, query.data, key.data, query.eps)
+
+    def rebind(self, context: BuildContext) -> bool:
+        return True  # `rotary` holds the norms' own tensors.
+
+    def cost(self, work: Work, rows: int) -> Cost:
+        """Every token needs its keys, however few `rows` go on."""
+        spec = self.attention.spec
+        flops = 4 * spec.num_heads * spec.head_dim * work.attended
+        read = 2 * spec.num_kv_heads * spec.head_dim * work.cached_tokens * work.element_bytes
+        products = self.qkv_proj.cost(work, work.rows) + self.o_proj.cost(work, rows)
+        return products + Cost(flops, read)
+
+    def __call__(self, x: Tensor, stream: ResidualStream) -> Tensor:
+        attention, cache = self.attention, stream.batch.state[self.cache]
+        queries = attention.store(self.qkv_proj(x), self.rotary, cache, stream.batch)
+        heads = attention.attend(queries, cache, stream.plans[attention])
+        return self.o_proj(stream.drop_unwanted(heads.flatten(1)))

@@ -1,0 +1,85 @@
+"""The stack of layers that most language models are."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import (
+    Batch,
+    BuildContext,
+    Cost,
+    Hidden,
+    PromptChunk,
+    Work,
+)
+from deepinfer_core.layers.attention import Attention
+from deepinfer_core.layers.config import DecoderConfig
+from deepinfer_core.layers.embedding import Embedding, LMHead
+from deepinfer_core.layers.model import CausalLM
+from deepinfer_core.layers.module import Module
+from deepinfer_core.layers.norm import RMSNorm
+from deepinfer_core.layers.residual import ResidualStream
+
+
+class DecoderLayer(Module, ABC):
+    @abstractmethod
+    def forward(self, stream: ResidualStream) -> None:
+        """Add each sublayer's output to the stream."""
+
+
+class Decoder(CausalLM):
+    """An embedding, `layers` on one residual stream, a norm and a head."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        layers: Sequence[DecoderLayer],
+        *,
+        embedding_scale: float = 1,
+        logits_divisor: float = 1,
+    ) -> None:
+        self.vocab_size, self.max_positions = config.vocab_size, config.rope.max_positions
+        words, width, eps = config.vocab_size, config.hidden_size, config.rms_norm_eps
+        self.embed_tokens = Embedding("model.embed_tokens", words, width, scale=embedding_scale)
+        self.norm = RMSNorm("model.norm", width, eps, divisor=logits_divisor, dtype=torch.float32)
+        tied = self.embed_tokens if config.tie_word_embeddings else None
+        self.lm_head = LMHead("lm_head", words, width, tied=tied)
+        self.layers = list(layers)
+
+    def bind(self, context: BuildContext) -> None:
+        self._attentions = [module for module in self.modules() if isinstance(module, Attention)]
+        [self.page_size] = {attention.page_size for attention in self._attentions}
+        self.captures_prompts = all(attention.captures_prompts for attention in self._attentions)
+
+    def rebind(self, context: BuildContext) -> bool:
+        return True
+
+    def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:
+        plans = {attention: attention.plan(batch) for attention in self._attentions}
+        stream = ResidualStream(self.embed(batch.token_ids), batch, plans)
+        for index, layer in enumerate(self.layers):
+            if index in taps:
+                stream.tap()
+            stream.in_last_layer = layer is self.layers[-1]
+            layer.forward(stream)
+        final = stream.norm(self.norm)
+        tapped = dict(zip(sorted(set(taps)), stream.tapped, strict=True))
+        return Hidden(final, tuple(tapped[index] for index in taps), batch)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.embed_tokens(token_ids)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden)
+
+    def splittable(self, chunk: PromptChunk) -> int:
+        return chunk.length
+
+    def cost(self, work: Work, rows: int) -> Cost:
+        *earlier, last = self.layers
+        ending = last.cost(work, work.outputs) + self.lm_head.cost(work, work.outputs)
+        return sum((layer.cost(work, rows) for layer in earlier), ending)

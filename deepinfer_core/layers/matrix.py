@@ -1,0 +1,132 @@
+"""The matrices of a checkpoint. They alone know a weight's names, format and size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import (
+    BuildContext,
+    Cost,
+    Quantization,
+    StartupError,
+    TensorSpec,
+    Weight,
+    WeightFormat,
+    Weights,
+    Work,
+)
+from deepinfer_core.layers.module import Module
+
+
+@dataclass(frozen=True)
+class Plain(WeightFormat):
+    """Floats, in `NAME.weight`."""
+
+    stored: str | None = None
+    """The type that the checkpoint must have. None: any."""
+
+    def tensors(self, name: str, shape: tuple[int, ...]) -> Mapping[str, TensorSpec]:
+        return {f"{name}.weight": TensorSpec(shape, self.stored)}
+
+    def load(self, names: Sequence[str], weights: Weights, dtype: torch.dtype) -> Weight:
+        return Weight(weights.load(*(f"{name}.weight" for name in names), dtype=dtype))
+
+    def nbytes(self, rows: int, columns: int, element_bytes: int) -> float:
+        return rows * columns * element_bytes
+
+
+class Matrix(Module):
+    """Matrices with one input, joined by rows. `parts` gives the name and the rows of each."""
+
+    def __init__(
+        self, columns: int, parts: Mapping[str, int], format: WeightFormat | None = None
+    ) -> None:
+        self.columns, self.parts, self.rows = columns, parts, sum(parts.values())
+        self.format = format or Plain()
+        self.features = self.format.features
+
+    def names(self) -> Iterable[str]:
+        return self.parts
+
+    def quantize(self, quantization: Quantization) -> None:
+        (first, format), *others = ((name, quantization(name)) for name in self.names())
+        if odd := next((name for name, other in others if other != format), None):
+            raise StartupError(f"{first} and {odd} are loaded as one, but differ in their format")
+        self.format = format or self.format
+        self.features = self.format.features
+
+    def own_tensors(self) -> Mapping[str, TensorSpec]:
+        listed = (self.format.tensors(n, (rows, self.columns)) for n, rows in self.parts.items())
+        return {name: spec for tensors in listed for name, spec in tensors.items()}
+
+    def read(self, context: BuildContext) -> Weight:
+        return self.format.load(list(self.parts), context.weights, context.dtype)
+
+    def cost(self, work: Work, rows: int) -> Cost:
+        size = self.format.nbytes(self.rows, self.columns, work.element_bytes)
+        return Cost(2 * self.rows * self.columns * rows, size)
+
+
+class ExpertMatrices(Matrix):
+    """A matrix for each expert. In the names of its `parts`, `{}` stands for the expert."""
+
+    def __init__(
+        self, count: int, columns: int, parts: Mapping[str, int], format: WeightFormat | None = None
+    ) -> None:
+        super().__init__(columns, parts, format)
+        self.count = count
+
+    def names(self) -> Iterable[str]:
+        return self._names(range(self.count))
+
+    def own_tensors(self) -> Mapping[str, TensorSpec]:
+        one = {n: replace(s, of_experts=self.count) for n, s in super().own_tensors().items()}
+        return {name.format(e): spec for e in range(self.count) for name, spec in one.items()}
+
+    def read_experts(self, context: BuildContext, experts: Sequence[int]) -> Weight:
+        """Return a stack of these experts alone."""
+        joined = self.format.load(self._names(experts), context.weights, context.dtype)
+        stack = len(experts), -1
+        scales = None if joined.scales is None else joined.scales.unflatten(0, stack)
+        return replace(joined, data=joined.data.unflatten(0, stack), scales=scales)
+
+    def _names(self, experts: Iterable[int]) -> list[str]:
+        return [name.format(expert) for expert in experts for name in self.parts]
+
+
+class StackedMatrices(ExpertMatrices):
+    """The matrices of all the experts, stored as one [experts, rows, columns] tensor."""
+
+    def __init__(self, name: str, count: int, columns: int, rows: int) -> None:
+        super().__init__(count, columns, {name: rows})
+        self.name = name
+
+    def names(self) -> Iterable[str]:
+        return [self.name]
+
+    def own_tensors(self) -> Mapping[str, TensorSpec]:
+        tensors = self.format.tensors(self.name, (self.count, self.rows, self.columns))
+        return {name: replace(spec, of_experts=self.count) for name, spec in tensors.items()}
+
+    def read_experts(self, context: BuildContext, experts: Sequence[int]) -> Weight:
+        everyone = list(experts) == list(range(self.count))
+        weights = context.weights if everyone else _SomeExperts(context, list(experts))
+        return self.format.load([self.name], weights, context.dtype)
+
+
+@dataclass(frozen=True)
+class _SomeExperts:
+    """Reads some rows of stacked tensors. Of a mapping, only what is touched is read."""
+
+    context: BuildContext
+    experts: list[int]
+
+    def load(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
+        return self.map(*names).to(self.context.platform.device, dtype)
+
+    def map(self, name: str) -> Tensor:
+        return self.context.weights.map(name)[self.experts]

@@ -1,0 +1,49 @@
+"""Dense feed-forward layers: down(silu(gate x) * up x)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import BuildContext, Layer, MlpWeights
+from deepinfer_core.layers.linear import Linear
+from deepinfer_core.layers.matrix import Matrix
+from deepinfer_core.layers.module import Module, Operation
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+class MLP(Operation):
+    """The backend fuses the activation with the products. `limit` is that of `MlpWeights`."""
+
+    def __init__(self, gate_up: Matrix, down: Matrix, *, limit: float | None = None) -> None:
+        self.gate_up, self.down, self.limit = gate_up, down, limit
+        self.features = frozenset() if limit is None else frozenset({"swiglu_limit"})
+
+    def make(self, context: BuildContext) -> Layer:
+        weights = MlpWeights(self.gate_up.read(context), self.down.read(context), self.limit)
+        return context.backends.gemm.mlp(weights)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.run(x)
+
+
+class UnfusedMLP(Module):
+    """Two linear layers, which may have biases, and the activation between them."""
+
+    def __init__(self, gate_up: Linear, down: Linear) -> None:
+        self.gate_up, self.down = gate_up, down
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).float().chunk(2, dim=1)
+        # On the CPU, the bits of PyTorch's own silu depend on where in a tensor an element lies.
+        return self.down((gate / (1 + torch.exp(-gate)) * up).to(x.dtype))
+
+
+def gated_mlp(name: str, width: int, inner: int, *, bias: bool = False) -> MLP | UnfusedMLP:
+    """Return the MLP whose matrices are `gate_proj`, `up_proj` and `down_proj` under `name`."""
+    gate, up, down = (f"{name}.{projection}" for projection in PROJECTIONS)
+    first, second = (width, {gate: inner, up: inner}), (inner, {down: width})
+    if bias:
+        return UnfusedMLP(Linear(*first, bias=True), Linear(*second, bias=True))
+    return MLP(Matrix(*first), Matrix(*second))

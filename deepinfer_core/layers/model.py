@@ -1,0 +1,61 @@
+"""Whole models, and what the engine learns of one by walking its layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from deepinfer_core.api import (
+    Architecture,
+    BuildContext,
+    Cost,
+    Model,
+    Quantization,
+    TensorSpec,
+    Work,
+)
+from deepinfer_core.layers.matrix import Matrix
+from deepinfer_core.layers.module import Module
+
+
+class CausalLM(Module, Model):
+    """A model that is made of layers. Its `cost` is asked for with `rows=work.rows`."""
+
+    vocab_size: int
+    max_positions: int
+
+
+class LayeredArchitecture(Architecture):
+    """Describes the model that `construct` returns. It keeps one that is never loaded."""
+
+    def __init__(self, construct: Callable[[], CausalLM]) -> None:
+        self._construct = construct
+        self._quantization: Quantization | None = None
+        self._describe()
+
+    def quantize(self, find: Callable[[], Quantization]) -> None:
+        self._quantization = find()
+        self._describe()
+
+    def tensors(self) -> Mapping[str, TensorSpec]:
+        return self.layers.tensors()
+
+    def cost(self, work: Work) -> Cost:
+        return self.layers.cost(work, work.rows)
+
+    def build(self, context: BuildContext) -> CausalLM:
+        model = self._new_model()
+        model.load(context)
+        model.state = model.states()
+        return model
+
+    def _describe(self) -> None:
+        self.layers = layers = self._new_model()
+        self.vocab_size, self.max_positions = layers.vocab_size, layers.max_positions
+        self.features = frozenset(name for module in layers.modules() for name in module.features)
+
+    def _new_model(self) -> CausalLM:
+        model = self._construct()
+        for module in model.modules():
+            if self._quantization and isinstance(module, Matrix):
+                module.quantize(self._quantization)
+        return model

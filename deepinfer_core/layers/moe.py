@@ -1,0 +1,94 @@
+"""Mixtures of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import BuildContext, Cost, Mixture, MlpWeights, WeightFormat, Work
+from deepinfer_core.layers.linear import Linear
+from deepinfer_core.layers.matrix import ExpertMatrices
+from deepinfer_core.layers.mlp import MLP, PROJECTIONS
+from deepinfer_core.layers.module import Module, Operation
+
+
+class RoutedExperts(Operation):
+    """Runs each token's `top_k` experts, wherever they are, and adds the `shared` one.
+
+    The dispatch backend says which experts this process reads. `limit` is that of `MlpWeights`.
+    """
+
+    def __init__(
+        self,
+        gate_up: ExpertMatrices,
+        down: ExpertMatrices,
+        top_k: int,
+        *,
+        shared: MLP | None = None,
+        limit: float | None = None,
+    ) -> None:
+        self.gate_up, self.down, self.shared = gate_up, down, shared
+        self.count, self.top_k, self.limit = down.count, top_k, limit
+        self.features = frozenset({"experts"} if limit is None else {"experts", "swiglu_limit"})
+
+    def make(self, context: BuildContext) -> Mixture:
+        def read(experts: Sequence[int]) -> MlpWeights:
+            gate_up, down = (m.read_experts(context, experts) for m in (self.gate_up, self.down))
+            return MlpWeights(gate_up, down, self.limit)
+
+        backends = context.backends
+        return backends.dispatch.mixture(self.count, read, gemm=backends.gemm, shared=self.shared)
+
+    def rebind(self, context: BuildContext) -> bool:
+        if context.backends.dispatch.placed:
+            raise RuntimeError("experts that eplb_interval moves cannot be given new weights")
+        return super().rebind(context)
+
+    def cost(self, work: Work, rows: int) -> Cost:
+        one = self.gate_up.cost(work, rows * self.top_k) + self.down.cost(work, rows * self.top_k)
+        routed = Cost(one.flops, one.bytes * work.experts_read(self.count, self.top_k, rows))
+        return routed + self.shared.cost(work, rows) if self.shared else routed
+
+    def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        return self.run(x, expert_ids, weights)
+
+
+def expert_matrices(
+    name: str,
+    count: int,
+    width: int,
+    inner: int,
+    *,
+    projections: tuple[str, str, str] = PROJECTIONS,
+    format: WeightFormat | None = None,
+) -> tuple[ExpertMatrices, ExpertMatrices]:
+    """Return the `gate_up` and `down` of experts that are named as in `NAME.0.gate_proj`."""
+    gate, up, down = (f"{name}.{{}}.{projection}" for projection in projections)
+    return (
+        ExpertMatrices(count, width, {gate: inner, up: inner}, format),
+        ExpertMatrices(count, inner, {down: width}, format),
+    )
+
+
+class MoE(Module):
+    """A router, of this name, picks each token's experts by their softmax probabilities.
+
+    With `renormalize`, the weights of a token's experts sum to 1.
+    """
+
+    def __init__(self, router: str, experts: RoutedExperts, *, renormalize: bool) -> None:
+        width = experts.gate_up.columns
+        self.router = Linear(width, {router: experts.count}, out_dtype=torch.float32)
+        self.experts, self.renormalize = experts, renormalize
+
+    def bind(self, context: BuildContext) -> None:
+        self._route = context.backends.layer_ops.route
+
+    def rebind(self, context: BuildContext) -> bool:
+        return True
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ids, weights = self._route(self.router(x), self.experts.top_k, renormalize=self.renormalize)
+        return self.experts(x, ids, weights)

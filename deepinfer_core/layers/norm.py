@@ -1,0 +1,41 @@
+"""Normalisation."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import BuildContext
+from deepinfer_core.layers.module import Parameter
+
+
+class RMSNorm(Parameter):
+    """`data` is the gain. A `divisor` of the result is folded into it, which spares a pass."""
+
+    def __init__(
+        self,
+        name: str,
+        width: int,
+        eps: float,
+        *,
+        divisor: float = 1,
+        stored: str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(f"{name}.weight", width, stored=stored, dtype=dtype)
+        self.eps, self.divisor = eps, divisor
+
+    def read(self, context: BuildContext) -> Tensor:
+        gain = super().read(context)
+        return gain if self.divisor == 1 else gain / self.divisor
+
+    def bind(self, context: BuildContext) -> None:
+        super().bind(context)
+        self._ops = context.backends.layer_ops
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._ops.rms_norm(x, self.data, self.eps)
+
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Return the norm of `residual + scale * x`, and that sum. Both inputs may be reused."""
+        return self._ops.add_rms_norm(x, residual, self.data, self.eps, scale=scale)
