@@ -1,1 +1,11 @@
-"""Many devices: the ranks' processes and groups, where experts go, and how prompts are split."""
+"""An engine of several ranks. Rank 0 is the caller's process, and every other rank is a *worker*.
+
+Each rank runs a `LocalEngine` of its own. Read the files in this order:
+
+    Starting     world, start, launcher, rendezvous, parallel_state, groups, role
+    A request    engine, executor, messages, worker
+    A step       lockstep
+    A failure    monitor, interrupts
+    Experts      balancer, placement
+    Long prompts splitting, context
+"""

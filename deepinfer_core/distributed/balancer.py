@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from deepinfer_core.api import Placed, Platform, Settings
+from deepinfer_core.distributed.parallel_state import ParallelState
 from deepinfer_core.distributed.placement import Floats, Integers, moves, plan, rank_loads
-from deepinfer_core.distributed.team import Team
 
 # What is left of an interval's counts after one more interval.
 DECAY = 0.75
@@ -31,13 +31,18 @@ class Balancer:
     """All ranks call it for the same steps."""
 
     def __init__(
-        self, placed: Sequence[Placed], settings: Settings, team: Team, platform: Platform
+        self,
+        placed: Sequence[Placed],
+        settings: Settings,
+        parallel: ParallelState,
+        platform: Platform,
     ) -> None:
         self._layers = [_Layer(each) for each in placed]
         self._interval, self._min_gain = settings.eplb_interval, settings.eplb_min_gain
-        self._host, self._devices, self._platform = team.host, team.devices, platform
+        self._host, self._devices, self._platform = parallel.host, parallel.devices, platform
         # A node goes by the number of its first rank.
-        self._nodes = np.array(team.host.gather([team.place.rank - team.place.local_rank]))[:, 0]
+        node = parallel.world.rank - parallel.world.local_rank
+        self._nodes = np.array(parallel.host.gather([node]))[:, 0]
         self._steps = 0
         self._stall = 0.0
         self.stats = dict.fromkeys(

@@ -83,7 +83,7 @@ class HostGroup:
         self._backend.allreduce([tensor]).wait()
         return tensor
 
-    def send(self, messages: Mapping[int, Any]) -> None:
+    def send(self, messages: Mapping[int, Any], timeout: timedelta | None = None) -> None:
         """Send each of some ranks its message: JSON data, dataclasses and bytes."""
         works = []
         for rank, message in messages.items():
@@ -92,13 +92,13 @@ class HostGroup:
             data = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
             works.append(self._backend.send([data], rank, 0))
         for work in works:
-            work.wait(self._timeout)
+            work.wait(timeout or self._timeout)
 
-    def receive(self, ranks: Iterable[int], *, patient: bool = False) -> list[Any]:
+    def receive(self, ranks: Iterable[int], timeout: timedelta | None = None) -> list[Any]:
         messages = []
         for rank in ranks:
             sizes = torch.empty(2, dtype=torch.int64)
-            self._backend.recv([sizes], rank, 0).wait(FOREVER if patient else self._timeout)
+            self._backend.recv([sizes], rank, 0).wait(timeout or self._timeout)
             text_size, bytes_size = sizes.tolist()
             data = bytearray(text_size + bytes_size)
             work = self._backend.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, 0)

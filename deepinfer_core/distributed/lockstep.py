@@ -16,8 +16,8 @@ from torch import Tensor
 
 from deepinfer_core.api import Batch, Model, Platform, Sampler, SamplingNeeds
 from deepinfer_core.distributed.balancer import Balancer
+from deepinfer_core.distributed.parallel_state import ParallelState
 from deepinfer_core.distributed.splitting import Splitter
-from deepinfer_core.distributed.team import Team
 from deepinfer_core.engine.graphs import padded_context
 from deepinfer_core.engine.model_runner import Forward, Launched, ModelRunner, Sampled
 from deepinfer_core.engine.scheduler import Capacity
@@ -34,23 +34,23 @@ class LockstepRunner(ModelRunner):
         platform: Platform,
         capacity: Capacity,
         *,
-        team: Team,
+        parallel: ParallelState,
         balancer: Balancer | None,
         splitter: Splitter | None,
         **options: Any,
     ) -> None:
         super().__init__(model, sampler, platform, capacity, **options)
-        self._team, self._balancer, self._splitter = team, balancer, splitter
+        self._parallel, self._balancer, self._splitter = parallel, balancer, splitter
         self._held_up = self.captures_prompts = False
         if self.speculator:
             parts = self.speculator.drafter, sampler, platform, self.rows, self.graphs
-            self.speculator = _LockstepSpeculator(team, *parts)
+            self.speculator = _LockstepSpeculator(parallel, *parts)
 
     def forward(self, plan: SchedulerOutput) -> Launched | None:
         self.rows.update(plan)
         verification = self.speculator.propose(plan) if self.speculator else Verification()
         own_key = self._graph_key(plan, verification) if plan.decodes else (0, 0, 0)
-        prefills, size, tokens, context = _most(self._team, len(plan.prefills), *own_key)
+        prefills, size, tokens, context = _most(self._parallel, len(plan.prefills), *own_key)
         if not (prefills or size):
             return None
         rebalanced = self._balancer is not None and self._balancer.tick()
@@ -58,7 +58,7 @@ class LockstepRunner(ModelRunner):
 
         if self.graphs and not prefills:
             key = size, tokens, context
-            with _same_shapes(self._team, True):
+            with _same_shapes(self._parallel, True):
                 forward = self.graphs.run(key, self._padded_pass(plan, verification, *key))
             launched = Launched(plan, plan.decodes, verification, forward, graph_key=key)
             return launched if plan.decodes else None
@@ -81,19 +81,19 @@ class LockstepRunner(ModelRunner):
         )()
 
     def _run_model(self, batch: Batch) -> Forward:
-        self._team.devices.live_tokens = batch.query_starts[-1]
+        self._parallel.devices.live_tokens = batch.query_starts[-1]
         try:
             return super()._run_model(batch)
         finally:
-            self._team.devices.live_tokens = None
+            self._parallel.devices.live_tokens = None
 
 
 class _LockstepSpeculator(Speculator):
     """If one rank drafts, all run the drafter, whose layers may have experts too."""
 
-    def __init__(self, team: Team, *parts: Any) -> None:
+    def __init__(self, parallel: ParallelState, *parts: Any) -> None:
         super().__init__(*parts)
-        self._team = team
+        self._parallel = parallel
 
     def propose(self, plan: SchedulerOutput) -> Verification:
         self._agreed = False
@@ -116,7 +116,9 @@ class _LockstepSpeculator(Speculator):
     def _agree(self, plan: SchedulerOutput, *, drafts: bool) -> DraftShape | None:
         # Those that do not draft count too: the step reads as many `ranks` as any rank decodes.
         own = super()._shape(plan) if plan.decodes else self._idle_shape()
-        anyone, size, context, *needs = _most(self._team, drafts, own.size, own.context, *own.needs)
+        anyone, size, context, *needs = _most(
+            self._parallel, drafts, own.size, own.context, *own.needs
+        )
         if not anyone:
             return None
         return DraftShape(size, context, SamplingNeeds(*map(bool, needs))) if self._graphs else own
@@ -126,18 +128,18 @@ class _LockstepSpeculator(Speculator):
         return DraftShape(1, context, SamplingNeeds())
 
     def _queue_drafts(self, plan: SchedulerOutput, shape: DraftShape) -> list[Tensor]:
-        with _same_shapes(self._team, self._graphs is not None):
+        with _same_shapes(self._parallel, self._graphs is not None):
             return super()._queue_drafts(plan, shape)
 
 
-def _most(team: Team, *numbers: int) -> list[int]:
-    return [max(column) for column in zip(*team.host.gather(numbers), strict=True)]
+def _most(parallel: ParallelState, *numbers: int) -> list[int]:
+    return [max(column) for column in zip(*parallel.host.gather(numbers), strict=True)]
 
 
 @contextmanager
-def _same_shapes(team: Team, same: bool) -> Iterator[None]:
-    team.devices.same_shapes = same
+def _same_shapes(parallel: ParallelState, same: bool) -> Iterator[None]:
+    parallel.devices.same_shapes = same
     try:
         yield
     finally:
-        team.devices.same_shapes = False
+        parallel.devices.same_shapes = False

@@ -24,7 +24,7 @@ def plan(load: Floats, placement: Integers, slot_ranks: Integers, nodes: Integer
     """Improve on a placement with few moves. `nodes` gives the node of each rank.
 
     A new copy goes to a node that has the expert, if a spare slot there can take it. Experts change
-    places across nodes only when no swap within one helps the busiest rank.
+    slots across nodes only when no swap within one helps the busiest rank.
     """
     placement = _recopy(load, placement, slot_ranks, nodes)
     shares = load / np.bincount(placement)

@@ -20,6 +20,10 @@ class World:
     folder: str | None = None
     """Where ranks that deepinfer launched find each other. None under torchrun."""
 
+    @property
+    def on_one_machine(self) -> bool:
+        return self.local_size == self.size
+
 
 def world_size(settings: Settings) -> int:
     return settings.data_parallel_size * settings.context_parallel_size

@@ -1,7 +1,9 @@
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import torch
@@ -43,39 +45,62 @@ def generated(llm):
     return [stats["generated_tokens"] for stats in llm.engine.rank_stats()]
 
 
+def parallel_state(llm):
+    return llm.engine._worker.parallel
+
+
 def rank_processes(llm):
-    return [psutil.Process(child.pid) for child in llm.engine._team._children]
+    """Return the workers that have not ended."""
+    handlers = parallel_state(llm).launcher._processes.subprocess_handlers.values()
+    return [psutil.Process(each.proc.pid) for each in handlers if each.proc.poll() is None]
 
 
-def assert_gone(processes, seconds=120):
+def before_exchange(llm, number, action):
+    """Return a patch that acts as rank 0 comes to an exchange, which the others have yet to end."""
+    devices, calls = parallel_state(llm).devices, itertools.count()
+    exchange = devices.exchange
+
+    def acting(*arguments):
+        if next(calls) == number:
+            action()
+        return exchange(*arguments)
+
+    return mock.patch.object(devices, "exchange", acting)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def assert_gone(processes):
     def lives(process):
         try:
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    deadline = time.monotonic() + seconds
-    while any(map(lives, processes)):
-        assert time.monotonic() < deadline, "a process was left behind"
-        time.sleep(0.05)
+    wait_until(lambda: not any(map(lives, processes)))
 
 
 def in_threads(size, work, *, node_size=None):
-    """Run `work(team)` on real gloo groups, without the cost of a process for each rank."""
+    """Run `work(parallel)` on real gloo groups, without the cost of a process for each rank."""
     store, timeout, node_size = HashStore(), timedelta(seconds=300), node_size or size
 
     def run(rank):
         host, devices = (
             gloo(PrefixStore(name, store), rank, size, timeout, loopback=True) for name in "hd"
         )
-        team = SimpleNamespace(
-            place=World(rank, size, rank % node_size, node_size),
+        parallel = SimpleNamespace(
+            world=World(rank, size, rank % node_size, node_size),
             host=HostGroup(host, timeout),
             devices=DeviceGroup(devices, direct=True),
         )
         with torch.inference_mode():
-            result = work(team)
-        team.host.gather([0])  # No group may close while another rank still reads from it.
+            result = work(parallel)
+        parallel.host.gather([0])  # No group may close while another rank still reads from it.
         return result
 
     with ThreadPoolExecutor(size) as pool:

@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from deepinfer_batch.job import Job
 from deepinfer_core.cli import main
+from tests.parallel.support import assert_gone, rank_processes
 
 ROWS = 24
 FLAGS = "--accelerator cpu --batch-invariant --max-num-seqs 2 --max-tokens 6 --seed 1".split()  # noqa: SIM905
@@ -58,9 +60,10 @@ def test_a_job_that_lost_a_rank_is_finished_by_two_torchrun_nodes(arguments, tmp
 
     def lose_a_rank(job, *result):
         finish(job, *result)
-        [rank] = job._engine._team._children
-        rank.kill()
-        rank.wait()
+        ranks = rank_processes(SimpleNamespace(engine=job._engine))
+        for rank in ranks:
+            rank.kill()
+        assert_gone(ranks)
 
     with mock.patch.object(Job, "_finish", lose_a_rank):
         assert main(command) == 2

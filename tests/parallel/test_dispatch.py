@@ -59,8 +59,8 @@ def layers(target, experts, gemm=ReferenceGemm):
 @pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize(("size", "experts", "spares"), [(2, 7, 0), (3, 7, 4), (4, 3, 0)])
 def test_both_exchanges_give_the_bits_of_one_rank(size, experts, spares, quantized):
-    def work(team):
-        ranks = team.devices
+    def work(parallel):
+        ranks = parallel.devices
         target = make_target(ranks, quantized=quantized, num_redundant_experts=spares)
         dispatch, spread, local = layers(target, experts)
         for same_shapes, counts in [(False, [9, 0, 1, 30]), (False, [0] * 4), (True, [5] * 4)]:
@@ -76,8 +76,8 @@ def test_both_exchanges_give_the_bits_of_one_rank(size, experts, spares, quantiz
 
 @pytest.mark.parametrize("same_shapes", [False, True])
 def test_padding_reaches_no_expert_and_is_not_counted(same_shapes):
-    def work(team):
-        ranks, live = team.devices, 3 * team.devices.rank
+    def work(parallel):
+        ranks, live = parallel.devices, 3 * parallel.devices.rank
         target = make_target(ranks, eplb_interval=1)
         dispatch, spread, local = layers(target, 5)
         x, ids, weights = inputs(target, 4, 0, torch.ones(5))
@@ -121,13 +121,13 @@ def test_quantising_twice_changes_nothing():
         assert torch.equal(round_to(x, "fp8"), x)
 
 
-def balance(team, chances, *, steps, tokens, quantized=True, gemm=ReferenceGemm, **settings):
-    target = make_target(team.devices, quantized=quantized, **settings)
+def balance(parallel, chances, *, steps, tokens, quantized=True, gemm=ReferenceGemm, **settings):
+    target = make_target(parallel.devices, quantized=quantized, **settings)
     dispatch, spread, local = layers(target, len(chances), gemm)
-    balancer = Balancer(dispatch.placed, target.settings, team, target.platform)
+    balancer = Balancer(dispatch.placed, target.settings, parallel, target.platform)
     imbalances = []
     for step in range(steps):
-        given = inputs(target, tokens, 100 * step + team.place.rank, chances)
+        given = inputs(target, tokens, 100 * step + parallel.world.rank, chances)
         assert torch.equal(spread(*given), local(*given))
         if balancer.tick():
             imbalances.append(balancer.stats["expert_imbalance_permille"])

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from deepinfer_core.api import Settings
+from deepinfer_core.distributed.parallel_state import ParallelState
 from deepinfer_core.distributed.start import start_distributed_engine
-from deepinfer_core.distributed.team import Team
+from deepinfer_core.distributed.world import World
 from deepinfer_core.engine.startup.selection import Selection, build_backends
 from tests.deepseek_v41.support import TINY
-from tests.parallel.support import RESTLESS, generated, on, outputs, params, tokens
+from tests.parallel.support import RESTLESS, generated, on, outputs, parallel_state, params, tokens
 from tests.parallel.test_dispatch import inputs, load
 
 
@@ -31,7 +32,7 @@ def test_one_rank_captures_its_exchanges(tiny_moe, name):
     expected = alone(tiny_moe, name)
     with mock.patch("deepinfer_core.llm.start_engine", start_distributed_engine):
         llm = on(tiny_moe, name, eplb_interval=8, kv_cache_tokens=None)
-    devices = llm.engine._team.devices
+    devices = parallel_state(llm).devices
     captured = []
 
     def exchange(*arguments):
@@ -53,7 +54,7 @@ def test_two_processes_that_share_the_card_match_one(tiny_moe):
     with on(
         tiny_moe, "nvidia", data_parallel_size=2, **RESTLESS | {"num_redundant_experts": 2}
     ) as llm:
-        assert not llm.engine._team.devices.direct
+        assert not parallel_state(llm).devices.direct
         assert work(llm) == alone(tiny_moe, "nvidia")
         assert generated(llm) == [20, 12]
         assert llm.stats()["rebalances"]
@@ -70,10 +71,10 @@ def test_two_processes_that_share_the_card_split_a_deepseek_v41_prompt():
 
 
 @pytest.mark.gpu
-def test_fp8_activations_go_through_a_captured_exchange():
+def test_fp8_activations_go_through_a_captured_exchange(tmp_path):
     settings = Settings(accelerator="nvidia", batch_invariant=True, plugins={"enabled": ["nvidia"]})
-    selection, team = Selection(settings), Team.start(1, settings, "")
-    team.connect(platform := selection.platform)
+    selection, parallel = Selection(settings), ParallelState(World(0, 1, 0, 1, str(tmp_path)), 600)
+    parallel.connect(platform := selection.platform)
     target = selection.target(frozenset({"experts", "quantized_weights"}))
 
     def mixture(ranks):
@@ -82,9 +83,9 @@ def test_fp8_activations_go_through_a_captured_exchange():
 
     def replayed():
         """The graph is gone when this returns, as it must be before NCCL is."""
-        local, spread = mixture(None), mixture(team.devices)
+        local, spread = mixture(None), mixture(parallel.devices)
         given, later = (inputs(target, 8, seed, torch.ones(7)) for seed in range(2))
-        team.devices.same_shapes = True
+        parallel.devices.same_shapes = True
         spread(*given)
         replay = platform.capture(lambda: spread(*given))
         for tensor, values in zip(given, later, strict=True):
@@ -94,5 +95,5 @@ def test_fp8_activations_go_through_a_captured_exchange():
     with platform.activate(), torch.inference_mode():
         actual, expected = replayed()
     platform.close()
-    team.close()
+    parallel.close()
     assert expected.any() and torch.equal(actual, expected)

@@ -1,17 +1,9 @@
-"""Two ranks as a user meets them: requests, interrupts, and losses."""
+"""Two ranks as a user meets them: starting, requests and an interrupt."""
 
-import itertools
-import json
 import os
 import signal
-import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -22,21 +14,22 @@ from safetensors.torch import load_file, save_file
 from deepinfer_core import LLM
 from deepinfer_core.api import Memory, Prompt, Settings, SettingsError, StartupError
 from deepinfer_core.distributed import start as starting
-from deepinfer_core.distributed.team import Team
-from deepinfer_core.distributed.world import World
+from deepinfer_core.distributed.messages import PING
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.weights import StoredWeights
 from deepinfer_core.reference.platform import CpuPlatform
 from deepinfer_core.text.reply import TaggedReplyParser
 from deepinfer_models.families import architecture
 from tests.parallel.support import (
-    assert_gone,
+    before_exchange,
     generated,
     outputs,
+    parallel_state,
     params,
     rank_processes,
     start,
     tokens,
+    wait_until,
 )
 from tests.support.checkpoints import write_checkpoint
 
@@ -56,19 +49,6 @@ def on_rank_1(llm, prompt, its_params, **how):
     updates = [update for update in drain(llm.engine) if update.request_id != heavy]
     assert generated(llm)[0] == before[0] + 1
     return updates
-
-
-def before_exchange(llm, number, action):
-    """Return a patch that acts as rank 0 comes to an exchange, which the others have yet to end."""
-    devices, calls = llm.engine._team.devices, itertools.count()
-    exchange = devices.exchange
-
-    def acting(*arguments):
-        if next(calls) == number:
-            action()
-        return exchange(*arguments)
-
-    return mock.patch.object(devices, "exchange", acting)
 
 
 def listening(process):
@@ -162,8 +142,17 @@ class TestOnOneEngine:
         for process in [psutil.Process(), *rank_processes(llm)]:
             assert {ip for ip, _ in listening(process) - left_by_other_tests} == {"127.0.0.1"}
 
+    def test_idle_ranks_are_pinged_and_the_engine_goes_on(self, llm, alone):
+        host = parallel_state(llm).host
+        with mock.patch.object(host, "send", wraps=host.send) as send:
+            wait_until(lambda: send.call_count > 1)
+        assert send.call_args.args[0] == {1: PING}
+        llm.engine.check_health()
+        both = [[3], [4]], params(3)
+        assert outputs(llm.generate(*both)) == outputs(alone.generate(*both))
+
     def test_a_lost_rank_is_an_error_within_seconds(self, llm):
-        [rank], folder = rank_processes(llm), llm.engine._team.place.folder
+        [rank], folder = rank_processes(llm), parallel_state(llm).world.folder
         stream = llm.stream([1], params(400))
         next(stream)
         rank.kill()
@@ -175,63 +164,6 @@ class TestOnOneEngine:
             llm.generate([1])
         llm.close()
         assert not rank.is_running() and not Path(folder).exists()
-
-
-# No real start or step may come near it, however busy the machine. The tests cut the wait short.
-TIMEOUT = 500
-
-
-@contextmanager
-def timing_out(model):
-    """Yield an engine and its other rank, which is to hang in the request that follows."""
-    with start(model, data_parallel_size=2, rank_timeout=TIMEOUT) as llm:
-        [rank], started = rank_processes(llm), time.monotonic()
-        assert len(outputs(llm.generate([[1], [2]], params(2)))) == 2
-        with pytest.raises(RuntimeError, match=rf"{TIMEOUT} s \(rank_timeout\)"):
-            yield llm, rank
-        assert time.monotonic() - started < TIMEOUT
-        assert_gone([rank])
-
-
-def test_a_rank_that_hangs_between_steps_is_an_error_when_the_wait_for_it_ends(tiny_llama):
-    with timing_out(tiny_llama) as (llm, rank):
-        rank.suspend()
-        host = llm.engine._team.host
-        assert host._timeout == timedelta(seconds=TIMEOUT)
-        host._timeout = timedelta(seconds=0.2)
-        llm.generate([[1], [2]], params(4))
-
-
-def test_a_rank_that_hangs_in_an_exchange_is_an_error_at_the_steps_deadline(tiny_moe, monkeypatch):
-    def hang():
-        rank.suspend()
-        later = SimpleNamespace(monotonic=lambda: time.monotonic() + TIMEOUT, sleep=time.sleep)
-        monkeypatch.setattr("deepinfer_core.distributed.team.time", later)
-
-    # Exchange 7 takes the tokens out, so rank 1 hangs with the outputs still to return.
-    with timing_out(tiny_moe) as (llm, rank), before_exchange(llm, 7, hang):
-        llm.generate([[1], [2]], params(4))
-
-
-def test_ranks_that_notice_a_loss_wait_to_learn_whose_it_is(tmp_path, monkeypatch):
-    """A process closes its sockets before it has a status, and on a busy machine long before."""
-    monkeypatch.setattr("deepinfer_core.distributed.team.EXIT_SECONDS", TIMEOUT)
-    teams = [Team(World(rank, 3, rank, 3, str(tmp_path)), TIMEOUT) for rank in range(2)]
-    statuses = itertools.chain([None] * 15, itertools.repeat(-signal.SIGKILL))
-    teams[0]._children = [mock.Mock(poll=lambda: None), mock.Mock(poll=statuses.__next__)]
-    monkeypatch.setattr("deepinfer_core.distributed.team._kill", lambda children: None)
-
-    def notice(team):
-        with pytest.raises(RuntimeError) as raised, team.together():
-            raise RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer")
-        return str(raised.value)
-
-    for team in teams:
-        team.expect_exits()  # Or rank 1's watcher would end this process.
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(notice, teams)) == ["rank 2 was ended by SIGKILL"] * 2
-    for team in teams:
-        team.close()
 
 
 def test_many_short_requests_with_even_routing_move_no_expert(tmp_path):
@@ -250,7 +182,7 @@ def test_many_short_requests_with_even_routing_move_no_expert(tmp_path):
         assert stats["steps"] > 20 and 1000 < stats["expert_imbalance_permille"] < 1150
         assert stats["rebalances"] == stats["moved_experts"] == 0 < stats["rebalance_stall_ms"]
         # It is the least gain that holds them back.
-        llm.engine._member._balancer._min_gain = 0
+        llm.engine._worker._role._balancer._min_gain = 0
         assert outputs(llm.generate(prompts, params(2))) == expected
         assert llm.stats()["moved_experts"]
 
@@ -277,8 +209,9 @@ def test_torchrun_must_have_started_as_many_ranks(tiny_moe, first_of_three_under
 
 
 def test_torchruns_ranks_serve_only_one_engine(tiny_moe, first_of_three_under_torchrun):
-    run = mock.Mock(side_effect=[StartupError("a bad start"), mock.Mock(), mock.Mock()])
-    with mock.patch.multiple(starting, _run=run, Team=mock.Mock(), _torchrun_ranks_taken=False):
+    load = mock.Mock(side_effect=[StartupError("a bad start"), (), ()])
+    stubs = {"_load": load, "DistributedEngine": mock.Mock(), "_torchrun_ranks_taken": False}
+    with mock.patch.multiple(starting, **stubs):
         with pytest.raises(StartupError, match="a bad start"):
             start(tiny_moe, data_parallel_size=3)
         start(tiny_moe, data_parallel_size=3).close()
@@ -296,35 +229,3 @@ def test_the_size_check_counts_only_the_experts_that_are_held(tiny_moe):
     checkpoint.weights(specs, held=lambda experts: range(experts // 2), **how)
     with pytest.raises(StartupError, match="does not fit"):
         checkpoint.weights(specs, held=lambda experts: range(experts - 1), **how)
-
-
-SCRIPT = """
-import json, pathlib, sys, time
-from deepinfer_core import LLM, SamplingParams
-
-print("begun")
-sys.path.append(pathlib.Path("not text"))
-llm = LLM(sys.argv[1], data_parallel_size=2, accelerator="cpu", plugins={"enabled": []})
-results = llm.generate(["a", "b"], SamplingParams(max_tokens=3, ignore_eos=True))
-print(json.dumps([len(result.outputs[0].token_ids) for result in results]), flush=True)
-time.sleep(600)
-"""
-
-
-def test_a_script_needs_no_guard_and_its_ranks_end_with_it(tiny_moe, tmp_path):
-    (script := tmp_path / "script.py").write_text(SCRIPT)
-    (temporary := tmp_path / "temporary").mkdir()
-    environment = os.environ | {"TMPDIR": str(temporary)}
-    command = [sys.executable, script, tiny_moe]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as program:
-        try:
-            assert program.stdout.readline() == b"begun\n"
-            assert json.loads(program.stdout.readline()) == [3, 3]
-            [rank] = psutil.Process(program.pid).children()
-            assert list(temporary.glob("deepinfer-*"))
-            if sys.platform == "linux":
-                rank.suspend()  # Even a stopped one ends.
-        finally:
-            program.kill()
-    assert_gone([rank])
-    assert not list(temporary.glob("deepinfer-*"))

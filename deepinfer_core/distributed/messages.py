@@ -1,4 +1,7 @@
-"""What rank 0 tells another rank to do before a step, and what it hears back. None is a pickle."""
+"""Rank 0's commands and the workers' answers. They are JSON data and bytes, and never a pickle.
+
+The commands are `step`, with the latest submits and aborts, `export`, `ping` and `shutdown`.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +20,12 @@ from deepinfer_core.api import (
     Output,
     Prompt,
     RequestError,
-    Result,
     SamplingParams,
     Update,
 )
-from deepinfer_core.engine.engine import LocalEngine
+
+PING = {"ping": True}
+SHUTDOWN = {"shutdown": True}
 
 _OUTPUTS = TypeAdapter(list[Output])
 _UPDATES = TypeAdapter(list[Update])
@@ -31,7 +35,7 @@ def can_travel(prompt: Prompt) -> bool:
     return all(isinstance(media.data, Tensor | None) for media in prompt.media)
 
 
-def submit_order(
+def submit(
     request_id: int,
     prompt: Prompt,
     params: SamplingParams,
@@ -55,62 +59,34 @@ def submit_order(
     }
 
 
-def export_order(prompt: Prompt, outputs: Sequence[Output]) -> dict[str, Any]:
+def read_submit(message: Mapping[str, Any]) -> tuple[int, Prompt, SamplingParams, dict[str, Any]]:
+    """Return the request's id, its prompt and parameters, and the rest of `submit`'s arguments."""
+    entries = message["entries"]
+    how = {
+        "stream": message["stream"],
+        "resume": _OUTPUTS.validate_python(message["resume"]),
+        "entries": entries and read_entries(entries),
+    }
+    params = SamplingParams.model_validate(json.loads(message["params"]))
+    return message["submit"], _unpack(*message["prompt"]), params, how
+
+
+def export(prompt: Prompt, outputs: Sequence[Output]) -> dict[str, Any]:
     # Keys need only the digests of media.
     media = tuple(replace(span, data=None, vectors=None) for span in prompt.media)
     return {"export": _pack(replace(prompt, media=media)), "outputs": list(outputs)}
 
 
+def read_export(message: Mapping[str, Any]) -> tuple[Prompt, list[Output]]:
+    return _unpack(*message["export"]), _OUTPUTS.validate_python(message["outputs"])
+
+
+def read_entries(entries: Mapping[str, memoryview]) -> Entries:
+    return {name: bytes(entry) for name, entry in entries.items()}
+
+
 def read_updates(updates: Any) -> list[Update]:
     return _UPDATES.validate_python(updates)
-
-
-class Desk:
-    """One rank's engine, whose requests go by the ids that rank 0 gave them."""
-
-    def __init__(self, engine: LocalEngine) -> None:
-        self.engine = engine
-        self._own_ids: dict[int, int] = {}
-        self._given_ids: dict[int, int] = {}
-        self._refusals: list[Update] = []
-
-    def submit(self, request_id: int, prompt: Prompt, params: SamplingParams, **how: Any) -> None:
-        own_id = self._own_ids[request_id] = self.engine.submit(prompt, params, **how)
-        self._given_ids[own_id] = request_id
-
-    def abort(self, request_id: int) -> None:
-        if request_id in self._own_ids:
-            self.engine.abort(self._own_ids[request_id])
-
-    def follow(self, order: Mapping[str, Any]) -> None:
-        if "abort" in order:
-            self.abort(order["abort"])
-            return
-        prompt = _unpack(*order["prompt"])
-        try:
-            self.submit(
-                order["submit"],
-                prompt,
-                SamplingParams.model_validate(json.loads(order["params"])),
-                stream=order["stream"],
-                resume=_OUTPUTS.validate_python(order["resume"]),
-                entries=order["entries"] and {k: bytes(v) for k, v in order["entries"].items()},
-            )
-        except RequestError as error:
-            refusal = Result(list(prompt.token_ids), error=str(error))
-            self._refusals.append(Update(order["submit"], result=refusal))
-
-    def export(self, order: Mapping[str, Any]) -> Entries:
-        outputs = _OUTPUTS.validate_python(order["outputs"])
-        return self.engine.export_state(_unpack(*order["export"]), outputs)()
-
-    def step(self) -> list[Update]:
-        updates, self._refusals = self._refusals, []
-        for update in self.engine.step():
-            updates.append(replace(update, request_id=self._given_ids[update.request_id]))
-            if update.result:
-                del self._own_ids[self._given_ids.pop(update.request_id)]
-        return updates
 
 
 def _pack(prompt: Prompt) -> list[Any]:

@@ -15,17 +15,17 @@ from deepinfer_core.api.errors import lacks
 from deepinfer_core.distributed.balancer import Balancer
 from deepinfer_core.distributed.context import SplitAttention
 from deepinfer_core.distributed.lockstep import LockstepRunner
+from deepinfer_core.distributed.parallel_state import ParallelState
 from deepinfer_core.distributed.splitting import Splitter
-from deepinfer_core.distributed.team import Team
 from deepinfer_core.engine.model_runner import ModelRunner
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.role import Role
 from deepinfer_core.engine.startup.selection import Selection
 
 
-class Member(Role):
-    def __init__(self, team: Team) -> None:
-        self.team = team
+class DistributedRole(Role):
+    def __init__(self, parallel: ParallelState) -> None:
+        self.parallel = parallel
         self._balancer: Balancer | None = None
         self._splitter: Splitter | None = None
 
@@ -35,19 +35,21 @@ class Member(Role):
             f"plugin {p.name}": f"{p.version}, {p.state}" for p in selection.registry.plugins
         }
         settings = selection.settings.model_dump(mode="json")
-        self.team.require_same("begun", {"version": version("deepinfer"), **plugins, **settings})
-        self.team.connect(selection.platform)
-        selection.ranks = self.team.devices
-        self.allows_graphs = self.team.devices.direct
+        self.parallel.rendezvous.require_same(
+            "begun", {"version": version("deepinfer"), **plugins, **settings}
+        )
+        self.parallel.connect(selection.platform)
+        selection.ranks = self.parallel.devices
+        self.allows_graphs = self.parallel.devices.direct
 
     def adapt(self, backends: Backends, features: frozenset[str]) -> Backends:
         self._has_experts = "experts" in features
         if (size := self._selection.settings.context_parallel_size) == 1:
             return backends
-        index, rank = divmod(self.team.place.rank, size)
-        group = self.team.device_group(f"context/{index}", rank, size)
+        index, rank_in_group = divmod(self.parallel.world.rank, size)
+        group = self.parallel.new_device_group(f"context/{index}", rank_in_group, size)
         attention = SplitAttention(backends.attention)
-        self._splitter = Splitter(attention, group, self.team.host)
+        self._splitter = Splitter(attention, group, self.parallel.host)
         return replace(backends, attention=attention)
 
     def runner(
@@ -58,7 +60,9 @@ class Member(Role):
             model.splittable(PromptChunk(0, 1, 1, 1))  # One that cannot be split says so now.
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]
         choices = {choice.kind: choice.chosen for choice in self._selection.choices}
-        self.team.require_same("loaded", {"config.json": digest, "graphs": graphs, **choices})
+        self.parallel.rendezvous.require_same(
+            "loaded", {"config.json": digest, "graphs": graphs, **choices}
+        )
 
         if not (self._has_experts or self._splitter):
             return ModelRunner
@@ -66,9 +70,9 @@ class Member(Role):
         if self._has_experts and settings.eplb_interval:
             if not placed:
                 raise lacks(context.backends.dispatch, "way to move experts (eplb_interval)")
-            self._balancer = Balancer(placed, settings, self.team, context.platform)
+            self._balancer = Balancer(placed, settings, self.parallel, context.platform)
         return partial(
-            LockstepRunner, team=self.team, balancer=self._balancer, splitter=self._splitter
+            LockstepRunner, parallel=self.parallel, balancer=self._balancer, splitter=self._splitter
         )
 
     def settle(self, capacity: Capacity) -> Capacity:
@@ -78,16 +82,19 @@ class Member(Role):
             self._balancer.forget()
         if self._splitter:
             self._splitter.tokens = 0
-        sizes = self.team.meet("sized", [capacity.num_pages, capacity.max_model_len])
+        sizes = self.parallel.rendezvous.all_gather(
+            "sized", [capacity.num_pages, capacity.max_model_len]
+        )
         pages, length = map(min, zip(*sizes, strict=True))
         return replace(capacity, num_pages=pages, max_model_len=length)
 
     def stats(self) -> dict[str, int]:
         split = {"context_parallel_tokens": self._splitter.tokens} if self._splitter else {}
-        # Every rank's balancer has the same figures.
-        return split | (self._balancer.stats if self._balancer and not self.team.place.rank else {})
+        if self._balancer and self.parallel.world.rank == 0:  # All have the same figures.
+            return split | self._balancer.stats
+        return split
 
     def close(self) -> None:
         if self._balancer:
             self._balancer.close()
-        self.team.close()
+        self.parallel.close()

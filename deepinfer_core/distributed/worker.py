@@ -1,0 +1,80 @@
+"""What a rank does at rank 0's command."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from deepinfer_core.api import Prompt, RequestError, Result, SamplingParams, Update
+from deepinfer_core.distributed import messages
+from deepinfer_core.distributed.groups import FOREVER
+from deepinfer_core.distributed.role import DistributedRole
+from deepinfer_core.engine.engine import LocalEngine
+
+
+class Worker:
+    """One rank's engine, whose requests go by the ids that rank 0 gave them. Rank 0 has one too."""
+
+    def __init__(self, engine: LocalEngine, role: DistributedRole) -> None:
+        self.engine, self.parallel, self._role = engine, role.parallel, role
+        self._local_ids: dict[int, int] = {}
+        self._request_ids: dict[int, int] = {}
+        self._refusals: list[Update] = []
+
+    def submit(self, request_id: int, prompt: Prompt, params: SamplingParams, **how: Any) -> None:
+        local_id = self._local_ids[request_id] = self.engine.submit(prompt, params, **how)
+        self._request_ids[local_id] = request_id
+
+    def abort(self, request_id: int) -> None:
+        if request_id in self._local_ids:
+            self.engine.abort(self._local_ids[request_id])
+
+    def step(self) -> list[Update]:
+        updates, self._refusals = self._refusals, []
+        for update in self.engine.step():
+            updates.append(replace(update, request_id=self._request_ids[update.request_id]))
+            if update.result:
+                del self._local_ids[self._request_ids.pop(update.request_id)]
+        return updates
+
+    def stats(self) -> dict[str, int]:
+        return self.engine.stats() | self._role.stats()
+
+    def close(self) -> None:
+        try:
+            self.engine.close()
+        finally:
+            self._role.close()
+
+    def run_busy_loop(self) -> None:
+        """Answer rank 0's commands, until it closes the engine."""
+        host, monitor = self.parallel.host, self.parallel.monitor
+        while True:
+            with monitor.guard():
+                [command] = host.receive([0], FOREVER)
+            if command == messages.SHUTDOWN:
+                monitor.stop()
+                return
+            with monitor.guard(self.parallel.step_limit):
+                host.send({0: self._answer(command)})
+
+    def _answer(self, command: Mapping[str, Any]) -> Any:
+        if command == messages.PING:
+            return None
+        if "export" in command:
+            return self.engine.export_state(*messages.read_export(command))()
+        for change in command["step"]:
+            self._apply(change)
+        return {"updates": self.step(), "stats": self.stats()}
+
+    def _apply(self, change: Mapping[str, Any]) -> None:
+        if "abort" in change:
+            self.abort(change["abort"])
+            return
+        request_id, prompt, params, how = messages.read_submit(change)
+        try:
+            self.submit(request_id, prompt, params, **how)
+        except RequestError as error:
+            refusal = Result(list(prompt.token_ids), error=str(error))
+            self._refusals.append(Update(request_id, result=refusal))
