@@ -6,7 +6,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from deepinfer_core.api import Experts, Layer, MlpWeights, MovableExperts, Weight
+from deepinfer_core.api import Experts, Layer, MlpWeights, MovableExperts, Rewritable, Weight
 from deepinfer_core.reference import ReferenceGemm
 
 
@@ -20,11 +20,15 @@ class NpuGemm(ReferenceGemm):
             y = torch.mm(x, weight.data.T, out_dtype=torch.float32)
             return (y if bias is None else y + bias).to(out_dtype)
 
-        return run
+        return Rewritable(run, (weight.data, bias))
 
     def mlp(self, weights: MlpWeights) -> Layer:
         gate_up, down = self.linear(weights.gate_up), self.linear(weights.down)
-        return lambda x: down(torch_npu.npu_swiglu(gate_up(x))) if len(x) else x
+
+        def run(x: Tensor) -> Tensor:
+            return down(torch_npu.npu_swiglu(gate_up(x))) if len(x) else x
+
+        return Rewritable.of(run, gate_up, down)
 
     def experts(self, weights: MlpWeights) -> Experts:
         gate_up, down = weights.gate_up.data, weights.down.data
@@ -47,7 +51,7 @@ class NpuGemm(ReferenceGemm):
             # With plain weights, it differs only in rounding to weigh after the last product.
             return (picked * weights[..., None]).to(x.dtype)
 
-        return run
+        return Rewritable(run, (gate_up, down))
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
         return MovableExperts(self.experts(weights), (weights.gate_up.data, weights.down.data))

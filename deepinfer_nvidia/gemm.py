@@ -7,7 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, MovableExperts, Target, Weight
+from deepinfer_core.api import (
+    Experts,
+    Gemm,
+    Layer,
+    MlpWeights,
+    MovableExperts,
+    Rewritable,
+    Target,
+    Weight,
+)
 from deepinfer_core.reference import LocalDispatch
 from deepinfer_nvidia import tiles
 from deepinfer_nvidia.hopper.experts import fits, hopper_experts
@@ -33,15 +42,19 @@ class TritonGemm(Gemm):
     ) -> Layer:
         if weight.format != "plain":
             return quantized.linear(weight, bias=bias, out_dtype=out_dtype)
-        return _Linear(weight.data, self._cublas, bias=bias, out_dtype=out_dtype)
+        run = _Linear(weight.data, self._cublas, bias=bias, out_dtype=out_dtype)
+        return Rewritable(run, (weight.data, bias))
 
     def block_diagonal(self, weight: Weight, groups: int) -> Layer:
         if weight.format != "plain":
             return quantized.linear(weight, groups=groups)
         blocks = [_Linear(block, self._cublas) for block in weight.data.chunk(groups)]
-        return lambda x: torch.cat(
-            [block(part) for block, part in zip(blocks, x.chunk(groups, 1), strict=True)], 1
-        )
+
+        def run(x: Tensor) -> Tensor:
+            parts = zip(blocks, x.chunk(groups, 1), strict=True)
+            return torch.cat([block(part) for block, part in parts], 1)
+
+        return Rewritable(run, (weight.data,))
 
     def attention_output(
         self, grouped: Weight, groups: int, joined: Weight, *, rounded: bool = False
@@ -55,10 +68,11 @@ class TritonGemm(Gemm):
             return quantized.mlp(weights)
         gate_up = _Linear(interleave(weights.gate_up.data), may_use_cublas=False, gated=True)
         down = _Linear(weights.down.data, self._cublas)
-        return lambda x: down(gate_up(x))
+        return Rewritable(lambda x: down(gate_up(x)), (gate_up.weight, down.weight))
 
     def experts(self, weights: MlpWeights) -> Experts:
-        return self.movable_experts(weights).run
+        experts = self.movable_experts(weights)
+        return Rewritable(experts.run, experts.tensors)
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
         if weights.down.format != "plain":

@@ -28,13 +28,26 @@ class Rewritable:
     """
 
     run: Callable[..., Tensor]
-    tensors: Sequence[Tensor]
-    """All that `run` keeps of the weights and biases, in the backend's own layout."""
+    tensors: Sequence[Tensor | None]
+    """All that `run` keeps of the weights and biases, in its own layout. None is passed over."""
     kernel: Hashable = None
     """Tells operations apart, if the values of the weights decide how they are run."""
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self.run(*inputs)
+
+    def write(self, new: object) -> bool:
+        """Take the weights of another operation. False: the two differ, and nothing was written."""
+        if not isinstance(new, Rewritable) or new._layout != self._layout:
+            return False
+        for kept, fresh in zip(self.tensors, new.tensors, strict=True):
+            if kept is not None and fresh is not None and kept is not fresh:
+                kept.copy_(fresh)
+        return True
+
+    @property
+    def _layout(self) -> object:
+        return self.kernel, [t is not None and (t.shape, t.dtype, t.layout) for t in self.tensors]
 
     @staticmethod
     def of(run: Callable[..., Tensor], *parts: object) -> Callable[..., Tensor]:

@@ -85,6 +85,7 @@ class Module:
                 module.bind(context)
                 module._bound = True
 
+    @torch.inference_mode()
     def reload(self, context: BuildContext) -> bool:
         """Read every weight again, from `context.weights`. Results are those of a fresh load.
 
@@ -146,10 +147,8 @@ class Operation(Module, ABC):
         self._keep(self.make(context))
 
     def rebind(self, context: BuildContext) -> bool:
-        old, new = self._operation, self.make(context)
-        if isinstance(old, Rewritable) and isinstance(new, Rewritable) and _alike(old, new):
-            for kept, fresh in zip(old.tensors, new.tensors, strict=True):
-                kept.copy_(fresh)
+        new = self.make(context)
+        if isinstance(self._operation, Rewritable) and self._operation.write(new):
             return True
         self._keep(new)
         return False
@@ -157,8 +156,3 @@ class Operation(Module, ABC):
     def _keep(self, operation: Callable[..., Tensor]) -> None:
         self._operation = operation
         self.run = operation.run if isinstance(operation, Rewritable) else operation
-
-
-def _alike(*operations: Rewritable) -> bool:
-    old, new = ((op.kernel, [(t.shape, t.dtype) for t in op.tensors]) for op in operations)
-    return old == new

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from deepinfer_core.api import Dispatch, Gemm, Layer, Mixture, MlpWeights
+from deepinfer_core.api import Dispatch, Gemm, Layer, Mixture, MlpWeights, Rewritable
 
 
 class LocalDispatch(Dispatch):
@@ -26,7 +26,7 @@ class LocalDispatch(Dispatch):
             outputs = experts(x, expert_ids, weights)
             return self.combine(outputs, None if shared is None else shared(x))
 
-        return run
+        return Rewritable.of(run, experts)
 
     def combine(self, outputs: Tensor, shared: Tensor | None) -> Tensor:
         """Sum [T, k, d] over its slots, in their order, and then add `shared`."""

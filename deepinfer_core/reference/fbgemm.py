@@ -32,6 +32,8 @@ class FbgemmGemm(onednn.OneDnnGemm):
     ) -> Layer:
         if weight.format != "plain" or not _fits_float16(weight.data):
             return super().linear(weight, bias=bias, out_dtype=out_dtype)
+        # PyTorch gives no access to the packed copy, so new weights replace the operation. The CPU
+        # has no graphs that could refer to the old one.
         packed = torch.ops.quantized.linear_prepack_fp16(weight.data, bias)
         return lambda x: torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
 

@@ -7,7 +7,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, MovableExperts, Target, Weight
+from deepinfer_core.api import (
+    Experts,
+    Gemm,
+    Layer,
+    MlpWeights,
+    MovableExperts,
+    Rewritable,
+    Target,
+    Weight,
+)
 from deepinfer_core.reference.invariant import matmul, silu
 from deepinfer_core.reference.quantize import round_to, weight_values
 
@@ -27,10 +36,11 @@ class ReferenceGemm(Gemm):
             y = matmul(inputs, weight_values(weight), invariant=self.invariant)
             return (y if bias is None else y + bias).to(out_dtype or x.dtype)
 
-        return run
+        return Rewritable(run, (weight.data, weight.scales, bias))
 
     def mlp(self, weights: MlpWeights) -> Layer:
-        return _Mlp(self, weights)
+        mlp = _Mlp(self, weights)
+        return Rewritable.of(mlp, mlp.gate_up, mlp.down)
 
     def experts(self, weights: MlpWeights) -> Experts:
         mlps = [_Mlp(self, _one_expert(weights, index)) for index in range(len(weights.down.data))]
@@ -49,7 +59,7 @@ class ReferenceGemm(Gemm):
                 outputs[order] = torch.cat(pieces)
             return outputs.view(tokens, k, x.shape[1])
 
-        return run
+        return Rewritable.of(run, *(part for mlp in mlps for part in (mlp.gate_up, mlp.down)))
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
         """The stacks move, and the layers are then made anew, since `linear` may keep a copy.
@@ -77,27 +87,27 @@ class ReferenceGemm(Gemm):
             parts = zip(blocks, x.chunk(groups, dim=1), strict=True)
             return torch.cat([block(part.contiguous()) for block, part in parts], dim=1)
 
-        return run
+        return Rewritable.of(run, *blocks)
 
 
 class _Mlp:
     def __init__(self, gemm: ReferenceGemm, weights: MlpWeights) -> None:
-        self._gate_up = gemm.linear(weights.gate_up)
-        self._down = gemm.linear(weights.down)
+        self.gate_up = gemm.linear(weights.gate_up)
+        self.down = gemm.linear(weights.down)
         self._limit = weights.limit
         self._rounds = gemm.rounds_activation
         self._silu = silu if gemm.invariant else torch.nn.functional.silu
 
     def __call__(self, x: Tensor, factors: Tensor | None = None) -> Tensor:
-        gate, up = self._gate_up(x).float().chunk(2, dim=-1)
+        gate, up = self.gate_up(x).float().chunk(2, dim=-1)
         if self._limit is not None:
             gate, up = gate.clamp(max=self._limit), up.clamp(-self._limit, self._limit)
         activation = self._silu(gate).mul_(up)
         if factors is not None:
             activation *= factors
             if not self._rounds:
-                return self._down(activation).to(x.dtype)
-        return self._down(activation.to(x.dtype))
+                return self.down(activation).to(x.dtype)
+        return self.down(activation.to(x.dtype))
 
 
 def _one_expert(stacks: MlpWeights, index: int) -> MlpWeights:

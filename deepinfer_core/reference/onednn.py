@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Layer, Target, Weight
+from deepinfer_core.api import Layer, Rewritable, Target, Weight
 from deepinfer_core.reference.gemm import ReferenceGemm
 from deepinfer_core.reference.invariant import TILE_ROWS, by_tiles
 
@@ -45,7 +45,8 @@ class OneDnnGemm(ReferenceGemm):
                 return _linear(packed, x, None).T.contiguous()
             return _linear(x, packed, bias)
 
-        return partial(by_tiles, product) if self.invariant else product
+        run = partial(by_tiles, product) if self.invariant else product
+        return Rewritable(run, (packed, bias))
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

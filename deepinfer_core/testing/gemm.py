@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from unittest import SkipTest
@@ -10,7 +10,7 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import MlpWeights, StartupError, Weight
+from deepinfer_core.api import MlpWeights, Rewritable, StartupError, Weight
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 # Backends change kernels and tiles with the number of rows.
@@ -46,8 +46,7 @@ def check_moving(kit: Kit, weights: MlpWeights, x: Tensor) -> None:
         experts = kit.backends.gemm.movable_experts(weights)
     except StartupError as error:
         raise SkipTest(str(error)) from None
-    ids = torch.arange(len(x), dtype=torch.int32, device=kit.device)[:, None] % 3
-    factors = kit.random(len(x), 1, dtype=torch.float32).sigmoid()
+    ids, factors = some_picks(kit, len(x))
     before = experts(x, ids, factors).clone()
     for tensor in experts.tensors:
         tensor.copy_(tensor.roll(1, dims=0))
@@ -64,6 +63,25 @@ def check_unnamed(kit: Kit, weights: MlpWeights, x: Tensor) -> None:
     some = experts(x, ids.masked_fill(~named, -1), factors)[named]
     kit.assert_close(some, experts(x, ids, factors)[named])
     assert experts(x, torch.full_like(ids, -1), factors).shape == (*ids.shape, x.shape[1])
+
+
+def check_rewriting(make: Callable[[], Callable[..., Tensor]], *inputs: Tensor) -> None:
+    """An operation that is given another's weights must give that one's bits.
+
+    `make` draws new weights each time. What is not `Rewritable` gets replaced, and cannot fail.
+    """
+    old, new = make(), make()
+    if isinstance(old, Rewritable):
+        before, expected = old(*inputs).clone(), new(*inputs).clone()
+        assert not torch.equal(before, expected)
+        if old.write(new):
+            assert torch.equal(old(*inputs), expected), "its `tensors` leave out some weights"
+
+
+def some_picks(kit: Kit, rows: int) -> tuple[Tensor, Tensor]:
+    """Return one of three experts for each row, and its weight."""
+    ids = torch.arange(rows, dtype=torch.int32, device=kit.device)[:, None] % 3
+    return ids, kit.random(rows, 1, dtype=torch.float32).sigmoid()
 
 
 class GemmSuite(Suite):
@@ -96,6 +114,14 @@ class GemmSuite(Suite):
 
     def test_picks_that_name_no_expert(self, kit: Kit) -> None:
         check_unnamed(kit, _mlp_weights(kit, 64, 48, 3)[0], kit.random(9, 64))
+
+    def test_weights_written_again(self, kit: Kit) -> None:
+        gemm, x = kit.backends.gemm, kit.random(9, 128)
+        check_rewriting(lambda: gemm.linear(Weight(kit.random(48, 128))), x)
+        check_rewriting(lambda: gemm.linear(Weight(kit.random(48, 128)), bias=kit.random(48)), x)
+        check_rewriting(lambda: gemm.mlp(_mlp_weights(kit, 128, 128)[0]), x)
+        picks = some_picks(kit, len(x))
+        check_rewriting(lambda: gemm.experts(_mlp_weights(kit, 128, 128, 3)[0]), x, *picks)
 
     def test_experts_that_move(self, kit: Kit) -> None:
         check_moving(kit, _mlp_weights(kit, 64, 48, 3)[0], kit.random(9, 64))

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from deepinfer_core.api import Backends, Mixture, MlpWeights, Weight
 from deepinfer_core.reference.quantize import round_to, weight_values
-from deepinfer_core.testing.gemm import ROW_COUNTS, check_moving, check_unnamed, held_experts
+from deepinfer_core.testing.gemm import (
+    ROW_COUNTS,
+    check_moving,
+    check_rewriting,
+    check_unnamed,
+    held_experts,
+    some_picks,
+)
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 _Format = Literal["fp8", "fp4"]
@@ -152,6 +159,19 @@ class QuantizedSuite(Suite):
     def test_quantised_picks_that_name_no_expert(self, kit: Kit) -> None:
         weights = MlpWeights(_weight(kit, "fp4", 3, 128, 128), _weight(kit, "fp4", 3, 128, 64))
         check_unnamed(kit, weights, kit.random(9, 128))
+
+    def test_quantised_weights_written_again(self, kit: Kit) -> None:
+        def mlp(format: _Format, *stack: int) -> MlpWeights:
+            gate_up, down = (_weight(kit, format, *stack, rows, 128) for rows in (256, 128))
+            return MlpWeights(gate_up, down)
+
+        gemm, x, wide = kit.backends.gemm, kit.random(3, 128), kit.random(3, 256)
+        matrix = partial(_weight, kit, "fp8", 128, 128)
+        check_rewriting(lambda: gemm.linear(matrix()), x)
+        check_rewriting(lambda: gemm.block_diagonal(matrix(), 2), wide)
+        check_rewriting(lambda: gemm.attention_output(matrix(), 2, matrix()), wide)
+        check_rewriting(lambda: gemm.mlp(mlp("fp8")), x)
+        check_rewriting(lambda: gemm.experts(mlp("fp4", 3)), x, *some_picks(kit, len(x)))
 
     def test_quantised_experts_that_move(self, kit: Kit) -> None:
         weights = MlpWeights(_weight(kit, "fp4", 3, 128, 128), _weight(kit, "fp4", 3, 128, 64))

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Gemm, Layer, MlpWeights, MovableExperts, Weight
+from deepinfer_core.api import Gemm, Layer, MlpWeights, MovableExperts, Rewritable, Weight
 from deepinfer_nvidia.gemm import TritonGemm
 from deepinfer_nvidia.kernels.experts import list_picks
 from deepinfer_nvidia.sm100.matmul import Fp8, activation, product
@@ -22,15 +22,19 @@ class BlockScaledGemm(TritonGemm):
         if weight.format == "plain":
             return super().linear(weight, bias=bias, out_dtype=out_dtype)
         tiled, dtype = to_tiles(weight), out_dtype or torch.bfloat16
-        if bias is None:
-            return lambda x: product(_to_fp8(x), tiled, dtype=dtype)
-        return lambda x: (product(_to_fp8(x), tiled, dtype=torch.float32) + bias).to(dtype)
+
+        def run(x: Tensor) -> Tensor:
+            if bias is None:
+                return product(_to_fp8(x), tiled, dtype=dtype)
+            return (product(_to_fp8(x), tiled, dtype=torch.float32) + bias).to(dtype)
+
+        return Rewritable(run, (tiled.codes, tiled.scales, bias))
 
     def block_diagonal(self, weight: Weight, groups: int) -> Layer:
         if weight.format == "plain":
             return super().block_diagonal(weight, groups)
         tiled = to_tiles(weight, matrices=groups)
-        return lambda x: product(_to_fp8(x), tiled)
+        return Rewritable(lambda x: product(_to_fp8(x), tiled), (tiled.codes, tiled.scales))
 
     # Not the parent's, which would fuse the parent's own two products.
     attention_output = Gemm.attention_output
@@ -39,7 +43,8 @@ class BlockScaledGemm(TritonGemm):
         if weights.down.format == "plain":
             return super().mlp(weights)
         gate_up, down, limit = _tile_mlp(weights, 1)
-        return lambda x: product(activation(_to_fp8(x), gate_up, limit), down)
+        tensors = gate_up.codes, gate_up.scales, down.codes, down.scales
+        return Rewritable(lambda x: product(activation(_to_fp8(x), gate_up, limit), down), tensors)
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
         if weights.down.format == "plain":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Layer, MlpWeights, MovableExperts, Weight
+from deepinfer_core.api import Layer, MlpWeights, MovableExperts, Rewritable, Weight
 from deepinfer_nvidia.hopper.matmul import HopperTile, hopper_matmul
 from deepinfer_nvidia.kernels.experts import list_picks
 from deepinfer_nvidia.kernels.launch import Tile
@@ -34,7 +34,7 @@ def linear(
             return _dense(rounded, packed, dtype=out_dtype)
         return (_dense(rounded, packed, dtype=torch.float32) + bias).to(out_dtype or x.dtype)
 
-    return run
+    return Rewritable(run, (packed.words, packed.scales, bias))
 
 
 def attention_output(grouped: Weight, groups: int, joined: Weight, *, rounded: bool) -> Layer:
@@ -48,7 +48,7 @@ def attention_output(grouped: Weight, groups: int, joined: Weight, *, rounded: b
         x = _dense(x, first, rounds=hands_on)
         return _dense(x if hands_on else round_to_fp8(x, second.columns), second)
 
-    return run
+    return Rewritable(run, (first.words, first.scales, second.words, second.scales))
 
 
 def mlp(weights: MlpWeights) -> Layer:
@@ -58,7 +58,7 @@ def mlp(weights: MlpWeights) -> Layer:
         activation = _dense(round_to_fp8(x, gate_up.columns), gate_up, limit=limit, rounds=True)
         return _dense(activation, down)
 
-    return run
+    return Rewritable(run, (gate_up.words, gate_up.scales, down.words, down.scales))
 
 
 def experts(weights: MlpWeights) -> MovableExperts:

@@ -9,7 +9,16 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Experts, Gemm, Layer, MlpWeights, MovableExperts, Target, Weight
+from deepinfer_core.api import (
+    Experts,
+    Gemm,
+    Layer,
+    MlpWeights,
+    MovableExperts,
+    Rewritable,
+    Target,
+    Weight,
+)
 from deepinfer_vendor.formats import RECIPE, WIDTH_STEP, aligned, cast, shape_of, weight_pair
 from deepinfer_vendor.probe import Chip
 
@@ -26,18 +35,21 @@ class DeepGemm(Gemm):
     ) -> Layer:
         if bias is not None or not self._takes(weight):
             return self._base.linear(weight, bias=bias, out_dtype=out_dtype)
-        return partial(_Matrices(weight).dense, dtype=out_dtype)
+        matrix = _Matrices(weight)
+        return Rewritable(partial(matrix.dense, dtype=out_dtype), matrix.stacks())
 
     def mlp(self, weights: MlpWeights) -> Layer:
         if not self._takes_mlp(weights):
             return self._base.mlp(weights)
         gate_up, down, limit = _Matrices(weights.gate_up), _Matrices(weights.down), weights.limit
-        return lambda x: down.dense(_activate(gate_up.dense(x), limit))
+        tensors = [*gate_up.stacks(), *down.stacks()]
+        return Rewritable(lambda x: down.dense(_activate(gate_up.dense(x), limit)), tensors)
 
     def experts(self, weights: MlpWeights) -> Experts:
         if not self._takes_mlp(weights):
             return self._base.experts(weights)
-        return self.movable_experts(weights)
+        experts = self.movable_experts(weights)
+        return Rewritable(experts.run, experts.tensors)
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
         if not self._takes_mlp(weights):
@@ -67,7 +79,7 @@ class DeepGemm(Gemm):
                 self._library.fp8_einsum("bhr,hdr->bhd", shares, blocks, out, recipe=RECIPE)
             return out.flatten(1)
 
-        return run
+        return Rewritable(run, (blocks[0].view(torch.uint8), blocks[1]))
 
     def _takes(self, weight: Weight) -> bool:
         rows, columns = shape_of(weight)
