@@ -29,6 +29,7 @@ EXPORTS = {
         Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding RoutedExperts
         SelfAttention Size StackedMatrices UnfusedMLP expert_matrices gated_mlp
     """,
+    "deepinfer_core.loader": "identify_model",
     "deepinfer_core.ray_data": "Generate",
     "deepinfer_core.reference": """
         AllToAllDispatch LocalDispatch ReferenceAttention ReferenceGemm ReferenceLayerOps

@@ -35,6 +35,10 @@ class Engine(Protocol):
     def has_chat_format(self) -> bool: ...
 
     @property
+    def model_identity(self) -> dict[str, str]:
+        """`deepinfer_core.loader.identify_model` for the bytes that this engine has read."""
+
+    @property
     def state_identity(self) -> str:
         """The same in engines that can use each other's entries. It may have to hash weights."""
 

@@ -87,6 +87,10 @@ class LocalEngine:
         return self.intake.chat_format is not None
 
     @property
+    def model_identity(self) -> dict[str, str]:
+        return self._connector.identity.model.parts()
+
+    @property
     def state_identity(self) -> str:
         return self._connector.identity.digest
 

@@ -1,1 +1,5 @@
 """Finds a checkpoint, on disk or on the Hub, and reads its tensors."""
+
+from deepinfer_core.loader.identity import identify_model
+
+__all__ = ["identify_model"]

@@ -25,14 +25,6 @@ _HEADROOM = 1.25  # A suggestion must leave room for a cache.
 _DEQUANTISED_BYTES = {"F8_E4M3": 4, "I8": 8}
 
 
-def stored_bytes(specs: Iterable[TensorSpec], float_bytes: int) -> int:
-    """Return the size of tensors, given that of an element whose type the spec leaves open."""
-    return sum(
-        math.prod(spec.shape) * (ITEM_BYTES[spec.dtype] if spec.dtype else float_bytes)
-        for spec in specs
-    )
-
-
 def _device_bytes(
     specs: Iterable[TensorSpec], float_bytes: int, held: Callable[[int], Sized]
 ) -> float:

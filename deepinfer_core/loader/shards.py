@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
-from pathlib import Path, PurePath
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from deepinfer_core.api import StartupError, TensorSpec
 from deepinfer_core.loader.files import read_json
+from deepinfer_core.loader.folder import INDEX, Folder
+from deepinfer_core.loader.hashes import PinnedFile, digest
 
-INDEX = "model.safetensors.index.json"
 ONLY_SHARD = "model.safetensors"
 
 FLOATS = ("BF16", "F16", "F32", "F64")
@@ -31,68 +33,118 @@ _PROBLEMS_SHOWN = 3
 
 
 class Stored(NamedTuple):
-    """Where a tensor's bytes begin, and their safetensors type."""
+    """Where a tensor's bytes begin, and what the header says of them."""
 
-    path: Path
+    file: PinnedFile
     offset: int
     dtype: str
+    shape: Any
+    nbytes: int
 
 
-def assign_shards(folder: Path, specs: Mapping[str, TensorSpec]) -> dict[str, list[str]]:
-    """Return the names of the wanted tensors in each shard. It reads only the index."""
-    index = folder / INDEX
-    if not index.exists():
-        return {ONLY_SHARD: list(specs)}
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(s, str) for s in weight_map.values()):
-        raise StartupError(f"{index} needs a weight_map from tensor names to file names")
-    _report(index, [f"tensor {name} is missing" for name in specs if name not in weight_map])
-    shards: dict[str, list[str]] = {}
-    for name in specs:
-        shards.setdefault(weight_map[name], []).append(name)
-    for shard in shards:
-        # The name is judged, not its target: the Hub's cache is made of links that lead outside.
-        if PurePath(shard).anchor or ".." in PurePath(shard).parts:
-            raise StartupError(f"{index} points outside its folder, to {shard!r}")
-        if not shard.endswith(".safetensors"):
-            raise StartupError(f"{index} points to {shard!r}, which is not a safetensors file")
-    return shards
+@dataclass(frozen=True)
+class Shards:
+    """The files that hold a model's weights."""
+
+    folder: Folder
+    files: tuple[str, ...]
+    index: Mapping[str, str] | None = None
+    """The file of each tensor. None if there is only one file."""
+
+    @classmethod
+    def find(cls, folder: Folder, config: Mapping[str, Any]) -> Shards:
+        """Choose as transformers does: the file that the config names, one file, or an index."""
+        if (named := config.get("transformers_weights")) is not None:
+            named = str(named)
+            _check_file_name(
+                "transformers_weights in config.json", named.removesuffix(".index.json")
+            )
+            if not named.endswith(".json"):
+                return cls(folder, (named,))
+            folder.fetch([named])
+            return cls._indexed(folder, named)
+        if folder.has(ONLY_SHARD):
+            _refuse_if_superseded(folder)
+            return cls(folder, (ONLY_SHARD,))
+        if folder.has(INDEX):
+            return cls._indexed(folder, INDEX)
+        if not (folder.is_local or folder.files()):  # Nothing is known until the Hub answers.
+            return cls(folder, (ONLY_SHARD,))
+        raise StartupError(f"{folder.name} has neither {ONLY_SHARD} nor {INDEX}{_instead(folder)}")
+
+    @classmethod
+    def _indexed(cls, folder: Folder, file: str) -> Shards:
+        path = folder.path / file
+        index = read_json(path).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(s, str) for s in index.values()):
+            raise StartupError(f"{path} needs a weight_map from tensor names to file names")
+        files = tuple(sorted(set(index.values())))
+        for shard in files:
+            _check_file_name(str(path), shard)
+        return cls(folder, files, index)
+
+    def content(self) -> str:
+        """Return a digest of the weights, in which the files' names play no part."""
+        hashes = dict(zip(self.files, self.folder.hashes(self.files), strict=True))
+        if self.index is None:
+            return digest(list(hashes.values()))
+        return digest({tensor: hashes[file] for tensor, file in self.index.items()})
+
+    def read_headers(self, files: Iterable[str]) -> tuple[dict[str, Stored], dict[str, str]]:
+        """Return the tensors in these files, and what is wrong with each that cannot be read."""
+        tensors, faults = {}, {}
+        for file in files:
+            try:
+                header = _read_header(self.folder.pin(file))
+            except ValueError as fault:
+                faults[file] = str(fault)
+                continue
+            for name, stored in header.items():
+                if name not in tensors or (self.index or {}).get(name) == file:
+                    tensors[name] = stored
+        return tensors, faults
 
 
-def locate(
-    folder: Path, shards: Mapping[str, list[str]], specs: Mapping[str, TensorSpec]
-) -> dict[str, Stored]:
-    """Return where each tensor lies, or raise one error for all that is wrong."""
-    if not (folder / INDEX).exists() and not (folder / ONLY_SHARD).exists():
-        pickles = sorted(p.name for p in folder.iterdir() if p.suffix in (".bin", ".pt", ".pth"))
-        raise StartupError(
-            f"{folder} has neither {ONLY_SHARD} nor {INDEX}. Pickled weights"
-            + (f" ({pickles[0]})" if pickles else "")
-            + " are never loaded, because they can run code"
-        )
-    found, problems = {}, []
-    for shard, names in shards.items():
-        path = folder / shard
-        try:
-            header, start = _read_header(path)
-        except ValueError as problem:
-            problems.append(f"{shard} {problem}")
-            continue
-        for name in names:
-            entry = header.get(name)
-            if mismatch := _mismatch(entry, specs[name]):
-                problems.append(f"tensor {name} in {shard} {mismatch}")
-            else:
-                found[name] = Stored(path, start + entry["data_offsets"][0], entry["dtype"])
-    _report(folder, problems)
-    return found
+def _check_file_name(source: str, file: str) -> None:
+    # The name is judged, not its target: the Hub's cache is made of links that lead outside.
+    if PurePath(file).anchor or ".." in PurePath(file).parts:
+        raise StartupError(f"{source} points outside its folder, to {file!r}")
+    if not file.endswith(".safetensors") or "\0" in file:
+        raise StartupError(f"{source} points to {file!r}, which is not a safetensors file")
 
 
-def _read_header(path: Path) -> tuple[Any, int]:
-    """Return a shard's table of tensors and where their data starts, or raise `ValueError`."""
+def _refuse_if_superseded(folder: Folder) -> None:
+    """Saving in shards leaves an earlier single file in place, and that is the one preferred."""
+    if not (folder.is_local and folder.has(INDEX)):
+        return
+    single, index = (folder.path / ONLY_SHARD).stat(), (folder.path / INDEX).stat()
+    if index.st_mtime_ns > single.st_mtime_ns:
+        shards = Shards._indexed(folder, INDEX).files
+        if ONLY_SHARD not in shards and all(map(folder.has, shards)):
+            raise StartupError(
+                f"{folder.name} has two sets of weights, {ONLY_SHARD} and the newer shards of"
+                f" {INDEX}: remove the one that is not meant"
+            )
+
+
+def _instead(folder: Folder) -> str:
+    """Say what a folder has in place of weights that can be loaded."""
+    for file in folder.files():
+        if file.endswith((".safetensors", ".safetensors.index.json")):
+            return f". To load {file}, name it as transformers_weights in hf_overrides"
+    for file in folder.files():
+        if file.endswith((".bin", ".pt", ".pth", ".distcp")) and file != "training_args.bin":
+            return f". Pickled weights ({file}) are never loaded, because they can run code"
+        if file.endswith(".gguf"):
+            return f". GGUF files ({file}) are not supported"
+    return ""
+
+
+def _read_header(pinned: PinnedFile) -> dict[str, Stored]:
+    """Return a shard's table of tensors, or raise `ValueError`."""
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
+        size = pinned.real_path.stat().st_size
+        with pinned.real_path.open("rb") as file:
             prefix = file.read(8)
             length = int.from_bytes(prefix, "little")
             if prefix == b"version ":
@@ -119,25 +171,27 @@ def _read_header(path: Path) -> tuple[Any, int]:
         raise ValueError("has a damaged header") from None
     if size < (expected := 8 + length + end):
         raise ValueError(f"is truncated: it has {size:,} of {expected:,} bytes")
-    return header, 8 + length
+    tensors = {}
+    for name, entry in header.items():
+        first, last = entry["data_offsets"]
+        dtype, shape = str(entry.get("dtype")), entry.get("shape")
+        tensors[name] = Stored(pinned, 8 + length + first, dtype, shape, last - first)
+    return tensors
 
 
-def _mismatch(entry: Mapping[str, Any] | None, spec: TensorSpec) -> str | None:
-    if entry is None:
-        return "is missing"
-    dtype, shape = str(entry.get("dtype")), entry.get("shape")
+def mismatch(stored: Stored, spec: TensorSpec) -> str | None:
     allowed = (spec.dtype,) if spec.dtype else FLOATS
-    if dtype not in allowed:
-        return f"has type {dtype}, not {' or '.join(allowed)}"
-    if shape != list(spec.shape):
-        return f"has shape {shape}, not {list(spec.shape)}"
-    first, last = entry["data_offsets"]
-    if last - first != math.prod(spec.shape) * ITEM_BYTES[dtype]:
-        return f"has {last - first:,} bytes, which does not match its shape"
+    if stored.dtype not in allowed:
+        return f"has type {stored.dtype}, not {' or '.join(allowed)}"
+    if stored.shape != list(spec.shape):
+        return f"has shape {stored.shape}, not {list(spec.shape)}"
+    if stored.nbytes != math.prod(spec.shape) * ITEM_BYTES[stored.dtype]:
+        return f"has {stored.nbytes:,} bytes, which does not match its shape"
     return None
 
 
-def _report(where: Path, problems: list[str]) -> None:
+def report(where: str, problems: list[str]) -> None:
+    """Raise one error for all that is wrong, if anything is."""
     if len(problems) > _PROBLEMS_SHOWN:
         problems = [*problems[:_PROBLEMS_SHOWN], f"and {len(problems) - _PROBLEMS_SHOWN:,} more"]
     if problems:

@@ -9,12 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from deepinfer_core.api import StartupError, TensorSpec
+from deepinfer_core.loader.hashes import PinnedFile
 from deepinfer_core.loader.shards import Stored
 
 TORCH_TYPES = {
@@ -80,11 +80,14 @@ class StoredWeights(WeightSource):
         self._readers = ThreadPoolExecutor(_READERS, "deepinfer-read")
 
     def map(self, name: str) -> Tensor:
-        path, offset, stored_type = self._stored[name]
+        pinned, offset, stored_type, *_ = self._stored[name]
         shape = self._specs[name].shape
         # A writable mapping, even a private one, would count against the memory commit limit.
-        with path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        try:
+            with pinned.real_path.open("rb") as file:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        finally:
+            pinned.require_unchanged()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             flat = torch.frombuffer(
@@ -93,14 +96,14 @@ class StoredWeights(WeightSource):
         return flat.view(shape)
 
     def _fill(self, name: str, out: Tensor) -> None:
-        path, offset, stored_type = self._stored[name]
+        pinned, offset, stored_type, *_ = self._stored[name]
         dtype = TORCH_TYPES[stored_type]
         if out.is_cpu and out.dtype == dtype:
-            self._read(path, offset, out.view(torch.uint8))
+            self._read(pinned, offset, out.view(torch.uint8))
             return
         for part in torch.split(out, _STAGING_BYTES // dtype.itemsize):
             staged = self._staging[: len(part) * dtype.itemsize]
-            self._read(path, offset, staged)
+            self._read(pinned, offset, staged)
             offset += len(staged)
             # The move waits for the copy, so the buffer is free again. The device converts.
             part.copy_(staged.view(dtype).to(self._device))
@@ -110,12 +113,12 @@ class StoredWeights(WeightSource):
         pinned = self._device.type != "cpu" and torch.accelerator.is_available()
         return torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
-    def _read(self, path: Path, offset: int, out: Tensor) -> None:
-        buffer = out.numpy().data
+    def _read(self, pinned: PinnedFile, offset: int, out: Tensor) -> None:
+        path, buffer = pinned.path, out.numpy().data
 
         def read_piece(start: int) -> None:
             piece = buffer[start : start + _BYTES_PER_READ]
-            with path.open("rb") as file:
+            with pinned.real_path.open("rb") as file:
                 file.seek(offset + start)
                 if file.readinto(piece) < len(piece):
                     raise StartupError(f"{path} was truncated while it was being read")
@@ -127,3 +130,4 @@ class StoredWeights(WeightSource):
                 list(self._readers.map(read_piece, range(0, len(buffer), _BYTES_PER_READ)))
         except OSError as error:
             raise StartupError(f"cannot read {path}: {error.strerror}") from None
+        pinned.require_unchanged()

@@ -1,11 +1,16 @@
+import hashlib
 import json
+import threading
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from deepinfer_core.api import Memory, Platform, TensorSpec
 from deepinfer_core.loader.checkpoint import Checkpoint
+from tests.checkpoint.hub_server import Hub
 
 
 class SizedPlatform(Platform):
@@ -70,3 +75,45 @@ def weights_of(specs):
         return checkpoint.weights(specs, platform=platform, dtype=dtype, dummy=dummy)
 
     return open_
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_hashes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A Hub with no models, and an empty cache, for this process and its children."""
+    server = Hub()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    server.cache = tmp_path / "hub"
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    for name in ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_DISABLE_TELEMETRY"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(server.cache))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    yield server
+    server.go_on.set()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The names of the files that are read to be hashed."""
+    names, file_digest = [], hashlib.file_digest
+
+    def listed(file, algorithm):
+        names.append(Path(file.name).name)
+        return file_digest(file, algorithm)
+
+    monkeypatch.setattr(hashlib, "file_digest", listed)
+    return names

@@ -123,7 +123,8 @@ def test_pickled_weights_are_refused(folder, weights_of):
     edit_index(folder, lambda names: names.update({"head.weight": "pytorch_model.bin"}))
     with pytest.raises(StartupError, match="not a safetensors file"):
         weights_of(folder)
-    (folder / INDEX).unlink()
+    for path in (folder / INDEX, *folder.glob("*.safetensors")):
+        path.unlink()
     with pytest.raises(StartupError, match=r"Pickled weights \(pytorch_model.bin\)"):
         weights_of(folder)
 

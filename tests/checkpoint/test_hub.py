@@ -1,48 +1,69 @@
+import os
 import shutil
-from fnmatch import fnmatch
+import subprocess
+import sys
+import time
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, snapshot_download
+from safetensors.torch import save_file
 
 from deepinfer_core.api import StartupError, TensorSpec
 from deepinfer_core.api.settings import DEFAULT_MODEL
-from deepinfer_core.loader import hub
+from deepinfer_core.loader import hub as hub_module
+from deepinfer_core.loader import lock, partial_files
 from deepinfer_core.loader.checkpoint import Checkpoint
 
-COMMIT = "c0ffee" + "0" * 34
+NAME, COMMIT = "owner/model", "c0ffee" + "0" * 34
+SHARDS = ["0.safetensors", "1.safetensors", "2.safetensors"]
+
+# As on Lustre and GPFS, flock succeeds for everyone.
+RANK = f"""
+import fcntl
+fcntl.flock = lambda *_: None
+from deepinfer_core.loader.checkpoint import Checkpoint
+folder = Checkpoint.open({NAME!r}).base
+print(flush=True)
+folder.fetch({SHARDS})
+"""
 
 
-@pytest.fixture
-def downloads(folder, tmp_path, monkeypatch):
-    """Serve `folder` under any name, and list each file fetched with the revision asked for."""
-    snapshot, fetched = tmp_path / COMMIT, []
-    snapshot.mkdir()
+@pytest.fixture(autouse=True)
+def published(hub, folder):
     (folder / "pytorch_model.bin").touch()
+    hub.push(NAME, folder)
 
-    def download(name, *, allow_patterns, revision=None, **_):
-        for path in sorted(folder.iterdir()):
-            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                shutil.copy(path, snapshot)
-                fetched.append((path.name, revision))
-        return str(snapshot)
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    return fetched
+def partial(hub):
+    return list(hub.cache.glob("*/blobs/*.incomplete"))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def set_free_disk(monkeypatch, free):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
 
 
-def test_only_the_needed_shards_are_fetched_and_from_the_same_commit(downloads, specs, weights_of):
-    small = [("config.json", None), ("model.safetensors.index.json", None)]
-    weights_of("owner/model", dummy=True)
-    assert downloads == small
-    weights_of("owner/model", {"gate.bias": specs["gate.bias"]})
-    assert downloads == [*small, *small, ("2.safetensors", COMMIT)]
+def test_only_the_needed_shards_are_fetched_and_from_the_same_commit(
+    hub, folder, specs, tensors, weights_of, monkeypatch
+):
+    weights_of(NAME, dummy=True)
+    assert sorted(hub.downloads) == ["config.json", "model.safetensors.index.json"]
+    opened = Checkpoint.open(NAME)
+    monkeypatch.setattr(Checkpoint, "open", lambda _: opened)
+    (folder / "2.safetensors").write_text("a later commit")
+    hub.push(NAME, folder)
+    weights = weights_of(NAME, {"gate.bias": specs["gate.bias"]})
+    assert hub.downloads[2:] == ["2.safetensors"]
+    assert torch.equal(weights.load("gate.bias"), tensors["gate.bias"])
 
 
 @pytest.mark.parametrize(
@@ -54,26 +75,96 @@ def test_only_the_needed_shards_are_fetched_and_from_the_same_commit(downloads, 
     ],
 )
 def test_too_little_memory_is_refused_before_the_download(
-    downloads, weights_of, monkeypatch, free, said, unsaid
+    hub, weights_of, monkeypatch, free, said, unsaid
 ):
     set_free_disk(monkeypatch, 10**12)
     with pytest.raises(StartupError) as error:
         weights_of("owner/model", {"head.weight": TensorSpec((8 * 10**9,))}, free=free)
     assert all(words in str(error.value) for words in said)
     assert unsaid not in str(error.value)
-    assert not any(name.endswith(".safetensors") for name, _ in downloads)
+    assert not hub.shards_sent
 
 
-def test_disk_counts_mapped_tensors_and_not_what_is_already_there(
-    downloads, weights_of, monkeypatch
-):
-    set_free_disk(monkeypatch, 10**9)
-    table = {"table.weight": TensorSpec((10**11,), "F8_E4M3", on_host=True)}
-    with pytest.raises(StartupError, match=r"100\.0 GB of disk, and 1\.0 GB is free.*SmolLM2-360M"):
-        weights_of("owner/model", table)
-    weights_of("owner/model")
+def test_disk_counts_only_what_is_not_cached(hub, folder, weights_of, monkeypatch):
+    sizes = [(folder / shard).stat().st_size for shard in SHARDS]
+    set_free_disk(monkeypatch, sum(sizes) - 1)
+    with pytest.raises(StartupError, match="of disk"):
+        weights_of(NAME)
+    set_free_disk(monkeypatch, sum(sizes))
+    weights_of(NAME)
+
+    (folder / "README.md").write_text("A new commit, with the same weights.")
+    hub.push(NAME, folder)
     set_free_disk(monkeypatch, 0)
-    weights_of("owner/model")
+    weights_of(NAME)
+    assert hub.shards_sent == SHARDS
+
+
+@pytest.mark.parametrize("seen_by", ["another program", "a start that was refused"])
+def test_offline_after_a_new_commit(hub, folder, tensors, weights_of, monkeypatch, seen_by):
+    def bias():
+        return weights_of(NAME).load("gate.bias")
+
+    old = bias()
+    if seen_by == "another program":
+        hub.push(NAME, folder)
+        snapshot_download(NAME, allow_patterns="config.json")
+    else:
+        save_file(tensors | {"gate.bias": old + 1}, folder / "2.safetensors")
+        hub.push(NAME, folder)
+        with pytest.raises(StartupError, match="does not fit"):
+            weights_of(NAME, free=1)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(bias(), old)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    latest = bias()
+    assert torch.equal(latest, old) == (seen_by == "another program")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(bias(), latest)
+
+
+def test_ranks_download_once_and_one_that_is_killed_leaves_nothing(hub):
+    def rank():
+        process = subprocess.Popen([sys.executable, "-c", RANK], stdout=subprocess.PIPE)
+        with process.stdout:
+            process.stdout.readline()
+        return process
+
+    hub.go_on.clear()
+    killed = rank()
+    wait_for(lambda: len(partial(hub)) == 3 and hub.shards_sent == SHARDS)
+    killed.kill()
+    killed.wait()
+    wait_for(lambda: not partial(hub))
+
+    hub.downloads.clear()
+    ranks = [rank(), rank()]
+    wait_for(lambda: hub.shards_sent)
+    time.sleep(0.3)
+    hub.go_on.set()
+    assert [process.wait() for process in ranks] == [0, 0]
+    assert hub.shards_sent == SHARDS
+
+
+def test_partial_files_are_removed_unless_they_are_being_written(hub, weights_of, monkeypatch):
+    monkeypatch.setattr(partial_files, "WATCH_SECONDS", 0)
+    blobs = Checkpoint.open(NAME).folder.parents[1] / "blobs"
+    (blobs / "abandoned.incomplete").write_text("half")
+    with (blobs / "open.incomplete").open("w"):
+        weights_of(NAME)
+    assert partial(hub) == [blobs / "open.incomplete"]
+
+
+def test_a_lock_of_a_machine_that_has_gone_silent_is_taken_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.2)
+    (tmp_path / "lock").mkdir()
+    (holder := tmp_path / "lock" / f"elsewhere-{os.getpid()}-0").touch()
+    began = time.monotonic()
+    with lock.exclusive(tmp_path / "lock"):
+        assert time.monotonic() - began >= 0.2
+        assert not holder.exists()
+    assert not (tmp_path / "lock").exists()
 
 
 @pytest.mark.parametrize(
@@ -86,7 +177,7 @@ def test_disk_counts_mapped_tensors_and_not_what_is_already_there(
 )
 def test_hub_errors_are_one_line(monkeypatch, kind, cause):
     error = kind("many\nlines", response=MagicMock(status_code=503, headers={}))
-    monkeypatch.setattr(hub, "snapshot_download", MagicMock(side_effect=error))
+    monkeypatch.setattr(hub_module, "snapshot_download", MagicMock(side_effect=error))
     with pytest.raises(StartupError, match=cause) as raised:
         Checkpoint.open("owner/model")
     assert "\n" not in str(raised.value)

@@ -10,7 +10,13 @@ from deepinfer_batch.reader import open_input
 from deepinfer_core.api import StartupError
 from deepinfer_core.config import load_settings
 from deepinfer_core.loader.checkpoint import Checkpoint
-from deepinfer_core.loader.shards import locate
+from deepinfer_core.loader.folder import Folder
+from deepinfer_core.loader.shards import Shards
+
+
+def read_shard(path):
+    _, faults = Shards(Folder(Path()), (path.name,)).read_headers([path.name])
+    raise StartupError(faults[path.name])
 
 
 def read_rows(path):
@@ -26,7 +32,7 @@ def read_rows(path):
         (
             "model.safetensors",
             (2**32).to_bytes(8, "little"),
-            lambda path: locate(Path(), {path.name: []}, {}),
+            read_shard,
             "not a safetensors file",
             1,
         ),

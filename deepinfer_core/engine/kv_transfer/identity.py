@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
-import secrets
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import torch
 
 from deepinfer_core.api import BuildContext, Model, Settings
 from deepinfer_core.engine.startup.blueprint import Blueprint
+from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_core.loader.folder import CONFIG, INDEX, TOKENIZER
+from deepinfer_core.loader.hashes import digest
+from deepinfer_core.loader.identity import ModelIdentity
 from deepinfer_core.registry import Choice
 
 _SHAPES_STATE = ("platform", "model", "attention", "gemm", "dispatch", "layer_ops", "drafter")
 _NUMERICS = {"batch_invariant", "load_format"}
-# The tokenizer counts because a model may read it, as for the n-grams of Engram.
-_FILES = ("config.json", "tokenizer.json", "**/*.safetensors")
 
 
 class Identity:
@@ -42,19 +38,53 @@ class Identity:
             # Another chip or build rounds otherwise, which matters only where bits are promised.
             build if settings.batch_invariant else None,
         ]
-        self._stamps = {
-            path: _stamp(path)
-            for checkpoint in (blueprint.checkpoint, *selection.draft_checkpoints)
-            for pattern in _FILES
-            for path in sorted(checkpoint.folder.glob(pattern))
-        }
+        self._checkpoints = [blueprint.checkpoint, *selection.draft_checkpoints.values()]
+        for checkpoint in self._checkpoints:
+            checkpoint.base.pin_all()
+        self.model = ModelIdentity(blueprint.checkpoint, settings)
+        self._dummy = settings.load_format == "dummy"
 
     @cached_property
     def digest(self) -> str:
-        with ThreadPoolExecutor() as readers:
-            contents = list(readers.map(_content_hash, self._stamps, self._stamps.values()))
-        text = json.dumps([self._facts, contents], sort_keys=True, default=str)
-        return hashlib.sha256(text.encode()).hexdigest()
+        hashes: dict[Path, str] = {}
+        for checkpoint in self._checkpoints:
+            hashes |= file_hashes(checkpoint)
+        # Only where the files alone do not tell, so that all other entries keep their names.
+        readings = [] if self._dummy else filter(None, map(_reading, self._checkpoints))
+        return digest([self._facts, list(hashes.values()), *readings])
+
+
+def file_hashes(checkpoint: Checkpoint) -> dict[Path, str]:
+    """The tokenizer counts because a model may read it, as for the n-grams of Engram."""
+    base = checkpoint.base
+    hashes = {
+        file: base.small_files[file] for file in (CONFIG, TOKENIZER) if file in base.small_files
+    }
+    hashes |= zip(base.pin_all(), base.hashes(base.pin_all()), strict=True)
+    return {base.path / file: sha256 for file, sha256 in hashes.items()}
+
+
+def _reading(checkpoint: Checkpoint) -> dict[str, object]:
+    """Return what else, besides the files' contents, has decided the weights."""
+    reading: dict[str, object] = {}
+    if _has_other_weights(checkpoint):
+        reading["weights"] = checkpoint.shards.content()
+    return reading
+
+
+def _has_other_weights(checkpoint: Checkpoint) -> bool:
+    """Whether the same safetensors files could make another model, under another index."""
+    if "transformers_weights" in checkpoint.config:
+        return True
+    if INDEX not in checkpoint.base.small_files:
+        return False
+    read = checkpoint.shards.files
+    places = {PurePath(file).parent for file in read}
+    unread = [PurePath(file) for file in checkpoint.base.pin_all() if file not in read]
+    # Files of that name hold the same weights for another library, under other tensor names.
+    return any(
+        file.parent in places and not file.name.startswith("consolidated") for file in unread
+    )
 
 
 def _describe(choice: Choice, settings: Settings) -> list[object]:
@@ -63,33 +93,3 @@ def _describe(choice: Choice, settings: Settings) -> list[object]:
     # A backend's options may change its bits. A drafter's change only its speed.
     table = None if choice.kind == "drafter" else settings.plugins.tables.get(choice.plugin.name)
     return [choice.kind, choice.chosen, table]
-
-
-def _stamp(path: Path) -> str | None:
-    """Return what changes whenever a file does, even if its modification time is put back."""
-    with suppress(OSError):
-        status = path.stat()
-        return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return None
-
-
-def _content_hash(path: Path, stamp: str | None) -> str:
-    blob = path.resolve()
-    if blob.parent.name == "blobs" and len(blob.name) == 64:
-        return blob.name  # The Hub's cache names a large file by its SHA-256.
-    if stamp is None:
-        return ""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    note = caches / "deepinfer" / "hashes" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
-    with suppress(OSError, ValueError):
-        if len(known := note.read_text()) == 64:
-            return known
-    digest = None
-    with suppress(OSError), path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if digest is None or _stamp(path) != stamp:
-        return secrets.token_hex()  # This is no longer the file that was loaded.
-    with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
-    return digest

@@ -70,10 +70,10 @@ def build_drafter(
         )
 
     def load_weights(name: str, specs: Mapping[str, TensorSpec]) -> Weights:
-        return open_weights(Checkpoint.open(name), specs)
+        return open_weights(selection.draft_checkpoint(name), specs)
 
     def load_model(name: str) -> Model:
-        checkpoint = Checkpoint.open(name)
+        checkpoint = selection.draft_checkpoint(name)
         architecture = selection.architecture(checkpoint.config)
         if further := sorted(architecture.features - features):
             raise StartupError(

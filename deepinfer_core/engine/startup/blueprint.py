@@ -30,7 +30,7 @@ class Blueprint:
 
     @classmethod
     def choose(cls, selection: Selection) -> Blueprint:
-        checkpoint = Checkpoint.open(selection.settings.model)
+        checkpoint = Checkpoint.of(selection.settings)
         architecture = selection.architecture(checkpoint.config)
         target = selection.target(architecture.features, architecture.native_dtype)
         tokenizer, size = Tokenizer.load(checkpoint.folder), architecture.vocab_size

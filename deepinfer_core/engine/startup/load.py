@@ -30,7 +30,7 @@ except RuntimeError as error:  # It loads every device's extension, with or with
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.intake import Intake
-from deepinfer_core.engine.kv_transfer.identity import Identity
+from deepinfer_core.engine.kv_transfer.identity import Identity, file_hashes
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.spec_decode.drafted_model import DraftedModel, build_drafter
 from deepinfer_core.engine.startup.blueprint import Blueprint
@@ -68,6 +68,8 @@ def load_engine(settings: Settings, role: Role | None = None) -> LocalEngine:
 
     with platform.activate(), torch.inference_mode():
         context = _build_context(blueprint, role, drafter_spec)
+        if blueprint.cache_store.offer:  # A file that is replaced later can no longer be hashed.
+            file_hashes(blueprint.checkpoint)
         with check.watching(context.backends):
             model, drafter = _build_model(blueprint, context, drafter_spec)
         graphs = blueprint.allows_graphs and model.capturable and role.allows_graphs
@@ -89,6 +91,8 @@ def load_engine(settings: Settings, role: Role | None = None) -> LocalEngine:
     resolved = _resolve(blueprint, capacity, graphs=graphs)
     _introduce(blueprint, resolved)
     identity, store = Identity(blueprint, context, model), build_if_offered(blueprint.cache_store)
+    # Another rank may have come later, and read the files that replaced these.
+    blueprint.checkpoint.require_unchanged(weights=selection.ranks is not None)
     return LocalEngine(
         resolved, platform, architecture, intake, runner, constraints, identity, store
     )

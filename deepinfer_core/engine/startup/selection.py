@@ -34,7 +34,7 @@ class Selection:
         self.settings = settings = with_declared(settings)
         self.choices: list[Choice] = []
         self.ranks: Ranks | None = None
-        self.draft_checkpoints: list[Checkpoint] = []
+        self.draft_checkpoints: dict[str, Checkpoint] = {}
         named = None if settings.accelerator == "auto" else settings.accelerator
         self.platform: Platform = build(self.choose("platform", name=named, settings=settings))
 
@@ -86,17 +86,19 @@ class Selection:
         )
 
     def drafter(self, architecture: Architecture, config: Mapping[str, Any]) -> Choice:
-        def read_config(name: str) -> Mapping[str, Any]:
-            self.draft_checkpoints.append(Checkpoint.open(name))
-            return self.draft_checkpoints[-1].config
-
         return self.choose(
             "drafter",
             settings=self.settings,
             architecture=architecture,
             config=config,
-            read_config=read_config,
+            read_config=lambda name: self.draft_checkpoint(name).config,
         )
+
+    def draft_checkpoint(self, name: str) -> Checkpoint:
+        """Open it only once, so that its identity is that of the files that are read."""
+        if name not in self.draft_checkpoints:
+            self.draft_checkpoints[name] = Checkpoint.open(name)
+        return self.draft_checkpoints[name]
 
     def constraint_engine(self, vocabulary: Vocabulary) -> Choice:
         return self.choose("constraint_engine", settings=self.settings, vocabulary=vocabulary)

@@ -1,0 +1,64 @@
+"""A model's identity: a digest of each part of it that can change an answer.
+
+Batch outputs record these, so a change here stops every unfinished job from resuming.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from deepinfer_core.api import Settings
+from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_core.loader.files import read_json
+from deepinfer_core.loader.folder import (
+    ADDED_TOKENS,
+    CHAT_TEMPLATES,
+    SPECIAL_TOKENS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
+from deepinfer_core.loader.hashes import digest
+
+# These tell where, or by what, a file was saved.
+_PROVENANCE = {
+    "_name_or_path",
+    "_commit_hash",
+    "transformers_version",
+    "name_or_path",
+    "is_local",
+    "local_files_only",
+}
+
+
+def identify_model(settings: Settings) -> dict[str, str]:
+    """Return what `Engine.model_identity` would be now, without loading or downloading weights.
+
+    The keys are weights, config, tokenizer, chat_template, generation_config and adapter.
+    """
+    return ModelIdentity(Checkpoint.of(settings), settings).parts()
+
+
+class ModelIdentity:
+    """The small files are read at once. The weights are hashed only if someone asks."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self._checkpoint, self._dummy = checkpoint, settings.load_format == "dummy"
+        files = checkpoint.base.small_files
+        options = _without(read_json(checkpoint.folder / TOKENIZER_CONFIG), _PROVENANCE)
+        template = options.pop("chat_template", None)
+        older = [] if "added_tokens_decoder" in options else [files.get(ADDED_TOKENS)]
+        self._small_parts = {
+            "config": digest(_without(checkpoint.config, _PROVENANCE)),
+            "tokenizer": digest([files.get(TOKENIZER), files.get(SPECIAL_TOKENS), options, *older]),
+            "chat_template": digest([template, *map(files.get, CHAT_TEMPLATES)]),
+            "generation_config": digest(sorted(checkpoint.end_token_ids)),
+        }
+
+    def parts(self) -> dict[str, str]:
+        weights = digest("dummy") if self._dummy else self._checkpoint.shards.content()
+        return {"weights": weights, **self._small_parts, "adapter": digest(None)}
+
+
+def _without(values: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}
