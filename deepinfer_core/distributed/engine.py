@@ -83,6 +83,10 @@ class DistributedEngine:
         return bool(self._open or self._updates)
 
     @property
+    def model_identity(self) -> dict[str, str]:
+        return self._worker.engine.model_identity
+
+    @property
     def state_identity(self) -> str:
         return self._worker.engine.state_identity
 
