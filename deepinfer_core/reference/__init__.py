@@ -7,6 +7,7 @@ from deepinfer_core.reference.all_to_all import AllToAllDispatch
 from deepinfer_core.reference.attention import ReferenceAttention
 from deepinfer_core.reference.dispatch import LocalDispatch
 from deepinfer_core.reference.gemm import ReferenceGemm
+from deepinfer_core.reference.host import host_memory
 from deepinfer_core.reference.layer_ops import ReferenceLayerOps
 from deepinfer_core.reference.quantize import dequantize
 from deepinfer_core.reference.sampler import ReferenceSampler
@@ -19,4 +20,5 @@ __all__ = [
     "ReferenceLayerOps",
     "ReferenceSampler",
     "dequantize",
+    "host_memory",
 ]

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-import psutil
 import torch
 
 from deepinfer_core.api import Memory, Platform, Settings
-
-CGROUP = Path("/sys/fs/cgroup")
+from deepinfer_core.reference.host import host_memory
 
 
 class CpuPlatform(Platform):
@@ -29,13 +26,7 @@ class CpuPlatform(Platform):
         self.description = f"{_kind_of_cpu()}, threads: {threads}"
 
     def memory(self) -> Memory:
-        system = psutil.virtual_memory()
-        # A container's limit is not in the system's figures. Without one, the file says "max".
-        with suppress(OSError, ValueError):
-            limit = int((CGROUP / "memory.max").read_text())
-            left = limit - psutil.Process().memory_info().rss
-            return Memory(min(system.total, limit), min(system.available, left))
-        return Memory(system.total, system.available)
+        return host_memory()
 
     @contextmanager
     def activate(self) -> Iterator[None]:
