@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 import weakref
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
+
+from deepinfer_core.reference import host_memory
+from deepinfer_nvidia.v41.shared_copy import shared_copy
 
 # Locked pages cannot be given back, so some of the memory is left for everything else.
 LOCKABLE_FRACTION = 0.85
@@ -22,13 +21,6 @@ _PORTABLE_AND_MAPPED, _READ_ONLY = 0x1 | 0x2, 0x8
 def _driver() -> ctypes.CDLL:
     # Not the runtime's call, whose failure PyTorch would report at its next launch.
     return ctypes.CDLL("libcuda.so.1")
-
-
-def available_bytes() -> int:
-    available = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # There is no control group, or it has no limit.
-        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
 
 
 def _register(tensor: Tensor, flags: int) -> bool:
@@ -47,35 +39,33 @@ def _unregister(address: ctypes.c_void_p, _keep_alive: object) -> None:
 
 
 class HostMemory:
-    """Locked pages of a file still count as available, so this keeps its own account."""
+    """Locks tables so that all the processes of a machine share one copy of each."""
 
     def __init__(self) -> None:
-        self.room = int(LOCKABLE_FRACTION * available_bytes())
+        # Locked pages of a file still count as free, so this keeps its own account of them.
+        self._in_place = 0
 
     def lock(self, *tensors: Tensor) -> list[Tensor] | None:
-        """Return byte tensors' values in page-locked memory, or None if that cannot be had.
-
-        A file's mapping is locked in place, so that all processes share the one copy in the page
-        cache. Where the driver or the file system refuses that, the values are copied.
-        """
-        size = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-        if size > self.room:
-            return None
-        locked = []
+        """Return byte tensors' values in page-locked memory, or None if that cannot be had."""
+        before, locked = self._in_place, []
         for tensor in tensors:
-            view = tensor.view(tensor.shape)
-            if not _register(view, _PORTABLE_AND_MAPPED | _READ_ONLY):
-                view = _copy(tensor)
-                if not _register(view, _PORTABLE_AND_MAPPED):
-                    return None
+            if (view := self._lock(tensor)) is None:
+                self._in_place = before
+                return None
             locked.append(view)
-        self.room -= size
         return locked
 
+    def _lock(self, tensor: Tensor) -> Tensor | None:
+        """A file's mapping is locked where it lies, in the page cache, unless that is refused.
 
-def _copy(tensor: Tensor) -> Tensor:
-    """PyTorch's own page-locked memory would round the size up to a power of two."""
-    source = tensor.as_strided((tensor.untyped_storage().nbytes(),), (1,), 0)
-    pages = mmap.mmap(-1, len(source), flags=mmap.MAP_PRIVATE)
-    copy = torch.frombuffer(pages, dtype=torch.uint8).copy_(source)
-    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        Some drivers cannot lock read-only pages, and some file systems' pages cannot be locked.
+        """
+        view, size = tensor.view(tensor.shape), tensor.untyped_storage().nbytes()
+        if self._fits(size) and _register(view, _PORTABLE_AND_MAPPED | _READ_ONLY):
+            self._in_place += size
+            return view
+        copy = shared_copy(tensor, self._fits)
+        return copy if copy is not None and _register(copy, _PORTABLE_AND_MAPPED) else None
+
+    def _fits(self, size: int) -> bool:
+        return self._in_place + size <= LOCKABLE_FRACTION * host_memory().free

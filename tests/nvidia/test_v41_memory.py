@@ -18,6 +18,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.testing.kit import Cache, Kit
 from tests.deepseek_v41.support import generate, prompt, start
+from tests.nvidia.test_host_memory import mapped
 
 pytest.importorskip("triton")
 
@@ -166,13 +167,34 @@ def test_engram_rows_are_read_without_waiting_for_the_device(kit):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_table_is_read_from_any_place_in_its_file(kit, tmp_path, monkeypatch, in_place):
+    from deepinfer_nvidia.v41 import host_memory
+
+    def register(tensor, flags, register=host_memory._register):
+        return (in_place or not flags & host_memory._READ_ONLY) and register(tensor, flags)
+
+    monkeypatch.setattr(host_memory, "_register", register)
+    values, scales = (random_bytes(100, 127, 50, width).cpu() for width in (256, 8))
+    token_map, gain = torch.arange(9, device="cuda"), kit.random(4, 64, dtype=torch.float32)
+    rows = torch.randint(50, (70, 2), device="cuda")
+    for offset in (656, 664, 667):
+        (path := tmp_path / str(offset)).write_bytes(bytes(offset) + values.numpy().tobytes())
+        table = mapped(path, offset).view(50, 256)
+        spec = EngramSpec(token_map, 2, (3, 5), ((23, 27),), table, scales, gain, 1e-20, kit.dtype)
+        engram = kit.backends.layer_ops.engram(spec)
+        assert engram.capturable
+        assert torch.equal(engram.fetch(rows)(), kit.reference.layer_ops.engram(spec).fetch(rows)())
+
+
+@pytest.mark.gpu
 def test_engram_tables_that_do_not_fit_are_read_from_their_files(monkeypatch, caplog):
     prompts, params = [prompt("len33")], SamplingParams(max_tokens=8, temperature=0, logprobs=3)
     with start(accelerator="nvidia", batch_invariant=True) as llm:
         (locked,) = generate(llm, prompts, params)
         assert llm.stats()["graph_replays"] > 0
 
-    monkeypatch.setattr("deepinfer_nvidia.v41.host_memory.available_bytes", lambda: 1000)
+    monkeypatch.setattr("deepinfer_nvidia.v41.host_memory.LOCKABLE_FRACTION", 0)
     with caplog.at_level(logging.WARNING, "deepinfer"):
         llm = start(accelerator="nvidia", batch_invariant=True)
     with llm:

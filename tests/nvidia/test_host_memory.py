@@ -1,0 +1,127 @@
+"""A machine's ranks lock one copy of a table between them, whatever the driver allows."""
+
+import gc
+import mmap
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from deepinfer_core.api import Memory
+
+if sys.platform != "linux":
+    pytest.skip("the copies are shared through /proc", allow_module_level=True)
+
+from deepinfer_nvidia.v41 import host_memory, shared_copy
+from deepinfer_nvidia.v41.host_memory import HostMemory
+
+SIZE, HEADER = 1 << 20, 664
+OTHER_RANK = """
+import sys
+from pathlib import Path
+from tests.nvidia.test_host_memory import HEADER, mapped, shared_copy
+
+shared_copy.NOTES = Path(sys.argv[1]).parent
+copy = shared_copy.shared_copy(mapped(Path(sys.argv[1]), HEADER), lambda size: True)
+copy[0] = 99
+print(flush=True)
+input()
+"""
+
+
+def mapped(path, offset):
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return torch.frombuffer(pages, dtype=torch.uint8, offset=offset)
+
+
+def copies():
+    """Return the size of each anonymous file that this process has open."""
+    gc.collect()
+    links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    ours = [path.stat() for path in links if "memfd:deepinfer" in str(path.readlink())]
+    return list({status.st_ino: status.st_size for status in ours}.values())
+
+
+def pose_as_machine(monkeypatch, notes, free, *, locks_read_only):
+    """Its free memory falls by each copy that is made."""
+
+    def register(tensor, flags):
+        return locks_read_only or not flags & host_memory._READ_ONLY
+
+    monkeypatch.setattr(shared_copy, "NOTES", notes)
+    monkeypatch.setattr(host_memory, "_register", register)
+    monkeypatch.setattr(host_memory, "host_memory", lambda: Memory(free, free - sum(copies())))
+
+
+@pytest.fixture
+def files(tmp_path):
+    paths = [tmp_path / "first", tmp_path / "second"]
+    for path in paths:
+        path.write_bytes(os.urandom(HEADER + SIZE))
+    return paths
+
+
+@pytest.mark.parametrize("locks_read_only", [True, False])
+def test_eight_ranks_need_the_room_of_one(files, tmp_path, monkeypatch, locks_read_only):
+    pose_as_machine(monkeypatch, tmp_path, 2.5 * SIZE, locks_read_only=locks_read_only)
+    ranks = [HostMemory() for _ in range(8)]
+    locked = [(path, rank.lock(mapped(path, HEADER))) for rank in ranks for path in files]
+    assert all(table.numpy().tobytes() == path.read_bytes()[HEADER:] for path, [table] in locked)
+    assert copies() == ([] if locks_read_only else [SIZE, SIZE])
+    del locked
+    assert not copies()
+
+
+@pytest.mark.parametrize("locks_read_only", [True, False])
+def test_every_rank_refuses_the_table_that_has_no_room(
+    files, tmp_path, monkeypatch, locks_read_only
+):
+    pose_as_machine(monkeypatch, tmp_path, 2.1 * SIZE, locks_read_only=locks_read_only)
+    ranks = [HostMemory() for _ in range(3)]
+    locked = [rank.lock(mapped(path, HEADER)) for rank in ranks for path in files]
+    assert [each is not None for each in locked] == [True, False] * 3
+
+
+def test_a_copy_is_shared_between_processes_and_ends_with_the_last(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_copy, "NOTES", tmp_path)
+    command = [sys.executable, "-c", OTHER_RANK, files[0]]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as other:
+        assert other.stdout.readline()
+        copy = shared_copy.shared_copy(mapped(files[0], HEADER), lambda size: False)
+        other.kill()
+    assert copy[0] == 99 and torch.equal(copy[1:], mapped(files[0], HEADER + 1))
+    assert shared_copy.shared_copy(mapped(files[0], HEADER), lambda size: False)[0] == 99
+    del copy
+    assert not copies()
+    assert shared_copy.shared_copy(mapped(files[0], HEADER), lambda size: False) is None
+
+
+def test_other_bytes_get_another_copy(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_copy, "NOTES", tmp_path)
+    kept = []
+
+    def check(source):
+        kept.append(shared_copy.shared_copy(source, lambda size: True))
+        assert torch.equal(kept[-1], source)
+
+    check(mapped(files[0], HEADER))
+    check(mapped(files[0], HEADER + 8))
+    with files[0].open("r+b") as file:
+        file.write(os.urandom(HEADER + SIZE))
+    check(mapped(files[0], HEADER))
+    overlapping = torch.arange(20, dtype=torch.uint8)
+    check(overlapping.as_strided((16, 4), (1, 1)))
+    check(overlapping.add_(1))
+    assert len(copies()) == 5
+
+
+def test_without_a_place_for_notes_each_process_has_its_own_copy(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_copy, "NOTES", tmp_path / "absent")
+    source = mapped(files[0], HEADER)
+    assert torch.equal(shared_copy.shared_copy(source, lambda size: True), source)
