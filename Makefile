@@ -5,6 +5,10 @@ CHIP := $(filter nvidia ascend,$(DEEPINFER_ACCELERATOR))
 INSTALLED := .venv/installed$(CHIP:%=-%)
 # torch-npu refuses to load beside CUDA.
 TORCH := $(shell grep '^torch==' requirements-dev.txt)$(if $(filter ascend,$(CHIP)),+cpu)
+# The ends of the range that deepinfer_nvidia admits. The tests compile the kernels under both.
+OLDEST_TRITON := 3.6.0
+NEWEST_TRITON := 3.9.0
+APART := .venv/newest-triton
 
 .PHONY: run test lint install
 
@@ -16,7 +20,7 @@ run: $(INSTALLED)
 	@$(BIN)/python examples/show_answers.py build/answers.jsonl
 
 # Whole files go to a worker, because their tests share engines.
-test: $(INSTALLED)
+test: $(INSTALLED) $(APART)/$(NEWEST_TRITON)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
@@ -38,6 +42,11 @@ $(INSTALLED): requirements-dev.txt $(wildcard pyproject.toml */pyproject.toml pl
 	@$(BIN)/pip install $(TORCH) || { echo "error: no $(TORCH). Set PIP_EXTRA_INDEX_URL to an" \
 		"index that has it: https://pytorch.org/get-started/locally/"; exit 1; }
 	$(if $(CHIP),$(BIN)/pip install $(TORCH) -e '.[$(CHIP)]')
-	$(BIN)/pip show -qq triton || $(BIN)/pip install 'triton==3.6.0; sys_platform == "linux"'
+	$(BIN)/pip show -qq triton || $(BIN)/pip install 'triton==$(OLDEST_TRITON); sys_platform == "linux"'
 	$(BIN)/pip install -r requirements-dev.txt
+	touch $@
+
+$(APART)/$(NEWEST_TRITON): | $(INSTALLED)
+	rm -rf $(APART) && mkdir $(APART)
+	$(BIN)/pip install --no-deps --target $(APART) 'triton==$(NEWEST_TRITON); sys_platform == "linux"'
 	touch $@

@@ -15,6 +15,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Fusing a product with a sum changes its rounding. Every launch says whether it may, because
+# Triton's default depends on its version and on the environment.
+FUSED = {"enable_fp_fusion": True}
 
 
 class Tile(NamedTuple):
@@ -38,7 +41,7 @@ def await_inputs() -> None:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Launch a kernel that begins with `await_inputs`."""
     if all(grid):
-        kernel[grid](*args, launch_pdl=True, **options)
+        kernel[grid](*args, launch_pdl=True, **(FUSED | options))
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 
 import torch
@@ -11,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deepinfer_core.api import Batch, Engram, EngramSpec
-from deepinfer_nvidia.kernels.launch import await_inputs, cdiv, launch, power_of_two
+from deepinfer_nvidia.kernels.launch import FUSED, await_inputs, cdiv, launch, power_of_two
 from deepinfer_nvidia.v41.host_memory import HostMemory
 from deepinfer_nvidia.v41.numerics import as_float, load_row, narrow
 
@@ -65,13 +66,15 @@ def _read_rows(
     scale_stride: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
 ) -> None:
     runs = tl.arange(0, triton.next_power_of_2(WIDTH) // 32)[None, :]
     channels = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
         index = (start + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
         row, mask = tl.load(rows + index, index < count, 0), (index < count) & (channels < WIDTH)
-        codes = tl.load(table + row * table_stride + channels, mask, 0).to(tl.uint32)
+        starts = tl.multiple_of(table + row * table_stride, [ALIGNMENT, ALIGNMENT])
+        codes = tl.load(starts + channels, mask, 0).to(tl.uint32)
         powers = tl.load(scales + row * scale_stride + runs, (index < count) & (runs < WIDTH // 32))
         values = as_float((codes & 0x80) << 24 | (codes & 0x7F) << 20) * 2.0**120
         factors = as_float(tl.maximum(powers.to(tl.uint32) << 23, 1 << 22))
@@ -174,8 +177,12 @@ class TritonEngram(Engram):
 
 
 def _read(rows: Tensor, table: Tensor, scales: Tensor, out: Tensor) -> None:
+    # A table lies where its file puts it. Triton takes a pointer that is not a multiple of 16 to
+    # be of no alignment at all, and would cross the bus a byte at a time.
+    alignment = math.gcd(table.data_ptr(), table.stride(0), 16)
     if count := rows.numel():
         _read_rows[(min(cdiv(count, ROWS_PER_READ), MAX_READERS),)](
             *(rows, table, scales, out, count, table.stride(0), scales.stride(0)),
-            *(table.shape[1], ROWS_PER_READ),
+            *(table.shape[1], ROWS_PER_READ, alignment),
+            **FUSED,
         )

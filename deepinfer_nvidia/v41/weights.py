@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from deepinfer_core.api import Weight
-from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
+from deepinfer_nvidia.kernels.launch import FUSED, cdiv, multiprocessors
 from deepinfer_nvidia.v41.numerics import as_bits
 from deepinfer_nvidia.v41.packing import arrange, bias_scales, bytes_of, power_factors, unpack
 
@@ -68,8 +68,8 @@ def pack(weight: Weight, *, matrices: int = 1, gated: bool = False) -> Packed:
     data = data.permute(0, 1, 4, 3, 7, 2, 5, 6, 8).contiguous().flatten(2)
     scales = slabs(scales, columns // 32, 2).permute(0, 1, 4, 3, 2, 5).contiguous().flatten(2)
     words = data.view(torch.int32)
-    _arrange_words[(words.numel() // 8192,)](words, bits, 8192)
-    _bias_scales[(scales.numel() // 2048,)](scales, bits, 2048)
+    _arrange_words[(words.numel() // 8192,)](words, bits, 8192, **FUSED)
+    _bias_scales[(scales.numel() // 2048,)](scales, bits, 2048, **FUSED)
     width = rows if gated else outputs
     flags = words.new_zeros(MAX_GROUPS * multiprocessors(words.device))
     return Packed(words, scales.view(torch.int32), bits, width, halves * rows, columns, flags)

@@ -54,6 +54,7 @@ def replace_launches(capability, action):
     run = triton.JITFunction.run
 
     def compile_and_act(self, *args, grid, warmup, **kwargs):
+        assert "enable_fp_fusion" in kwargs, f"{self.fn.__name__} leaves its rounding to Triton"
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         assert kernel.metadata.shared <= MAX_SHARED_BYTES, describe(kernel)
         action(kernel, grid, dict(zip(self.arg_names, args, strict=False)) | kwargs)
@@ -86,6 +87,8 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "units": [name for name in INSTRUCTIONS if name in kernel.asm["ptx"]],
     }
+    if kernel.name == "_read_rows":
+        facts["byte_loads"] = len(re.findall(r"LDG\.E\.U8", _dump(kernel, "--dump-sass")))
     if ".hopper." in facts["module"]:
         # A product marked `gsb0` ends a batch. A wait says how many batches may run on.
         sass = _dump(kernel, "--dump-sass")
@@ -228,8 +231,12 @@ def launch_v41_layer_ops(kit):
     connection.cross(empty(32, 5120), residual)
 
     ops.route_biased(floats(32, 384), 6, floats(2, 384), None, scale=1.5)
-    engram = ops.engram(_engram(kit, 4, 5120, 4, 8, 256, 10))
-    engram.fetch(engram.hash(Cache(kit, {}, 64, rows=1, length=64).batch([(1, 32)])))
+    spec = _engram(kit, 4, 5120, 4, 8, 256, 10)
+    # The released table of layer 1 begins at byte 664 of its file, which is no multiple of 16.
+    for offset in (0, 664):
+        table = empty(offset + spec.table.numel(), dtype=torch.uint8)[offset:].view_as(spec.table)
+        engram = ops.engram(replace(spec, table=table))
+        engram.fetch(engram.hash(Cache(kit, {}, 64, rows=1, length=64).batch([(1, 32)])))
     engram.gate(empty(32, 4, 5120), empty(32, 5, 5120), empty(32, dtype=torch.bool))
 
 

@@ -1,15 +1,25 @@
-"""The kernels compile for Hopper and Blackwell, fit them, and use their tensor cores."""
+"""The kernels compile for Hopper and Blackwell, fit them, and use their tensor cores.
+
+They do so under the installed Triton, and under the newest supported, which `make` keeps apart.
+"""
 
 import json
 import os
+import re
 import subprocess
 import sys
+import tomllib
+from functools import cache
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 pytest.importorskip("triton")
 
+ROOT = Path(__file__).parents[2]
+NEWEST = Path(sys.prefix) / "newest-triton"
 # A few spilled registers cost little. Many mean that Triton has chosen a bad layout.
 MAX_STACK_BYTES = 256
 HOPPERS_OWN = {"_hopper_matmul", "_hopper_experts", "hopper_score", "hopper_attend"}
@@ -21,20 +31,47 @@ def capability(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def report(capability):
+@pytest.fixture(scope="module", params=["installed", "newest"])
+def python_path(request):
+    if request.param == "installed":
+        return {}
+    if not NEWEST.exists():
+        pytest.skip("make test installs the newest Triton")
+    return {"PYTHONPATH": str(NEWEST)}
+
+
+@cache
+def compile_all(capability, **environment):
     text = subprocess.check_output(
         [sys.executable, "-m", "tests.nvidia.ahead_of_time", str(capability)],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=ROOT,
+        env=os.environ | {"TRITON_INTERPRET": "0"} | environment,
         text=True,
     )
     return [json.loads(line) for line in text.splitlines()]
 
 
 @pytest.fixture(scope="module")
+def report(capability, python_path):
+    return compile_all(capability, **python_path)
+
+
+@pytest.fixture(scope="module")
 def kernels(report):
     return [line for line in report if "missed" not in line]
+
+
+def test_the_pin_ends_at_the_versions_that_make_installs():
+    project = tomllib.loads((ROOT / "deepinfer_nvidia" / "pyproject.toml").read_text())["project"]
+    [pin] = [r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "triton"]
+    makefile = (ROOT / "Makefile").read_text()
+    oldest, newest = (
+        Version(re.search(rf"^{end}_TRITON := (.+)", makefile, re.MULTILINE)[1])
+        for end in ("OLDEST", "NEWEST")
+    )
+    assert oldest in pin and newest in pin
+    assert f"{oldest.major}.{oldest.minor - 1}.9" not in pin
+    assert f"{newest.major}.{newest.minor + 1}.0" not in pin
 
 
 def test_no_kernel_is_left_out(capability, report):
@@ -62,6 +99,12 @@ def test_invariant_attention_keeps_to_one_unit_on_blackwell(kernels):
 def test_fp8_and_fp4_products_are_block_scaled_on_blackwell(capability, kernels):
     units = ["wgmma"] if capability == 90 else ["tcgen05.mma", "mxf8f6f4.block_scale"]
     assert [each["units"] for each in kernels if each["name"] == "_scaled_matmul"] == [units] * 3
+
+
+def test_engram_rows_cross_the_bus_in_wide_loads_wherever_their_table_begins(kernels):
+    """Only the scales are read by the byte."""
+    aligned, shifted = (each["byte_loads"] for each in kernels if each["name"] == "_read_rows")
+    assert shifted <= aligned <= 8
 
 
 def test_v41_spills_few_registers(kernels):
