@@ -36,6 +36,7 @@ def _offer(
     path: str,
     *arguments: Any,
     objection: str | None = None,
+    features: frozenset[str] | None = None,
     capturable: bool = True,
 ) -> Offer[Any]:
     from deepinfer_ascend.npu import NpuPlatform
@@ -46,6 +47,7 @@ def _offer(
         lambda: resolve_name(f"deepinfer_ascend.{path}")(*arguments),
         priority=PRIORITY,
         unsupported=objection if on_npu else "needs an Ascend NPU",
+        features=features,
         capturable=capturable,
         proven=False,
     )
@@ -66,18 +68,17 @@ def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
     import torch
 
     objection = None
-    if "sparse_attention" in target.features:
+    if "sparse_attention" in target.features and "dense_attention" not in target.features:
         objection = "has no sparse attention"
     elif target.dtype != torch.bfloat16:
         objection = "needs bfloat16"
-    yield _offer(target, "attention:NpuAttention", objection=objection)
+    features = frozenset({"dense_attention"})
+    yield _offer(target, "attention:NpuAttention", objection=objection, features=features)
 
 
 @hookimpl
 def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
-    missing = ", ".join(sorted(target.features & {"quantized_weights", "swiglu_limit"}))
-    objection = f"has no operators for {missing}" if missing else None
-    yield _offer(target, "gemm:NpuGemm", target, objection=objection)
+    yield _offer(target, "gemm:NpuGemm", target, features=frozenset({"experts", "block_diagonal"}))
 
 
 @hookimpl

@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, metadata
@@ -46,6 +46,8 @@ class Choice:
     """The reason against each of the other offers."""
     plugin: PluginStatus | None = None
     """The one that made the offer, unless it comes with the core."""
+    fallbacks: Mapping[str, str] = field(default_factory=dict)
+    """For each feature that the offer lacks, the offer that does it instead."""
 
     @property
     def chosen(self) -> str | None:
@@ -225,12 +227,12 @@ def _joined(declared: tuple[tuple[str, type[Settings]], ...]) -> type[Settings]:
     fields: dict[str, Any] = {}
     owners: dict[str, str] = {}
     for plugin, schema in declared:
-        for key, field in schema.model_fields.items():
-            if key in Settings.model_fields and field.default == Settings.model_fields[key].default:
+        for key, info in schema.model_fields.items():
+            if key in Settings.model_fields and info.default == Settings.model_fields[key].default:
                 continue
             if (owner := owners.setdefault(key, plugin)) != plugin:
                 raise SettingsError(f"the plugins {owner!r} and {plugin!r} both declare {key!r}")
-            fields[key] = field.annotation, field
+            fields[key] = info.annotation, info
     return create_model("Settings", __base__=tuple(schema for _, schema in declared), **fields)
 
 

@@ -43,7 +43,7 @@ def _why_no_gpu() -> str | None:
     return None if torch.cuda.is_available() else "no NVIDIA GPU was found"
 
 
-def _why_no_kernels(target: Target, features: frozenset[str]) -> str | None:
+def _why_no_kernels(target: Target) -> str | None:
     import torch
 
     device = target.platform.device
@@ -57,14 +57,21 @@ def _why_no_kernels(target: Target, features: frozenset[str]) -> str | None:
             return "needs a Hopper GPU or a later one"
         if capability[0] == DESKTOP_BLACKWELL:
             return "needs more shared memory than a GPU of compute capability 12 has"
-    missing = features - FEATURES
-    if target.dtype == torch.bfloat16:
-        missing -= BFLOAT16_FEATURES
-    if "quantized_weights" in features:
-        missing -= QUANTIZED_FEATURES
-    if missing:
-        dtype = str(target.dtype).removeprefix("torch.")
-        return f"has no {dtype} kernels for {', '.join(sorted(missing))}"
+    return None
+
+
+def _features(target: Target) -> frozenset[str]:
+    """Return what the kernels can do in the target's type."""
+    import torch
+
+    features = FEATURES | BFLOAT16_FEATURES if target.dtype == torch.bfloat16 else FEATURES
+    return features | QUANTIZED_FEATURES if "quantized_weights" in target.features else features
+
+
+def _why_the_reference(target: Target) -> str | None:
+    """A model with sparse attention runs in float32 only to be checked, on plain PyTorch."""
+    if "sparse_attention" in target.features - _features(target):
+        return "has no float32 kernels for sparse_attention"
     return None
 
 
@@ -97,18 +104,17 @@ def _offer(
     name: str = "triton",
     priority: int = PRIORITY,
     objection: str | None = None,
-    general: bool = False,
     by_name: bool = False,
 ) -> Offer[Any]:
-    """Offer one of our backends. A `general` one works whatever the model's features."""
+    """Offer one of our backends."""
     generation = _generation(target)
     return Offer(
         name,
         lambda: resolve_name(f"deepinfer_nvidia.{path}")(*arguments),
         # On the CPU they run in Triton's interpreter, which only a test would want.
         priority=-1 if by_name or generation is None else priority,
-        unsupported=_why_no_kernels(target, frozenset() if general else target.features)
-        or objection,
+        unsupported=_why_no_kernels(target) or objection,
+        features=_features(target),
         batch_invariant=True,
         capturable=True,
         proven=generation is None or (generation == HOPPER and _has_proven_triton()),
@@ -127,21 +133,21 @@ def deepinfer_platform() -> Iterator[Offer[Platform]]:
 
 @hookimpl
 def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
-    yield _offer(target, "attention:TritonAttention", target)
+    yield _offer(target, "attention:TritonAttention", target, objection=_why_the_reference(target))
     # It needs nvcc at run time, so a TileLang that came with another package must not bring it in.
     yield _offer(
         target,
         "tilelang_attention:TileLangAttention",
         target,
         name="tilelang",
-        objection=_why_no_tilelang(target),
+        objection=_why_the_reference(target) or _why_no_tilelang(target),
         by_name=True,
     )
 
 
 @hookimpl
 def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
-    yield _offer(target, "gemm:TritonGemm", target)
+    yield _offer(target, "gemm:TritonGemm", target, objection=_why_the_reference(target))
     quantized = "quantized_weights" in target.features
     yield _offer(
         target,
@@ -157,16 +163,16 @@ def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
 @hookimpl
 def deepinfer_dispatch(target: Target) -> Iterator[Offer[Dispatch]]:
     if target.ranks:
-        yield _offer(target, "all_to_all:TritonAllToAll", target, general=True)
+        yield _offer(target, "all_to_all:TritonAllToAll", target)
     else:
-        yield _offer(target, "gemm:TritonDispatch", general=True)
+        yield _offer(target, "gemm:TritonDispatch")
 
 
 @hookimpl
 def deepinfer_layer_ops(target: Target) -> Iterator[Offer[LayerOps]]:
-    yield _offer(target, "layer_ops:TritonLayerOps", target)
+    yield _offer(target, "layer_ops:TritonLayerOps", target, objection=_why_the_reference(target))
 
 
 @hookimpl
 def deepinfer_sampler(target: Target) -> Iterator[Offer[Sampler]]:
-    yield _offer(target, "sampler:TritonSampler", general=True)
+    yield _offer(target, "sampler:TritonSampler")

@@ -103,7 +103,8 @@ def test_deepseek_v41_runs_with_the_reference_where_torch_npu_has_no_operator(ca
     plugins = {"enabled": ["ascend"]}
     with caplog.at_level(logging.INFO), start(TINY, plugins, kv_cache_tokens=512) as llm:
         assert len(outputs(llm.generate([5, 6, 7], sampled(3)))[0].token_ids) == 3
-    assert "attention=reference, gemm=reference" in caplog.text
+    assert "attention=reference, gemm=torch_npu" in caplog.text
+    assert "the gemm backend leaves quantized_weights to reference" in caplog.text
     assert "layer_ops=torch_npu" in caplog.text
 
 

@@ -223,6 +223,9 @@ def _warn_of_unused_accelerator(selection: Selection) -> None:
 
 def _warn_of_missing_kernels(blueprint: Blueprint) -> None:
     target = blueprint.target
+    for choice in blueprint.backends:
+        if left := [f"{feature} to {name}" for feature, name in choice.fallbacks.items()]:
+            logger.warning("the %s backend leaves %s", choice.kind, ", ".join(left))
     if target.platform.device.type == "cpu":
         return
     for choice in blueprint.backends:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
@@ -22,6 +22,7 @@ from deepinfer_core.api import (
     Target,
     Vocabulary,
 )
+from deepinfer_core.engine.startup.fallback import CORE_FEATURES, FEATURES, combine, provided
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice, Registry, with_declared
 
@@ -124,11 +125,38 @@ class Selection:
         )
         choice = choose(name=getattr(self.settings.backends, kind))
         if choice.offer and choice.offer.partial:
-            base = _base(choice, choose)
+            base = self._with_fallbacks(_base(choice, choose), choose, target.features)
             self.choices.append(replace(base, passed_over={}))
             choice = _stack(choice, base)
+        elif choice.offer:
+            choice = self._with_fallbacks(choice, choose, target.features)
         self.choices.append(choice)
         return choice
+
+    def _with_fallbacks(
+        self, first: Choice, choose: Callable[..., Choice], features: frozenset[str]
+    ) -> Choice:
+        """Leave each feature that a backend lacks to the next that has it."""
+        assert first.offer
+        # A feature that the core does not know concerns the kinds of backend that declare it.
+        required = features & FEATURES.get(first.kind, frozenset())
+        lacking = (required | (features - CORE_FEATURES)) - provided(first.offer)
+        fallbacks: list[Choice] = []
+        takers: dict[str, str] = {}
+        for other in _whole_offers(first, choose) if lacking else ():
+            assert other.offer
+            if taken := lacking & provided(other.offer):
+                fallbacks.append(replace(other, passed_over={}))
+                takers |= dict.fromkeys(sorted(taken), other.offer.name)
+                if not (lacking := lacking - taken):
+                    break
+        if missing := sorted(lacking & required):
+            raise StartupError(
+                f"{first.kind} {first.chosen!r} has no {', '.join(missing)}, and no other can do"
+                f" that ({first.reasons})"
+            )
+        self.choices += fallbacks
+        return _chain(replace(first, fallbacks=takers), fallbacks) if fallbacks else first
 
 
 def unproven(choices: Iterable[Choice]) -> list[Choice]:
@@ -136,13 +164,19 @@ def unproven(choices: Iterable[Choice]) -> list[Choice]:
     return [choice for choice in choices if choice.offer and not choice.offer.proven]
 
 
+def _whole_offers(top: Choice, choose: Callable[..., Choice]) -> Iterator[Choice]:
+    """Yield the other offers that could be chosen and are not partial, best first."""
+    for name in top.passed_over:
+        with suppress(StartupError):
+            other = choose(name=name)
+            if other.offer and other.offer.priority >= 0 and not other.offer.partial:
+                yield other
+
+
 def _base(top: Choice, choose: Callable[..., Choice]) -> Choice:
     """Find the backend for what a partial one leaves out."""
-    for name in top.passed_over:  # They come best first.
-        with suppress(StartupError):
-            base = choose(name=name)
-            if base.offer and base.offer.priority >= 0 and not base.offer.partial:
-                return base
+    if base := next(_whole_offers(top, choose), None):
+        return base
     raise StartupError(
         f"{top.kind} {top.chosen!r} does only some of the work, and no other can do the rest"
         f" ({top.reasons})"
@@ -161,7 +195,25 @@ def _stack(top: Choice, base: Choice) -> Choice:
         partial=False,
     )
     reasons = {**top.passed_over, lower.name: f"does what {upper.name} leaves out"}
-    return replace(top, offer=offer, passed_over=reasons)
+    return replace(top, offer=offer, passed_over=reasons, fallbacks=base.fallbacks)
+
+
+def _chain(first: Choice, fallbacks: Sequence[Choice]) -> Choice:
+    """Return a backend and its fallbacks as one, which promises only what all do."""
+    links = [(choice, choice.offer) for choice in (first, *fallbacks) if choice.offer]
+    offers = [offer for _, offer in links]
+    offer = replace(
+        offers[0],
+        build=lambda: combine(first.kind, [(provided(o), build(choice)) for choice, o in links]),
+        batch_invariant=all(offer.batch_invariant for offer in offers),
+        capturable=all(offer.capturable for offer in offers),
+        proven=all(offer.proven for offer in offers),
+    )
+    reasons = dict(first.passed_over)
+    for name in set(first.fallbacks.values()):
+        taken = ", ".join(feature for feature, taker in first.fallbacks.items() if taker == name)
+        reasons[name] = f"does {taken}, which {first.chosen} lacks"
+    return replace(first, offer=offer, passed_over=reasons)
 
 
 def build(choice: Choice) -> Any:

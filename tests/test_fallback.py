@@ -1,0 +1,125 @@
+"""A feature that a backend lacks falls to the next backend, for that operation alone."""
+
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from deepinfer_core import LLM, SamplingParams
+from deepinfer_core.api import MlpWeights, Offer, Settings, StartupError, Weight, hookimpl
+from deepinfer_core.engine.startup.selection import Selection, build_backends
+from deepinfer_core.reference import ReferenceGemm, ReferenceLayerOps
+
+# This module is its own plugin. The fixture `chip` fills this in.
+CHIP = SimpleNamespace()
+DENSE = frozenset({"dense_attention"})
+
+
+class DenseGemm(ReferenceGemm):
+    def linear(self, weight, **options):
+        CHIP.calls.add("linear")
+        assert weight.format == "plain"
+        return super().linear(weight, **options)
+
+    def mlp(self, weights):
+        CHIP.calls.add("mlp")
+        return super().mlp(weights)
+
+    experts = movable_experts = block_diagonal = None
+
+
+class DenseOps(ReferenceLayerOps):
+    def rms_norm(self, *arguments):
+        CHIP.calls.add("rms_norm")
+        return super().rms_norm(*arguments)
+
+    route = None
+
+
+class NovelOps(ReferenceLayerOps):
+    def delta_rule(self):
+        return "novel"
+
+
+@hookimpl
+def deepinfer_gemm(target):
+    promises = {"batch_invariant": True, "capturable": True}
+    yield Offer("chip", lambda: DenseGemm(target), priority=9, features=DENSE, **promises)
+
+
+@hookimpl
+def deepinfer_layer_ops(target):
+    yield Offer("chip", lambda: DenseOps(target), priority=9, features=DENSE, batch_invariant=True)
+    novel = frozenset({"delta_rule"})
+    yield Offer("novel", lambda: NovelOps(target), priority=1, features=novel, proven=False)
+
+
+@pytest.fixture(autouse=True)
+def chip(install_plugin):
+    install_plugin("chip", "tests.test_fallback")
+    CHIP.calls = set()
+    return CHIP
+
+
+def choose(*features, device="cpu", **settings):
+    selection = Selection(Settings(accelerator="cpu", plugins={"enabled": ["chip"]}, **settings))
+    selection.platform = SimpleNamespace(device=torch.device(device), default_dtype="float32")
+    target = selection.target(DENSE | set(features))
+    return {kind: selection._choose_backend(kind, target) for kind in ("gemm", "layer_ops")}
+
+
+def backends_for(*features):
+    selection = Selection(Settings(accelerator="cpu", plugins={"enabled": ["chip"]}))
+    return build_backends(selection.backend_choices(selection.target(DENSE | set(features))))
+
+
+def test_a_model_runs_on_both_and_start_up_says_so(chip, tiny_moe, caplog):
+    def answer(*plugins):
+        settings = {"accelerator": "cpu", "max_num_seqs": 2, "batch_invariant": True}
+        with LLM(tiny_moe, plugins={"enabled": plugins}, **settings) as llm:
+            return llm.generate("Hi", SamplingParams(max_tokens=5, temperature=0))[0].outputs[0]
+
+    with caplog.at_level(logging.WARNING):
+        mixed = answer("chip")
+    assert chip.calls == {"linear", "rms_norm"}
+    assert "the gemm backend leaves experts to onednn" in caplog.text
+    assert "the layer_ops backend leaves experts to reference" in caplog.text
+    usual = answer()
+    assert mixed.token_ids == usual.token_ids
+    assert mixed.token_logprobs == pytest.approx(usual.token_logprobs, abs=1e-4)
+
+
+def test_a_product_goes_by_what_its_weights_need(chip):
+    gemm = backends_for("quantized_weights", "swiglu_limit", "block_diagonal").gemm
+    plain = Weight(torch.ones(64, 64))
+    fp8 = Weight(torch.zeros(64, 64, dtype=torch.uint8), "fp8", torch.zeros(2, 2).byte())
+    gemm.linear(fp8)
+    gemm.mlp(MlpWeights(plain, Weight(torch.ones(64, 32)), limit=1))
+    assert not chip.calls
+    out = gemm.attention_output(plain, 2, plain)(torch.ones(1, 128))
+    assert chip.calls == {"linear"} and out.unique().tolist() == [64 * 64]
+    gemm.mlp(MlpWeights(plain, Weight(torch.ones(64, 32))))
+    assert chip.calls == {"linear", "mlp"}
+
+
+def test_the_backends_promise_together_only_what_each_does():
+    alone, helped = choose()["gemm"], choose("experts", backends={"gemm": "chip"})["gemm"]
+    assert alone.offer.capturable and not alone.fallbacks
+    assert helped.chosen == "chip" and not helped.offer.capturable
+    assert helped.passed_over[helped.fallbacks["experts"]] == "does experts, which chip lacks"
+
+
+def test_a_feature_that_only_a_plugin_knows_concerns_only_those_who_declare_it():
+    found = choose("delta_rule")
+    assert (found["gemm"].chosen, found["gemm"].fallbacks) == ("chip", {})
+    assert found["layer_ops"].fallbacks == {"delta_rule": "novel"}
+    assert not found["layer_ops"].offer.proven
+    ops = backends_for("delta_rule").layer_ops
+    assert ops.delta_rule() == "novel" and isinstance(ops.rms_norm.__self__, DenseOps)
+
+
+def test_invariant_mode_takes_no_fallback_that_would_break_it():
+    assert choose("experts", device="meta")["gemm"].fallbacks == {"experts": "reference"}
+    with pytest.raises(StartupError, match=r"'chip' has no experts.*reference: is not batch-inv"):
+        choose("experts", device="meta", batch_invariant=True)
