@@ -112,7 +112,7 @@ def _small_model(
 
 def _qwen3_dspark(options: SpecOptions, name: str, config: Config, target: Config) -> DrafterSpec:
     from deepinfer_spec.dspark_qwen3 import Qwen3DSparkDrafter
-    from deepinfer_spec.dspark_qwen3_format import read_config
+    from deepinfer_spec.dspark_qwen3_config import read_config
 
     checked = read_config(name, config, target)
     return _spec(options, Qwen3DSparkDrafter, name, checked, block_size=checked.block_size)

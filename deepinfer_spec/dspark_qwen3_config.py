@@ -1,4 +1,4 @@
-"""The config and tensors of DeepSeek's DSpark checkpoints for Qwen3."""
+"""The config of DeepSeek's DSpark checkpoints for Qwen3."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from deepinfer_core.api import StartupError, TensorSpec
+from deepinfer_core.api import StartupError
 from deepinfer_core.api.record import explain
 
 ARCHITECTURE = "Qwen3DSparkModel"
@@ -82,36 +82,3 @@ def read_config(name: str, raw: Mapping[str, Any], target: Mapping[str, Any]) ->
         if not holds:
             raise StartupError(f"{name}: config.json: {problem}")
     return config
-
-
-def manifest(config: Config) -> dict[str, TensorSpec]:
-    """The checkpoint's embedding and head are frozen copies of the model's, and are left out."""
-    d, width, rank = config.hidden_size, config.intermediate_size, config.markov_rank
-    queries = config.num_attention_heads * config.head_dim
-    keys = config.num_key_value_heads * config.head_dim
-    shapes: dict[str, tuple[int, ...]] = {
-        "fc.weight": (d, len(config.target_layer_ids) * d),
-        "hidden_norm.weight": (d,),
-        "norm.weight": (d,),
-    }
-    layer = {
-        "input_layernorm": (d,),
-        "self_attn.q_proj": (queries, d),
-        "self_attn.k_proj": (keys, d),
-        "self_attn.v_proj": (keys, d),
-        "self_attn.q_norm": (config.head_dim,),
-        "self_attn.k_norm": (config.head_dim,),
-        "self_attn.o_proj": (d, queries),
-        "post_attention_layernorm": (d,),
-        "mlp.gate_proj": (width, d),
-        "mlp.up_proj": (width, d),
-        "mlp.down_proj": (d, width),
-    }
-    for index in range(config.num_hidden_layers):
-        shapes |= {f"layers.{index}.{name}.weight": shape for name, shape in layer.items()}
-    if rank:
-        shapes |= {f"markov_head.markov_w{i}.weight": (config.vocab_size, rank) for i in (1, 2)}
-    if config.enable_confidence_head:
-        shapes["confidence_head.proj.weight"] = (1, d + rank * config.confidence_head_with_markov)
-        shapes["confidence_head.proj.bias"] = (1,)
-    return {name: TensorSpec(shape) for name, shape in shapes.items()}
