@@ -42,8 +42,8 @@ NOT_RUN = {
     "deepinfer bench": "its sizes are for a GPU; tests/bench runs each command with small ones",
     "deepinfer plugins --check": "tests/test_self_check.py runs it",
     "deepinfer verify": "it starts five engines; tests/cli/test_verify.py runs it",
-    "[build-system]": "it is no settings file; tests/test_example_backend.py installs it",
-    "[plugins.example]": "it needs that plugin; tests/test_example_backend.py runs with it",
+    "[build-system]": "it is no settings file; tests/test_tutorials.py installs it",
+    "[plugins.example]": "it needs that plugin; tests/test_tutorials.py runs with it",
 }
 # These act on the shell or on the machine. Only the files that they name are looked for.
 OTHER_PROGRAMS = {"export", "source", "python", "pytest"}

@@ -108,8 +108,12 @@ class SelfAttention(Module):
         products = self.qkv_proj.cost(work, work.rows) + self.o_proj.cost(work, rows)
         return products + Cost(flops, read)
 
+    def project(self, x: Tensor) -> Tensor:
+        """Return each token's queries, keys and values, side by side."""
+        return self.qkv_proj(x)
+
     def __call__(self, x: Tensor, stream: ResidualStream) -> Tensor:
         attention, cache = self.attention, stream.batch.state[self.cache]
-        queries = attention.store(self.qkv_proj(x), self.rotary, cache, stream.batch)
+        queries = attention.store(self.project(x), self.rotary, cache, stream.batch)
         heads = attention.attend(queries, cache, stream.plans[attention])
         return self.o_proj(stream.drop_unwanted(heads.flatten(1)))

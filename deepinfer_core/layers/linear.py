@@ -32,7 +32,7 @@ class Linear(Operation):
         self.weight = Matrix(in_features, outputs, format or Plain(stored))
         biased = outputs if bias else {}
         self._biases = {f"{name}.bias": TensorSpec((n,), stored) for name, n in biased.items()}
-        self.out_dtype = out_dtype
+        self.widths, self.out_dtype = list(outputs.values()), out_dtype
 
     def own_tensors(self) -> Mapping[str, TensorSpec]:
         return self._biases

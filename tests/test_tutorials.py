@@ -1,5 +1,6 @@
-"""Follows the tutorial in docs/plugins.md: install the example, choose it, run it and test it."""
+"""Follows the tutorials in docs/plugins.md: install an example, choose it, run it and test it."""
 
+import hashlib
 import inspect
 import os
 import re
@@ -13,9 +14,11 @@ import pytest
 from deepinfer_core import LLM, SamplingParams, testing
 from deepinfer_core.api import SettingsError
 from deepinfer_core.api.hooks import HookSpecs
+from tests.models.support import answers, start_loaded
+from tests.support.checkpoints import write_checkpoint
 
 ROOT = Path(__file__).parent.parent
-EXAMPLE = ROOT / "plugins" / "example_backend"
+BACKEND, MODEL = (ROOT / "plugins" / f"example_{kind}" for kind in ("backend", "model"))
 DOC = (ROOT / "docs" / "plugins.md").read_text()
 PARAMS = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 
@@ -29,16 +32,17 @@ def python(*arguments):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     # From a copy, since setuptools leaves files beside the sources.
-    source = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("source") / EXAMPLE.name)
+    copies = tmp_path_factory.mktemp("source")
+    sources = [shutil.copytree(folder, copies / folder.name) for folder in (BACKEND, MODEL)]
     site = tmp_path_factory.mktemp("site")
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
-    python("-m", "pip", "install", *offline, "--target", site, source)
+    python("-m", "pip", "install", *offline, "--target", site, *sources)
     return site
 
 
 @pytest.fixture
 def installed(site, tmp_path, monkeypatch):
-    """The plugin is installed, and the working directory has the tutorial's deepinfer.toml."""
+    """The plugins are installed, and the working directory has the tutorial's deepinfer.toml."""
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)
@@ -76,21 +80,42 @@ def test_the_file_selects_it_with_its_options(installed, tiny_moe, monkeypatch):
     assert ours.token_logprobs == pytest.approx(usual.token_logprobs, abs=1e-4)
 
 
-def test_it_passes_the_conformance_kit(installed):
-    shutil.copytree(EXAMPLE / "tests", "tests")
-    summary = python("-m", "pytest", "-q", "tests").splitlines()[-1]
-    assert re.match(r"\d\d+ passed in", summary)
+def test_the_backend_is_the_one_that_the_first_release_showed():
+    """Backends were written from it. Before it changes, keep a copy for these tests to run."""
+    digests = [hashlib.sha256((BACKEND / n).read_bytes()) for n in ("gemm.py", "plugin.py")]
+    assert [each.hexdigest()[:16] for each in digests] == ["5e3ef520fc332ac4", "72def3cc8f7ac55f"]
 
 
-def test_importing_it_does_not_import_torch(installed):
-    code = "import sys, deepinfer_example_backend.plugin; print('torch' in sys.modules)"
+def test_the_backends_own_copy_of_a_weight_never_goes_stale(installed, tiny_moe, tmp_path):
+    other = write_checkpoint(tmp_path, "Qwen3MoeForCausalLM", seed=1)
+    with start_loaded(tiny_moe) as old, start_loaded(other) as new:
+        assert type(old.context.backends.gemm).__name__ == "Float64Gemm"
+        assert answers(old.llm) != answers(new.llm)
+        assert not old.reload(new), "it has no way to write in place"
+        assert answers(old.llm) == answers(new.llm)
+
+
+def test_their_own_tests_pass(installed):
+    """The backend's are the conformance kit, and the model's a comparison with transformers."""
+    for folder in (BACKEND, MODEL):
+        shutil.copytree(folder / "tests", "tests", dirs_exist_ok=True)
+    report = python("-m", "pytest", "-q", "-rp", "tests")
+    assert re.match(r"\d\d+ passed in", report.splitlines()[-1])
+    assert "PASSED tests/test_olmo2.py" in report
+
+
+def test_importing_them_does_not_import_torch(installed):
+    plugins = "deepinfer_example_backend.plugin, deepinfer_example_model.plugin"
+    code = f"import sys, {plugins}; print('torch' in sys.modules)"
     assert python("-c", code) == "False\n"
 
 
-def test_the_tutorial_shows_the_files_as_they_are():
-    shown = dict(re.findall(r"\[`([\w./]+)`\]\(\S+\):\n\n```\w+\n(.*?)```", DOC, re.DOTALL))
-    assert set(shown) == {"gemm.py", "plugin.py", "pyproject.toml", "tests/test_float64.py"}
-    assert shown == {name: (EXAMPLE / name).read_text() for name in shown}
+def test_the_tutorials_show_the_files_as_they_are():
+    shown = dict(re.findall(r"\]\(\.\./(\S+)\):\n\n```\w+\n(.*?)```", DOC, re.DOTALL))
+    files = [path for folder in (BACKEND, MODEL) for path in folder.rglob("*.py")]
+    files = [path for path in files if path.name != "__init__.py" and "build" not in path.parts]
+    files.append(BACKEND / "pyproject.toml")
+    assert shown == {path.relative_to(ROOT).as_posix(): path.read_text() for path in files}
 
 
 def test_the_tables_have_every_hook_and_suite():

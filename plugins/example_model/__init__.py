@@ -1,0 +1,1 @@
+"""An example plugin: the OLMo 2 family."""

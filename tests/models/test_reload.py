@@ -1,0 +1,54 @@
+"""Weights that are written again give the bits of a fresh load."""
+
+import pytest
+
+from deepinfer_core.layers import Operation
+from tests.models.support import answers, start_loaded
+from tests.support.checkpoints import write_checkpoint
+
+FAMILIES = {
+    "tied and biased": (
+        "LlamaForCausalLM",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "dense and experts": ("Qwen3MoeForCausalLM", {"mlp_only_layers": [0]}),
+    "stacked experts": ("GraniteMoeForCausalLM", {"logits_scaling": 1.7}),
+}
+
+
+def two_checkpoints(folder, family):
+    architecture, config = FAMILIES[family]
+    for seed in range(2):
+        (folder / str(seed)).mkdir()
+        yield write_checkpoint(folder / str(seed), architecture, seed=seed, **config)
+
+
+def operations(model):
+    return [module.run for module in model.modules() if isinstance(module, Operation)]
+
+
+def check_reload(folder, family, *, in_place, **settings):
+    first, second = two_checkpoints(folder, family)
+    with start_loaded(first, **settings) as old, start_loaded(second, **settings) as new:
+        before, expected = operations(old.model), answers(new.llm)
+        assert answers(old.llm) != expected
+        assert old.reload(new) == in_place
+        assert (operations(old.model) == before) == in_place
+        assert answers(old.llm) == expected
+        return old.llm.stats()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("gemm", ["reference", "onednn", "fbgemm"])
+def test_on_the_cpu(tmp_path, family, gemm, monkeypatch):
+    # Random float32 weights do not fit float16, and would all be left to oneDNN.
+    monkeypatch.setattr("deepinfer_core.reference.fbgemm.MAX_RELATIVE_ERROR", 1)
+    settings = {"accelerator": "cpu", "backends": {"gemm": gemm}}
+    check_reload(tmp_path, family, in_place=gemm != "fbgemm", **settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_captured_graphs_see_the_new_weights(tmp_path, family):
+    stats = check_reload(tmp_path, family, in_place=True, accelerator="nvidia")
+    assert stats["graph_replays"] > 0
