@@ -1,28 +1,37 @@
 """Experts spread over all ranks. Each pick's output comes home to be summed, as on one rank.
 
 A layer's *slots* are numbered through the ranks, and each holds an expert or a spare copy of one.
+Rows travel as bytes, because gloo carries no FP8.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Experts, Gemm, Layer, Mixture, MlpWeights, Placed, Target
+from deepinfer_core.api import Experts, Gemm, Layer, Mixture, MlpWeights, Placed, Rewritable, Target
 from deepinfer_core.reference.dispatch import LocalDispatch
 from deepinfer_core.reference.quantize import RUN, dequantize, quantize
+from deepinfer_core.reference.rounds import Rounds
 
 # Tokens take an expert's copies in turn. This many turns are fair to as many as six copies.
 TURNS = 60
+PICK_BYTES = 8  # An int32 slot and a float32 weight.
+ROW_ALIGNMENT = 16  # A device then reads rows in wide loads.
+
+Work = Callable[[], object]
 
 
 class AllToAllDispatch(LocalDispatch):
     def __init__(self, target: Target) -> None:
         assert target.ranks
         self.ranks = target.ranks
+        self.rounds = Rounds(target.ranks)
         self.device = target.platform.device
         self.quantizes = "quantized_weights" in target.features
         self.moves = bool(target.settings.eplb_interval)
@@ -48,7 +57,8 @@ class AllToAllDispatch(LocalDispatch):
         weights = load(self.held(num_experts))
         routes = _Routes(num_experts, self.slot_ranks(num_experts), self)
         if routes.load is None:
-            return _Mixture(self, routes, gemm.experts(weights), shared)
+            fixed = gemm.experts(weights)
+            return Rewritable.of(_Mixture(self, routes, fixed, shared), fixed)
         experts = gemm.movable_experts(weights)
         self.placed = (*self.placed, Placed(routes.slot_ranks, routes.load, experts, routes.place))
         return _Mixture(self, routes, experts, shared)
@@ -57,22 +67,33 @@ class AllToAllDispatch(LocalDispatch):
         """`LayerOps.quantize` to fp8. The experts would, and it changes nothing to do it twice."""
         return quantize(x, "fp8")
 
-    def pack(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        """Return a row of bytes for each row of the three. gloo carries no FP8 as such."""
-        parts = (slots, weights, *(self.quantize(x) if self.quantizes else [x]))
-        return torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=1)
+    def dequantize(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """The reverse, to bfloat16, which is exact. Both inputs are slices of wider rows."""
+        return dequantize(codes, scales, "fp8").bfloat16()
 
-    def unpack(self, rows: Tensor, picks: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        def read(part: Tensor, dtype: torch.dtype) -> Tensor:
-            return part.clone(memory_format=torch.contiguous_format).view(dtype)
+    def pack(self, x: Tensor, picks: int) -> Tensor:
+        """Return a row of bytes for each token, which ends in room for so many picks."""
+        parts = self.quantize(x) if self.quantizes else [x.contiguous().view(torch.uint8)]
+        width = sum(part.shape[1] for part in parts)
+        room = PICK_BYTES * picks + -(width + PICK_BYTES * picks) % ROW_ALIGNMENT
+        return torch.cat([*parts, parts[0].new_zeros(len(x), room)], dim=1)
 
-        slots, weights, x = rows.tensor_split([4 * picks, 8 * picks], dim=1)
+    def unpack(self, rows: Tensor, like: Tensor) -> Tensor:
+        width = like.shape[1]
         if self.quantizes:
-            codes, scales = x.split([like.shape[1], like.shape[1] // RUN["fp8"]], dim=1)
-            x = dequantize(codes, scales, "fp8").to(like.dtype)
-        else:
-            x = read(x, like.dtype)
-        return x, read(slots, torch.int32), read(weights, torch.float32)
+            return self.dequantize(rows[:, :width], rows[:, width : width + width // RUN["fp8"]])
+        return rows.view(like.dtype)[:, :width].contiguous()
+
+
+def _with_picks(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    for room, values in zip(_picks_in(rows, slots.shape[1]), (slots, weights), strict=True):
+        room.copy_(values)
+    return rows
+
+
+def _picks_in(rows: Tensor, picks: int) -> tuple[Tensor, Tensor]:
+    """Return views of the slots and the weights at the end of packed rows."""
+    return rows.view(torch.int32)[:, -2 * picks : -picks], rows.view(torch.float32)[:, -picks:]
 
 
 class _Routes:
@@ -81,10 +102,10 @@ class _Routes:
     def __init__(self, num_experts: int, slot_ranks: list[int], dispatch: AllToAllDispatch) -> None:
         self._ranks = ranks = dispatch.ranks
         self.slot_ranks = slot_ranks
-        self.first = sum(rank < ranks.rank for rank in slot_ranks)
-        self.end = self.first + slot_ranks.count(ranks.rank)
-        # The last entry serves slot -1, which belongs to no rank.
-        self.owners = torch.tensor([*slot_ranks, ranks.size], device=dispatch.device)
+        self.owners = torch.tensor(slot_ranks, device=dispatch.device)
+        starts = [bisect_left(slot_ranks, rank) for rank in range(ranks.size + 1)]
+        self.slot_starts = torch.tensor(starts, dtype=torch.int32, device=dispatch.device)
+        self.first, self.end = starts[ranks.rank : ranks.rank + 2]
         turns = TURNS if len(slot_ranks) > num_experts else 1
         self._table = self.owners.new_empty(turns, num_experts, dtype=torch.int32)
         self.load = self.owners.new_zeros(num_experts) if dispatch.moves else None
@@ -119,49 +140,64 @@ class _Mixture:
     shared: Layer | None
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        send = self._to_all if self.dispatch.ranks.same_shapes else self._to_owners
-        finish = send(x, self.routes.slots(expert_ids), weights)
-        shared = self.shared(x) if self.shared and len(x) else None
-        outputs = finish()
-        return self.dispatch.combine(outputs, shared) if len(x) else x
+        @cache
+        def shared() -> Tensor | None:
+            """It runs while the first rows travel."""
+            return self.shared(x) if self.shared and len(x) else None
 
-    def _to_all(self, x: Tensor, slots: Tensor, weights: Tensor) -> Callable[[], Tensor]:
+        exchange = self._to_all if self.dispatch.ranks.same_shapes else self._to_owners
+        outputs = exchange(x, self.routes.slots(expert_ids), weights, shared)
+        return self.dispatch.combine(outputs, shared()) if len(x) else x
+
+    def _to_all(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Work) -> Tensor:
         """Every token goes to every rank, so no shape depends on the routing."""
-        ranks, (tokens, k) = self.dispatch.ranks, slots.shape
-        arriving = ranks.exchange(self.dispatch.pack(x, slots, weights).repeat(ranks.size, 1))
+        size, (tokens, k), d = self.dispatch.ranks.size, slots.shape, x.shape[1]
+        rows = _with_picks(self.dispatch.pack(x, k), slots, weights)
+        owners = self.routes.owners[slots.long()].flatten()
+        outputs = x.new_empty(tokens * k, d)
+        for run in self.dispatch.rounds.of_tokens(tokens, size * k):
+            picks, count = slice(run.start * k, run.stop * k), len(run) * k
+            sources = owners[picks] * count + torch.arange(count, device=x.device)
+            answers = self._round(rows[run.start : run.stop].repeat(size, 1), k, x, meanwhile)
+            torch.index_select(answers.view(-1, d), 0, sources, out=outputs[picks])
+            del answers
+        return outputs.view(tokens, k, d)
 
-        def finish() -> Tensor:
-            outputs = ranks.exchange(self._serve(arriving(), k, x))().view(-1, x.shape[1])
-            owners = self.routes.owners[slots.flatten().long()].clamp(max=ranks.size - 1)
-            picks = torch.arange(tokens * k, device=x.device)
-            return outputs.index_select(0, owners * (tokens * k) + picks).view(tokens, k, -1)
-
-        return finish
-
-    def _to_owners(self, x: Tensor, slots: Tensor, weights: Tensor) -> Callable[[], Tensor]:
+    def _to_owners(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Work) -> Tensor:
         """Each pick goes only to its expert's rank."""
-        ranks, (tokens, k), d = self.dispatch.ranks, slots.shape, x.shape[1]
-        owners, order = self.routes.owners[slots.flatten().long()].sort(stable=True)
-        counts = torch.searchsorted(owners, torch.arange(ranks.size + 1, device=x.device)).diff()
-        # The host waits here, once a layer, for the sizes of the exchange.
-        sent, received = torch.stack([counts, ranks.exchange(counts)()]).tolist()
-        order = order[: sum(sent)]
-        rows = self.dispatch.pack(
-            x[order // k], *(t.reshape(-1, 1)[order] for t in (slots, weights))
-        )
+        (tokens, k), d = slots.shape, x.shape[1]
+        rounds = self.dispatch.rounds.of_picks(slots, self.routes.slot_starts)
+        packed, outputs = self.dispatch.pack(x, 1), x.new_zeros(tokens * k, d)
+        slots, weights = slots.reshape(-1, 1), weights.reshape(-1, 1)
+        for picks, sent, received in rounds:
+            outputs[picks] = self._round(
+                _with_picks(packed.index_select(0, picks // k), slots[picks], weights[picks]),
+                *(1, x, meanwhile, sent, received),
+            )[:, 0]
+        return outputs.view(tokens, k, d)
+
+    def _round(
+        self,
+        rows: Tensor,
+        picks: int,
+        like: Tensor,
+        meanwhile: Work,
+        sent: Sequence[int] = (),
+        received: Sequence[int] = (),
+    ) -> Tensor:
+        """Send rows out, and return [rows, picks, d]: what the ranks that got them answer."""
+        ranks = self.dispatch.ranks
         arriving = ranks.exchange(rows, sent, received)
-
-        def finish() -> Tensor:
-            outputs = x.new_zeros(tokens * k, d)
-            outputs[order] = ranks.exchange(self._serve(arriving(), 1, x), received, sent)()[:, 0]
-            return outputs.view(tokens, k, d)
-
-        return finish
-
-    def _serve(self, rows: Tensor, picks: int, like: Tensor) -> Tensor:
-        """Return [rows, picks, d], of which only the picks of this rank's slots mean anything."""
-        if not len(rows):
-            return like.new_empty(len(rows), picks, like.shape[1])
-        x, slots, weights = self.dispatch.unpack(rows, picks, like)
+        meanwhile()
+        rows = arriving()
+        del arriving  # It holds the rows that were sent.
+        slots, weights = _picks_in(rows, picks)
         mine = (slots >= self.routes.first) & (slots < self.routes.end)
-        return self.experts(x, (slots - self.routes.first).masked_fill_(~mine, -1), weights)
+        slots = (slots - self.routes.first).masked_fill_(~mine, -1)
+        weights = weights.clone(memory_format=torch.contiguous_format)
+        if not len(rows):
+            return ranks.exchange(like.new_empty(0, picks, like.shape[1]), received, sent)()
+        rows = self.dispatch.unpack(rows, like)
+        # Only the picks of this rank's slots mean anything.
+        rows = self.experts(rows, slots, weights)
+        return ranks.exchange(rows, received, sent)()

@@ -5,12 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given as for_all
+from hypothesis import settings as examples
+from hypothesis import strategies as st
 
 from deepinfer_core.api import MlpWeights, Settings, Target, Weight
 from deepinfer_core.distributed.balancer import Balancer
 from deepinfer_core.reference import AllToAllDispatch, LocalDispatch, ReferenceGemm, onednn
 from deepinfer_core.reference.platform import CpuPlatform
 from deepinfer_core.reference.quantize import dequantize, round_to
+from deepinfer_core.reference.rounds import Rounds
 from tests.parallel.support import in_threads
 
 D, WIDTH, K = 64, 32, 2
@@ -88,6 +92,81 @@ def test_padding_reaches_no_expert_and_is_not_counted(same_shapes):
     in_threads(2, work)
 
 
+@pytest.mark.parametrize("same_shapes", [False, True])
+def test_any_skew_is_served_in_bounded_rounds_with_the_bits_of_one_rank(same_shapes, monkeypatch):
+    monkeypatch.setattr("deepinfer_core.reference.rounds.MIN_LIMIT", 1)
+    size, experts, tokens = 4, 8, 30
+
+    def work(parallel):
+        ranks, served = parallel.devices, []
+        target = make_target(ranks)
+
+        class Counting(ReferenceGemm):
+            def experts(self, weights):
+                run = super().experts(weights)
+                if len(weights.down.data) == experts:
+                    return run
+                return lambda x, ids, factors: served.append(ids.numel()) or run(x, ids, factors)
+
+        _, spread, local = layers(target, experts, Counting)
+        spread(*inputs(target, tokens, 0, torch.ones(experts)))  # As start-up's trial does.
+        ranks.same_shapes, calls = same_shapes, []
+        for favourites in ([2, 3], [0, 7], [5]):
+            chances = torch.ones(experts).index_fill(0, torch.tensor(favourites), 1e6)
+            count = tokens if same_shapes else [tokens, 0, 17, tokens][ranks.rank]
+            given, before = inputs(target, count, ranks.rank, chances), len(served)
+            ranks.live_tokens = torch.tensor(live := max(count - 2, 0))
+            assert torch.equal(spread(*given)[:live], local(*given)[:live])
+            calls.append(len(served) - before)
+        assert max(served) <= tokens * K + size
+        return calls
+
+    calls = in_threads(size, work)
+    assert calls[1][0] >= 3  # Rank 1 holds both of the first favourites, and got every pick.
+
+
+@for_all(
+    st.integers(1, 5).flatmap(
+        lambda size: st.lists(
+            st.lists(st.integers(-1, 2 * size - 1), max_size=40), min_size=size, max_size=size
+        )
+    )
+)
+@examples(max_examples=60, deadline=None, derandomize=True)
+def test_rounds_carry_each_pick_once_and_all_ranks_agree(slots):
+    size, plans = len(slots), []
+    counts = torch.tensor([[sum(s // 2 == r for s in own) for r in range(size)] for own in slots])
+    for rank, own in enumerate(slots):
+        rounds = Rounds(SimpleNamespace(rank=rank, size=size, exchange=lambda _: lambda: counts))
+        rounds.limit = 1
+        plan = rounds.of_picks(torch.tensor(own).int()[:, None], 2 * torch.arange(size + 1).int())
+        plans.append(plan)
+        sent = sorted(pick for each in plan for pick in each.picks.tolist())
+        assert sent == [pick for pick, slot in enumerate(own) if slot >= 0]
+        for each in plan:
+            owners = [rank for rank, count in enumerate(each.sent) for _ in range(count)]
+            assert [own[pick] // 2 for pick in each.picks.tolist()] == owners
+            assert sum(each.received) <= max(map(len, slots)) + size
+    for same in zip(*plans, strict=True):
+        assert torch.tensor([r.sent for r in same]).T.tolist() == [r.received for r in same]
+
+
+def test_nvidia_reads_received_rows_as_the_reference_does():
+    pytest.importorskip("triton")
+    from deepinfer_nvidia.all_to_all import from_fp8
+
+    codes = torch.arange(256, dtype=torch.uint8)
+    codes = codes.masked_fill(codes % 128 == 127, 1).repeat(3, 5)[:, :1056]
+    scales = (105 + torch.arange(3 * 33) * 142 // 98).byte().view(3, 33)  # All that it can meet.
+    rows = torch.cat([codes, scales, codes[:, :15]], 1).to(
+        "cuda" if torch.cuda.is_available() else "cpu"
+    )
+    found = from_fp8(rows[:, :1056], rows[:, 1056:1089]).cpu()
+    assert torch.equal(
+        found.view(torch.int16), dequantize(codes, scales, "fp8").bfloat16().view(torch.int16)
+    )
+
+
 def test_a_fixed_exchange_reads_no_value_sends_fp8_and_overlaps_the_shared_expert():
     """Meta tensors have no values, so whatever would wait for a device raises an error."""
     events = []
@@ -106,7 +185,7 @@ def test_a_fixed_exchange_reads_no_value_sends_fp8_and_overlaps_the_shared_exper
         7, lambda _: None, gemm=gemm, shared=lambda x: events.append("shared") or x
     )
     assert mixture(*inputs(target, 4, 0, torch.ones(7))).shape == (4, D)
-    row = D + D // 32 + 8 * K
+    row = -(-(D + D // 32 + 8 * K) // 16) * 16
     assert events == [("start", 12, row), "shared", "wait", ("start", 12, K, D), "wait"]
 
 
