@@ -17,6 +17,7 @@ from torch import Tensor
 
 from deepinfer_bench import options
 from deepinfer_bench.caches import SparseCaches
+from deepinfer_bench.lone_rank import MAX_RANKS, LoneRank, lone_exchange
 from deepinfer_bench.recorder import RecordedAttention
 from deepinfer_core.api import (
     Architecture,
@@ -94,12 +95,16 @@ class RankSlice(Architecture):
     def build(self, context: BuildContext) -> Model:
         log.info("one rank of %d, with random weights; the network is left out", self._ranks)
         attention = RecordedAttention(context.backends.attention)
-        dispatch = _EvenDispatch(context.backends.dispatch, self._ranks)
+        inner, ranks = context.backends.dispatch, LoneRank(self._ranks)
+        if exchanges := 1 < self._ranks <= MAX_RANKS:
+            inner = lone_exchange(context, self.features, ranks)
+        dispatch = _EvenDispatch(inner, self._ranks, exchanges)
         backends = replace(context.backends, attention=attention, dispatch=dispatch)
         weights = _WholeTables(context.weights)
         model = self._whole.build(replace(context, backends=backends, weights=weights))
         [(spec, sparse)] = attention.sparse_made
-        return _SlicedModel(self, model, SparseCaches(sparse, spec, context.platform.device))
+        caches = SparseCaches(sparse, spec, context.platform.device)
+        return _SlicedModel(self, model, caches, ranks)
 
 
 class FixedDrafter(Drafter):
@@ -155,8 +160,10 @@ class _WholeTables:
 class _EvenDispatch(Dispatch):
     """The router runs in full, and then its picks are dealt out to the local experts in turn."""
 
-    local: Dispatch
+    inner: Dispatch
     ranks: int
+    exchanges: bool
+    """Whether `inner` knows of the other ranks, and so takes its own share of the experts."""
     _dealt: dict[tuple[int, torch.Size], Tensor] = field(default_factory=dict)
 
     def mixture(
@@ -168,7 +175,9 @@ class _EvenDispatch(Dispatch):
         shared: Layer | None = None,
     ) -> Mixture:
         held = num_experts // self.ranks
-        mixture = self.local.mixture(held, load, gemm=gemm, shared=shared)
+        mixture = self.inner.mixture(
+            num_experts if self.exchanges else held, load, gemm=gemm, shared=shared
+        )
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             if (key := (held, expert_ids.shape)) not in self._dealt:
@@ -180,8 +189,11 @@ class _EvenDispatch(Dispatch):
 
 
 class _SlicedModel(Model):
-    def __init__(self, owner: RankSlice, model: Model, caches: SparseCaches) -> None:
-        self._owner, self._model, self._caches = owner, model, caches
+    def __init__(
+        self, owner: RankSlice, model: Model, caches: SparseCaches, ranks: LoneRank
+    ) -> None:
+        self._owner, self._model, self._caches, self._ranks = owner, model, caches, ranks
+        ranks.same_shapes = True
         self.page_size, self.state = model.page_size, model.state
         self.bounded_replay, self.capturable = model.bounded_replay, model.capturable
         self._specs = dict(model.state)
@@ -189,7 +201,12 @@ class _SlicedModel(Model):
 
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:
         if not (self._owner.skips_prompts and batch.chunks):
-            return self._model.forward(batch, taps=taps)
+            # As over several ranks, decodes and drafts have fixed shapes, and prompts do not.
+            self._ranks.same_shapes = not batch.chunks
+            try:
+                return self._model.forward(batch, taps=taps)
+            finally:
+                self._ranks.same_shapes = True
         if not self._filled:
             self._fill(batch.state)
             self._filled = True

@@ -1,9 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import SettingsError
-from deepinfer_core.reference import ReferenceGemm
+from deepinfer_core.reference import AllToAllDispatch, ReferenceGemm
 from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
 from tests.bench.support import V41
 
@@ -28,7 +30,8 @@ def test_local_experts_get_all_rows_evenly_and_attention_reads_random_caches(mon
         run = make_experts(gemm, weights)
 
         def counted(x, ids, factors):
-            loads.append(ids.flatten().bincount(minlength=len(weights.down.data)).tolist())
+            loads.append(ids[ids >= 0].bincount(minlength=len(weights.down.data)).tolist())
+            assert ids.numel() == 2 * sum(loads[-1])  # The other rank's rows came too.
             return run(x, ids, factors)
 
         return counted
@@ -57,6 +60,15 @@ def test_local_experts_get_all_rows_evenly_and_attention_reads_random_caches(mon
     for cache in caches:
         entries = cache.flatten(0, 1)
         assert len(torch.unique(entries, dim=0)) == len(entries)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_prompts_picks_are_packed_and_widened_again_as_between_ranks(ranks):
+    dequantize = AllToAllDispatch.dequantize
+    spy = mock.patch.object(AllToAllDispatch, "dequantize", autospec=True, side_effect=dequantize)
+    with spy as widened, start(rank_slice=ranks, drafts=0) as llm:
+        assert not llm.generate([5] * 20, SamplingParams(max_tokens=1))[0].error
+    assert [len(call.args[1]) for call in widened.call_args_list[:1]] == [20 * 3] * (ranks - 1)
 
 
 @pytest.mark.parametrize(

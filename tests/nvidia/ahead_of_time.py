@@ -192,8 +192,11 @@ def launch_block_scaled_products(kit):
 
 def launch_v41_products():
     """At the released shapes: a prompt's tile, a decode step's, and those of the experts."""
+    from deepinfer_nvidia.all_to_all import from_fp8
     from deepinfer_nvidia.v41 import gemm
 
+    received = empty(32, 5296, dtype=torch.uint8)
+    from_fp8(received[:, :5120], received[:, 5120:5280])
     linear = gemm.linear(weight("fp8", 1792, 5120))
     for tokens in (8192, 32):
         linear(empty(tokens, 5120))
