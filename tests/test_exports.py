@@ -33,7 +33,7 @@ EXPORTS = {
     "deepinfer_core.ray_data": "Generate",
     "deepinfer_core.reference": """
         AllToAllDispatch LocalDispatch ReferenceAttention ReferenceGemm ReferenceLayerOps
-        ReferenceSampler dequantize host_memory
+        ReferenceSampler Rounds dequantize host_memory
     """,
     "deepinfer_core.testing": """
         DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite

@@ -16,6 +16,7 @@ class Ranks(ABC):
     rank: int
     size: int
 
+    on_one_machine: bool = True
     direct: bool = False
     """Tensors go from device to device. Otherwise they go by way of the host."""
     backend: Any = None
@@ -35,4 +36,10 @@ class Ranks(ABC):
         """Start an all-to-all. Work that is queued before the result is called runs beside it.
 
         `sent` and `received` count the rows for and from each rank. Omitted: equal shares.
+        """
+
+    def at_close(self, release: Callable[[], object]) -> None:  # noqa: B027
+        """Have each rank call `release` on its device when the engine closes.
+
+        If a rank has failed it is not called, so it may wait for the others.
         """

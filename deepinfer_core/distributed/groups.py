@@ -36,6 +36,7 @@ class DeviceGroup(Ranks):
         self.backend, self.store = backend, store
         self.rank, self.size = backend.rank(), backend.size()
         self.direct = direct
+        self._releases: list[Callable[[], object]] = []
 
     def exchange(
         self, rows: Tensor, sent: Sequence[int] = (), received: Sequence[int] = ()
@@ -52,6 +53,15 @@ class DeviceGroup(Ranks):
             return target.to(rows.device)
 
         return wait
+
+    def at_close(self, release: Callable[[], object]) -> None:
+        self._releases.append(release)
+
+    def close(self) -> None:
+        while self._releases:
+            self._releases.pop()()
+        if self.store:  # gloo's groups end by themselves.
+            self.backend.shutdown()
 
     def gather(self, rows: Tensor) -> Tensor:
         """Return [ranks, *rows.shape]."""

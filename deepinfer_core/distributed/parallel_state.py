@@ -33,7 +33,7 @@ class ParallelState:
         self._store = open_store(world, self._timeout)
         self.monitor = Monitor(world, self._store, launcher)
         self.rendezvous = Rendezvous(world, self._store, self.monitor)
-        self._device_backends: list[Any] = []
+        self._device_groups: list[DeviceGroup] = []
 
     def connect(self, platform: Platform) -> None:
         world, self._platform = self.world, platform
@@ -48,31 +48,36 @@ class ParallelState:
         self.devices = self.new_device_group("all", world.rank, world.size)
 
     def new_device_group(self, name: str, rank_in_group: int, size: int) -> DeviceGroup:
-        store = PrefixStore(name, self._store)
-        if self._own_devices:
-            with self._platform.activate():
-                backend = self._platform.process_group(store, rank_in_group, size, self._timeout)
-            if backend is not None:
-                self._device_backends.append(backend)
-                self.monitor.on_failure(backend.abort)
-                return DeviceGroup(backend, direct=True, store=PrefixStore("plugins", store))
-        # To a CPU the host is no detour.
-        on_cpu = self._platform.device.type == "cpu"
-        return DeviceGroup(self._gloo(name, rank_in_group, size), direct=on_cpu)
+        group = self._device_group(name, rank_in_group, size)
+        group.on_one_machine = self.world.on_one_machine
+        self._device_groups.append(group)
+        return group
 
     def close(self) -> None:
         """Call it once the graphs are gone, which hold on to the device groups."""
         self.monitor.close()
         try:
             if not self.monitor.failure:
-                while self._device_backends:
+                while self._device_groups:
                     with self._platform.activate():
-                        self._device_backends.pop().shutdown()
+                        self._device_groups.pop().close()
                 if self.launcher:
                     self.launcher.wait()
         finally:
             if self.launcher:
                 self.launcher.close()
+
+    def _device_group(self, name: str, rank_in_group: int, size: int) -> DeviceGroup:
+        store = PrefixStore(name, self._store)
+        if self._own_devices:
+            with self._platform.activate():
+                backend = self._platform.process_group(store, rank_in_group, size, self._timeout)
+            if backend is not None:
+                self.monitor.on_failure(backend.abort)
+                return DeviceGroup(backend, direct=True, store=PrefixStore("plugins", store))
+        # To a CPU the host is no detour.
+        on_cpu = self._platform.device.type == "cpu"
+        return DeviceGroup(self._gloo(name, rank_in_group, size), direct=on_cpu)
 
     def _gloo(self, name: str, rank_in_group: int, size: int) -> Any:
         store, loopback = PrefixStore(f"gloo/{name}", self._store), self.world.on_one_machine

@@ -10,6 +10,7 @@ from deepinfer_core.reference.gemm import ReferenceGemm
 from deepinfer_core.reference.host import host_memory
 from deepinfer_core.reference.layer_ops import ReferenceLayerOps
 from deepinfer_core.reference.quantize import dequantize
+from deepinfer_core.reference.rounds import Rounds
 from deepinfer_core.reference.sampler import ReferenceSampler
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "ReferenceGemm",
     "ReferenceLayerOps",
     "ReferenceSampler",
+    "Rounds",
     "dequantize",
     "host_memory",
 ]

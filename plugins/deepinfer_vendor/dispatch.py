@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import os
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -13,14 +16,17 @@ from torch import Tensor
 
 from deepinfer_core.api import (
     Dispatch,
+    Experts,
     Gemm,
     Layer,
     Mixture,
     MlpWeights,
     Ranks,
+    Rewritable,
     StartupError,
     Target,
 )
+from deepinfer_core.reference import Rounds
 from deepinfer_vendor.formats import WIDTH_STEP, cast, shape_of, weight_pair
 from deepinfer_vendor.probe import Chip
 
@@ -75,7 +81,7 @@ class _Spread(Dispatch):
                 ids = ids.masked_fill(torch.arange(len(x), device=x.device)[:, None] >= live, -1)
             return mix(x.contiguous(), ids.contiguous(), weights.contiguous())
 
-        return run
+        return Rewritable.of(run, mix)
 
     @abstractmethod
     def _mixture(
@@ -103,46 +109,94 @@ def _process_group(ranks: Ranks, device: torch.device) -> Any:
 
 
 class DeepEp(_Spread):
+    """It allocates a row for each pick that arrives, so it too is called in `Rounds`."""
+
+    def __init__(self, target: Target, chip: Chip, base: Dispatch) -> None:
+        super().__init__(target, chip, base)
+        self._rounds, self._device = Rounds(self._ranks), target.platform.device
+        # Its own limit of 100 s would end a rank that waits while another compiles its kernels.
+        self._timeout = math.ceil(target.settings.rank_timeout)
+        if self._ranks.on_one_machine:
+            # Otherwise it insists on RDMA, although it would send nothing that way.
+            os.environ.setdefault("EP_DISABLE_GIN", "1")
+
     def _mixture(
         self, num_experts: int, held: MlpWeights, gemm: Gemm, shared: Layer | None
     ) -> Mixture:
-        experts, ranks = gemm.experts(held), self._ranks
+        experts, ranks, share = gemm.experts(held), self._ranks, num_experts // self._ranks.size
+        first_experts = share * torch.arange(ranks.size + 1, device=self._device)
+        send = partial(self._round, num_experts, experts)
 
-        def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-            buffer = self._buffer(x.shape[1], expert_ids.shape[1])
-            arriving = buffer.dispatch(
-                x,
-                topk_idx=expert_ids,
-                topk_weights=weights,
-                num_experts=num_experts,
-                # Unless the host waits for the counts, rows are allocated for the worst routing.
-                # That is little only if every rank is known to bring as few tokens as this one.
-                num_max_tokens_per_rank=max(len(x), 1) if ranks.same_shapes else self._capacity,
-                do_cpu_sync=not ranks.same_shapes,
-                expert_alignment=1,
-                do_expand=True,
-                async_with_compute_stream=True,
-                defer_epilogue=True,
-            )
-            bias = shared(x) if shared and len(x) else None
-            rows, _, factors, handle = arriving.wait()
-            if len(rows):
-                ends = handle.psum_num_recv_tokens_per_expert
-                numbers = torch.arange(len(rows), dtype=ends.dtype, device=x.device)
-                ids = torch.searchsorted(ends, numbers, right=True, out_int32=True)
-                ids.masked_fill_(ids == len(ends), -1)
-                rows = experts(rows, ids[:, None], factors[:, None])[:, 0].contiguous()
-            combined: Tensor = buffer.combine(rows, handle, bias=bias)[0]
-            return combined
+        def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+            if ranks.same_shapes:
+                runs = self._rounds.of_tokens(len(x), ranks.size * min(ids.shape[1], share))
+                parts = [
+                    send(*(t[r.start : r.stop] for t in (x, ids, weights)), shared) for r in runs
+                ]
+                return parts[0] if len(parts) == 1 else torch.cat(parts)
+            first, *later = self._rounds.of_picks(ids, first_experts)
+            total = send(x, _only(ids, first.picks) if later else ids, weights, shared)
+            for each in later:
+                total += send(x, _only(ids, each.picks), weights, None)
+            return total
 
-        return run
+        return Rewritable.of(run, experts)
+
+    def _round(
+        self,
+        num_experts: int,
+        experts: Experts,
+        x: Tensor,
+        expert_ids: Tensor,
+        weights: Tensor,
+        shared: Layer | None,
+    ) -> Tensor:
+        buffer, same_shapes = self._buffer(x.shape[1], expert_ids.shape[1]), self._ranks.same_shapes
+        arriving = buffer.dispatch(
+            x,
+            topk_idx=expert_ids,
+            topk_weights=weights,
+            num_experts=num_experts,
+            # Unless the host waits for the counts, rows are allocated for the worst routing.
+            # That is little only if every rank is known to bring as few tokens as this one.
+            num_max_tokens_per_rank=max(len(x), 1) if same_shapes else self._capacity,
+            do_cpu_sync=not same_shapes,
+            expert_alignment=1,
+            do_expand=True,
+            async_with_compute_stream=True,
+            defer_epilogue=True,
+        )
+        bias = shared(x) if shared and len(x) else None
+        rows, _, factors, handle = arriving.wait()
+        if len(rows):
+            ends = handle.psum_num_recv_tokens_per_expert
+            numbers = torch.arange(len(rows), dtype=ends.dtype, device=x.device)
+            ids = torch.searchsorted(ends, numbers, right=True, out_int32=True)
+            ids.masked_fill_(ids == len(ends), -1)
+            rows = experts(rows, ids[:, None], factors[:, None])[:, 0].contiguous()
+        combined: Tensor = buffer.combine(rows, handle, bias=bias)[0]
+        return combined
 
     def _buffer(self, width: int, top_k: int) -> Any:
         if (width, top_k) not in self._buffers:
-            self._buffers[width, top_k] = import_module("deep_ep").EPBuffer(
-                self._group, num_max_tokens_per_rank=self._capacity, hidden=width, num_topk=top_k
+            buffer = self._buffers[width, top_k] = import_module("deep_ep").EPBuffer(
+                self._group,
+                num_max_tokens_per_rank=self._capacity,
+                hidden=width,
+                num_topk=top_k,
+                num_cpu_timeout_secs=self._timeout,
+                num_gpu_timeout_secs=self._timeout,
+                # Its destructor would wait for all ranks, on whichever thread and device drops it.
+                explicitly_destroy=True,
             )
+            self._ranks.at_close(buffer.destroy)
         return self._buffers[width, top_k]
+
+
+def _only(expert_ids: Tensor, picks: Tensor) -> Tensor:
+    """Return the ids with every other pick made padding."""
+    ids = expert_ids.flatten()
+    return torch.full_like(ids, -1).scatter_(0, picks, ids[picks]).view_as(expert_ids)
 
 
 class MegaMoe(_Spread):

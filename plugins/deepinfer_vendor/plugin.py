@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
@@ -11,6 +12,7 @@ from deepinfer_vendor import probe
 from deepinfer_vendor.probe import Chip
 
 PRIORITY = 20  # The hardware plugins' own kernels have 10.
+DEEP_EP_NCCL = (2, 32, 3)
 EVERY_CHIP = tuple(Chip)
 BLOCK_SCALED = (Chip.SM100, Chip.ASCEND)
 """The chips that multiply FP8 and FP4 with a scale for each run of 32."""
@@ -102,6 +104,19 @@ def _why_no_exchange(target: Target) -> str | None:
     return None
 
 
+def _why_no_deep_ep(target: Target, *, on_ascend: bool) -> str | None:
+    assert target.ranks
+    if on_ascend:
+        return "needs an even number of ranks" if target.ranks.size % 2 else None
+    if (found := probe.nccl_version()) is None or found < DEEP_EP_NCCL:
+        wanted, loaded = (".".join(map(str, each)) for each in (DEEP_EP_NCCL, found or ["none"]))
+        return f"needs NCCL {wanted} or later, and PyTorch has loaded {loaded}"
+    # Machines that share one NVLink domain need no RDMA, which the user tells it by this variable.
+    if not (target.ranks.on_one_machine or probe.has_rdma() or os.getenv("EP_DISABLE_GIN") == "1"):
+        return "needs RDMA between machines"
+    return None
+
+
 @hookimpl
 def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
     dense = None if "sparse_attention" in target.features else "has only sparse attention"
@@ -130,14 +145,15 @@ def deepinfer_layer_ops(target: Target) -> Iterator[Offer[LayerOps]]:
 def deepinfer_dispatch(target: Target) -> Iterator[Offer[Dispatch]]:
     on_ascend = probe.identify(target.platform) == Chip.ASCEND
     objection = _why_no_exchange(target)
-    odd = on_ascend and target.ranks and target.ranks.size % 2
+    across_machines = target.ranks and not target.ranks.on_one_machine
     yield _offer(
         target,
         "deepep",
         "dispatch:DeepEp",
         ["deep_ep.EPBuffer"],
-        preferred_on=EVERY_CHIP,
-        objection=objection or ("needs an even number of ranks" if odd else None),
+        # One machine of Hoppers is served by the engine's own exchange, which is invariant.
+        preferred_on=EVERY_CHIP if across_machines else BLOCK_SCALED,
+        objection=objection or _why_no_deep_ep(target, on_ascend=on_ascend),
         # A rank sums and rounds its own experts' outputs, so the bits depend on where they are.
         batch_invariant=False,
         capturable=not on_ascend,

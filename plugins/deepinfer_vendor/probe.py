@@ -6,12 +6,16 @@ counts as present only if it has each symbol that an adapter uses.
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable
 from enum import StrEnum
 from importlib import import_module
 from operator import attrgetter
+from pathlib import Path
 
 from deepinfer_core.api import Platform
+
+RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
 class Chip(StrEnum):
@@ -27,6 +31,20 @@ def identify(platform: Platform) -> Chip | None:
         major, _ = torch.cuda.get_device_capability(platform.device)
         return {9: Chip.HOPPER, 10: Chip.SM100}.get(major)
     return Chip.ASCEND if platform.device.type == "npu" and "950" in platform.description else None
+
+
+def nccl_version() -> tuple[int, int, int] | None:
+    """Ask the library that is loaded. PyTorch reports the one that it was built against."""
+    code = ctypes.c_int()
+    try:
+        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(code))
+    except OSError:
+        return None
+    return code.value // 10_000, code.value // 100 % 100, code.value % 100
+
+
+def has_rdma() -> bool:
+    return any(RDMA_DEVICES.glob("*"))
 
 
 def why_missing(symbols: Iterable[str]) -> str | None:
