@@ -64,6 +64,9 @@ class NpuPlatform(Platform):
         work()
         return int(self._npu.max_memory_allocated(self._index) - before)
 
+    def reserved_memory(self) -> int:
+        return int(self._npu.memory_reserved(self._index))
+
     def activate(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = self._npu.device(self._index)
         return context

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 
 class CudaPlatform(Platform):
+    default_max_num_seqs = 1024
     default_max_num_batched_tokens = 16_384
     supports_graphs = True
 
@@ -54,6 +55,9 @@ class CudaPlatform(Platform):
         before = torch.cuda.memory_allocated(self.device)
         work()
         return torch.cuda.max_memory_allocated(self.device) - before
+
+    def reserved_memory(self) -> int:
+        return torch.cuda.memory_reserved(self.device)
 
     def activate(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device)

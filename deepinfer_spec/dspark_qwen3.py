@@ -15,6 +15,8 @@ from deepinfer_spec.dspark_qwen3_model import Qwen3DSpark
 
 
 class Qwen3DSparkDrafter(ConfidentDrafter):
+    captures_prompts = True
+
     def __init__(
         self, context: DrafterContext, max_drafts: int, scheduled: bool, name: str, config: Config
     ) -> None:

@@ -19,6 +19,8 @@ CONFIDENCE_PER_DOUBLING = 1.2
 
 
 class NgramDrafter(ConfidentDrafter):
+    captures_prompts = True
+
     def guess(self, drafting: Drafting) -> tuple[Tensor, Tensor]:
         span, device = min(drafting.history.shape[1], SEARCHED_TOKENS), drafting.rows.device
         # [S, age]: the newest token first. Media, and what lies before the start, are negative.

@@ -34,6 +34,7 @@ class Platform(ABC):
 
     default_dtype: Literal["float32", "bfloat16"] = "bfloat16"
     default_max_num_seqs: int = 256
+    """The engine halves it until the sequences fit the memory that the model has left."""
     default_max_num_batched_tokens: int = 8192
     default_kv_cache_tokens: int | None = None
     """None: the device's memory is the engine's to fill."""
@@ -55,6 +56,10 @@ class Platform(ABC):
         work()
         return 0
 
+    def reserved_memory(self) -> int:
+        """Return the bytes that the allocator has taken, in use or not. It must not wait."""
+        return 0
+
     def activate(self) -> AbstractContextManager[object]:
         """Return the context in which all device work runs. It may be entered many times."""
         return nullcontext()
@@ -72,6 +77,7 @@ class Platform(ABC):
         """Record the device work of `work` without running it, and return what replays it.
 
         `work` has run before with the same shapes. Each replay may overwrite the last one's result.
+        Graphs share their scratch memory: what one capture has freed, the next may use.
         """
         return work
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -14,10 +13,10 @@ from deepinfer_core.api import Backends, BuildContext, Model, PromptChunk
 from deepinfer_core.api.errors import lacks
 from deepinfer_core.distributed.balancer import Balancer
 from deepinfer_core.distributed.context import SplitAttention
-from deepinfer_core.distributed.lockstep import LockstepRunner
+from deepinfer_core.distributed.lockstep import Lockstep
 from deepinfer_core.distributed.parallel_state import ParallelState
 from deepinfer_core.distributed.splitting import Splitter
-from deepinfer_core.engine.model_runner import ModelRunner
+from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.role import Role
 from deepinfer_core.engine.startup.selection import Selection
@@ -52,10 +51,10 @@ class DistributedRole(Role):
         self._splitter = Splitter(attention, group, self.parallel.host)
         return replace(backends, attention=attention)
 
-    def runner(
+    def coordinator(
         self, model: Model, context: BuildContext, config: Mapping[str, Any], *, graphs: bool
-    ) -> Callable[..., ModelRunner]:
-        """Wait until every rank has its weights, and return the kind of runner that they need."""
+    ) -> Coordinator:
+        """Wait until every rank has its weights, and return what keeps their passes in step."""
         if self._splitter:
             model.splittable(PromptChunk(0, 1, 1, 1))  # One that cannot be split says so now.
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]
@@ -65,15 +64,14 @@ class DistributedRole(Role):
         )
 
         if not (self._has_experts or self._splitter):
-            return ModelRunner
+            return Coordinator()
         placed, settings = context.backends.dispatch.placed, context.settings
         if self._has_experts and settings.eplb_interval:
             if not placed:
                 raise lacks(context.backends.dispatch, "way to move experts (eplb_interval)")
             self._balancer = Balancer(placed, settings, self.parallel, context.platform)
-        return partial(
-            LockstepRunner, parallel=self.parallel, balancer=self._balancer, splitter=self._splitter
-        )
+        host, devices = self.parallel.host, self.parallel.devices
+        return Lockstep(host, devices, model, self._balancer, self._splitter)
 
     def settle(self, capacity: Capacity) -> Capacity:
         """All take the smallest cache, so that any request fits any rank."""

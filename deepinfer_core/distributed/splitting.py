@@ -15,7 +15,7 @@ from torch import Tensor
 from deepinfer_core.api import Batch, Model, PromptChunk
 from deepinfer_core.distributed.context import Split, SplitAttention
 from deepinfer_core.distributed.groups import DeviceGroup, HostGroup
-from deepinfer_core.engine.rows import DeviceRows
+from deepinfer_core.engine.device.states import SequenceStates
 from deepinfer_core.engine.sequence import Prefill, SchedulerOutput
 
 # A chunk under this share of a step's tokens is not worth a pass of its own.
@@ -30,38 +30,40 @@ class Splitter:
 
     def run(
         self,
-        plan: SchedulerOutput,
+        scheduled: SchedulerOutput,
         model: Model,
-        rows: DeviceRows,
+        states: SequenceStates,
         budget: int,
         idle: Callable[[], object],
     ) -> SchedulerOutput:
-        """Return what is left of the plan. `idle` serves other groups' passes."""
-        index, part = self._choose(plan, model, budget)
+        """Return what is left of the step. `idle` serves other groups' passes."""
+        index, part = self._choose(scheduled, model, budget)
         parts = [PromptChunk(*numbers) for numbers in self._host.gather(astuple(part))]
         part = parts[self._host.rank - self._group.rank]
         if not part.length:
             if any(other.length for other in parts):
                 idle()
-            return plan
+            return scheduled
         if self._group.rank:
             pages = range(1, 1 + -(-(part.start + part.length) // model.page_size))
-            rows.page_table[1, : len(pages)] = rows.upload(pages)
-            self._run_part(part, 1, pages, model, rows)
-            return plan
+            states.page_table[1, : len(pages)] = states.upload(pages)
+            self._run_part(part, 1, pages, model, states)
+            return scheduled
 
-        prefills = list(plan.prefills)
+        prefills = list(scheduled.prefills)
         sequence, chunk, *_ = prefills[index]
-        self._run_part(part, sequence.row, sequence.pages, model, rows)
+        self._run_part(part, sequence.row, sequence.pages, model, states)
         rest = replace(chunk, start=chunk.start + part.length, length=chunk.length - part.length)
-        rows.lengths[sequence.row].fill_(rest.start)
+        states.lengths[sequence.row].fill_(rest.start)
         prefills[index] = prefills[index]._replace(chunk=rest)
         self.tokens += part.length
-        return replace(plan, prefills=prefills)
+        return replace(scheduled, prefills=prefills)
 
-    def _choose(self, plan: SchedulerOutput, model: Model, budget: int) -> tuple[int, PromptChunk]:
+    def _choose(
+        self, scheduled: SchedulerOutput, model: Model, budget: int
+    ) -> tuple[int, PromptChunk]:
         best = 0, NO_CHUNK
-        for index, prefill in enumerate(plan.prefills):
+        for index, prefill in enumerate(scheduled.prefills):
             # A later chunk's prefix hit may be pages that an earlier one is yet to write.
             if index == 0 or prefill.chunk.start == 0:
                 length = _splittable(prefill, model)
@@ -71,7 +73,12 @@ class Splitter:
         return best
 
     def _run_part(
-        self, part: PromptChunk, row: int, pages: Sequence[int], model: Model, rows: DeviceRows
+        self,
+        part: PromptChunk,
+        row: int,
+        pages: Sequence[int],
+        model: Model,
+        states: SequenceStates,
     ) -> None:
         positions = range(part.start, part.start + part.length)
 
@@ -82,8 +89,8 @@ class Splitter:
 
         def batch(runs: Sequence[range]) -> Batch:
             layout = [[row, len(run), run.start] for run in runs] + [[0, 0, 0]]
-            owners, counts, firsts = rows.upload(list(zip(*layout, strict=True)))
-            return rows.gather(
+            owners, counts, firsts = states.upload(list(zip(*layout, strict=True)))
+            return states.batch(
                 owners,
                 counts,
                 sum(map(len, runs)),
@@ -95,11 +102,11 @@ class Splitter:
                 outputs=torch.empty_like(owners[:0]),
             )
 
-        share(rows.history[row], slice(positions.stop))
+        share(states.history[row], slice(positions.stop))
         if part.start:
-            written = rows.upload(pages[: -(-part.start // model.page_size)])
+            written = states.upload(pages[: -(-part.start // model.page_size)])
             for name, spec in model.state.items():
-                share(rows.state[name], written if spec.paged else slice(row, row + 1))
+                share(states.state[name], written if spec.paged else slice(row, row + 1))
         self._attention.split = split = Split(self._group, positions, batch)
         try:
             model.forward(split.local)

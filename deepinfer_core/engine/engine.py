@@ -25,7 +25,7 @@ from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.intake import Intake
 from deepinfer_core.engine.kv_transfer.connector import KVConnector
 from deepinfer_core.engine.kv_transfer.identity import Identity
-from deepinfer_core.engine.model_runner import ModelRunner, Sampled
+from deepinfer_core.engine.model_runner import ModelRunner, ModelRunnerOutput
 from deepinfer_core.engine.request import Generation, Request
 from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sampling, Sequence
@@ -63,16 +63,17 @@ class LocalEngine:
         self.intake = intake
         self._runner = runner
         self._constraints = constraints
+        gathers = runner.graphs.enabled and not runner.captures_prompts
         self._scheduler = Scheduler(
             intake.capacity,
             prefix_caching=settings.enable_prefix_caching,
-            gather=GATHER_WITH_GRAPHS if runner.graphs and not runner.captures_prompts else 0,
+            gather=GATHER_WITH_GRAPHS if gathers else 0,
         )
         self._connector = KVConnector(identity, store, platform, self._scheduler, runner)
         self._ids = itertools.count()
         self._requests: dict[int, Request] = {}
         self._generations: dict[Sequence, Generation] = {}
-        self._in_flight: Sampled | None = None
+        self._in_flight: abc.Callable[[], ModelRunnerOutput] | None = None
         self._recording: Request | None = None
         self._updates: list[Update] = []
         self._counts = Counter(dict.fromkeys(COUNTERS, 0))
@@ -194,7 +195,8 @@ class LocalEngine:
             "queued_tokens": scheduler.backlog(),
             "free_pages": scheduler.pool.free,
             "total_pages": scheduler.pool.size,
-            "graph_replays": graphs.replays if graphs else 0,
+            "graph_replays": graphs.replays,
+            "graph_misses": graphs.misses,
         }
 
     def close(self) -> None:
@@ -206,8 +208,8 @@ class LocalEngine:
         self._in_flight = None
         self._constraints.close()
         self._connector.close()
-        self.platform.synchronize()
-        self._runner.close()
+        with self.platform.activate():  # A backend's destructor may launch work.
+            self._runner.close()
         self.platform.close()
 
     def _step(self) -> None:
@@ -221,32 +223,36 @@ class LocalEngine:
 
         # The device starts on this step as soon as it ends the last one. Meanwhile the host
         # records the last step's tokens, which the masks for this step's draw depend on.
-        plan = self._scheduler.schedule()
-        launched = self._runner.forward(plan)
+        scheduled = self._scheduler.schedule()
+        step = self._runner.execute_model(scheduled)
         self._record()
-        if launched:
+        if step:
             self._counts["steps"] += 1
-            drafts = launched.drafts() if self._constraints.guides else None
-            masks = self._constraints.masks(launched.drawing, drafts)
-            self._in_flight = self._runner.sample(launched, masks)
+            masks = None
+            if self._constraints.guides:
+                masks = self._constraints.masks(scheduled.drawing, step.drafts())
+            self._in_flight = self._runner.sample_tokens(step, masks)
             if not self.settings.async_scheduling:
                 self._record()
-        self._connector.save(plan)
+        self._connector.save(scheduled)
 
     def _record(self) -> None:
-        sampled, self._in_flight = self._in_flight, None
-        if sampled is None:
+        wait, self._in_flight = self._in_flight, None
+        if wait is None:
             return
-        token_ids, logprobs, verdict = sampled.wait()
-        self._scheduler.take_back(verdict.unused)
-        for sequence, position, scores in sampled.reports.prompt:
+        output = wait()
+        if verdict := output.verdict:
+            self._scheduler.take_back(verdict.unused)
+            self._counts["drafted_tokens"] += verdict.drafted
+            self._counts["accepted_tokens"] += verdict.accepted
+        for sequence, start, scores in output.prompt_logprobs:
             generation = self._generations.get(sequence)
             if generation and generation.request.prompt_logprobs:
-                generation.request.prompt_logprobs[position] = scores
+                generation.request.prompt_logprobs[start : start + len(scores)] = scores
 
-        top, recorded = sampled.reports.top, 0
-        for draw, sequence in verdict.kept:
-            generation, token_id = self._generations.get(sequence), token_ids[draw]
+        recorded = 0
+        for sequence, token_id, logprob, top in output.tokens:
+            generation = self._generations.get(sequence)
             if generation is None:
                 continue  # It ended while this step was on its way, or earlier in the step.
             self._recording = generation.request
@@ -254,7 +260,7 @@ class LocalEngine:
                 self._refuse(generation.request, self._constraints.failure(sequence))
                 continue
             recorded += 1
-            finish_reason = generation.add(token_id, logprobs[draw], top.get(draw))
+            finish_reason = generation.add(token_id, logprob, top)
             self._scheduler.record(sequence)
             if finish_reason:
                 self._finish(generation, finish_reason)
@@ -262,8 +268,6 @@ class LocalEngine:
                 self._updates.append(Update(generation.request.id, generation.flush(None)))
         self._recording = None
         self._counts["generated_tokens"] += recorded
-        self._counts["drafted_tokens"] += verdict.drafted
-        self._counts["accepted_tokens"] += verdict.accepted
 
     def _queue(self, request: Request) -> None:
         for output in request.resume:

@@ -66,6 +66,12 @@ class Prefill(NamedTuple):
     draws: bool
     """It ends the prefill, so a token is drawn after it."""
     scores: bool
+    """The log-probabilities of its tokens are wanted."""
+
+    @property
+    def num_outputs(self) -> int:
+        """How many of its last tokens' final hidden states are used."""
+        return self.chunk.length if self.scores else self.draws
 
 
 @dataclass
@@ -97,7 +103,7 @@ class SchedulerOutput:
     @property
     def longest(self) -> int:
         sequences = self.decodes + [prefill.sequence for prefill in self.prefills]
-        return max(sequence.launched for sequence in sequences)
+        return max([sequence.launched for sequence in sequences])
 
     @property
     def drawing(self) -> list[Sequence]:

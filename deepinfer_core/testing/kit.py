@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Backends, Batch, PromptChunk, Settings, StateSpec, Target
-from deepinfer_core.engine.rows import DeviceRows
+from deepinfer_core.engine.device.kv_cache import KVCache
+from deepinfer_core.engine.device.states import SequenceStates
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.selection import Selection, build_backends
 from deepinfer_core.reference import ReferenceGemm
@@ -82,7 +83,8 @@ class Cache:
     ) -> None:
         pages = -(-(length + 1) // page_size)
         capacity = Capacity(rows, rows, length + 1, page_size, num_pages=rows * pages)
-        self.rows = DeviceRows(kit.target.platform, capacity, specs, vocab_size=1)
+        platform = kit.target.platform
+        self.rows = SequenceStates(platform, capacity, KVCache(platform, capacity, specs).tensors)
         order = torch.randperm(rows * pages, generator=torch.Generator().manual_seed(0))
         self.rows.page_table[1:] = 1 + order.view(rows, pages)
         for tensor in self.rows.state.values():
@@ -96,7 +98,7 @@ class Cache:
         rows, counts = zip(*runs, *[(0, 0)] * (padding + 1), strict=True)
         starts = self.rows.lengths[list(rows)].tolist()
         ends = [start + count for start, count in zip(starts, counts, strict=True)]
-        batch = self.rows.gather(
+        batch = self.rows.batch(
             self.rows.upload(rows),
             self.rows.upload(counts),
             sum(counts) + padding,

@@ -21,20 +21,20 @@ def greedy(count):
 @pytest.fixture
 def poison(monkeypatch):
     """Fill each row and page with NaN as it gets a new owner. Returns the pages so treated."""
-    forward, poisoned = ModelRunner.forward, []
+    forward, poisoned = ModelRunner.execute_model, []
 
     def poisoning(runner, plan, *args, **kwargs):
         # Snapshots of a row's last owner are saved first, so they go in a plan of their own.
-        runner.rows.update(type(plan)(saves=plan.saves))
+        runner.kv_cache.update(type(plan)(saves=plan.saves))
         plan.saves = []
         found = {sequence.row: start // 16 for sequence, start in plan.admitted}
         pages = [page for row, index, page in plan.new_pages if index >= found.get(row, 0)]
-        for name, tensor in runner.rows.state.items():
+        for name, tensor in runner.kv_cache.tensors.items():
             tensor[list(found) if name == "ring" else pages] = torch.nan
         poisoned.extend(pages)
         return forward(runner, plan, *args, **kwargs)
 
-    monkeypatch.setattr(ModelRunner, "forward", poisoning)
+    monkeypatch.setattr(ModelRunner, "execute_model", poisoning)
     return poisoned
 
 

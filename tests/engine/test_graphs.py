@@ -1,53 +1,123 @@
-"""Steps that read prompts, on the CPU platform whose graphs are as strict as a GPU's."""
+"""Graphs, on the CPU platform whose graphs are as strict as a GPU's."""
 
 import random
+from collections import Counter
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from deepinfer_core import SamplingParams
-from deepinfer_core.engine.graphs import MAX_PADDED_PROMPTS, padded_prompts
+from deepinfer_core.engine.device import graphs, sampling
+from deepinfer_core.engine.device.graphs import MAX_PADDED_PROMPTS, padded_prompts, padded_size
+from deepinfer_core.engine.device.inputs import BatchShape
+from deepinfer_core.engine.device.sampling import SamplingShape
+from tests.support.graphs import Replaying
+
+LENGTHS = 100, 3, 17, 1, 45, 9, 30, 2, 12
+PROMPTS = [random.Random(length).choices(range(256), k=length) for length in LENGTHS]
+
+
+def seeded(**fields):
+    return [SamplingParams(max_tokens=1 + i % 4, seed=i, **fields) for i in range(len(PROMPTS))]
 
 
 @pytest.fixture
 def run(tiny_llama, start, install_plugin):
-    """Return the results of some requests, and how many steps ran outside `Graphs`."""
+    """Return the results of some requests, the engine's stats, and the shapes of its graphs."""
     install_plugin("replaying", "tests.support.graphs")
 
     def run(prompts, params, **settings):
         limits = {"max_num_seqs": 3, "max_num_batched_tokens": 40, "max_model_len": 128}
         llm = start(tiny_llama, accelerator="replaying", batch_invariant=True, **limits | settings)
         runner = llm.engine._runner
-        with patch.object(runner, "_run_eagerly", wraps=runner._run_eagerly) as spy:
-            return llm.generate(prompts, params), spy.call_count, runner.graphs
+        with patch.object(runner.graphs, "run", wraps=runner.graphs.run) as spy:
+            results = llm.generate(prompts, params)
+        kinds = Counter(type(call.args[0]) for call in spy.call_args_list)
+        stats = llm.stats() | {"forward_graphs": kinds[BatchShape]}
+        kept = runner.graphs._kinds.values()
+        return results, stats, [shape for kind in kept for shape, graph in kind.items() if graph]
 
     return run
 
 
-def test_one_graph_reads_other_prompts_in_each_replay(run):
-    rng = random.Random(0)
-    lengths = 100, 3, 17, 1, 45, 9, 30, 2, 12
-    prompts = [rng.choices(range(256), k=length) for length in lengths]
-    prompts.append(prompts[4][:40])  # A prefix hit.
-    params = [SamplingParams(max_tokens=1 + seed % 4, seed=seed) for seed in range(len(prompts))]
+@pytest.mark.parametrize("drafter", [None, "ngram"])
+def test_one_graph_reads_other_prompts_in_each_replay(run, drafter):
+    prompts = [*PROMPTS, PROMPTS[4][:40]]  # A prefix hit.
+    params = [SamplingParams(max_tokens=1 + 3 * (i % 4), seed=i) for i in range(len(prompts))]
+    spec = {"plugins": {"spec": {"method": drafter, "schedule": "fixed"}}} if drafter else {}
 
-    expected, eager_steps, _ = run(prompts, params, enforce_eager=True)
-    results, outside, graphs = run(prompts, params)
+    expected = run(prompts, params, enforce_eager=True)[0]
+    results, stats, captured = run(prompts, params, **spec)
     assert results == expected and results[-1].num_cached_tokens
-    assert eager_steps > 10 and outside == 0
-    captured = {key[1] for key, graph in graphs._graphs.items() if graph and key[0] == "prompts"}
-    assert captured == {32, 40}
+    assert stats["forward_graphs"] == stats["steps"] > 10
+    assert bool(stats["drafted_tokens"]) == bool(drafter)
+    assert {s.tokens for s in captured if getattr(s, "unlisted_prompts", False)} == {32, 40}
 
 
-def test_a_step_that_scores_its_prompt_runs_directly(run):
-    prompts, params = [[1, 2, 3]], SamplingParams(max_tokens=1, seed=0, prompt_logprobs=1)
-    results, outside, _ = run(prompts, params)
-    assert outside == 1 and results == run(prompts, params, enforce_eager=True)[0]
+def test_sampling_is_a_graph_whatever_is_reported(run):
+    counts = [None, 0, 1, 5, 5, 40, -1, 2, 5]
+    params = [SamplingParams(max_tokens=6, seed=1, ignore_eos=True, logprobs=k) for k in counts]
+    results, _, captured = run(PROMPTS, params)
+    assert {shape.top_k for shape in captured if isinstance(shape, SamplingShape)} >= {5}
+    for prompt, its_params, result in zip(PROMPTS, params, results, strict=True):
+        [everything] = run([prompt], its_params.model_copy(update={"logprobs": -1}))[0][0].outputs
+        [output], count = result.outputs, its_params.logprobs
+        assert output.token_logprobs == everything.token_logprobs
+        full = [
+            list(top.items())[: count if count != -1 else None] for top in everything.top_logprobs
+        ]
+        tops = output.top_logprobs and [list(top.items()) for top in output.top_logprobs]
+        assert tops == (None if count is None else full)
+
+
+def test_logits_in_slices_have_the_same_bits(run, monkeypatch):
+    counts = [0, 1, 1, 3, -1, None, 1, 40, 0]
+    params = [
+        each.model_copy(update={"prompt_logprobs": count})
+        for each, count in zip(seeded(logprobs=2, frequency_penalty=1), counts, strict=True)
+    ]
+    limits = {"max_num_seqs": 9, "max_num_batched_tokens": 150}
+    alone = run(PROMPTS, params, max_num_seqs=1, enforce_eager=True)[0]
+    assert run(PROMPTS, params, **limits)[0] == alone
+    monkeypatch.setattr(sampling, "logit_rows", lambda *_: 8)
+    assert run(PROMPTS, params, **limits)[0] == alone
+    assert [len(top) for top in alone[4].prompt_logprobs[1:]] == [300] * 44
+
+
+@pytest.mark.parametrize("fault", ["grows", "fails"])
+def test_graphs_that_outgrow_their_memory_are_dropped(run, monkeypatch, caplog, fault):
+    expected, stats, _ = run(PROMPTS, seeded())
+    capture, captures = Replaying.capture, []
+
+    def counted(platform, work):
+        captures.append(work)
+        if fault == "fails" and len(captures) == 4:
+            raise torch.OutOfMemoryError
+        return capture(platform, work)
+
+    monkeypatch.setattr(Replaying, "capture", counted)
+    if fault == "grows":
+        each = graphs.SPARE_BYTES // 2
+        monkeypatch.setattr(Replaying, "reserved_memory", lambda _: each * len(captures))
+    results, fewer, captured = run(PROMPTS, seeded())
+    assert results == expected and len(captures) == 4 and not captured
+    assert 0 < fewer["graph_replays"] < stats["graph_replays"]
+    assert "going on without" in caplog.text
+
+
+def test_only_the_latest_graphs_are_kept(run, monkeypatch):
+    expected, _, all_graphs = run(PROMPTS * 2, seeded() * 2)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
+    results, stats, captured = run(PROMPTS * 2, seeded() * 2)
+    assert results == expected and stats["graph_replays"]
+    assert len(captured) <= 2 < len(all_graphs)
 
 
 def test_few_sizes_serve_with_little_padding():
-    sizes = {tokens: padded_prompts(tokens, 5000) for tokens in range(1, 5001)}
-    assert sizes.pop(5000) == 5000
+    assert len({padded_size(size) for size in range(1, 1025)}) == 27
+    assert all(0 <= padded_size(size) - size < max(64, size / 8) for size in range(1, 20_000))
+    sizes = {tokens: padded_prompts(100, tokens, 5000) for tokens in range(1, 4901)}
+    assert sizes.pop(4900) == 5000
     assert {tokens for tokens, size in sizes.items() if size} == {*range(1, MAX_PADDED_PROMPTS + 1)}
-    assert all(0 <= size - n < max(32, n / 8) for n, size in sizes.items() if size)
-    assert len(set(sizes.values()) - {None}) == 32
+    assert all(0 <= size - 100 - n < max(64, size / 8) for n, size in sizes.items() if size)

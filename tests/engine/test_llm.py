@@ -82,8 +82,8 @@ def test_a_full_engine_reads_its_queue_in_groups_if_only_decodes_are_graphs(
 
     def run(**more):
         llm = start(tiny_llama, accelerator="replaying", batch_invariant=True, **limits, **more)
-        rows = llm.engine._runner.rows
-        with patch.object(rows, "_admit", wraps=rows._admit) as spy:
+        states = llm.engine._runner.states
+        with patch.object(states, "_admit", wraps=states._admit) as spy:
             results = llm.generate([[index] for index in range(len(params))], params)
         return [len(call.args[0]) for call in spy.call_args_list], [r.outputs for r in results]
 

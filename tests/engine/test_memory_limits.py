@@ -7,7 +7,7 @@ import torch
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Memory, StartupError
-from deepinfer_core.engine.startup import sizing
+from deepinfer_core.engine.startup import profile_run
 from deepinfer_core.reference.platform import CpuPlatform
 from tests.support.checkpoints import write_checkpoint
 
@@ -58,8 +58,8 @@ def test_a_given_cache_must_leave_room_for_a_step(tiny_llama, start, device):
 
 def test_the_cache_leaves_room_for_long_contexts(tiny_llama, start, device, monkeypatch):
     def pages(reserve):
-        monkeypatch.setattr(sizing, "CONTEXT_SCRATCH_BYTES", reserve)
-        limits = {"kv_cache_tokens": None, "max_num_seqs": 1024, "max_num_batched_tokens": 1024}
+        monkeypatch.setattr(profile_run, "CONTEXT_SCRATCH_BYTES", reserve)
+        limits = {"kv_cache_tokens": None, "max_num_seqs": 256, "max_num_batched_tokens": 1024}
         return start(tiny_llama, **limits).stats()["total_pages"]
 
     # Scores for all of this model's positions take 4 MiB, so no more than that is kept.

@@ -6,7 +6,7 @@ import torch
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Budgets, Outcome, Platform, Settings
-from deepinfer_core.engine.graphs import padded_size
+from deepinfer_core.engine.device.graphs import padded_size
 from deepinfer_core.reference.platform import CpuPlatform
 from deepinfer_spec.calibration import Calibration
 from deepinfer_spec.costs import LIFETIME

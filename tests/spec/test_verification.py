@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Prompt
-from deepinfer_core.engine.spec_decode.verification import rank
+from deepinfer_core.engine.spec_decode.speculator import rank
 from tests.support.checkpoints import END, FIRST_WORD, TURN
 from tests.support.driving import stream_to_the_end
 from tests.support.ring import greedy_tokens, write_ring

@@ -47,9 +47,9 @@ class KVConnector:
         self.identity = identity
         self._store = StoreClient(store) if store else None
         self._platform, self._scheduler, self._runner = platform, scheduler, runner
-        rows = runner.rows
+        cache = runner.kv_cache
         self._loader = KVLoader(
-            self._name_of, self._store, scheduler, rows.paged, rows.per_sequence
+            self._name_of, self._store, scheduler, cache.paged, cache.per_sequence
         )
         self._finished: list[Sequence] = []
         self._saves: deque[_Save] = deque()
@@ -115,16 +115,16 @@ class KVConnector:
 
     def _download(self, sequences: list[Sequence], *, leave_out: abc.Container[bytes]) -> _Download:
         """Start to copy what the prefix cache has of some sequences."""
-        prefixes, rows = self._scheduler.prefixes, self._runner.rows
+        prefixes, cache = self._scheduler.prefixes, self._runner.kv_cache
         pages: dict[bytes, int] = {}
         slots: dict[bytes, int] = {}
         if prefixes:
-            rows.update(SchedulerOutput(saves=prefixes.take_snapshots()))
+            cache.update(SchedulerOutput(saves=prefixes.take_snapshots()))
             for sequence in sequences:
                 for wanted, held in zip((pages, slots), prefixes.locate(sequence), strict=True):
                     wanted.update((key, at) for key, at in held.items() if key not in leave_out)
-        wait_for_pages = rows.paged.read([*pages.values()])
-        wait_for_snapshots = rows.per_sequence.read([*slots.values()])
+        wait_for_pages = cache.paged.read([*pages.values()])
+        wait_for_snapshots = cache.per_sequence.read([*slots.values()])
         keys = [*pages, *slots]
 
         def collect() -> Entries:
@@ -132,5 +132,5 @@ class KVConnector:
             named = zip(map(self._name_of, keys), payloads, strict=True)
             return {name: pack_entry(name, payload) for name, payload in named}
 
-        nbytes = len(pages) * rows.paged.item_bytes + len(slots) * rows.per_sequence.item_bytes
+        nbytes = len(pages) * cache.paged.item_bytes + len(slots) * cache.per_sequence.item_bytes
         return _Download(keys, nbytes, collect)

@@ -35,6 +35,7 @@ class DraftedModel(Model):
         self.page_size = model.page_size
         self.bounded_replay = model.bounded_replay
         self.capturable = model.capturable
+        self.captures_prompts = model.captures_prompts and drafter.captures_prompts
         self.state = {**model.state, **drafter.state}
 
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:

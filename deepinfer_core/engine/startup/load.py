@@ -31,6 +31,7 @@ from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.intake import Intake
 from deepinfer_core.engine.kv_transfer.identity import Identity, file_hashes
+from deepinfer_core.engine.model_runner import ModelRunner
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.spec_decode.drafted_model import DraftedModel, build_drafter
 from deepinfer_core.engine.startup.blueprint import Blueprint
@@ -73,18 +74,21 @@ def load_engine(settings: Settings, role: Role | None = None) -> LocalEngine:
         with check.watching(context.backends):
             model, drafter = _build_model(blueprint, context, drafter_spec)
         graphs = blueprint.allows_graphs and model.capturable and role.allows_graphs
+        coordinator = role.coordinator(model, context, blueprint.checkpoint.config, graphs=graphs)
         make_runner = partial(
-            role.runner(model, context, blueprint.checkpoint.config, graphs=graphs),
+            ModelRunner,
             model,
             context.backends.sampler,
             platform,
             vocab_size=architecture.vocab_size,
             graphs=graphs,
             drafter=drafter,
+            coordinator=coordinator,
         )
         check.run()  # Any ranks have met, and the cache has not yet taken the memory.
-        capacity = role.settle(size_engine(context, model, drafter, make_runner))
-        runner = make_runner(capacity)
+        capacity, step_bytes = size_engine(context, model, drafter, coordinator, make_runner)
+        runner = make_runner(capacity := role.settle(capacity))
+        runner.graphs.reserve(step_bytes)
 
     intake = _intake(blueprint, capacity)
     constraints = Constraints(build_if_offered(blueprint.constraint_engine), intake.vocab_size)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from deepinfer_core.api import Backends, BuildContext, Model
-from deepinfer_core.engine.model_runner import ModelRunner
+from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.selection import Selection
 
@@ -22,10 +22,10 @@ class Role:
     def adapt(self, backends: Backends, features: frozenset[str]) -> Backends:
         return backends
 
-    def runner(
+    def coordinator(
         self, model: Model, context: BuildContext, config: Mapping[str, Any], *, graphs: bool
-    ) -> Callable[..., ModelRunner]:
-        return ModelRunner
+    ) -> Coordinator:
+        return Coordinator()
 
     def settle(self, capacity: Capacity) -> Capacity:
         return capacity

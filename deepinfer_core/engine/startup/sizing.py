@@ -6,31 +6,22 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
-from deepinfer_core.api import (
-    BuildContext,
-    Drafter,
-    DraftPolicy,
-    Model,
-    Platform,
-    SamplingNeeds,
-    SamplingParams,
-    Settings,
-    SettingsError,
-    StartupError,
-)
+from deepinfer_core.api import BuildContext, Drafter, Model, Settings, SettingsError, StartupError
+from deepinfer_core.engine.device import graphs, sampling_table
+from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.model_runner import ModelRunner
-from deepinfer_core.engine.scheduler import Capacity, Scheduler
-from deepinfer_core.engine.sequence import Sampling, Sequence
+from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.startup.profile_run import step_bytes
 
 SNAPSHOTS_PER_SEQUENCE = 2
 MIN_SNAPSHOTS = 16
 # Where the cache shares memory with everything else, its default takes no more than this of it.
 SHARED_MEMORY_FRACTION = 0.5
-# The measured steps have short contexts. At long ones a backend may take this much more, to score
-# each token against earlier positions.
-CONTEXT_SCRATCH_BYTES = 512 << 20
+# By default so many sequences run that what each holds from the start takes at most this share of
+# the free memory, and that the cache has this many tokens for each. More would preempt each other.
+FIXED_SHARE = 0.2
+TOKENS_PER_SEQUENCE = 256
+MIN_DEFAULT_SEQUENCES = 64
 
 
 def context_limit(settings: Settings, max_positions: int) -> int:
@@ -46,38 +37,31 @@ def size_engine(
     context: BuildContext,
     model: Model,
     drafter: Drafter | None,
+    coordinator: Coordinator,
     make_runner: Callable[[Capacity], ModelRunner],
-) -> Capacity:
-    """Fill in the limits that the user left open. A default yields to any value that was given."""
+) -> tuple[Capacity, int]:
+    """Fill in the limits that the user left open, and return them with a step's scratch bytes."""
     settings, platform, max_model_len = context.settings, context.platform, context.max_model_len
-    seqs = settings.max_num_seqs or platform.default_max_num_seqs
-    tokens = settings.max_num_batched_tokens or max(platform.default_max_num_batched_tokens, seqs)
-    capacity = Capacity(min(seqs, tokens), tokens, max_model_len, model.page_size, num_pages=0)
-    capacity = replace(capacity, bounded_replay=model.bounded_replay)
-    if drafter:
-        capacity = replace(capacity, max_drafts=drafter.max_drafts, lookahead=drafter.lookahead)
-    if settings.enable_prefix_caching and not all(spec.paged for spec in model.state.values()):
-        snapshots = max(SNAPSHOTS_PER_SEQUENCE * capacity.max_num_seqs, MIN_SNAPSHOTS)
-        capacity = replace(capacity, num_snapshots=snapshots)
-
+    capacity = _step_limits(context, model, drafter, coordinator)
     page_bytes = max(_state_bytes(model, paged=True), 1)
     fixed_bytes = _state_bytes(model, paged=False) * capacity.snapshot_slots.stop
-    fixed_bytes += 4 * capacity.num_rows * max_model_len  # The history.
+    fixed_bytes += _row_bytes(model, max_model_len) * capacity.num_rows
 
     useful = capacity.max_num_seqs * capacity.pages_for(max_model_len)
     required = capacity.pages_for(settings.kv_cache_tokens or settings.max_model_len or 1)
     if default := platform.default_kv_cache_tokens:
-        wanted, room = required, float(platform.memory().free)
+        wanted, room, scratch = required, float(platform.memory().free), 0
         if not settings.kv_cache_tokens:
             wanted = max(min(capacity.pages_for(default), useful), required)
             room *= SHARED_MEMORY_FRACTION
-    elif settings.kv_cache_tokens:
-        scratch = _scratch_bytes(platform, _within(capacity, required), make_runner)
-        wanted, room = required, platform.memory().free - scratch
     else:
-        scratch, memory = _scratch_bytes(platform, capacity, make_runner), platform.memory()
-        wanted, room = useful, memory.free - scratch
-        room -= (1 - settings.gpu_memory_utilization) * memory.total
+        reachable = _within(capacity, required) if settings.kv_cache_tokens else capacity
+        scratch, memory = step_bytes(platform, reachable, make_runner), platform.memory()
+        # Twice: graphs keep their scratch memory apart from that of the steps that run eagerly.
+        wanted, room = required, memory.free - 2 * scratch
+        room -= graphs.SPARE_BYTES if platform.supports_graphs else 0
+        if not settings.kv_cache_tokens:
+            wanted, room = useful, room - (1 - settings.gpu_memory_utilization) * memory.total
 
     pages = min(wanted, max(0, int(room - fixed_bytes) // page_bytes - 1))
     if pages < required:
@@ -90,12 +74,48 @@ def size_engine(
             f"{', or raise gpu_memory_utilization' if by_utilization else ''}"
         )
     capacity = replace(capacity, num_pages=pages)
-    return replace(capacity, max_model_len=settings.max_model_len or capacity.max_length)
+    return replace(capacity, max_model_len=settings.max_model_len or capacity.max_length), scratch
+
+
+def default_max_num_seqs(model: Model, max_model_len: int, free_bytes: int, most: int) -> int:
+    """Halve the platform's `most` until the sequences fit the memory that the weights have left."""
+    fixed = _state_bytes(model, paged=False) * (1 + SNAPSHOTS_PER_SEQUENCE)
+    fixed += _row_bytes(model, max_model_len)
+    paged = _state_bytes(model, paged=True) * min(TOKENS_PER_SEQUENCE, max_model_len)
+    each = max(fixed / FIXED_SHARE, fixed + paged / model.page_size)
+    while most > MIN_DEFAULT_SEQUENCES and most * each > free_bytes:
+        most //= 2
+    return most
+
+
+def _step_limits(
+    context: BuildContext, model: Model, drafter: Drafter | None, coordinator: Coordinator
+) -> Capacity:
+    """Return all limits but the cache's. A default yields to any value that was given."""
+    settings, platform, max_model_len = context.settings, context.platform, context.max_model_len
+    if not (seqs := settings.max_num_seqs):
+        free, most = platform.memory().free, platform.default_max_num_seqs
+        # Ranks that share a graph need rows for the same number.
+        seqs = -coordinator.most(-default_max_num_seqs(model, max_model_len, free, most))[0]
+    tokens = settings.max_num_batched_tokens or max(platform.default_max_num_batched_tokens, seqs)
+    capacity = Capacity(min(seqs, tokens), tokens, max_model_len, model.page_size, num_pages=0)
+    capacity = replace(capacity, bounded_replay=model.bounded_replay)
+    if drafter:
+        capacity = replace(capacity, max_drafts=drafter.max_drafts, lookahead=drafter.lookahead)
+    if settings.enable_prefix_caching and not all(spec.paged for spec in model.state.values()):
+        snapshots = max(SNAPSHOTS_PER_SEQUENCE * capacity.max_num_seqs, MIN_SNAPSHOTS)
+        capacity = replace(capacity, num_snapshots=snapshots)
+    return capacity
 
 
 def _state_bytes(model: Model, *, paged: bool) -> int:
     specs = [spec for spec in model.state.values() if spec.paged == paged]
     return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+
+
+def _row_bytes(model: Model, max_model_len: int) -> int:
+    """What the engine itself keeps for a sequence: its tokens, its pages and its biases."""
+    return 4 * (max_model_len + max_model_len // model.page_size) + sampling_table.ROW_BYTES
 
 
 def _within(capacity: Capacity, pages: int) -> Capacity:
@@ -107,52 +127,3 @@ def _within(capacity: Capacity, pages: int) -> Capacity:
         max_num_batched_tokens=min(capacity.max_num_batched_tokens, tokens),
         max_model_len=min(capacity.max_model_len, tokens + 1),
     )
-
-
-def _scratch_bytes(
-    platform: Platform, capacity: Capacity, make_runner: Callable[[Capacity], ModelRunner]
-) -> int:
-    """Return the memory to keep free for the steps."""
-    tokens = capacity.max_num_batched_tokens
-    try:
-        measured = _largest_step(platform, capacity, make_runner)
-    except torch.OutOfMemoryError:
-        raise StartupError(
-            f"beside the weights there is no room for a step of {tokens:,} tokens and "
-            f"{capacity.max_num_seqs:,} sequences; lower max_num_batched_tokens or max_num_seqs"
-        ) from None
-    scores = min(4 * tokens * capacity.max_model_len, CONTEXT_SCRATCH_BYTES)
-    # Twice: graphs keep their scratch memory apart from that of the steps that run directly.
-    return 2 * (measured + scores)
-
-
-def _largest_step(
-    platform: Platform, capacity: Capacity, make_runner: Callable[[Capacity], ModelRunner]
-) -> int:
-    """Measure the scratch memory of real steps with all the tokens and sequences they may have."""
-    seqs = capacity.max_num_seqs
-    # A drafter adds a second step, in which every sequence has room for all its drafts.
-    output = 3 + capacity.lookahead if capacity.max_drafts else 1
-    length = max(1, min(capacity.max_num_batched_tokens // seqs, capacity.max_model_len - output))
-    total = min(length + output, capacity.max_model_len)
-    trial = replace(
-        capacity,
-        max_model_len=total,
-        num_pages=seqs * capacity.pages_for(total - 1),
-        num_snapshots=0,
-    )
-    scheduler, runner = Scheduler(trial, prefix_caching=False), make_runner(trial)
-    sampling = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds(noise=True))
-    for _ in range(seqs):
-        scheduler.add(Sequence([0] * length, length, total, sampling))
-    if runner.speculator:
-        runner.speculator.policy = DraftPolicy()
-
-    def steps() -> None:
-        for _ in range(2):
-            if launched := runner.forward(scheduler.schedule()):
-                runner.sample(launched, None).wait()
-
-    peak = platform.peak_memory(steps)
-    runner.close()
-    return peak

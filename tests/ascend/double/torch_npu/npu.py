@@ -109,6 +109,11 @@ def memory_allocated(device):
     return MEMORY // 2
 
 
+def memory_reserved(device):
+    _check(device)
+    return 0
+
+
 def max_memory_allocated(device):
     return memory_allocated(device) + (1 << 20)
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Batch, Media, Model, Platform
-from deepinfer_core.engine.rows import DeviceRows
+from deepinfer_core.engine.device.upload import upload
 from deepinfer_core.engine.sequence import SchedulerOutput
 
 
 class MediaVectors:
-    def __init__(self, model: Model, platform: Platform, rows: DeviceRows) -> None:
-        self._model, self._platform, self._rows = model, platform, rows
+    def __init__(self, model: Model, platform: Platform) -> None:
+        self._model, self._platform = model, platform
         # What the last step used: a chunk that ended inside a span goes on in the next.
         self._encoded: dict[bytes, Tensor] = {}
 
@@ -23,12 +23,12 @@ class MediaVectors:
             return self._model.encode_media(media)
         return self._platform.upload(media.vectors)
 
-    def add(self, batch: Batch, plan: SchedulerOutput) -> Batch:
+    def add(self, batch: Batch, scheduled: SchedulerOutput) -> Batch:
         earlier, self._encoded = self._encoded, {}
         tokens: list[int] = []
         vectors = []
         offset = batch.num_decode_tokens
-        for sequence, chunk, *_ in plan.prefills:
+        for sequence, chunk, *_ in scheduled.prefills:
             for media in sequence.media:
                 first = max(media.start, chunk.start)
                 end = min(media.start + media.length, chunk.start + chunk.length)
@@ -42,6 +42,5 @@ class MediaVectors:
             offset += chunk.length
         if not tokens:
             return batch
-        return replace(
-            batch, media_tokens=self._rows.upload(tokens), media_vectors=torch.cat(vectors)
-        )
+        media_tokens = upload(self._platform, tokens)
+        return replace(batch, media_tokens=media_tokens, media_vectors=torch.cat(vectors))
