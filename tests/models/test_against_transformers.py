@@ -28,6 +28,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GRANITE_FACTORS = {
     "attention_multiplier": 0.1,
     "embedding_multiplier": 3.0,
@@ -41,15 +42,18 @@ TINY = {
         "llama",
         {
             "attention_bias": True,
+            "mlp_bias": True,
             "tie_word_embeddings": True,
             "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4},
         },
     ),
-    "qwen2": ("qwen2", {}),
+    "qwen2-yarn": ("qwen2", {"rope_parameters": YARN, "max_position_embeddings": 64}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3-moe-unnormalised": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}),
-    "granite": ("granite", GRANITE_FACTORS),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 256}),
+    "granite": ("granite", GRANITE_FACTORS | {"mlp_bias": True}),
     "granite-moe": ("granitemoe", GRANITE_FACTORS | {"num_local_experts": 5}),
 }
 
@@ -72,7 +76,7 @@ def assert_agrees(oracle, results):
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_random_checkpoint(name, accelerator, tmp_path):
     model_type, settings = TINY[name]
-    config = transformers.AutoConfig.for_model(model_type, **COMMON, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **COMMON | settings)
     torch.manual_seed(0)
     oracle = transformers.AutoModelForCausalLM.from_config(config).eval()
     for key, parameter in oracle.named_parameters():

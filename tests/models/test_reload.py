@@ -28,14 +28,16 @@ def operations(model):
 
 
 def check_reload(folder, family, *, in_place, **settings):
+    """Return whether graphs were captured before the reload, and replayed after it."""
     first, second = two_checkpoints(folder, family)
     with start_loaded(first, **settings) as old, start_loaded(second, **settings) as new:
         before, expected = operations(old.model), answers(new.llm)
         assert answers(old.llm) != expected
+        replays = old.llm.stats()["graph_replays"]
         assert old.reload(new) == in_place
         assert (operations(old.model) == before) == in_place
         assert answers(old.llm) == expected
-        return old.llm.stats()
+        return 0 < replays < old.llm.stats()["graph_replays"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -47,8 +49,12 @@ def test_on_the_cpu(tmp_path, family, gemm, monkeypatch):
     check_reload(tmp_path, family, in_place=gemm != "fbgemm", **settings)
 
 
+def test_graphs_on_the_cpu_see_the_new_weights(tmp_path, install_plugin):
+    install_plugin("replaying", "tests.support.graphs")
+    assert check_reload(tmp_path, "tied and biased", in_place=True, accelerator="replaying")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
-def test_captured_graphs_see_the_new_weights(tmp_path, family):
-    stats = check_reload(tmp_path, family, in_place=True, accelerator="nvidia")
-    assert stats["graph_replays"] > 0
+def test_graphs_on_a_gpu_see_the_new_weights(tmp_path, family):
+    assert check_reload(tmp_path, family, in_place=True, accelerator="nvidia")

@@ -1,0 +1,147 @@
+"""A key of config.json means what it means to transformers, or is refused by name."""
+
+import copy
+from pkgutil import resolve_name
+
+import pytest
+import torch
+import transformers
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from deepinfer_core.api import Settings, StartupError
+from deepinfer_models.families import MODEL_TYPES, architecture
+from deepinfer_models.llama import LlamaConfig
+
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 512,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+}
+ORIGINAL = {"original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5] * 4, "long_factor": [4.0] * 8}
+SLIDING = {"use_sliding_window": True, "sliding_window": 32}
+# These act only in training, in generate(), or on nothing.
+NO_MATHS = {
+    *("architectures", "model_type", "transformers_version", "dtype", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "pretraining_tp"),
+    *("attention_dropout", "output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+}
+
+
+def read(name, settings=None, **keys):
+    config = f"deepinfer_models.{MODEL_TYPES[name]}:{name.removesuffix('ForCausalLM')}Config"
+    experts = {} if "num_local_experts" in keys else {"num_experts": 8}
+    return resolve_name(config).read(SIZES | experts | keys, settings or Settings())
+
+
+@pytest.mark.parametrize("name", MODEL_TYPES)
+def test_every_key_that_transformers_declares_is_read_with_its_default(name):
+    theirs = transformers.AutoConfig.for_model(MODEL_TYPES[name], **SIZES)
+    ours = read(name, Settings(max_model_len=64))
+    declared = theirs.to_dict().keys() - transformers.PreTrainedConfig().to_dict().keys()
+    keys = declared - NO_MATHS - {"hidden_act", "num_experts", "num_local_experts"}
+    assert keys <= type(ours).model_fields.keys()
+
+    spec = ours.attention().spec
+    assert spec.num_kv_heads == theirs.num_key_value_heads
+    assert spec.head_dim == (getattr(theirs, "head_dim", None) or 16)
+    assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert ours.window == getattr(theirs, "sliding_window", None)
+    derived = {"num_key_value_heads", "head_dim", "rope_parameters", "sliding_window"}
+    for key in keys - derived - {"layer_types", "mlp_only_layers"}:
+        assert getattr(ours, key) == getattr(theirs, key), key
+
+
+@pytest.mark.parametrize(
+    ("keys", "positions"),
+    [
+        ({"rope_theta": 500, "rope_scaling": None}, 256),
+        ({"rope_theta": 7.0, "rope_parameters": {"rope_theta": 500.0}}, 256),
+        ({"rope_scaling": {}, "rope_parameters": {"rope_theta": 500.0}}, 256),
+        ({"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4.0}}, 1024),
+        ({"rope_scaling": {"type": "dynamic", "rope_type": "linear", "factor": 2.0}}, 512),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_parameters": YARN}, 512),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, 256),
+        ({"rope_scaling": LLAMA3}, 256),
+        ({"rope_scaling": LLAMA3 | ORIGINAL}, 256),
+        ({"rope_scaling": LLAMA3 | ORIGINAL, "original_max_position_embeddings": 16}, 256),
+        ({"rope_scaling": YARN}, 1024),
+        ({"rope_scaling": YARN | ORIGINAL | {"factor": None}}, 256),
+        ({"rope_scaling": YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}}, 1024),
+        ({"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}}, 1024),
+        ({"rope_scaling": YARN | {"mscale": 0.7}}, 1024),
+        ({"rope_scaling": YARN | {"attention_factor": 0.9}}, 1024),
+        ({"rope_scaling": LONG, **ORIGINAL}, 256),
+        ({"rope_scaling": LONG | ORIGINAL | {"factor": 9.0}}, 256),
+        ({"rope_parameters": {"rope_type": "proportional"}, "partial_rotary_factor": 0.4}, 256),
+    ],
+    ids=str,
+)
+def test_each_spelling_of_each_rope(keys, positions):
+    raw = SIZES | {"max_position_embeddings": 256} | keys
+    parameters = LlamaConfig.read(raw, Settings(max_model_len=64)).rope
+    ours = parameters.embedding()
+    theirs = LlamaRotaryEmbedding(transformers.LlamaConfig(**copy.deepcopy(raw)))
+    torch.testing.assert_close(ours.frequencies, theirs.inv_freq, rtol=1e-5, atol=0)
+    assert ours.magnitude == pytest.approx(theirs.attention_scaling)
+    assert parameters.max_positions == positions
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"model_type": "granite"}, "model_type is 'granite'"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
+        ({"compression_config": {"format": "dense"}}, "compression_config"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types.1"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "each type of layer"),
+        ({"rope_scaling": {"type": "mrope"}}, "'mrope'"),
+        ({"rope_scaling": {"type": "linear"}}, "needs factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
+        ({"rope_scaling": LONG | ORIGINAL}, "long_factor.*max_model_len to 64"),
+        ({"rope_scaling": LONG | {"short_factor": [1.0]}}, "8 numbers"),
+        ({"head_dim": 7}, "head_dim"),
+    ],
+    ids=str,
+)
+def test_what_would_change_the_maths_is_refused(keys, named):
+    with pytest.raises(StartupError, match=named):
+        architecture("LlamaForCausalLM", SIZES | keys, Settings())
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "slides"),
+    [
+        ("Qwen2", {"sliding_window": 32, "max_window_layers": 0}, False),
+        ("Qwen2", SLIDING | {"max_window_layers": 2}, False),
+        ("Qwen2", SLIDING | {"max_window_layers": 1}, True),
+        ("Qwen3", SLIDING | {"max_window_layers": 0, "layer_types": ["full_attention"] * 2}, False),
+        ("Qwen3", SLIDING | {"layer_types": ["full_attention", "sliding_attention"]}, True),
+        ("Qwen3Moe", SLIDING, True),
+        ("Mistral", {"sliding_window": None}, False),
+        ("Mistral", {"sliding_window": 32}, True),
+        ("Mixtral", {"sliding_window": 32}, True),
+    ],
+    ids=str,
+)
+def test_a_window_is_refused_if_a_context_could_outgrow_it(name, keys, slides):
+    name += "ForCausalLM"
+    assert read(name, Settings(max_model_len=32), **keys).window == (32 if slides else None)
+    for settings in (Settings(), Settings(max_model_len=33)) if slides else ():
+        with pytest.raises(StartupError, match=r"sliding_window.*max_model_len to 32"):
+            read(name, settings, **keys)
+
+
+@pytest.mark.parametrize("key", ["num_experts", "num_local_experts"])
+def test_both_names_for_the_number_of_experts(key):
+    assert read("GraniteMoeForCausalLM", **{key: 5}).num_experts == 5
+    with pytest.raises(StartupError, match="num_experts_per_tok must be 1 to 5"):
+        read("Qwen3MoeForCausalLM", **{key: 5})
