@@ -69,12 +69,23 @@ def merge(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         for key, value in table.items():
             if isinstance(value, BaseModel):
                 value = value.model_dump(exclude_unset=True)
-            if isinstance(value, Mapping):
+            if key == "hf_overrides" and value is not None:
+                merged[key] = _join_overrides(merged.get(key), value)
+            elif isinstance(value, Mapping):
                 earlier = merged.get(key)
                 merged[key] = merge([earlier, value] if isinstance(earlier, dict) else [value])
             elif value is not None:
                 merged[key] = value
     return merged
+
+
+def _join_overrides(earlier: object, later: object) -> object:
+    """Their keys are config.json's, where null is a value and a table is replaced whole."""
+    with suppress(ValueError, RecursionError):  # The schema reports it.
+        later = json.loads(later) if isinstance(later, str) else later
+    if isinstance(earlier, Mapping) and isinstance(later, Mapping):
+        return {**earlier, **later}
+    return later
 
 
 def assignment(source: str, path: list[str], text: str) -> dict[str, Any]:
@@ -85,7 +96,7 @@ def assignment(source: str, path: list[str], text: str) -> dict[str, Any]:
     if not all(path) or len(path) > MAX_KEY_DEPTH:
         raise SettingsError(f"{source}: {'.'.join(path)!r} is not a key")
     value: Any = text
-    if text.startswith(("[", "{", '"')):
+    if text.startswith(("[", "{", '"')) and path != ["hf_overrides"]:
         value = _parse(source, f"value = {text}")["value"]
     elif path == ["plugins", "enabled"]:
         value = text.replace(",", " ").split()

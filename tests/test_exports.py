@@ -18,7 +18,8 @@ EXPORTS = {
         MlpWeights Model MovableExperts Offer Options Outcome Output Placed Platform Prompt
         PromptChunk Ranks Reply ReplyParser RequestError Residual Result Rotary Sampler
         SamplingNeeds SamplingParams SamplingTable Scores Selection Settings SettingsError
-        SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorSpec Update
+        SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorPart
+        TensorSpec Update
         Vocabulary Weight Weights WindowLayer Work hookimpl
         Quantization Rewritable WeightFormat
     """,

@@ -54,6 +54,7 @@ from deepinfer_core.api.v41.sparse_attention import (
 from deepinfer_core.api.weights import (
     MlpWeights,
     Quantization,
+    TensorPart,
     TensorSpec,
     Weight,
     WeightFormat,
@@ -136,6 +137,7 @@ __all__ = [
     "StartupError",
     "StateSpec",
     "Target",
+    "TensorPart",
     "TensorSpec",
     "Update",
     "Vocabulary",

@@ -110,6 +110,13 @@ class Architecture(ABC):
     @abstractmethod
     def tensors(self) -> Mapping[str, TensorSpec]: ...
 
+    def ignores(self, tensor: str) -> bool:
+        """Whether a stored tensor that `tensors` does not list cannot change an answer.
+
+        Any other is refused, since the checkpoint then holds another model than this one.
+        """
+        return False
+
     @abstractmethod
     def build(self, context: BuildContext) -> Model: ...
 

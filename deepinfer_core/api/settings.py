@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, Self, TypeVar
+import os
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, NonNegativeInt, ValidationError
+from pydantic_core import from_json
 
 from deepinfer_core.api.errors import SettingsError
 from deepinfer_core.api.record import Options, explain
 
 DEFAULT_MODEL = "deepseek-ai/DeepSeek-V4.1-Flash-1017"
 MAX_RANKS = 1024
+
+Location = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+]
+JsonObject = Annotated[
+    dict[str, JsonValue],
+    BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value),
+]
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -52,7 +64,15 @@ class Settings(Options):
     model_config = ConfigDict(extra="allow")
 
     model: str = Field(DEFAULT_MODEL, min_length=1)
-    """A Hugging Face Hub name or a folder."""
+    """A Hugging Face Hub name or a folder. If it is an adapter, its base is loaded too."""
+    revision: str | None = Field(None, min_length=1)
+    """The branch, tag or commit of a model on the Hub. Default: main."""
+    adapter: Location | None = None
+    """A PEFT LoRA folder or Hub name, which is merged into the model's weights."""
+    tokenizer: Location | None = None
+    """The Hub name or folder of a tokenizer to use in place of the model's."""
+    hf_overrides: JsonObject | None = None
+    """Values that replace those of the model's config.json, as a JSON object."""
     accelerator: str = "auto"
     """auto, cpu, nvidia, ascend, or the name of another plugin's platform."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -13,6 +13,16 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class TensorPart:
+    """The elements of a stored tensor from `start` on, such as one expert's in a stack of all."""
+
+    name: str
+    shape: tuple[int, ...]
+    """That of the whole stored tensor."""
+    start: int = 0
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     """A tensor that the checkpoint must hold."""
 
@@ -24,6 +34,10 @@ class TensorSpec:
     """It stays out of the device's memory."""
     of_experts: int = field(default=0, compare=False)
     """If it belongs to routed experts, how many its layer has. A rank holds only some."""
+    also: tuple[TensorPart, ...] = field(default=(), compare=False)
+    """Where other ways of saving the model put it, if it is not under its own name."""
+    tied_to: str | None = field(default=None, compare=False)
+    """If the checkpoint holds only one of this tensor and that one, it serves as both."""
 
 
 class Weights(Protocol):

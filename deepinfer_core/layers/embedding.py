@@ -23,7 +23,11 @@ class Embedding(Parameter):
 
 
 class LMHead(Operation):
-    """Gives float32 logits. A head that is `tied` to an embedding has no tensor of its own."""
+    """Gives float32 logits.
+
+    A head that is `tied` to an embedding shares its memory. But a checkpoint or an adapter may
+    hold a head that differs all the same, and transformers then uses that one.
+    """
 
     def __init__(
         self,
@@ -34,18 +38,28 @@ class LMHead(Operation):
         tied: Embedding | None = None,
         stored: str | None = None,
     ) -> None:
-        self._matrix = Matrix(width, {name: vocab_size}, Plain(stored))
-        self.weight = tied or self._matrix
+        self.weight = Matrix(width, {name: vocab_size}, Plain(stored, tied and tied.names[0]))
+        self._tied, self._shares = tied, False
 
     def make(self, context: BuildContext) -> Layer:
-        if isinstance(self.weight, Embedding):
-            weight = Weight(self.weight.data, borrowed=True)
-        else:
-            weight = self.weight.read(context)
+        weight = self.weight.read(context)
+        self._shares = self._tied is not None and torch.equal(weight.data, self._tied.data)
+        if self._tied and self._shares:
+            weight = Weight(self._tied.data, borrowed=True)
         return context.backends.gemm.linear(weight, out_dtype=torch.float32)
 
+    def rebind(self, context: BuildContext) -> bool:
+        if self._shares and self._tied:
+            if torch.equal(self.weight.read(context).data, self._tied.data):
+                return super().rebind(context)
+            self.bind(context)  # To write in place would be to overwrite the embedding.
+            return False
+        in_place = super().rebind(context)
+        self._shares &= not in_place
+        return in_place
+
     def cost(self, work: Work, rows: int) -> Cost:
-        return self._matrix.cost(work, rows)
+        return self.weight.cost(work, rows)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.run(hidden)

@@ -13,6 +13,7 @@ from deepinfer_core.api import (
     Cost,
     Quantization,
     StartupError,
+    TensorPart,
     TensorSpec,
     Weight,
     WeightFormat,
@@ -28,9 +29,11 @@ class Plain(WeightFormat):
 
     stored: str | None = None
     """The type that the checkpoint must have. None: any."""
+    tied_to: str | None = None
+    """As in `TensorSpec`."""
 
     def tensors(self, name: str, shape: tuple[int, ...]) -> Mapping[str, TensorSpec]:
-        return {f"{name}.weight": TensorSpec(shape, self.stored)}
+        return {f"{name}.weight": TensorSpec(shape, self.stored, tied_to=self.tied_to)}
 
     def load(self, names: Sequence[str], weights: Weights, dtype: torch.dtype) -> Weight:
         return Weight(weights.load(*(f"{name}.weight" for name in names), dtype=dtype))
@@ -72,20 +75,35 @@ class Matrix(Module):
 
 
 class ExpertMatrices(Matrix):
-    """A matrix for each expert. In the names of its `parts`, `{}` stands for the expert."""
+    """A matrix for each expert. In the names of its `parts`, `{}` stands for the expert.
+
+    A checkpoint may instead hold them all in one [experts, rows, columns] tensor, named `stacked`.
+    """
 
     def __init__(
-        self, count: int, columns: int, parts: Mapping[str, int], format: WeightFormat | None = None
+        self,
+        count: int,
+        columns: int,
+        parts: Mapping[str, int],
+        format: WeightFormat | None = None,
+        *,
+        stacked: str | None = None,
     ) -> None:
         super().__init__(columns, parts, format)
-        self.count = count
+        self.count, self.stacked = count, stacked
 
     def names(self) -> Iterable[str]:
         return self._names(range(self.count))
 
     def own_tensors(self) -> Mapping[str, TensorSpec]:
         one = {n: replace(s, of_experts=self.count) for n, s in super().own_tensors().items()}
-        return {name.format(e): spec for e in range(self.count) for name, spec in one.items()}
+        tensors = {name.format(e): spec for e in range(self.count) for name, spec in one.items()}
+        if self.stacked and isinstance(self.format, Plain):
+            shape, start = (self.count, self.rows, self.columns), 0
+            for name, spec in tensors.items():
+                tensors[name] = replace(spec, also=(TensorPart(self.stacked, shape, start),))
+                start += spec.shape[0] * self.columns
+        return tensors
 
     def read_experts(self, context: BuildContext, experts: Sequence[int]) -> Weight:
         """Return a stack of these experts alone."""

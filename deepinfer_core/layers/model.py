@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import ClassVar
 
 from deepinfer_core.api import (
     Architecture,
@@ -10,6 +12,7 @@ from deepinfer_core.api import (
     Cost,
     Model,
     Quantization,
+    TensorPart,
     TensorSpec,
     Work,
 )
@@ -22,6 +25,8 @@ class CausalLM(Module, Model):
 
     vocab_size: int
     max_positions: int
+    renamed: ClassVar[Mapping[str, str]] = {}
+    """Pieces of tensors' names, and what other ways of saving the model write in their place."""
 
 
 class LayeredArchitecture(Architecture):
@@ -37,7 +42,13 @@ class LayeredArchitecture(Architecture):
         self._describe()
 
     def tensors(self) -> Mapping[str, TensorSpec]:
-        return self.layers.tensors()
+        tensors = self.layers.tensors()
+        for old, new in self.layers.renamed.items():
+            for name, spec in tensors.items():
+                known = (TensorPart(name, spec.shape), *spec.also)
+                more = (replace(p, name=p.name.replace(old, new)) for p in known if old in p.name)
+                tensors[name] = replace(spec, also=(*spec.also, *more))
+        return tensors
 
     def cost(self, work: Work) -> Cost:
         return self.layers.cost(work, work.rows)

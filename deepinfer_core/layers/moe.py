@@ -64,11 +64,15 @@ def expert_matrices(
     projections: tuple[str, str, str] = PROJECTIONS,
     format: WeightFormat | None = None,
 ) -> tuple[ExpertMatrices, ExpertMatrices]:
-    """Return the `gate_up` and `down` of experts that are named as in `NAME.0.gate_proj`."""
+    """Return the `gate_up` and `down` of experts that are named as in `NAME.0.gate_proj`.
+
+    In memory, and so in a `state_dict()`, transformers 5 stacks them.
+    """
     gate, up, down = (f"{name}.{{}}.{projection}" for projection in projections)
+    gate_up = f"{name}.gate_up_proj"
     return (
-        ExpertMatrices(count, width, {gate: inner, up: inner}, format),
-        ExpertMatrices(count, inner, {down: width}, format),
+        ExpertMatrices(count, width, {gate: inner, up: inner}, format, stacked=gate_up),
+        ExpertMatrices(count, inner, {down: width}, format, stacked=f"{name}.down_proj"),
     )
 
 

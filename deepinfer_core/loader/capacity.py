@@ -35,7 +35,7 @@ def _device_bytes(
         * (widths[spec.dtype] if spec.dtype else float_bytes)
         * share(spec.of_experts)
         for spec in specs
-        if not spec.on_host
+        if not (spec.on_host or spec.tied_to)
     )
 
 

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 from collections.abc import Callable, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deepinfer_core.api import Platform, Settings, StartupError, TensorSpec, Weights
+from deepinfer_core.loader.adapter import Adapter
 from deepinfer_core.loader.capacity import check_capacity
-from deepinfer_core.loader.files import read_json
-from deepinfer_core.loader.folder import CONFIG, GENERATION_CONFIG, Folder
-from deepinfer_core.loader.names import match
-from deepinfer_core.loader.shards import Shards, mismatch, report
+from deepinfer_core.loader.files import read_json, read_text
+from deepinfer_core.loader.folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    TOKENIZER,
+    Folder,
+)
+from deepinfer_core.loader.locate import Locator
+from deepinfer_core.loader.overrides import apply_overrides, is_cut_off
+from deepinfer_core.loader.shards import ONLY_SHARD, Shards
 
 if TYPE_CHECKING:
     import torch
@@ -27,27 +37,52 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 class Checkpoint:
     base: Folder
     """Holds config.json and the weights."""
+    adapter: Adapter | None
+    tokenizer_folder: Folder
     config: dict[str, Any]
+    overrides: Mapping[str, Any]
+    """What `config` has in place of the values of config.json."""
     end_token_ids: frozenset[int]
+    chat_template: str | None = None
+    """The source of a template to use in place of the model's own."""
 
     @classmethod
     def of(cls, settings: Settings) -> Checkpoint:
-        return cls.open(settings.model)
+        checkpoint = cls.open(
+            settings.model,
+            revision=settings.revision,
+            adapter=settings.adapter,
+            overrides=settings.hf_overrides,
+        )
+        if settings.tokenizer and settings.tokenizer != settings.model:
+            checkpoint = replace(checkpoint, tokenizer_folder=_open_tokenizer(settings.tokenizer))
+        return checkpoint
 
     @classmethod
-    def open(cls, model: str) -> Checkpoint:
+    def open(
+        cls,
+        model: str,
+        *,
+        revision: str | None = None,
+        adapter: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Checkpoint:
         """Open a folder, or else fetch all but the weights of the Hub model of that name."""
-        base = open_folder(model)
+        base, lora = _base_and_adapter(open_folder(model, revision), adapter)
         if not base.has(CONFIG):
-            raise StartupError(f"{model!r} has no config.json")
-        config = read_json(base.path / CONFIG)
+            raise StartupError(f"{base.name!r} has no config.json")
+        saved = read_json(base.path / CONFIG)
+        overrides = {**(lora.overrides(saved) if lora else {}), **(overrides or {})}
+        config = apply_overrides(saved, overrides)
         generation = base.path / GENERATION_CONFIG
         end_token_ids = (
             _end_token_ids(config, base.path / CONFIG)
             | _end_token_ids(config.get("text_config"), base.path / CONFIG)
             | _end_token_ids(read_json(generation), generation)
         )
-        return cls(base, config, end_token_ids)
+        # Training may have added tokens, or changed the chat template.
+        tokenizer = lora.folder if lora and lora.folder.has(TOKENIZER) else base
+        return cls(base, lora, tokenizer, config, overrides, end_token_ids)
 
     @property
     def folder(self) -> Path:
@@ -65,44 +100,43 @@ class Checkpoint:
         dtype: torch.dtype,
         dummy: bool,
         held: Callable[[int], Sized] = range,
+        ignores: Callable[[str], bool] = lambda name: True,
     ) -> Weights:
-        """Check that the tensors would fit, download them, and check them against `specs`."""
+        """Check that the tensors would fit, download them, and check them against `specs`.
+
+        Any other tensor of the checkpoint is refused, unless `ignores` it.
+        """
         from deepinfer_core.loader.dummy import DummyWeights
         from deepinfer_core.loader.weights import StoredWeights
 
-        files = [] if dummy else list(self.shards.files)
-        if (index := None if dummy else self.shards.index) is not None:
-            found = match(specs, index, bool)
-            report(self.base.name, [f"tensor {name} is missing" for name in found.missing])
-            files = sorted({index[name] for name in found.sources.values()})
-        check_capacity(
-            self.base.name,
-            specs,
-            platform=platform,
-            float_bytes=dtype.itemsize,
-            download=self.base.bytes_to_fetch(files),
-            free_disk=shutil.disk_usage(self.folder).free,
-            held=held,
-        )
+        def check_room(files: list[str]) -> None:
+            check_capacity(
+                self.base.name,
+                specs,
+                platform=platform,
+                float_bytes=dtype.itemsize,
+                download=self.base.bytes_to_fetch(files),
+                free_disk=shutil.disk_usage(self.folder).free,
+                held=held,
+            )
+
         if dummy:
+            check_room([])
             return DummyWeights(specs, platform.device, dtype)
+        replaced, updates = self.adapter.changes(specs) if self.adapter else ({}, {})
+        locator = Locator(
+            self.shards, specs, replaced, lambda n: ignores(n) or is_cut_off(n, self.overrides)
+        )
+        files = locator.needed_files()
+        check_room(files)
         self.base.fetch(files)
         self.base.pin_all()
-        tensors, faults = self.shards.read_headers(files)
-        found = match(specs, tensors, bool)
-        problems = [f"{file} {fault}" for file, fault in faults.items()]
-        for name in found.missing:
-            if (file := (index or {}).get(name, files[0])) not in faults:
-                problems.append(f"tensor {name} in {file} is missing")
-        stored = {name: tensors[source] for name, source in found.sources.items()}
-        for name, tensor in stored.items():
-            if wrong := mismatch(tensor, specs[name]):
-                problems.append(f"tensor {name} in {tensor.file.path.name} {wrong}")
-        report(self.base.name, problems)
-        return StoredWeights(specs, stored, platform.device, dtype)
+        return StoredWeights(specs, locator.locate(files), platform.device, dtype, updates)
 
     def require_unchanged(self, *, weights: bool) -> None:
-        self.base.require_unchanged(weights=weights)
+        adapters = [self.adapter.folder] if self.adapter else []
+        for folder in {self.base, self.tokenizer_folder, *adapters}:
+            folder.require_unchanged(weights=weights)
 
 
 def open_folder(name: str, revision: str | None = None) -> Folder:
@@ -124,6 +158,41 @@ def open_folder(name: str, revision: str | None = None) -> Folder:
     from deepinfer_core.loader.hub import HubFolder  # Slow to import.
 
     return HubFolder(name, revision)
+
+
+def _base_and_adapter(model: Folder, named: str | None) -> tuple[Folder, Adapter | None]:
+    base, adapter = model, Adapter(model) if model.has(ADAPTER_CONFIG) else None
+    # As for transformers, an adapter on the Hub belongs to the base that it names: weights beside
+    # it have usually been merged with it already.
+    has_weights = model.has(CONFIG) and (model.has(ONLY_SHARD) or model.has(INDEX))
+    if adapter and not (model.is_local and has_weights):
+        try:
+            base = open_folder(*adapter.base_model())
+        except StartupError as error:
+            raise StartupError(
+                f"{model.name} is an adapter whose base cannot be opened: {error}. Give the base as"
+                " the model, and this as the adapter"
+            ) from None
+    if named is not None:
+        given = Adapter(open_folder(named))
+        if adapter and not given.folder.path.samefile(model.path):
+            raise StartupError(f"{model.name} has an adapter already, so {named} cannot be added")
+        adapter = adapter or given
+    if adapter and base.has(ADAPTER_CONFIG) and not base.path.samefile(adapter.folder.path):
+        raise StartupError(f"the base of {adapter.folder.name} has an adapter of its own")
+    return base, adapter
+
+
+def _open_tokenizer(name: str) -> Folder:
+    if not (folder := open_folder(name)).has(TOKENIZER):
+        raise StartupError(f"tokenizer: {name!r} has no {TOKENIZER}")
+    return folder
+
+
+def _template(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    return read_text(Path(os.path.expanduser(setting)))  # noqa: PTH111
 
 
 def _end_token_ids(config: object, path: Path) -> frozenset[int]:

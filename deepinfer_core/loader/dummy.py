@@ -42,6 +42,7 @@ class DummyWeights(WeightSource):
         return values.as_strided(spec.shape, [1] * len(spec.shape))
 
     def _fill(self, name: str, out: Tensor) -> None:
+        name = self._specs[name].tied_to or name
         key = self._kind(name), out.device
         if key not in self._pools:
             self._pools[key] = _draw(key[0]).to(out.device).repeat(2)

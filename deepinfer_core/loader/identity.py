@@ -44,20 +44,23 @@ class ModelIdentity:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self._checkpoint, self._dummy = checkpoint, settings.load_format == "dummy"
-        files = checkpoint.base.small_files
-        options = _without(read_json(checkpoint.folder / TOKENIZER_CONFIG), _PROVENANCE)
-        template = options.pop("chat_template", None)
+        folder = checkpoint.tokenizer_folder
+        files = folder.small_files
+        options = _without(read_json(folder.path / TOKENIZER_CONFIG), _PROVENANCE)
+        templates = [options.pop("chat_template", None), *map(files.get, CHAT_TEMPLATES)]
         older = [] if "added_tokens_decoder" in options else [files.get(ADDED_TOKENS)]
         self._small_parts = {
             "config": digest(_without(checkpoint.config, _PROVENANCE)),
             "tokenizer": digest([files.get(TOKENIZER), files.get(SPECIAL_TOKENS), options, *older]),
-            "chat_template": digest([template, *map(files.get, CHAT_TEMPLATES)]),
+            "chat_template": digest(checkpoint.chat_template or templates),
             "generation_config": digest(sorted(checkpoint.end_token_ids)),
         }
 
     def parts(self) -> dict[str, str]:
         weights = digest("dummy") if self._dummy else self._checkpoint.shards.content()
-        return {"weights": weights, **self._small_parts, "adapter": digest(None)}
+        adapter = self._checkpoint.adapter
+        changes = adapter.content() if adapter else digest(None)
+        return {"weights": weights, **self._small_parts, "adapter": changes}
 
 
 def _without(values: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:

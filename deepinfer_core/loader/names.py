@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
-from deepinfer_core.api import TensorSpec
+from deepinfer_core.api import TensorPart, TensorSpec
 
 # What torch.compile, FSDP, activation checkpointing and DDP add to the names in a state_dict().
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^(?:module\.)+"
 )
+_BODY = "model."
+# RoPE tables that follow from the config, a layer's bookkeeping, and TRL's value head.
+_INERT = re.compile(r"rotary_emb\.\w*(?:inv_freq|_cached)$|\._extra_state$|^v_head\.")
 
 
 def unwrap(name: str) -> str:
@@ -20,17 +23,33 @@ def unwrap(name: str) -> str:
     return name
 
 
-@dataclass(frozen=True)
-class Match:
-    sources: dict[str, str]
-    """The stored name of each listed tensor that was found."""
-    missing: list[str]
-    problems: list[str]
+def find(specs: Mapping[str, TensorSpec], stored: Collection[str]) -> dict[str, TensorPart]:
+    """Return where among the `stored` names each listed tensor is, for those that are there."""
+    by_plain_name = {unwrap(name): name for name in stored} | {name: name for name in stored}
+    found = {}
+    for name, spec in specs.items():
+        for part in (TensorPart(name, spec.shape), *spec.also):
+            # A model without its head is saved without this prefix.
+            source = by_plain_name.get(part.name) or by_plain_name.get(
+                part.name.removeprefix(_BODY)
+            )
+            if source:
+                found[name] = replace(part, name=source)
+                break
+    return found
 
 
-def match(
-    specs: Mapping[str, TensorSpec], stored: Iterable[str], ignores: Callable[[str], bool]
-) -> Match:
-    plain = {unwrap(name): name for name in stored}
-    sources = {name: plain[name] for name in specs if name in plain}
-    return Match(sources, [name for name in specs if name not in sources], [])
+def tie(specs: Mapping[str, TensorSpec], found: Mapping[str, TensorPart]) -> dict[str, TensorPart]:
+    """Let one of two tied tensors stand for the other. Where both are stored, each is used."""
+    tied = dict(found)
+    for name, spec in specs.items():
+        if spec.tied_to and (part := found.get(name) or found.get(spec.tied_to)):
+            tied.setdefault(name, part)
+            tied.setdefault(spec.tied_to, part)
+    return tied
+
+
+def unused(stored: Iterable[str], found: Mapping[str, TensorPart]) -> list[str]:
+    """Return the stored tensors that were not found a use, and that might change an answer."""
+    used = {part.name for part in found.values()}
+    return [name for name in stored if name not in used and not _INERT.search(unwrap(name))]

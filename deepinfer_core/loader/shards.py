@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from deepinfer_core.api import StartupError, TensorSpec
+from deepinfer_core.api import StartupError
 from deepinfer_core.loader.files import read_json
 from deepinfer_core.loader.folder import INDEX, Folder
 from deepinfer_core.loader.hashes import PinnedFile, digest
@@ -40,6 +40,9 @@ class Stored(NamedTuple):
     dtype: str
     shape: Any
     nbytes: int
+
+    def skip(self, elements: int) -> Stored:
+        return self._replace(offset=self.offset + elements * ITEM_BYTES[self.dtype])
 
 
 @dataclass(frozen=True)
@@ -179,13 +182,13 @@ def _read_header(pinned: PinnedFile) -> dict[str, Stored]:
     return tensors
 
 
-def mismatch(stored: Stored, spec: TensorSpec) -> str | None:
-    allowed = (spec.dtype,) if spec.dtype else FLOATS
+def mismatch(stored: Stored, shape: tuple[int, ...], dtype: str | None = None) -> str | None:
+    allowed = (dtype,) if dtype else FLOATS
     if stored.dtype not in allowed:
         return f"has type {stored.dtype}, not {' or '.join(allowed)}"
-    if stored.shape != list(spec.shape):
-        return f"has shape {stored.shape}, not {list(spec.shape)}"
-    if stored.nbytes != math.prod(spec.shape) * ITEM_BYTES[stored.dtype]:
+    if stored.shape != list(shape):
+        return f"has shape {stored.shape}, not {list(shape)}"
+    if stored.nbytes != math.prod(shape) * ITEM_BYTES[stored.dtype]:
         return f"has {stored.nbytes:,} bytes, which does not match its shape"
     return None
 

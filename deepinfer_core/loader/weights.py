@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import StartupError, TensorSpec
+from deepinfer_core.loader.adapter import LowRankUpdate
 from deepinfer_core.loader.hashes import PinnedFile
 from deepinfer_core.loader.shards import Stored
 
@@ -34,6 +35,8 @@ TORCH_TYPES = {
 
 _STAGING_BYTES = 32 << 20
 _BYTES_PER_READ = 4 << 20
+_MERGE_ELEMENTS = 1 << 22
+_HAVE_FLOAT64 = ("cpu", "cuda")
 _READERS = 8  # One thread copies from the page cache far slower than a GPU's link takes it.
 
 
@@ -74,14 +77,19 @@ class StoredWeights(WeightSource):
         stored: Mapping[str, Stored],
         device: torch.device,
         dtype: torch.dtype,
+        updates: Mapping[str, LowRankUpdate] | None = None,
     ) -> None:
         super().__init__(specs, device, dtype)
-        self._stored = stored
+        self._stored, self._updates = stored, updates or {}
         self._readers = ThreadPoolExecutor(_READERS, "deepinfer-read")
 
     def map(self, name: str) -> Tensor:
         pinned, offset, stored_type, *_ = self._stored[name]
         shape = self._specs[name].shape
+        if name in self._updates:
+            merged = torch.empty(shape, dtype=self._dtype, device="cpu")
+            self._fill(name, merged.view(-1))
+            return merged
         # A writable mapping, even a private one, would count against the memory commit limit.
         try:
             with pinned.real_path.open("rb") as file:
@@ -96,7 +104,33 @@ class StoredWeights(WeightSource):
         return flat.view(shape)
 
     def _fill(self, name: str, out: Tensor) -> None:
-        pinned, offset, stored_type, *_ = self._stored[name]
+        if name in self._updates:
+            self._merge(self._stored[name], self._updates[name], out)
+        else:
+            self._copy(self._stored[name], out)
+
+    def _merge(self, stored: Stored, update: LowRankUpdate, out: Tensor) -> None:
+        """Add in float64 and round once, so that the bits depend on no device or thread count."""
+        device = self._device if self._device.type in _HAVE_FLOAT64 else torch.device("cpu")
+
+        def read(source: Stored, *shape: int) -> Tensor:
+            values = torch.empty(shape, dtype=torch.float64, device=device)
+            self._copy(source, values.view(-1))
+            return values
+
+        left, right = update.stacks(*(read(each, *each.shape) for each in (update.a, update.b)))
+        height, width = left.shape[1], right.shape[2]
+        rows, done = out.view(-1, width), 0
+        while done < len(rows):
+            expert, row = divmod(update.first_row + done, height)
+            count = min(len(rows) - done, height - row, max(1, _MERGE_ELEMENTS // width))
+            block = read(stored.skip(done * width), count, width)
+            block.addmm_(left[expert, row : row + count], right[expert], alpha=update.scale)
+            rows[done : done + count].copy_(block.to(out.dtype))
+            done += count
+
+    def _copy(self, stored: Stored, out: Tensor) -> None:
+        pinned, offset, stored_type, *_ = stored
         dtype = TORCH_TYPES[stored_type]
         if out.is_cpu and out.dtype == dtype:
             self._read(pinned, offset, out.view(torch.uint8))
@@ -106,7 +140,7 @@ class StoredWeights(WeightSource):
             self._read(pinned, offset, staged)
             offset += len(staged)
             # The move waits for the copy, so the buffer is free again. The device converts.
-            part.copy_(staged.view(dtype).to(self._device))
+            part.copy_(staged.view(dtype).to(out.device))
 
     @cached_property
     def _staging(self) -> Tensor:

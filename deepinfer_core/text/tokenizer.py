@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from deepinfer_core.api import RequestError, StartupError
+from deepinfer_core.api.record import explain
 from deepinfer_core.loader.files import read_json, read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -21,15 +23,20 @@ class Tokenizer:
         self.backend = backend
         self.config = config
         """tokenizer_config.json."""
+        if config.get("split_special_tokens"):
+            raise StartupError("tokenizer_config.json: split_special_tokens is not supported")
+        own = config.get("extra_special_tokens")
+        named = {key: token for key, token in config.items() if key.endswith("_token")}
         self.named_tokens = {
             key: spelling
-            for key, token in config.items()
-            if key.endswith("_token") and (spelling := _content(token))
+            for key, token in (named | (own if isinstance(own, dict) else {})).items()
+            if (spelling := _content(token))
         }
         """The spellings of bos_token, eos_token and the like."""
         backend.no_truncation()
         backend.no_padding()
-        self._mark_special_tokens()
+        self._add_listed_tokens()
+        self._add_special_tokens()
         end = self.named_tokens.get("eos_token")
         self.end_token_id = self.token_id(end) if end else None
         self._spell, strips = _read_decoder(backend)
@@ -49,8 +56,16 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
             raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
-        older = read_json(folder / "special_tokens_map.json")
-        return cls(backend, older | read_json(folder / "tokenizer_config.json"))
+        config = read_json(folder / "tokenizer_config.json")
+        if "added_tokens_decoder" not in config:  # Only then does transformers read these two.
+            config |= read_json(folder / "special_tokens_map.json")
+            present = set(map(str, backend.get_added_tokens_decoder()))
+            config["added_tokens_decoder"] = {
+                str(token_id): {"content": spelling}
+                for spelling, token_id in read_json(folder / "added_tokens.json").items()
+                if str(token_id) not in present
+            }
+        return cls(backend, config)
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a raw prompt, with any start token that the tokenizer adds."""
@@ -72,21 +87,67 @@ class Tokenizer:
     def spellings(self, size: int) -> list[bytes]:
         return [self.token_bytes(token_id) for token_id in range(size)]
 
-    def _mark_special_tokens(self) -> None:
+    def _add_listed_tokens(self) -> None:
+        """Add the tokens that only the config lists, and take its word on how each is matched."""
+        try:
+            listed = _ADDED_TOKENS.validate_python(self.config.get("added_tokens_decoder") or {})
+        except ValidationError as error:
+            problem = explain(error, under="added_tokens_decoder")
+            raise StartupError(f"tokenizer_config.json: {problem}") from None
+        wanted = {i: tokenizers.AddedToken(**entry.flags()) for i, entry in sorted(listed.items())}
+        present = self.backend.get_added_tokens_decoder()
+        self.backend.add_tokens([t for i, t in wanted.items() if repr(t) != repr(present.get(i))])
+        for token_id, token in wanted.items():
+            if (actual := self.token_id(token.content)) != token_id:
+                raise StartupError(
+                    f"the tokenizer's files disagree: its config gives {token.content!r} the id"
+                    f" {token_id}, but with tokenizer.json that token has {actual}"
+                )
+
+    def _add_special_tokens(self) -> None:
         """Make special the tokens that only the config calls so."""
-        spellings = list(self.named_tokens.values())
-        for key in ("additional_special_tokens", "extra_special_tokens"):
+        named = self.named_tokens
+        tokens = [self.config.get(key, named[key]) for key in sorted(named, key=_place)]
+        for key in ("extra_special_tokens", "additional_special_tokens"):
             if isinstance(listed := self.config.get(key), list):
-                spellings += filter(None, map(_content, listed))
+                tokens += listed
         added = {token.content: token for token in self.backend.get_added_tokens_decoder().values()}
         self.backend.add_special_tokens(
             [
-                added.get(spelling, spelling)
-                for spelling in spellings
-                if self.token_id(spelling) is not None
+                added.get(spelling) or _special_token(token)
+                for token in tokens
+                if (spelling := _content(token))
                 and not (spelling in added and added[spelling].special)
             ]
         )
+
+
+class _AddedToken(BaseModel):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool | None = None
+    special: bool = False
+
+    def flags(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+_ADDED_TOKENS = TypeAdapter(dict[NonNegativeInt, _AddedToken])
+
+
+def _place(key: str) -> int:
+    """A named token that is not in the vocabulary gets the next id, in transformers' order."""
+    order = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    return order.index(key) if key in order else len(order)
+
+
+def _special_token(token: str | dict[str, Any]) -> tokenizers.AddedToken:
+    given = token if isinstance(token, dict) else {"content": token}
+    keys = ("single_word", "lstrip", "rstrip", "normalized")
+    flags = {key: bool(given[key]) for key in keys if key in given}
+    return tokenizers.AddedToken(_content(token), special=True, **flags)
 
 
 def encode_with(backend: tokenizers.Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:

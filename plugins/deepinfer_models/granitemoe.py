@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from deepinfer_core.layers import Attention, MoE, MoEConfig, RoutedExperts, StackedMatrices
 from deepinfer_models.granite import Granite, GraniteConfig, GraniteLayer
 
@@ -23,5 +25,11 @@ class GraniteMoeLayer(GraniteLayer):
 
 
 class GraniteMoe(Granite):
+    renamed: ClassVar = {
+        "input_linear.weight": "experts.gate_up_proj",
+        "output_linear.weight": "experts.down_proj",
+        "router.layer.weight": "router.weight",
+    }
+
     def __init__(self, config: GraniteMoeConfig) -> None:
         super().__init__(config, GraniteMoeLayer)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from pydantic import PositiveFloat
 
 from deepinfer_core.layers import (
@@ -33,6 +35,8 @@ class MixtralLayer(MistralLayer):
 
 
 class Mixtral(Decoder):
+    renamed: ClassVar = {".block_sparse_moe.": ".mlp."}
+
     def __init__(self, config: MixtralConfig) -> None:
         attention, depth = config.attention(), config.num_hidden_layers
         super().__init__(config, [MixtralLayer(config, index, attention) for index in range(depth)])

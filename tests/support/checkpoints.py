@@ -63,6 +63,8 @@ def write_checkpoint(folder, architecture, *, seed=0, **config):
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for name, spec in families.architecture(architecture, config, Settings()).tensors().items():
+        if spec.tied_to:
+            continue
         values = torch.randn(spec.shape, generator=generator)
         # Large enough that attention, routing and the next token all depend on the context.
         tensors[name] = 1 + values / 8 if "norm" in name else 1.5 * values / spec.shape[-1] ** 0.5

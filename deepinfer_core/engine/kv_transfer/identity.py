@@ -50,8 +50,8 @@ class Identity:
         for checkpoint in self._checkpoints:
             hashes |= file_hashes(checkpoint)
         # Only where the files alone do not tell, so that all other entries keep their names.
-        readings = [] if self._dummy else filter(None, map(_reading, self._checkpoints))
-        return digest([self._facts, list(hashes.values()), *readings])
+        readings = [_reading(checkpoint, dummy=self._dummy) for checkpoint in self._checkpoints]
+        return digest([self._facts, list(hashes.values()), *(readings if any(readings) else ())])
 
 
 def file_hashes(checkpoint: Checkpoint) -> dict[Path, str]:
@@ -64,11 +64,20 @@ def file_hashes(checkpoint: Checkpoint) -> dict[Path, str]:
     return {base.path / file: sha256 for file, sha256 in hashes.items()}
 
 
-def _reading(checkpoint: Checkpoint) -> dict[str, object]:
-    """Return what else, besides the files' contents, has decided the weights."""
+def _reading(checkpoint: Checkpoint, *, dummy: bool) -> dict[str, object]:
+    """Return what else, besides the files' contents, has decided the state."""
     reading: dict[str, object] = {}
-    if _has_other_weights(checkpoint):
+    if not dummy and _has_other_weights(checkpoint):
         reading["weights"] = checkpoint.shards.content()
+    if checkpoint.adapter:
+        reading["adapter"] = checkpoint.adapter.content()
+    if checkpoint.overrides:
+        reading["overrides"] = checkpoint.overrides
+    config = checkpoint.config
+    # Version 0.1 stored state for which it had read RoPE's parameters from the wrong key.
+    beside_empty = config.get("rope_scaling") == {} and config.get("rope_parameters")
+    if beside_empty or config.get("original_max_position_embeddings"):
+        reading["rope"] = "as in transformers"
     return reading
 
 

@@ -33,7 +33,7 @@ class Blueprint:
         checkpoint = Checkpoint.of(selection.settings)
         architecture = selection.architecture(checkpoint.config)
         target = selection.target(architecture.features, architecture.native_dtype)
-        tokenizer, size = Tokenizer.load(checkpoint.folder), architecture.vocab_size
+        tokenizer, size = Tokenizer.load(checkpoint.tokenizer_folder.path), architecture.vocab_size
         named = checkpoint.end_token_ids | {tokenizer.end_token_id if tokenizer else None}
         end_tokens = frozenset(token for token in named if token is not None and 0 <= token < size)
         vocabulary = tokenizer and Vocabulary(size, partial(tokenizer.spellings, size), end_tokens)

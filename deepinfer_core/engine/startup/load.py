@@ -155,6 +155,7 @@ def _build_context(blueprint: Blueprint, role: Role, drafter: DrafterSpec | None
         dtype=target.dtype,
         dummy=target.settings.load_format == "dummy",
         held=backends.dispatch.held,
+        ignores=architecture.ignores,
     )
     return BuildContext(
         settings=target.settings,
@@ -180,7 +181,7 @@ def _build_model(
 
 def _intake(blueprint: Blueprint, capacity: Capacity) -> Intake:
     architecture, tokenizer = blueprint.architecture, blueprint.tokenizer
-    folder = blueprint.checkpoint.folder
+    folder = blueprint.checkpoint.tokenizer_folder.path
     chat_format = architecture.chat_format(folder) or load_chat_format(folder, tokenizer)
     return Intake(tokenizer, chat_format, blueprint.end_tokens, architecture.vocab_size, capacity)
 

@@ -75,16 +75,27 @@ class Selection:
         return quantization
 
     def _choose_model(self, settings: Settings, config: Mapping[str, Any]) -> Choice:
-        names = config.get("architectures")
-        if not (isinstance(names, list) and names and isinstance(names[0], str)):
-            raise StartupError('config.json names no architecture under "architectures"')
-        return self.registry.choose(
+        choose = partial(
+            self.registry.choose,
             "model",
-            name=names[0],
             settings=settings,
             config=config,
             find_model=self._find_model,
         )
+        match config.get("architectures") or None, config.get("model_type"):
+            case [str(name), *_], str(model_type) if _spells(name, model_type, "Model"):
+                pass  # It was saved without its head, which may be tied.
+            case [str(name), *_], _:
+                return choose(name=name.removeprefix("FSDP"))  # FSDP renames the class.
+            case None, str(model_type):
+                pass
+            case _:
+                raise StartupError('config.json names no architecture under "architectures"')
+        offered = choose()
+        for name in (offered.chosen, *offered.passed_over):
+            if name and _spells(name, model_type, "ForCausalLM"):
+                return choose(name=name)
+        raise StartupError(f"no plugin offers a model for the model_type {model_type!r}")
 
     def drafter(self, architecture: Architecture, config: Mapping[str, Any]) -> Choice:
         return self.choose(
@@ -157,6 +168,11 @@ class Selection:
             )
         self.choices += fallbacks
         return _chain(replace(first, fallbacks=takers), fallbacks) if fallbacks else first
+
+
+def _spells(name: str, model_type: str, suffix: str) -> bool:
+    """Whether a class has the name that transformers gives to this type of model."""
+    return name.lower() == f"{model_type.replace('_', '')}{suffix}".lower()
 
 
 def unproven(choices: Iterable[Choice]) -> list[Choice]:
