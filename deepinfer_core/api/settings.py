@@ -104,7 +104,7 @@ class Settings(Options):
     context_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)
     """How many ranks share the long prompts of each that takes requests, itself included."""
     num_redundant_experts: NonNegativeInt = 0
-    """The spare places in each layer, over all ranks, for copies of busy experts."""
+    """The spare slots in each layer, over all ranks, for copies of busy experts."""
     eplb_interval: NonNegativeInt | None = None
     """The steps between rebalancings of experts. Default: 1000 with spares, else 0, for never."""
     eplb_min_gain: float = Field(0.05, ge=0, le=1)
