@@ -50,6 +50,9 @@ class Offer(Generic[T_co]):
     """Why it cannot be used here."""
     batch_invariant: bool = False
     """A token's result has the same bits whatever else is in the batch."""
+    cheap_invariance: bool = False
+    """Invariant mode costs it at most 3%. Where the platform and every backend say so, that mode is
+    the default. A platform is built before this is settled, and must then not depend on it."""
     capturable: bool = False
     """A decode step never waits for the device, and its shapes do not depend on device values."""
     proven: bool = True
@@ -73,6 +76,11 @@ class Target:
     """See `Architecture.features`."""
     ranks: Ranks | None = None
     """None if the engine is one process."""
+
+    @property
+    def invariant(self) -> bool:
+        """`settings.batch_invariant`, which is settled by the time that a backend is built."""
+        return bool(self.settings.batch_invariant)
 
 
 @dataclass(frozen=True)

@@ -77,8 +77,9 @@ class Settings(Options):
     """auto, cpu, nvidia, ascend, or the name of another plugin's platform."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type of weights and activations. float32 also turns off all quantisation."""
-    batch_invariant: bool = False
-    """Give a request the same bits however it is batched, cached or speculated."""
+    batch_invariant: bool | None = None
+    """Give a request the same bits however it is batched, cached or speculated. Default: on where
+    the backends say that this costs next to nothing."""
     async_scheduling: bool = True
     """Prepare the next step while the device runs this one."""
     enable_prefix_caching: bool = True

@@ -73,7 +73,7 @@ class ReferenceDenseAttention(DenseAttention):
     def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
         self.spec = spec
         self.cache = StateSpec((self.page_size, 2, spec.num_kv_heads, spec.head_dim), target.dtype)
-        self._invariant = target.settings.batch_invariant
+        self._invariant = target.invariant
         self._heads_in_group = spec.num_heads // spec.num_kv_heads
 
     def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:

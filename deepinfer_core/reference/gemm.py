@@ -26,7 +26,7 @@ class ReferenceGemm(Gemm):
 
     def __init__(self, target: Target, *, rounds_activation: bool = True) -> None:
         """The twin of a `Dispatch` is given that one's `rounds_activation`."""
-        self.invariant, self.rounds_activation = target.settings.batch_invariant, rounds_activation
+        self.invariant, self.rounds_activation = target.invariant, rounds_activation
 
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None

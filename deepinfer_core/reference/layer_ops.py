@@ -59,7 +59,7 @@ class ReferenceLayerOps(LayerOps):
         return quantize(x, format)
 
     def hyper_connection(self, spec: HyperConnectionSpec) -> HyperConnection:
-        return ReferenceHyperConnection(spec, self, invariant=self.target.settings.batch_invariant)
+        return ReferenceHyperConnection(spec, self, invariant=self.target.invariant)
 
     def collapse(self, streams: Tensor, weights: Tensor) -> Tensor:
         return weighted_sum(streams, weights[..., None]).to(streams.dtype)

@@ -72,7 +72,7 @@ def deepinfer_dispatch(target: Target) -> Iterator[Offer[Dispatch]]:
     build: Callable[[], Dispatch] = LocalDispatch
     if target.ranks:
         build = partial(AllToAllDispatch, target)
-    yield Offer("reference", build, batch_invariant=True, capturable=True)
+    yield Offer("reference", build, batch_invariant=True, cheap_invariance=True, capturable=True)
 
 
 @hookimpl

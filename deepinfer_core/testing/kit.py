@@ -36,7 +36,7 @@ class Kit:
             selection.platform, selection.ranks = engine.platform, engine.ranks
         self.target = selection.target(features)
         self.dtype, self.device = self.target.dtype, selection.platform.device
-        self.invariant = selection.settings.batch_invariant
+        self.invariant = self.target.invariant
         self.backends = build_backends(selection.backend_choices(self.target))
 
         twins = {kind.name: "reference" for kind in fields(Backends)}

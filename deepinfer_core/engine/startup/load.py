@@ -203,12 +203,13 @@ def _resolve(blueprint: Blueprint, capacity: Capacity, *, graphs: bool) -> Setti
 
 def _introduce(blueprint: Blueprint, resolved: Settings) -> None:
     logger.info(
-        "%s on %s, in %s; cache of %s tokens; graphs %s; %s",
+        "%s on %s, in %s; cache of %s tokens; graphs %s; batch invariance %s; %s",
         resolved.model,
         blueprint.target.platform.description,
         resolved.dtype,
         f"{resolved.kv_cache_tokens:,}",
         "off" if resolved.enforce_eager else "on",
+        "on" if resolved.batch_invariant else "off",
         ", ".join(f"{choice.kind}={choice.chosen}" for choice in blueprint.on_device),
     )
 

@@ -122,18 +122,32 @@ class Selection:
         return choice
 
     def target(self, features: frozenset[str], native_dtype: str | None = None) -> Target:
+        """Settle the type and the mode that the backends are to run in."""
         dtype: str = self.settings.dtype
         if dtype == "auto":
             dtype = native_dtype or self.platform.default_dtype
-        return Target(self.settings, self.platform, getattr(torch, dtype), features, self.ranks)
+        target = Target(self.settings, self.platform, getattr(torch, dtype), features, self.ranks)
+        if self.settings.batch_invariant is None:
+            cheap = self._invariance_is_cheap(target)
+            self.settings = self.settings.model_copy(update={"batch_invariant": cheap})
+        return replace(target, settings=self.settings)
+
+    def _invariance_is_cheap(self, target: Target) -> bool:
+        """Ask the backends that would be taken without the mode, so that it displaces none."""
+        platform, taken = self.choices[0].offer, len(self.choices)
+        if not (platform and platform.cheap_invariance):
+            return False
+        self.backend_choices(target)
+        # These include the backends that others leave some of their work to.
+        offers = [choice.offer for choice in self.choices[taken:]]
+        del self.choices[taken:]
+        return all(offer and offer.batch_invariant and offer.cheap_invariance for offer in offers)
 
     def backend_choices(self, target: Target) -> list[Choice]:
         return [self._choose_backend(kind.name, target) for kind in fields(Backends)]
 
     def _choose_backend(self, kind: str, target: Target) -> Choice:
-        choose = partial(
-            self.registry.choose, kind, invariant=self.settings.batch_invariant, target=target
-        )
+        choose = partial(self.registry.choose, kind, invariant=target.invariant, target=target)
         choice = choose(name=getattr(self.settings.backends, kind))
         if choice.offer and choice.offer.partial:
             base = self._with_fallbacks(_base(choice, choose), choose, target.features)
