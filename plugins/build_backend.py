@@ -52,7 +52,9 @@ def prepare_metadata_for_build_wheel(
     folders = plugin_folders()
 
     def by_folder(pin: re.Match[str]) -> str:
-        if pin[1] not in folders:  # Built from a source archive, which holds the core alone.
+        if (
+            pin[1] not in folders
+        ):  # Built from a source archive, which holds only the bundled plugins.
             return pin[0]
         # The last space keeps the semicolon of a marker out of the URL.
         return f"Requires-Dist: {pin[1]}{pin[2] or ''} @ {folders[pin[1]].as_uri()} "

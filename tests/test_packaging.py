@@ -4,6 +4,7 @@ import ast
 import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
 import zipfile
 from email import message_from_string
@@ -12,16 +13,14 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-import deepinfer_core
-
 ROOT = Path(__file__).parent.parent
 PLUGINS = sorted(
     project.parent
     for pattern in ("deepinfer_*/pyproject.toml", "plugins/*/pyproject.toml")
     for project in ROOT.glob(pattern)
 )
+BUNDLED = {f"deepinfer_{name}": name for name in ("batch", "models", "v41")}
 LITTER = ("__pycache__", "build", "*.egg-info", ".*")
-PUBLIC_TO_PLUGINS = {"api", "distributed", "reference", "testing", *deepinfer_core.__all__}
 
 each_plugin = pytest.mark.parametrize("folder", PLUGINS, ids=lambda folder: folder.name)
 
@@ -102,6 +101,11 @@ def contents(wheel):
     return {name for name in wheel.root.namelist() if ".dist-info" not in name and name[-1] != "/"}
 
 
+def root_files(checkout):
+    folders = [checkout / "deepinfer_core", *(checkout / "plugins" / name for name in BUNDLED)]
+    return {f"{folder.name}/{path}" for folder in folders for path in sources(folder)}
+
+
 def test_the_core_resolves_plugins_by_folder_and_its_wheel_holds_no_path(checkout, tmp_path):
     metadata, wheel = build(checkout, tmp_path)
     folders = {name_of(f): (checkout / f.relative_to(ROOT)).as_uri() for f in PLUGINS}
@@ -114,7 +118,20 @@ def test_the_core_resolves_plugins_by_folder_and_its_wheel_holds_no_path(checkou
     built = requirements((info / "METADATA").read_text())
     assert len(built) == len(requirements(metadata))
     assert not any(requirement.url for requirement in built)
-    assert contents(wheel) == {f"deepinfer_core/{p}" for p in sources(checkout / "deepinfer_core")}
+    assert contents(wheel) == root_files(checkout)
+    points = (info / "entry_points.txt").read_text()
+    assert all(f"{name} = {package}.plugin" in points for package, name in BUNDLED.items())
+
+
+def test_the_source_archive_builds_the_same_wheel(checkout, tmp_path):
+    script = "import sys, plugins.build_backend as backend; backend.build_sdist(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=checkout, check=True)
+    [archive] = tmp_path.glob("*.tar.gz")
+    with tarfile.open(archive) as files:
+        files.extractall(tmp_path / "unpacked", filter="data")
+    [unpacked] = (tmp_path / "unpacked").iterdir()
+    _, wheel = build(unpacked, tmp_path)
+    assert contents(wheel) == root_files(checkout)
 
 
 @each_plugin
@@ -161,26 +178,22 @@ def test_a_chip_brings_the_adapters_and_only_its_own_extra_brings_torch_npu(chip
     assert [name for name, group in groups.items() if "torch-npu" in str(group)] == ["ascend"]
 
 
-def test_the_core_imports_no_plugin():
-    packages = {package_of(folder) for folder in PLUGINS}
-    assert not [
-        (path, name) for path, name in imports(ROOT / "deepinfer_core") if name[0] in packages
-    ]
+def test_the_import_rules_of_make_lint_cover_every_package():
+    rules = pyproject(ROOT)["tool"]["importlinter"]
+    installed = [folder for folder in PLUGINS if not folder.name.startswith("example_")]
+    plugins = {*BUNDLED, *map(package_of, installed)}
+    assert set(rules["root_packages"]) == {"deepinfer_core", *plugins}
+    [of_the_core] = (c for c in rules["contracts"] if c.get("source_modules") == ["deepinfer_core"])
+    assert plugins <= set(of_the_core["forbidden_modules"])
 
 
 @each_plugin
-def test_a_plugin_imports_only_the_public_core_and_the_plugins_that_it_depends_on(folder):
+def test_a_plugin_imports_only_the_plugins_that_it_depends_on(folder):
     project = pyproject(folder)["project"]
     groups = [project["dependencies"], *project.get("optional-dependencies", {}).values()]
     declared = {name_of(folder), *(r.name for group in groups for r in ours(group))}
     strangers = {package_of(other) for other in PLUGINS if name_of(other) not in declared}
-    private = [
-        f"{path}: {'.'.join(name)}"
-        for path, name in imports(folder)
-        if name[0] in strangers
-        or (name[0] == "deepinfer_core" and not PUBLIC_TO_PLUGINS.issuperset(name[1:2]))
-    ]
-    assert not private
+    assert not [(path, name) for path, name in imports(folder) if name[0] in strangers]
 
 
 def trespasses(source):

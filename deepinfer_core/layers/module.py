@@ -58,17 +58,14 @@ class Module:
 
     def modules(self, *, deferred: bool = True) -> list[Module]:
         """Return this module and all below it, each after its children."""
-        seen, ordered = {id(self)}, []
+        return list(self._walk({id(self)}, deferred))
 
-        def visit(module: Module) -> None:
-            for child in module.children():
-                if id(child) not in seen and (deferred or not child.deferred):
-                    seen.add(id(child))
-                    visit(child)
-            ordered.append(module)
-
-        visit(self)
-        return ordered
+    def _walk(self, seen: set[int], deferred: bool) -> Iterator[Module]:
+        for child in self.children():
+            if id(child) not in seen and (deferred or not child.deferred):
+                seen.add(id(child))
+                yield from child._walk(seen, deferred)
+        yield self
 
     def tensors(self) -> dict[str, TensorSpec]:
         """Return the manifest: every tensor that the checkpoint must hold."""

@@ -20,11 +20,12 @@ class RotaryEmbedding(Module):
     """As in `Rotary`, with every entry multiplied by `magnitude`."""
 
     def __init__(self, frequencies: Tensor, magnitude: float = 1.0) -> None:
-        self.frequencies, self.magnitude = frequencies, magnitude
+        # A layer that is not loaded holds no tensor.
+        self.frequencies, self.magnitude = frequencies.tolist(), magnitude
 
     def bind(self, context: BuildContext) -> None:
         positions = torch.arange(context.max_model_len, dtype=torch.float32)
-        angles = positions[:, None] * self.frequencies
+        angles = positions[:, None] * torch.tensor(self.frequencies, dtype=torch.float32)
         table = torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(self.magnitude)
         self.table = table.to(context.platform.device)
 

@@ -4,7 +4,6 @@ import copy
 from pkgutil import resolve_name
 
 import pytest
-import torch
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
@@ -86,7 +85,7 @@ def test_each_spelling_of_each_rope(keys, positions):
     parameters = LlamaConfig.read(raw, Settings(max_model_len=64)).rope
     ours = parameters.embedding()
     theirs = LlamaRotaryEmbedding(transformers.LlamaConfig(**copy.deepcopy(raw)))
-    torch.testing.assert_close(ours.frequencies, theirs.inv_freq, rtol=1e-5, atol=0)
+    assert ours.frequencies == pytest.approx(theirs.inv_freq.tolist(), rel=1e-5, abs=0)
     assert ours.magnitude == pytest.approx(theirs.attention_scaling)
     assert parameters.max_positions == positions
 

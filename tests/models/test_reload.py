@@ -1,6 +1,9 @@
 """Weights that are written again give the bits of a fresh load."""
 
+from functools import partial
+
 import pytest
+from safetensors.torch import load_file, save_file
 
 from deepinfer_core.layers import Operation
 from tests.models.support import answers, start_loaded
@@ -47,6 +50,18 @@ def test_on_the_cpu(tmp_path, family, gemm, monkeypatch):
     monkeypatch.setattr("deepinfer_core.reference.fbgemm.MAX_RELATIVE_ERROR", 1)
     settings = {"accelerator": "cpu", "backends": {"gemm": gemm}}
     check_reload(tmp_path, family, in_place=gemm != "fbgemm", **settings)
+
+
+def test_a_head_that_leaves_its_embedding_and_comes_back(tmp_path):
+    tied, untied = two_checkpoints(tmp_path, "tied and biased")
+    tensors = load_file(untied / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
+    save_file(tensors, untied / "model.safetensors")
+    start = partial(start_loaded, accelerator="cpu", backends={"gemm": "reference"})
+    with start(tied) as changing, start(tied) as first, start(untied) as second:
+        for fresh in (second, first, second):
+            changing.reload(fresh)
+            assert answers(changing.llm) == answers(fresh.llm)
 
 
 def test_graphs_on_the_cpu_see_the_new_weights(tmp_path, install_plugin):
