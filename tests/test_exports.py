@@ -34,7 +34,7 @@ EXPORTS = {
     "deepinfer_core.ray_data": "Generate",
     "deepinfer_core.reference": """
         AllToAllDispatch LocalDispatch ReferenceAttention ReferenceGemm ReferenceLayerOps
-        ReferenceSampler Rounds dequantize host_memory
+        ReferenceSampler Rounds dequantize host_memory softplus weight_values
     """,
     "deepinfer_core.testing": """
         DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite

@@ -8,8 +8,9 @@ from deepinfer_core.reference.attention import ReferenceAttention
 from deepinfer_core.reference.dispatch import LocalDispatch
 from deepinfer_core.reference.gemm import ReferenceGemm
 from deepinfer_core.reference.host import host_memory
+from deepinfer_core.reference.invariant import softplus
 from deepinfer_core.reference.layer_ops import ReferenceLayerOps
-from deepinfer_core.reference.quantize import dequantize
+from deepinfer_core.reference.quantize import dequantize, weight_values
 from deepinfer_core.reference.rounds import Rounds
 from deepinfer_core.reference.sampler import ReferenceSampler
 
@@ -23,4 +24,6 @@ __all__ = [
     "Rounds",
     "dequantize",
     "host_memory",
+    "softplus",
+    "weight_values",
 ]

@@ -3,50 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from deepinfer_core.api import Batch, DraftStages, Model, SparseAttention
-from deepinfer_v41.layer import Layer, first_streams
-from deepinfer_v41.loader import Loader
-from deepinfer_v41.rope import RotaryTables
+from deepinfer_core.api import Batch, Cost, DraftStages, Work
+from deepinfer_core.layers import Embedding, Linear, LMHead, Module, RMSNorm
+from deepinfer_v41.attention import SharedAttention
+from deepinfer_v41.config import Config
+from deepinfer_v41.formats import BF16, FP8
+from deepinfer_v41.hyper_connection import Streams
+from deepinfer_v41.layer import Layer
 
 
-class DSpark(DraftStages):
+class DSpark(Module, DraftStages):
+    """It shares the model's embedding and head, and is loaded only for a drafter."""
+
+    deferred = True
+
     def __init__(
-        self, load: Loader, target: Model, backend: SparseAttention, tables: RotaryTables
+        self, config: Config, embedding: Embedding, head: LMHead, attention: SharedAttention
     ) -> None:
-        self.text = text = load.config.text
-        self.target = target
-        self.backend = backend
-        self.ops = load.context.backends.layer_ops
-        self.block_size = text.dspark_block_size
-        self.taps = text.dspark_target_layer_ids
-
+        self.text = text = config.text
+        d, words, rank = text.hidden_size, text.vocab_size, text.dspark_markov_rank
         stages = range(text.num_nextn_predict_layers)
-        self.stages = [Layer(load, text.num_hidden_layers + i, backend, tables) for i in stages]
-        self.state = {stage.attention.window_name: backend.window for stage in self.stages}
-        self.context = load.quantized("mtp.0.main_proj")
-        self.context_gain = load.tensor("mtp.0.main_norm.weight")
-        self.context_kv = load.quantized(*(f"mtp.{i}.attn.wkv" for i in stages))
+        self.block_size, self.taps = text.dspark_block_size, text.dspark_target_layer_ids
+        self.embedding, self.head, self.attention = embedding, head, attention
+        self.stages = [Layer(config, text.num_hidden_layers + i, attention) for i in stages]
 
-        last = load.under(f"mtp.{stages[-1]}.")
-        self.final_gain = last.tensor("norm.weight")
-        self.markov_embedding = last.tensor("markov_head.embed.weight")
-        self.markov_head = last.plain("markov_head.head", float32=True)
-        self.confidence_head = last.plain("confidence_head.proj", float32=True)
+        self.context = Linear(len(self.taps) * d, {"mtp.0.main_proj": d}, format=FP8)
+        self.context_norm = RMSNorm("mtp.0.main_norm", d, text.rms_norm_eps, stored="BF16")
+        every_kv = {f"mtp.{i}.attn.wkv": text.head_dim for i in stages}
+        self.context_kv = Linear(d, every_kv, format=FP8)
+
+        last = f"mtp.{stages[-1]}"
+        markov, confidence = f"{last}.markov_head", {f"{last}.confidence_head.proj": 1}
+        self.norm = RMSNorm(f"{last}.norm", d, text.rms_norm_eps, stored="BF16")
+        self.markov_embedding = Embedding(f"{markov}.embed", words, rank, stored="BF16")
+        self.markov_head = LMHead(f"{markov}.head", words, rank, stored="BF16")
+        self.confidence_head = Linear(d + rank, confidence, format=BF16, out_dtype=torch.float32)
 
     def observe(self, taps: tuple[Tensor, ...], batch: Batch) -> None:
         if not len(batch.positions):
             return
-        context = self._norm(self.context(torch.cat(taps, dim=1)), self.context_gain)
+        context = self.context_norm(self.context(torch.cat(taps, dim=1)))
         entries = self.context_kv(context).chunk(len(self.stages), dim=1)
-        plan = self.backend.plan(batch)
+        plan = self.attention.plan(batch)
         for stage, kv in zip(self.stages, entries, strict=True):
-            window = batch.state[stage.attention.window_name]
-            self.backend.store_window(kv, stage.attention.constants, window, plan)
+            stage.attention.store_window(kv, batch, plan)
 
     def draft(
         self,
@@ -58,32 +64,32 @@ class DSpark(DraftStages):
         count: int,
         choose: Callable[[int, Tensor], Tensor],
     ) -> tuple[Tensor, Tensor]:
-        hidden = self._run_block(token_ids, rows, positions, state)[:, :count].flatten(0, 1)
-        logits = self.target.logits(self._norm(hidden, self.final_gain)).unflatten(0, (-1, count))
+        hidden = self._run_blocks(token_ids, rows, positions, state)[:, :count].flatten(0, 1)
+        logits = self.head(self.norm(hidden)).unflatten(0, (-1, count))
 
         # The block saw no draft. The Markov head lets each depend on the token before it.
         chosen, previous = [token_ids], []
         for slot in range(count):
-            previous.append(self.markov_embedding.index_select(0, chosen[-1]))
+            previous.append(self.markov_embedding(chosen[-1]))
             chosen.append(choose(slot, logits[:, slot] + self.markov_head(previous[-1])))
         evidence = torch.cat([hidden, torch.stack(previous, dim=1).flatten(0, 1)], dim=1)
         return torch.stack(chosen[1:], dim=1), self.confidence_head(evidence).view(-1, count)
 
-    def _run_block(
+    def cost(self, work: Work, rows: int) -> Cost:
+        """The stages count the matrices of `context_kv`, which are theirs."""
+        blocks, drafts = replace(work, tokens=self.block_size), work.sequences * work.drafts
+        stages = [stage.cost(blocks, work.sequences * self.block_size) for stage in self.stages]
+        heads = [head.cost(work, drafts) for head in (self.head, self.markov_head)]
+        ends = self.context.cost(work, rows) + self.confidence_head.cost(work, drafts)
+        return sum(stages + heads, ends)
+
+    def _run_blocks(
         self, token_ids: Tensor, rows: Tensor, starts: Tensor, state: Mapping[str, Tensor]
     ) -> Tensor:
-        """Return [S, block, d]. All its tokens see each other, so none can be left out."""
+        """Return [S, block, d]. All a block's tokens see each other, so none can be left out."""
         noise = self.text.dspark_noise_token_id
-        block = pad(token_ids[:, None], (0, self.block_size - 1), value=noise)
-        streams, pre = first_streams(self.target.embed(block.flatten()), self.text.hc_mult)
-        x, residual = self.stages[0].to_attention.enter(streams, pre)
-        for stage, following in zip(self.stages, [*self.stages[1:], None], strict=True):
-            attended = stage.attention.block(x, rows, starts, state)
-            output, residual = stage.feed_forward(attended, residual)
-            if following:
-                x, residual = following.to_attention.cross(output, residual)
-        streams = self.stages[-1].to_experts.leave(output, residual)
-        return self.ops.collapse(streams, residual.pre).view(*block.shape, -1)
-
-    def _norm(self, x: Tensor, gain: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, gain, self.text.rms_norm_eps)
+        blocks = pad(token_ids[:, None], (0, self.block_size - 1), value=noise)
+        streams = Streams(self.embedding(blocks.flatten()), self.text.hc_mult)
+        for stage in self.stages:
+            stage.forward_blocks(streams, rows, starts, state)
+        return streams.collapse(self.stages[-1].to_experts).view(*blocks.shape, -1)

@@ -12,45 +12,83 @@ import torch
 from tokenizers import Regex, Tokenizer, normalizers
 from torch import Tensor
 
-from deepinfer_core.api import Batch, EngramSpec, StartupError
-from deepinfer_core.loader.files import read_text
-from deepinfer_v41.config import TextConfig
-from deepinfer_v41.loader import Loader
+from deepinfer_core.api import Batch, BuildContext, EngramSpec, StartupError
+from deepinfer_core.layers import Linear, Module, Parameter
+from deepinfer_v41.config import TILE, TextConfig
+from deepinfer_v41.formats import FP8
 from deepinfer_v41.step import Step
 
 Primes = tuple[tuple[int, ...], ...]
 
 
-class EngramLayer:
-    def __init__(self, load: Loader, layer: int, token_map: list[int]) -> None:
-        text, context = load.config.text, load.context
-        moduli = primes(text)[layer]
-        height = sum(map(sum, moduli))
-        query_gain, key_gain = (load.tensor(f"{k}_weight", dtype=torch.float32) for k in "qk")
-        self.project = load.quantized("wkv")
-        self.table = context.backends.layer_ops.engram(
-            EngramSpec(
-                token_map=torch.tensor(token_map, device=context.platform.device),
-                pad=token_map[text.engram_pad_token_id],
-                multipliers=multipliers(text, layer),
-                primes=moduli,
-                table=context.weights.map(f"{load.prefix}embed.weight")[:height],
-                scales=context.weights.map(f"{load.prefix}embed.scale")[:height],
-                gain=query_gain * key_gain,
-                eps=text.rms_norm_eps,
-                dtype=context.dtype,
-            )
+class TokenMap(Module):
+    """The numbers by which all the Engram layers know the tokens."""
+
+    def __init__(self, text: TextConfig) -> None:
+        self.text = text
+
+    def bind(self, context: BuildContext) -> None:
+        text = self.text
+        if context.settings.load_format == "dummy":
+            numbers = [i % text.engram_compressed_vocab_size for i in range(text.vocab_size)]
+        else:
+            numbers = read_token_map(context.folder, text)
+        self.numbers = torch.tensor(numbers, device=context.platform.device)
+        self.pad = numbers[text.engram_pad_token_id]
+
+    def rebind(self, context: BuildContext) -> bool:
+        return True
+
+
+class Engram(Module):
+    features = frozenset({"engram"})
+
+    def __init__(self, text: TextConfig, layer: int, moduli: Primes, token_map: TokenMap) -> None:
+        name, n, d = f"layers.{layer}.engram", text.hc_mult, text.hidden_size
+        height = text.engram_num_embeddings[text.engram_layer_ids.index(layer)]
+        width, table = text.engram_head_dim, f"{name}.embed"
+        self.text, self.layer, self.moduli, self.token_map = text, layer, moduli, token_map
+        self.codes = Parameter(f"{table}.weight", height, width, stored="F8_E4M3", on_host=True)
+        self.scales = Parameter(
+            f"{table}.scale", height, width // TILE, stored="F8_E8M0", on_host=True
         )
+        self.gains = Parameter(
+            [f"{name}.q_weight", f"{name}.k_weight"], n, d, stored="BF16", dtype=torch.float32
+        )
+        # A key for each stream, and one value.
+        self.project = Linear(text.engram_columns * width, {f"{name}.wkv": (n + 1) * d}, format=FP8)
+
+    def bind(self, context: BuildContext) -> None:
+        used, (query_gain, key_gain) = sum(map(sum, self.moduli)), self.gains.data.chunk(2)
+        spec = EngramSpec(
+            token_map=self.token_map.numbers,
+            pad=self.token_map.pad,
+            multipliers=multipliers(self.text, self.layer),
+            primes=self.moduli,
+            table=self.codes.data[:used],
+            scales=self.scales.data[:used],
+            gain=query_gain * key_gain,
+            eps=self.text.rms_norm_eps,
+            dtype=context.dtype,
+        )
+        self.table = context.backends.layer_ops.engram(spec)
 
     def fetch(self, batch: Batch) -> Callable[[], Tensor]:
+        """Start to read the rows, which depend on the tokens alone."""
         return self.table.fetch(self.table.hash(batch))
 
-    def __call__(self, streams: Tensor, rows: Tensor, step: Step) -> Tensor:
-        """`rows` are what `fetch` gave for the step's whole batch."""
+    def __call__(self, streams: Tensor, step: Step) -> Tensor:
+        rows = step.engram_rows.pop(self.layer)()
         keys_value = self.project(rows if step.kept is None else rows[step.kept])
         return self.table.gate(
             streams, keys_value.unflatten(1, (-1, streams.shape[2])), step.is_media
         )
+
+
+def engrams(text: TextConfig) -> dict[int, Engram]:
+    """Return each by the layer that it comes before."""
+    token_map = TokenMap(text)
+    return {layer: Engram(text, layer, own, token_map) for layer, own in primes(text).items()}
 
 
 def multipliers(text: TextConfig, layer: int) -> tuple[int, ...]:
@@ -86,7 +124,7 @@ def read_token_map(folder: Path, text: TextConfig) -> list[int]:
     path = folder / "tokenizer.json"
     if not path.exists():
         raise StartupError(f"{folder} has no tokenizer.json, on which Engram's hashes depend")
-    tokenizer = Tokenizer.from_str(read_text(path))
+    tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     fold = normalizers.Sequence(
         [
             normalizers.NFKC(),

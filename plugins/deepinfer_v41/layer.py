@@ -2,52 +2,56 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Mapping
+from functools import partial
+
 from torch import Tensor
 
-from deepinfer_core.api import HyperConnection, HyperConnectionSpec, Residual, SparseAttention
-from deepinfer_v41.attention import Attention
-from deepinfer_v41.loader import Loader
+from deepinfer_core.layers import Module
+from deepinfer_v41.attention import Attention, SharedAttention
+from deepinfer_v41.config import Config
+from deepinfer_v41.engram import Engram
+from deepinfer_v41.hyper_connection import HyperConnection, Streams
 from deepinfer_v41.moe import MixtureOfExperts
-from deepinfer_v41.rope import RotaryTables
-from deepinfer_v41.tensors import layer_prefix
+from deepinfer_v41.step import Step
 
 
-class Layer:
+class Layer(Module):
+    """Draft stages count on from the last layer."""
+
     def __init__(
-        self, root: Loader, index: int, backend: SparseAttention, tables: RotaryTables
+        self, config: Config, index: int, shared: SharedAttention, engram: Engram | None = None
     ) -> None:
-        load = root.under(layer_prefix(root.config.text, index))
-        self.to_attention = _hyper_connection(load, "attn")
-        self.attention = Attention(load.under("attn."), index, backend, tables)
-        self.to_experts = _hyper_connection(load, "ffn")
-        self.experts = MixtureOfExperts(load.under("ffn."), index)
+        text, stage = config.text, index - config.text.num_hidden_layers
+        name = f"layers.{index}" if stage < 0 else f"mtp.{stage}"
+        self.index, self.engram = index, engram
+        self.to_attention = HyperConnection(text, name, "attn")
+        self.attention = Attention(text, f"{name}.attn", index, shared)
+        self.to_experts = HyperConnection(text, name, "ffn")
+        self.experts = MixtureOfExperts(config, f"{name}.ffn", index)
 
-    def feed_forward(
-        self, attended: Tensor, residual: Residual, is_media: Tensor | None = None
-    ) -> tuple[Tensor, Residual]:
-        """Return the experts' output, which the next hyper-connection has yet to add."""
-        x, residual = self.to_experts.cross(attended, residual)
-        return self.experts(x, is_media), residual
+    def forward(self, step: Step) -> None:
+        streams = step.streams
+        if self.engram:
+            streams.update(self.to_attention, partial(self.engram, step=step))
 
+        x = streams.enter(self.to_attention)
+        self.attention.compress(x, step)
+        x = step.leave_out_early_tokens(self.index, x)
+        if step.is_empty:
+            return
+        if self.index in step.wanted_taps:
+            step.taps[self.index] = streams.mean(self.to_attention)
+        streams.add(self.attention(x, step))
 
-def first_streams(vectors: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return `count` copies of each vector as streams, and the weights that pick the first."""
-    pre = vectors.new_zeros((len(vectors), count), dtype=torch.float32)
-    pre[:, 0].fill_(1)
-    return vectors[:, None].repeat(1, count, 1), pre
+        x = streams.enter(self.to_experts)
+        streams.add(self.experts(x, step.is_media))
 
-
-def _hyper_connection(load: Loader, sublayer: str) -> HyperConnection:
-    text = load.config.text
-    return load.context.backends.layer_ops.hyper_connection(
-        HyperConnectionSpec(
-            projection=load.tensor(f"hc_{sublayer}_fn", dtype=torch.float32),
-            base=load.tensor(f"hc_{sublayer}_base", dtype=torch.float32),
-            scales=load.tensor(f"hc_{sublayer}_scale", dtype=torch.float32),
-            gain=load.tensor(f"{sublayer}_norm.weight"),
-            iterations=text.hc_sinkhorn_iters,
-            eps=text.hc_eps,
-            norm_eps=text.rms_norm_eps,
-        )
-    )
+    def forward_blocks(
+        self, streams: Streams, rows: Tensor, starts: Tensor, state: Mapping[str, Tensor]
+    ) -> None:
+        """Run as a draft stage does, on a block of tokens for each of some sequences."""
+        x = streams.enter(self.to_attention)
+        streams.add(self.attention.within_blocks(x, rows, starts, state))
+        x = streams.enter(self.to_experts)
+        streams.add(self.experts(x, None))

@@ -2,56 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal
-
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import MlpWeights
-from deepinfer_core.reference.invariant import softplus
-from deepinfer_v41.loader import Loader
+from deepinfer_core.api import BuildContext
+from deepinfer_core.layers import (
+    MLP,
+    Linear,
+    Matrix,
+    Module,
+    Parameter,
+    RoutedExperts,
+    expert_matrices,
+)
+from deepinfer_core.reference import softplus
+from deepinfer_v41.config import Config
+from deepinfer_v41.formats import BF16, FP8, Scaled
+
+PROJECTIONS = ("w1", "w3", "w2")
+"""The gate, up and down projections."""
 
 
-class MixtureOfExperts:
-    def __init__(self, load: Loader, layer: int) -> None:
-        config, backends = load.config, load.context.backends
-        num_experts, self.top_k = config.text.experts(layer)
-        self.scale = config.text.routed_scaling_factor
-        self.ops = backends.layer_ops
-        self.router = load.plain("gate", float32=True)
-        media_bias = "gate.bias_vl" if config.vision else "gate.bias"
-        self.biases = load.tensor("gate.bias", media_bias, dtype=torch.float32).view(2, -1)
+class MixtureOfExperts(Module):
+    features = frozenset({"biased_routing"})
 
-        def read(
-            names: Sequence[str], format: Literal["fp8", "fp4"], stack: int | None
-        ) -> MlpWeights:
-            gate_up = (f"{name}.{matrix}" for name in names for matrix in ("w1", "w3"))
-            return MlpWeights(
-                load.weight(*gate_up, format=format, stack=stack),
-                load.weight(*(f"{name}.w2" for name in names), format=format, stack=stack),
-                limit=config.text.swiglu_limit or None,
-            )
+    def __init__(self, config: Config, name: str, layer: int) -> None:
+        text = config.text
+        d, inner, limit = text.hidden_size, text.moe_intermediate_size, text.swiglu_limit or None
+        count, self.top_k = text.experts(layer)
+        self.scale = text.routed_scaling_factor
+        self.router = Linear(d, {f"{name}.gate": count}, format=BF16, out_dtype=torch.float32)
+        # The second serves the tokens of an image.
+        biases = [f"{name}.gate.bias", f"{name}.gate.{'bias_vl' if config.vision else 'bias'}"]
+        self.biases = Parameter(biases, count, stored="F32", dtype=torch.float32)
 
-        def read_routed(experts: Sequence[int]) -> MlpWeights:
-            names = [f"experts.{expert}" for expert in experts]
-            return read(names, config.quantization.expert_dtype, len(names))
-
-        shared = backends.gemm.mlp(read(["shared_experts"], "fp8", None))
-        self.mixture = backends.dispatch.mixture(
-            num_experts, read_routed, gemm=backends.gemm, shared=shared
+        gate, up, down = (f"{name}.shared_experts.{projection}" for projection in PROJECTIONS)
+        gate_up = Matrix(d, {gate: inner, up: inner}, FP8)
+        shared = MLP(gate_up, Matrix(inner, {down: d}, FP8), limit=limit)
+        format = Scaled(config.quantization.expert_dtype)
+        matrices = expert_matrices(
+            f"{name}.experts", count, d, inner, projections=PROJECTIONS, format=format
         )
+        self.routed = RoutedExperts(*matrices, self.top_k, shared=shared, limit=limit)
+
+    def bind(self, context: BuildContext) -> None:
+        self._ops, self._biases = context.backends.layer_ops, self.biases.data.view(2, -1)
+
+    def rebind(self, context: BuildContext) -> bool:
+        return True
 
     def __call__(self, x: Tensor, is_media: Tensor | None) -> Tensor:
         logits = self.router(x)
-        ids, weights = self.ops.route_biased(
-            logits, self.top_k, self.biases, is_media, scale=self.scale
+        ids, weights = self._ops.route_biased(
+            logits, self.top_k, self._biases, is_media, scale=self.scale
         )
         if self.top_k == 1:  # DeepSeek's router does not normalise a lone pick's score away.
             weights = softplus(logits.gather(1, ids.long())).sqrt() * self.scale
-        return self.mixture(x, ids, weights)
+        return self.routed(x, ids, weights)
 
     def idle(self, nothing: Tensor) -> None:
         """Take part with no tokens: other ranks' may need the experts that this one holds."""
         weights = nothing.new_empty((0, self.top_k), dtype=torch.float32)
-        self.mixture(nothing, weights.int(), weights)
+        self.routed(nothing, weights.int(), weights)

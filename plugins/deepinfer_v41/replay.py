@@ -13,14 +13,15 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Batch, BoundedReplay, Platform, PromptChunk, Settings, SettingsError
+from deepinfer_core.api import Batch, BoundedReplay, Platform, PromptChunk, SettingsError
 from deepinfer_v41.config import TextConfig
+from deepinfer_v41.settings import V41Settings
 
 
 @dataclass(frozen=True)
 class Replay:
     text: TextConfig
-    settings: Settings
+    settings: V41Settings
     rollback: int
 
     def __post_init__(self) -> None:

@@ -6,52 +6,56 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, scaled_dot_product_attention
 
-from deepinfer_core.api import MlpWeights, Weight
+from deepinfer_core.api import BuildContext
+from deepinfer_core.layers import MLP, Linear, Matrix, Module, Parameter, RMSNorm
 from deepinfer_v41.config import VisionConfig
-from deepinfer_v41.loader import Loader
+from deepinfer_v41.formats import BF16
 
 _EPS = 1e-6
 
 
-class VisionEncoder:
+class VisionEncoder(Module):
     """It takes one image at a time, so that its vectors do not depend on any other."""
 
-    def __init__(self, load: Loader, config: VisionConfig) -> None:
-        self.config = config
-        self.context = load.context
-        self.embed = load.plain("vision.patch_embed.proj", bias=True)
+    def __init__(self, config: VisionConfig, d: int) -> None:
+        self.config, width = config, config.hidden_size
+        self.embed = _biased("vision.patch_embed.proj", 3 * config.patch_size**2, width)
         self.blocks = [
-            _Block(load.under(f"vision.blocks.{index}."), config.num_attention_heads)
-            for index in range(config.num_hidden_layers)
+            _Block(config, f"vision.blocks.{index}") for index in range(config.num_hidden_layers)
         ]
-        self.gain = load.tensor("vision.norm.weight")
-        self.align_in = load.plain("aligner.w1", bias=True)
-        self.align_out = load.plain("aligner.w2", bias=True)
-        self.start, self.newline, self.end = (
-            load.tensor(f"image_{marker}")[None] for marker in ("start", "newline", "end")
-        )
+        self.norm = RMSNorm("vision.norm", width, _EPS, stored="BF16")
+        self.align_in = _biased("aligner.w1", width * config.downsample_ratio**2, d)
+        self.align_out = _biased("aligner.w2", d, d)
+        self.markers = Parameter(["image_start", "image_newline", "image_end"], d, stored="BF16")
+
+    def bind(self, context: BuildContext) -> None:
+        self._upload, self._dtype = context.platform.upload, context.dtype
+
+    def rebind(self, context: BuildContext) -> bool:
+        return True
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """`pixels` is [height, width, 3] uint8 on the host, in whole patches."""
         cells = self.align(self.encode(self.patches(pixels)))
-        lines = torch.cat([cells, self.newline.expand(len(cells), 1, -1)], dim=1)
-        return torch.cat([self.start, lines.flatten(0, 1), self.end])
+        start, newline, end = self.markers.data.view(3, 1, -1)
+        lines = torch.cat([cells, newline.expand(len(cells), 1, -1)], dim=1)
+        return torch.cat([start, lines.flatten(0, 1), end])
 
     def patches(self, pixels: Tensor) -> Tensor:
         """Return [rows, columns, 3 * patch * patch], from -1 to 1."""
-        size, upload = self.config.patch_size, self.context.platform.upload
+        size, upload = self.config.patch_size, self._upload
         # The model has only ever seen bfloat16 pixels, so they are rounded in float32 too.
-        levels = ((torch.arange(256) / 255 - 0.5) / 0.5).bfloat16().to(self.context.dtype)
+        levels = ((torch.arange(256) / 255 - 0.5) / 0.5).bfloat16().to(self._dtype)
         return _squares(upload(levels)[upload(pixels).int()], size)
 
     def encode(self, patches: Tensor) -> Tensor:
         """Return [rows, columns, width]: each patch in the light of all the others."""
         rows, columns, _ = patches.shape
-        turns = self.context.platform.upload(self._turns(rows, columns))
+        turns = self._upload(self._turns(rows, columns))
         z = self.embed(patches.flatten(0, 1))
         for block in self.blocks:
             z = block(z, turns)
-        return self.context.backends.layer_ops.rms_norm(z, self.gain, _EPS).view(rows, columns, -1)
+        return self.norm(z).view(rows, columns, -1)
 
     def align(self, features: Tensor) -> Tensor:
         """Make one vector of the language model's width from each square of patches."""
@@ -69,24 +73,27 @@ class VisionEncoder:
         return torch.stack([angles.cos(), angles.sin()])
 
 
-class _Block:
-    def __init__(self, load: Loader, num_heads: int) -> None:
-        backends = load.context.backends
-        self.norm = backends.layer_ops.rms_norm
-        self.num_heads = num_heads
-        self.attention_gain = load.tensor("norm1.weight")
-        self.qkv = load.plain("attn.wqkv", bias=True)
-        self.out = load.plain("attn.wo", bias=True)
-        self.mlp_gain = load.tensor("norm2.weight")
-        gate_up, down = (Weight(load.tensor(f"mlp.{name}.weight")) for name in ("w1", "w2"))
-        self.mlp = backends.gemm.mlp(MlpWeights(gate_up, down))
+class _Block(Module):
+    def __init__(self, config: VisionConfig, name: str) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        self.num_heads = config.num_attention_heads
+        self.attention_norm = RMSNorm(f"{name}.norm1", width, _EPS, stored="BF16")
+        self.qkv = _biased(f"{name}.attn.wqkv", width, 3 * width)
+        self.out = _biased(f"{name}.attn.wo", width, width)
+        self.mlp_norm = RMSNorm(f"{name}.norm2", width, _EPS, stored="BF16")
+        gate_up = Matrix(width, {f"{name}.mlp.w1": 2 * inner}, BF16)
+        self.mlp = MLP(gate_up, Matrix(inner, {f"{name}.mlp.w2": width}, BF16))
 
     def __call__(self, z: Tensor, turns: Tensor) -> Tensor:
-        qkv = self.qkv(self.norm(z, self.attention_gain, _EPS)).view(len(z), 3, self.num_heads, -1)
+        qkv = self.qkv(self.attention_norm(z)).view(len(z), 3, self.num_heads, -1)
         queries, keys, values = qkv.permute(1, 2, 0, 3)[:, None]  # [1, heads, patches, head_dim]
         heads = scaled_dot_product_attention(_rotate(queries, turns), _rotate(keys, turns), values)
         z = z + self.out(heads[0].transpose(0, 1).flatten(1))
-        return z + self.mlp(self.norm(z, self.mlp_gain, _EPS))
+        return z + self.mlp(self.mlp_norm(z))
+
+
+def _biased(name: str, in_features: int, out_features: int) -> Linear:
+    return Linear(in_features, {name: out_features}, bias=True, stored="BF16")
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def test_only_a_backend_ever_reads_the_device():
         masks = masks and any(i is not None and i.dtype == torch.bool for i in args[1])
         if masks or name in ("item", "_local_scalar_dense", "is_nonzero", "nonzero"):
             frame = inspect.currentframe()
-            while not frame.f_globals["__name__"].startswith("deepinfer_core"):
+            while not frame.f_globals["__name__"].startswith("deepinfer_"):
                 frame = frame.f_back
             readers.add(frame.f_globals["__name__"].split(".")[1])
 

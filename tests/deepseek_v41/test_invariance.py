@@ -120,7 +120,7 @@ def test_padding_reaches_no_real_token_even_as_nan(settings):
         assert 0 not in ids[1:]
         sequence = OneSequence(model)
         sequence.logits(ids[:1])
-        model.embedding[0] = torch.nan
+        model.embedding.data[0] = torch.nan
         for position in range(1, 5):
             batch = sequence.batch(ids[position : position + 1], decode=True)
             fields = ("token_ids", "positions", "token_rows", "slots", "rows", "seq_lens")

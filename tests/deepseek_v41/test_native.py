@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
+from deepinfer_v41.formats import Scaled
 from deepinfer_v41.step import Step
 from tests.deepseek_v41.support import CASES, TOLERANCE, OneSequence, by_hand, golden, prompt
 
@@ -18,7 +19,7 @@ def median_error(found, expected):
 def attention_errors(model):
     trace = golden("trace_native")
     batch = OneSequence(model).batch(CASES["len33"]["prompt_ids"])
-    step = Step(batch, model.backend, model.platform)
+    step = Step(batch, model.attention, model.replay, model.platform)
     errors = []
     for index, layer in enumerate(model.layers):
         x = trace[f"layers.{index}.attn_in"].to(model.platform.device)
@@ -84,9 +85,9 @@ def test_logits_given_the_references_choices(accelerator, monkeypatch):
         return replace(own, entries=next(entries).to(own.entries))
 
     with by_hand(accelerator=accelerator) as model:
-        choose = model.backend.select
-        monkeypatch.setattr(model.ops, "route_biased", route)
-        monkeypatch.setattr(model.backend, "select", select)
+        choose = model.attention.kernels.select
+        monkeypatch.setattr(model._context.backends.layer_ops, "route_biased", route)
+        monkeypatch.setattr(model.attention.kernels, "select", select)
         for name in CASES:
             experts = iter(golden("expected_native")[f"{name}.expert_ids"])
             entries = iter(golden("expected_native")[f"{name}.index_topk"])
@@ -100,7 +101,8 @@ def test_logits_given_the_references_choices(accelerator, monkeypatch):
 def test_quantisers_bit_for_bit(accelerator, stored, format):
     expected = golden("quant")
     with by_hand(accelerator=accelerator) as model:
-        codes, scales = model.ops.quantize(expected["input"].to(model.platform.device), format)
+        ops = model._context.backends.layer_ops
+        codes, scales = ops.quantize(expected["input"].to(model.platform.device), format)
     assert torch.equal(codes.cpu(), expected[f"{stored}.codes"])
     assert torch.equal(scales.cpu(), expected[f"{stored}.scales"])
 
@@ -109,7 +111,8 @@ def test_weights_have_a_scale_for_each_32_by_32_tile_or_run_of_32():
     with by_hand(dtype="float32") as model:
         for name, format in [("layers.0.attn.wq_a", "fp8"), ("layers.0.ffn.experts.0.w2", "fp4")]:
             expected = golden("quant")[f"weights.{name}"].float()
-            assert torch.equal(model.load.weight(name, format=format).data, expected)
+            weight = Scaled(format).load([name], model._context.weights, torch.float32)
+            assert torch.equal(weight.data, expected)
 
 
 def test_engram_rows_bit_for_bit(accelerator):

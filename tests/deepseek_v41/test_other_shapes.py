@@ -161,8 +161,10 @@ def sublayer_outputs(folder, **settings):
     x = torch.randn(5, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
     outputs = []
     with by_hand(folder, **settings) as model:
-        x = x.to(model.embedding)
-        step = Step(OneSequence(model).batch([3] * len(x)), model.backend, model.platform)
+        x = x.to(model.embedding.data)
+        step = Step(
+            OneSequence(model).batch([3] * len(x)), model.attention, model.replay, model.platform
+        )
         for layer in model.layers:
             layer.attention.compress(x, step)
             outputs += [layer.attention(x, step), layer.experts(x, None)]
