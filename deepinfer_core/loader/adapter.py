@@ -171,7 +171,8 @@ class Adapter:
                 replaced[name] = self._tensors[part.name].skip(part.start)
 
         pairs = dict(self._pairs(specs))
-        updates, used = {}, set()
+        updates: dict[str, LowRankUpdate] = {}
+        used: set[str] = set()
         for name, part in names.find(specs, pairs).items():
             used.update(pairs[part.name])
             try:

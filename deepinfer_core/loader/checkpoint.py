@@ -21,6 +21,7 @@ from deepinfer_core.loader.folder import (
     GENERATION_CONFIG,
     INDEX,
     TOKENIZER,
+    TOKENIZER_CONFIG,
     Folder,
 )
 from deepinfer_core.loader.locate import Locator
@@ -81,7 +82,9 @@ class Checkpoint:
             | _end_token_ids(read_json(generation), generation)
         )
         # Training may have added tokens, or changed the chat template.
-        tokenizer = lora.folder if lora and lora.folder.has(TOKENIZER) else base
+        tokenizer = base
+        if lora and (lora.folder.has(TOKENIZER) or lora.folder.has(TOKENIZER_CONFIG)):
+            tokenizer = lora.folder
         return cls(base, lora, tokenizer, config, overrides, end_token_ids)
 
     @property

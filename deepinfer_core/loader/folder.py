@@ -83,11 +83,13 @@ class Folder:
             return list(readers.map(self._hash, files))
 
     def require_unchanged(self, *, weights: bool) -> None:
-        """Small files are read by many, at any time during start-up, so call this at its end."""
-        for file, _ in sorted(self._hash_small_files().items() ^ self.small_files.items()):
+        """Call it at the end of start-up, throughout which the small files may have been read."""
+        if changed := self._hash_small_files().items() ^ self.small_files.items():
+            file, _ = min(changed)
             raise StartupError(f"{self.path / file} was changed during start-up: start again")
-        for pinned in self._pinned.values() if weights else ():
-            pinned.require_unchanged()
+        for pinned in self._pinned.values():
+            if weights and pinned.was_read:
+                pinned.require_unchanged()
 
     def _hash(self, file: str) -> str:
         return self.pin(file).sha256

@@ -36,8 +36,11 @@ class PinnedFile:
         _outwait_clock_tick(path)
         self._named_hash = _hash_from_hub_client(path)
         self._stamp = _stamp(self.real_path)
+        self.was_read = False
 
     def require_unchanged(self) -> None:
+        """Call it after reading."""
+        self.was_read = True
         if _stamp(self.real_path) != self._stamp:
             raise StartupError(f"{self.path} was changed while it was being read: start again")
 

@@ -18,6 +18,9 @@ from deepinfer_core.loader.lock import exclusive
 
 WATCH_SECONDS = 2.0
 
+_cleaners: set[subprocess.Popen[bytes]] = set()
+"""Each waits for its pipe to close, which must not happen before this process ends."""
+
 
 def remove_abandoned(blobs: Path) -> None:
     """Call it with the download's lock. Another program's download is recognised, and spared."""
@@ -38,17 +41,22 @@ def remove_abandoned(blobs: Path) -> None:
 @contextmanager
 def removed_if_killed(blobs: Path, lock: Path) -> Iterator[None]:
     """SIGKILL lets a process do nothing more, so another stands by."""
-    with subprocess.Popen(
+    cleaner = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, str(blobs), str(lock)],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-    ) as cleaner:
-        try:
-            yield
-        finally:
+    )
+    _cleaners.add(cleaner)
+    try:
+        yield
+    finally:
+        # After an interruption the client's threads may still be writing, until they are killed.
+        if not _progress(blobs):
+            _cleaners.remove(cleaner)
             cleaner.kill()
+            cleaner.communicate()
 
 
 def _progress(blobs: Path) -> dict[Path, tuple[int, int]]:

@@ -65,18 +65,18 @@ class Shards:
             if not named.endswith(".json"):
                 return cls(folder, (named,))
             folder.fetch([named])
-            return cls._indexed(folder, named)
+            return cls.indexed(folder, named)
         if folder.has(ONLY_SHARD):
             _refuse_if_superseded(folder)
             return cls(folder, (ONLY_SHARD,))
         if folder.has(INDEX):
-            return cls._indexed(folder, INDEX)
+            return cls.indexed(folder, INDEX)
         if not (folder.is_local or folder.files()):  # Nothing is known until the Hub answers.
             return cls(folder, (ONLY_SHARD,))
         raise StartupError(f"{folder.name} has neither {ONLY_SHARD} nor {INDEX}{_instead(folder)}")
 
     @classmethod
-    def _indexed(cls, folder: Folder, file: str) -> Shards:
+    def indexed(cls, folder: Folder, file: str) -> Shards:
         path = folder.path / file
         index = read_json(path).get("weight_map")
         if not isinstance(index, dict) or not all(isinstance(s, str) for s in index.values()):
@@ -121,13 +121,16 @@ def _refuse_if_superseded(folder: Folder) -> None:
     if not (folder.is_local and folder.has(INDEX)):
         return
     single, index = (folder.path / ONLY_SHARD).stat(), (folder.path / INDEX).stat()
-    if index.st_mtime_ns > single.st_mtime_ns:
-        shards = Shards._indexed(folder, INDEX).files
-        if ONLY_SHARD not in shards and all(map(folder.has, shards)):
-            raise StartupError(
-                f"{folder.name} has two sets of weights, {ONLY_SHARD} and the newer shards of"
-                f" {INDEX}: remove the one that is not meant"
-            )
+    try:
+        shards = Shards.indexed(folder, INDEX).files
+    except StartupError:  # Then it describes no weights.
+        return
+    complete = shards and ONLY_SHARD not in shards and all(map(folder.has, shards))
+    if complete and index.st_mtime_ns > single.st_mtime_ns:
+        raise StartupError(
+            f"{folder.name} has two sets of weights, {ONLY_SHARD} and the newer shards of {INDEX}:"
+            " remove the one that is not meant"
+        )
 
 
 def _instead(folder: Folder) -> str:

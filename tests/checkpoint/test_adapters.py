@@ -1,10 +1,13 @@
 """A LoRA adapter gives PEFT's scores. Any other kind is refused by name."""
 
 import copy
+import json
 import shutil
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from deepinfer_core.api import Settings, StartupError
@@ -19,6 +22,7 @@ from tests.checkpoint.oracle import (
     tiny,
 )
 from tests.support.checkpoints import write_tokenizer
+from tests.support.fuzzing import damaged_data, fuzzed
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -93,6 +97,25 @@ def test_an_update_for_one_expert_as_transformers_4_had_them(tmp_path):
     edit_json(tmp_path / CONFIG, peft_type="LORA")
     model.model.layers[1].mlp.experts.gate_up_proj.data[2, 24:] += b @ a
     assert_same_scores(tmp_path, model)
+
+
+def test_an_adapter_that_transformers_itself_saved(base, tmp_path):
+    model = reload(base)
+    model.add_adapter(peft.LoraConfig(init_lora_weights=False, modules_to_save=["lm_head"]))
+    model.save_pretrained(tmp_path / "adapter")
+    assert_same_scores(tmp_path / "adapter", model)
+
+
+def test_a_mapped_tensor_is_merged_too(tmp_path, weights_of):
+    """A rank takes its share of a stack of experts from the mapping."""
+    config, options = KINDS["granite experts"]
+    tiny(**config).save_pretrained(base := tmp_path / "base")
+    merged = train(base, tmp_path / "adapter", **options).merge_and_unload()
+    stored = weights_of(tmp_path / "adapter", start(base).engine.architecture.tensors())
+    torch.testing.assert_close(
+        stored.map("model.layers.1.block_sparse_moe.input_linear.weight"),
+        merged.model.layers[1].block_sparse_moe.experts.gate_up_proj.data,
+    )
 
 
 def test_each_way_of_naming_an_adapter_is_one_model(base, tmp_path, hub):
@@ -196,3 +219,22 @@ def test_two_adapters_are_refused(base, tmp_path):
         start(base, adapter=other)
     with pytest.raises(StartupError, match="has an adapter of its own"):
         start(other)
+
+
+@pytest.fixture(scope="module")
+def sound_adapter(tmp_path_factory):
+    tiny().save_pretrained(folder := tmp_path_factory.mktemp("both"))
+    train(folder, folder, rank_pattern={"q_proj": 2}, alpha_pattern={"down_proj": 3})
+    config = json.loads((folder / CONFIG).read_text())
+    return folder, {key: value for key, value in config.items() if value}
+
+
+@fuzzed(40)
+@given(st.data())
+def test_a_damaged_config_works_or_is_refused(sound_adapter, data):
+    folder, config = sound_adapter
+    (folder / CONFIG).write_text(json.dumps(data.draw(damaged_data(config))))
+    try:
+        start(folder)
+    except StartupError as error:
+        assert "failed to start" not in str(error), "only a stray exception is reported so"
