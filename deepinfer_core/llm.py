@@ -21,6 +21,7 @@ from deepinfer_core.api import (
     SamplingParams,
     Update,
 )
+from deepinfer_core.api.prompt import ToolChoice
 from deepinfer_core.config import load_settings
 from deepinfer_core.start import start_engine
 
@@ -72,6 +73,8 @@ class LLM:
         params: ParamsInput = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
         """Reply to one conversation or many, each a list of OpenAI-style messages."""
@@ -80,7 +83,13 @@ class LLM:
         many: list[Any] = list(conversations)
         if many and isinstance(many[0], Mapping):
             many = [many]
-        encode = partial(self._engine.encode_chat, tools=tools, options=chat_template_kwargs)
+        encode = partial(
+            self._engine.encode_chat,
+            tools=tools,
+            options=chat_template_kwargs,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+        )
         return self._run(encode, many, params)
 
     def stream(

@@ -1,11 +1,11 @@
-"""What is the same for every library: end tokens, and the limit on slow masks."""
+"""What is the same for every library: end tokens, and the limit on slow constraints."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from deepinfer_core.api import Constraint, Matcher, RequestError
 from deepinfer_structured.backends import Cursor
@@ -14,9 +14,13 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# Every request in a step waits for each mask. An ordinary one takes well under 0.1 ms.
-SECONDS_PER_MASK = 0.01
+# Every request in a step waits for each mask and each advance. Together they ordinarily take well
+# under 0.1 ms.
+SECONDS_PER_TOKEN = 0.01
 SPARE_SECONDS = 1.0
+
+A = TypeVar("A")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -42,15 +46,8 @@ class _Matcher(Matcher):
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         if self._ends_taken:
             mask[:] = 0
-        elif self._watched:
-            started = time.thread_time()
-            self._cursor.fill_mask(mask)
-            self._charge(time.thread_time() - started)
         else:
-            # The wall clock is cheaper to read, but a busy machine runs it up, so it only warns.
-            started = time.perf_counter()
-            self._cursor.fill_mask(mask)
-            self._watched = time.perf_counter() - started > SECONDS_PER_MASK
+            self._timed(self._cursor.fill_mask, mask)
         if self._cursor.complete():
             for end in self._ends:
                 mask[end // 32] |= _bit(end % 32)
@@ -64,7 +61,8 @@ class _Matcher(Matcher):
             self._ends_taken += complete
             return complete
         usable = self._is_spelled(token_id) and not self._ends_taken
-        return usable and self._cursor.advance(token_id)
+        self._spare_seconds = min(self._spare_seconds + SECONDS_PER_TOKEN, SPARE_SECONDS)
+        return usable and self._timed(self._cursor.advance, token_id)
 
     def rollback(self, count: int) -> None:
         ends = min(count, self._ends_taken)
@@ -75,13 +73,22 @@ class _Matcher(Matcher):
     def _is_spelled(self, token_id: int) -> bool:
         return 0 <= token_id < len(self._spellings) and self._spellings[token_id] != b""
 
-    def _charge(self, seconds: float) -> None:
-        self._spare_seconds = min(self._spare_seconds + SECONDS_PER_MASK - seconds, SPARE_SECONDS)
+    def _timed(self, work: Callable[[A], R], argument: A) -> R:
+        if not self._watched:
+            # The wall clock is cheaper to read, but a busy machine runs it up, so it only warns.
+            started = time.perf_counter()
+            result = work(argument)
+            self._watched = time.perf_counter() - started > SECONDS_PER_TOKEN / 2
+            return result
         if self._spare_seconds < 0:
             raise RequestError(
-                f"the constraint's masks take more than {SECONDS_PER_MASK * 1000:g} ms each, which "
-                "would hold up other requests; an ambiguous grammar is the usual cause"
+                f"the constraint takes more than {SECONDS_PER_TOKEN * 1000:g} ms for each token, "
+                "which would hold up other requests; an ambiguous grammar is the usual cause"
             )
+        started = time.thread_time()
+        result = work(argument)
+        self._spare_seconds -= time.thread_time() - started
+        return result
 
 
 def _bit(index: int) -> int:

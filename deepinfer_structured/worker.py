@@ -21,6 +21,7 @@ import psutil
 from deepinfer_core.api import RequestError
 from deepinfer_structured.automata import plain
 from deepinfer_structured.backends import Backend, open_backend
+from deepinfer_structured.calls import CallReader
 from deepinfer_structured.compiler import COMPILED, REFUSED, receive, send
 from deepinfer_structured.ebnf import read_grammar
 from deepinfer_structured.language import NOTHING, Term, either, literal, without_dead_ends
@@ -32,18 +33,32 @@ MAX_COMPILED_BYTES = 512 << 20
 
 
 def compile_constraint(backend: Backend, kind: str, source: str, max_whitespace: int) -> bytes:
-    term: Term
-    if kind == "regex":
-        term = plain(full_match(source))
-    elif kind == "choice":
-        term = either(*map(literal, json.loads(source)))
-    elif kind == "ebnf":
-        term = read_grammar(source)
-    else:
-        term = read_schema(source, max_whitespace=max_whitespace, recursive=backend.recursive)
-    if (term := without_dead_ends(term)) is NOTHING:
+    term = without_dead_ends(_read(kind, source, max_whitespace, backend.recursive))
+    if term is NOTHING:
         raise RequestError("no output can satisfy it")
     return backend.compile(term)
+
+
+def _read(kind: str, source: str, max_whitespace: int, recursive: bool) -> Term:
+    if kind == "regex":
+        return plain(full_match(source))
+    if kind == "choice":
+        return either(*map(literal, json.loads(source)))
+    if kind == "ebnf":
+        return read_grammar(source)
+    if kind == "json_schema":
+        return read_schema(source, max_whitespace=max_whitespace, recursive=recursive)
+    (grammar, own), stand_ins = json.loads(source)
+    answer = NOTHING
+    if own:
+        try:
+            answer = without_dead_ends(_read(own[0], own[1], max_whitespace, recursive))
+            if answer is NOTHING:
+                raise RequestError("no output can satisfy it")
+        except RequestError as error:
+            raise RequestError(f"beside them, {own[0]}: {error}") from None
+    reader = CallReader(stand_ins, answer, max_whitespace=max_whitespace, recursive=recursive)
+    return reader.read(grammar)
 
 
 def _serve(control: socket.socket) -> None:

@@ -16,14 +16,19 @@ EXPORTS = {
         GlobalCache Hidden
         HyperConnection HyperConnectionSpec Layer LayerOps Matcher Media Memory Message Mixture
         MlpWeights Model MovableExperts Offer Options Outcome Output Placed Platform Prompt
-        PromptChunk Ranks Reply ReplyParser RequestError Residual Result Rotary Sampler
+        PromptChunk Ranks ReplyFormat RequestError Residual Result Rotary Sampler
         SamplingNeeds SamplingParams SamplingTable Scores Selection Settings SettingsError
         SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorPart
         TensorSpec Update
         Vocabulary Weight Weights WindowLayer Work hookimpl
         Quantization Rewritable WeightFormat
+        Call Notation PromptEncoder Tool
     """,
-    "deepinfer_core.api.openai": "CHAT COMPLETIONS Request RequestParser Responder",
+    "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",
+    "deepinfer_core.api.messages": "standard_message without_labels",
+    "deepinfer_core.api.openai": """
+        CHAT COMPLETIONS MAX_LOGPROBS Request RequestParser Responder TextOffsets
+    """,
     "deepinfer_core.layers": """
         Attention CausalLM Decoder DecoderConfig DecoderLayer Embedding ExpertMatrices LMHead
         LayeredArchitecture Linear MAX_EXPERTS MAX_LAYERS MLP Matrix MoE MoEConfig Module Operation

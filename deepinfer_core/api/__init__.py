@@ -27,9 +27,10 @@ from deepinfer_core.api.gemm import Experts, Gemm, Layer, MovableExperts, Rewrit
 from deepinfer_core.api.hooks import Command, Offer, Target, hookimpl
 from deepinfer_core.api.layer_ops import LayerOps
 from deepinfer_core.api.model import Architecture, BoundedReplay, BuildContext, Hidden, Model
+from deepinfer_core.api.notation import Call, Notation, Tool
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Memory, Platform
-from deepinfer_core.api.prompt import ChatFormat, Media, Message, Prompt, Reply, ReplyParser
+from deepinfer_core.api.prompt import ChatFormat, Media, Message, Prompt, PromptEncoder, ReplyFormat
 from deepinfer_core.api.ranks import Ranks
 from deepinfer_core.api.record import Options
 from deepinfer_core.api.results import Output, Result, Update
@@ -70,6 +71,7 @@ __all__ = [
     "Budgets",
     "BuildContext",
     "CacheStore",
+    "Call",
     "ChatFormat",
     "Command",
     "Constraint",
@@ -107,6 +109,7 @@ __all__ = [
     "MlpWeights",
     "Model",
     "MovableExperts",
+    "Notation",
     "Offer",
     "Options",
     "Outcome",
@@ -115,10 +118,10 @@ __all__ = [
     "Platform",
     "Prompt",
     "PromptChunk",
+    "PromptEncoder",
     "Quantization",
     "Ranks",
-    "Reply",
-    "ReplyParser",
+    "ReplyFormat",
     "RequestError",
     "Residual",
     "Result",
@@ -139,6 +142,7 @@ __all__ = [
     "Target",
     "TensorPart",
     "TensorSpec",
+    "Tool",
     "Update",
     "Vocabulary",
     "Weight",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from deepinfer_core.api.errors import RequestError
+from deepinfer_core.api.grammar import Grammar
 from deepinfer_core.api.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -36,7 +38,10 @@ class Matcher(ABC):
 
     @abstractmethod
     def advance(self, token_id: int) -> bool:
-        """Move past a token, or stay and return False if it is not allowed, or is no token."""
+        """Move past a token, or stay and return False if it is not allowed, or is no token.
+
+        A `RequestError` fails the request here too.
+        """
 
     @abstractmethod
     def rollback(self, count: int) -> None:
@@ -56,6 +61,16 @@ class ConstraintEngine(ABC):
     @abstractmethod
     def compile(self, params: SamplingParams) -> Future[Constraint]:
         """Return at once. The future fails with `RequestError` if the constraint is refused."""
+
+    def compile_calls(
+        self, grammar: Grammar, markers: Mapping[str, int], params: SamplingParams
+    ) -> Future[Constraint]:
+        """Likewise, for an answer with tool calls. `params` has the constraint of any `Answer`.
+
+        In the grammar's strings, each spelling of `markers` stands for that token alone. Those
+        tokens are allowed nowhere else.
+        """
+        raise RequestError("the constraint engine cannot enforce tool calls")
 
     def close(self) -> None:  # noqa: B027
         """End any work in progress."""

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from deepinfer_core.api.model import Architecture
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Platform
-from deepinfer_core.api.prompt import Message, Prompt
+from deepinfer_core.api.prompt import Prompt, PromptEncoder
 from deepinfer_core.api.results import Output, Update
 from deepinfer_core.api.settings import Settings
 from deepinfer_core.api.store import Entries
 
 
-class Engine(Protocol):
-    """One thread at a time may call it, and one more may encode prompts meanwhile."""
+class Engine(PromptEncoder, Protocol):
+    """One thread at a time may call it, and any number may encode prompts meanwhile."""
 
     @property
     def settings(self) -> Settings:
@@ -42,17 +42,9 @@ class Engine(Protocol):
     def state_identity(self) -> str:
         """The same in engines that can use each other's entries. It may have to hash weights."""
 
-    def encode(self, prompt: str | Sequence[int]) -> Prompt:
-        """Make a prompt of text or of token ids, or raise `RequestError`."""
-
-    def encode_chat(
-        self,
-        messages: Sequence[Message],
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        options: Mapping[str, Any] | None = None,
-    ) -> Prompt:
-        """Make a prompt in the model's chat format, or raise `RequestError`."""
+    @property
+    def prompt_encoder(self) -> PromptEncoder:
+        """What `encode` and `encode_chat` call. It can be pickled, to work in another process."""
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return what a token spells, which need not be whole characters."""

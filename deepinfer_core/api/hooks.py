@@ -21,6 +21,7 @@ from deepinfer_core.api.drafter import DrafterSpec
 from deepinfer_core.api.gemm import Gemm
 from deepinfer_core.api.layer_ops import LayerOps
 from deepinfer_core.api.model import Architecture
+from deepinfer_core.api.notation import Notation
 from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.ranks import Ranks
 from deepinfer_core.api.record import Options
@@ -125,6 +126,13 @@ class HookSpecs:
         self, settings: Settings, config: Mapping[str, Any]
     ) -> Iterable[Offer[Quantization]]:
         """Offer formats, named as in the `quant_method` of the config's `quantization_config`."""
+
+    @hookspec
+    def deepinfer_chat_notation(self, template: str) -> Iterable[Offer[Notation]]:
+        """Offer notations for reasoning and tool calls, given the source of a chat template.
+
+        An offer is `unsupported` unless the template shows that its model writes that way.
+        """
 
     @hookspec
     def deepinfer_attention(self, target: Target) -> Iterable[Offer[AttentionBackend]]:

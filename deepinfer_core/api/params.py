@@ -22,6 +22,8 @@ MAX_BIASED_TOKENS = 4_096
 MAX_STOP_TOKENS = 1_024
 MAX_STOP_STRINGS = 1_024
 MAX_STOP_LENGTH = 4_096
+# Each takes about 100 bytes of a result, and more again as JSON.
+MAX_LOGPROBS = 5_000_000
 
 CONSTRAINT_KINDS = ("regex", "json_schema", "ebnf", "choice")
 

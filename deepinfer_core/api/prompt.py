@@ -6,13 +6,18 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, Protocol
+
+from deepinfer_core.api.notation import Notation, Tool
 
 Message = Mapping[str, Any]
 """An OpenAI-style chat message."""
 
 ToolCall = dict[str, Any]
 """An OpenAI-style call: `{"id", "type": "function", "function": {"name", "arguments"}}`."""
+
+ToolChoice = str | Mapping[str, Any]
+"""As in OpenAI's API: auto, none, required, a named function, or `allowed_tools`."""
 
 
 @dataclass(frozen=True)
@@ -29,30 +34,30 @@ class Media:
     """What `encode_media` would return, on the host, if another engine has computed it."""
 
 
-@dataclass
-class Reply:
-    """The parts of a chat reply, or of a piece of one."""
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What the reply to a chat prompt may hold, in the notation of the model's chat format."""
 
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-
-
-class ReplyParser(ABC):
-    """Splits one output into its parts as it arrives."""
-
-    @abstractmethod
-    def feed(self, text: str, *, last: bool) -> Reply:
-        """Return what `text` adds. The total does not depend on where the pieces were cut."""
+    start: Literal["answer", "either", "reasoning", "calls"] = "answer"
+    """The part that the prompt leaves open. "either": the model may open its reasoning itself."""
+    continues: bool = False
+    """The prompt ends inside that part's text, so white space at the reply's start is text too."""
+    tools: tuple[Tool, ...] = ()
+    """Without any, no call is read."""
+    enforced: bool = False
+    """A grammar holds the calls to these tools and their schemas, and to the next two fields."""
+    required: bool = False
+    parallel: bool = True
 
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: Sequence[int]
     media: tuple[Media, ...] = ()
-    reasoning_end: int | None = None
-    """Set if the reply begins as reasoning: the token that ends it, and starts any constraint."""
-    reply_parser: Callable[[], ReplyParser] | None = None
+    reply: ReplyFormat | None = None
+    """None for a raw prompt, whose continuation is all text."""
+    offsets: Sequence[int] | None = field(default=None, kw_only=True)
+    """If asked for: the character of the prompt's text at which each token begins."""
     cache_salt: str = field(default="", kw_only=True)
     """Only prompts with the same salt share cached state. `salted` sets it."""
 
@@ -69,6 +74,10 @@ class Prompt:
 
 
 class ChatFormat(ABC):
+    """Any number of threads may call it at once. It is pickled, for a server's helper processes."""
+
+    notation: Notation = Notation()
+
     @abstractmethod
     def encode(
         self,
@@ -76,8 +85,28 @@ class ChatFormat(ABC):
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         options: Mapping[str, Any] | None = None,
+        check_length: Callable[[str], None] = lambda text: None,
     ) -> Prompt:
         """Return the prompt for the assistant's next turn, or raise `RequestError`.
 
-        `options` are the user's `chat_template_kwargs`.
+        `options` are the user's `chat_template_kwargs`. Call `check_length` on the prompt's text
+        before tokenising it. The engine fills in what `Prompt.reply` says about tools.
         """
+
+
+class PromptEncoder(Protocol):
+    """Makes prompts, or raises `RequestError`. Any number of threads may call it at once."""
+
+    def encode(self, prompt: str | Sequence[int], *, offsets: bool = False) -> Prompt:
+        """Make a prompt of text or of token ids."""
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        options: Mapping[str, Any] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+    ) -> Prompt:
+        """Make a prompt in the model's chat format. `options` are `chat_template_kwargs`."""

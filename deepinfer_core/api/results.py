@@ -26,6 +26,10 @@ class Output:
     """For each token, the `logprobs` likeliest in falling order. None unless asked for."""
     finish_reason: str | None = None
     """An open set: stop, length, tool_calls, abort. None while a stream goes on."""
+    stop_reason: str | None = None
+    """The stop string that ended it, if one did."""
+    num_reasoning_tokens: int = 0
+    """How many of `token_ids` are reasoning, with its tags."""
 
 
 @dataclass
@@ -38,6 +42,8 @@ class Result:
     seed: int | None = None
     error: str | None = None
     """Why the request was refused. It then has no outputs."""
+    prompt_offsets: list[int] | None = None
+    """`Prompt.offsets`."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import weakref
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from deepinfer_core.api import (
     Entries,
     Output,
     Prompt,
-    ReplyParser,
     SamplingParams,
     Update,
 )
@@ -24,34 +23,15 @@ from deepinfer_core.distributed import messages
 from deepinfer_core.distributed.executor import Executor
 from deepinfer_core.distributed.interrupts import interrupts_deferred
 from deepinfer_core.distributed.worker import Worker
-from deepinfer_core.text import TextStream
 
 # What an output counts as, in the choice of a rank, if it has no lower limit.
 USUAL_OUTPUT_TOKENS = 1024
 
 
 @dataclass
-class _Reader:
-    """Parses one output. A parser cannot travel, so other ranks send plain text."""
-
-    parser: ReplyParser
-    called: bool = False
-
-    def read(self, output: Output) -> None:
-        reply = self.parser.feed(output.text, last=output.finish_reason is not None)
-        output.text, output.reasoning = reply.text, reply.reasoning or None
-        output.tool_calls = reply.tool_calls
-        self.called |= bool(reply.tool_calls)
-        if self.called and output.finish_reason == "stop":
-            output.finish_reason = "tool_calls"
-
-
-@dataclass
 class _Request:
     rank: int
     load: int
-    parser: Callable[[], ReplyParser] | None = None
-    streams: dict[int, _Reader] = field(default_factory=dict)
 
 
 class DistributedEngine:
@@ -61,6 +41,7 @@ class DistributedEngine:
         local = worker.engine
         self.settings, self.platform = local.settings, local.platform
         self.architecture, self.has_chat_format = local.architecture, local.has_chat_format
+        self.prompt_encoder = local.prompt_encoder
         self.encode, self.encode_chat = local.encode, local.encode_chat
         self.token_bytes, self.export_media = local.token_bytes, local.export_media
         self._last_stats = rank_stats
@@ -102,7 +83,7 @@ class DistributedEngine:
         self.check_health()
         if self._closed:
             raise RuntimeError("the engine is closed")
-        request_id, intake = next(self._ids), self._worker.engine.intake
+        request_id = next(self._ids)
         rank = min(self._loads, key=self._loads.__getitem__) if messages.can_travel(prompt) else 0
         output = min(params.max_tokens or USUAL_OUTPUT_TOKENS, USUAL_OUTPUT_TOKENS)
         request = _Request(rank, len(prompt.token_ids) + params.n * output)
@@ -111,16 +92,8 @@ class DistributedEngine:
             if rank == 0:
                 self._worker.submit(request_id, prompt, params, **how)
             else:
-                intake.check(prompt, params, resume)
+                self._worker.engine.input_processor.check(prompt, params, resume)
                 self._unsent[rank].append(messages.submit(request_id, prompt, params, **how))
-                if prompt.reply_parser and intake.tokenizer and not params.constrained:
-                    request.parser = prompt.reply_parser
-                    for earlier in resume if stream else ():
-                        text = TextStream(intake.tokenizer, params.stop, prompt.token_ids)
-                        for token_id in earlier.token_ids:
-                            text.push(token_id, may_stop=False)
-                        reader = request.streams[earlier.index] = _Reader(request.parser())
-                        reader.read(Output(text=text.take(last=False)))
             self._open[request_id] = request
             self._loads[rank] += request.load
         return request_id
@@ -187,14 +160,7 @@ class DistributedEngine:
 
     def _take(self, update: Update) -> None:
         request = self._open[update.request_id]
-        if request.parser and (delta := update.delta):
-            if delta.index not in request.streams:
-                request.streams[delta.index] = _Reader(request.parser())
-            request.streams[delta.index].read(delta)
         if update.result:
-            if request.parser:
-                for output in update.result.outputs:
-                    _Reader(request.parser()).read(output)
             del self._open[update.request_id]
             self._loads[request.rank] -= request.load
         self._updates.append(update)

@@ -19,6 +19,7 @@ from deepinfer_core.api import (
     Media,
     Output,
     Prompt,
+    ReplyFormat,
     RequestError,
     SamplingParams,
     Update,
@@ -27,6 +28,7 @@ from deepinfer_core.api import (
 PING = {"ping": True}
 SHUTDOWN = {"shutdown": True}
 
+_REPLY: TypeAdapter[ReplyFormat | None] = TypeAdapter(ReplyFormat | None)
 _OUTPUTS = TypeAdapter(list[Output])
 _UPDATES = TypeAdapter(list[Update])
 
@@ -44,7 +46,6 @@ def submit(
     resume: Sequence[Output],
     entries: Entries | None,
 ) -> dict[str, Any]:
-    """The prompt's reply parser stays behind."""
     try:
         written = json.dumps(params.model_dump(exclude_unset=True))
     except (TypeError, ValueError, RecursionError) as error:
@@ -96,13 +97,16 @@ def _pack(prompt: Prompt) -> list[Any]:
         return [media.start, media.length, media.digest.hex(), safetensors.torch.save(tensors)]
 
     spans = list(map(span, prompt.media))
-    return [list(map(int, prompt.token_ids)), spans, prompt.reasoning_end, prompt.cache_salt]
+    reply, offsets = _REPLY.dump_json(prompt.reply).decode(), prompt.offsets
+    return [list(map(int, prompt.token_ids)), spans, reply, offsets, prompt.cache_salt]
 
 
-def _unpack(token_ids: list[int], spans: list[Any], reasoning_end: int | None, salt: str) -> Prompt:
+def _unpack(
+    token_ids: list[int], spans: list[Any], reply: str, offsets: list[int] | None, salt: str
+) -> Prompt:
     def span(start: int, length: int, digest: str, packed: memoryview) -> Media:
         found = safetensors.torch.load(bytes(packed))
         return Media(start, length, bytes.fromhex(digest), found.get("data"), found.get("vectors"))
 
     media = tuple(span(*fields) for fields in spans)
-    return Prompt(token_ids, media, reasoning_end, cache_salt=salt)
+    return Prompt(token_ids, media, _REPLY.validate_json(reply), offsets=offsets, cache_salt=salt)

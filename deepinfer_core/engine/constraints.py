@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections import abc
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,32 +14,51 @@ from numpy.typing import NDArray
 from deepinfer_core.api import Constraint, ConstraintEngine, Matcher, RequestError
 from deepinfer_core.engine.request import Request
 from deepinfer_core.engine.sequence import Sequence
+from deepinfer_core.text import Part, ReplyParser
 
 # How long an engine with nothing else to do waits for a compiler before it returns to its caller.
 IDLE_WAIT_SECONDS = 0.01
 
 
+@dataclass
+class _Place:
+    """How far an output has come."""
+
+    parser: ReplyParser | None
+    """Tells where the answer begins. None once it has."""
+    matcher: Matcher | None
+    """None while the text so far cannot be the answer's."""
+    length: int = 0
+
+
 class _Guide:
-    """Follows one output. The constraint starts where the reasoning, if any, ends."""
+    """Follows one output. The constraint governs the answer, and leaves any reasoning free.
+
+    Until it is clear whether a reply opens with reasoning, both readings are followed.
+    """
 
     def __init__(self, constraint: Constraint, request: Request) -> None:
         self._constraint = constraint
         self._request = request
-        self._length = 0
-        self._start = 0 if request.prompt.reasoning_end is None else None
-        """The length of the output when the constraint began."""
+        self._advanced: list[Matcher] | None = None
+        """While a draft is followed: the matcher of each advance, to take it back."""
         self.error: str | None = None
 
     @cached_property
-    def _matcher(self) -> Matcher:
-        return self._constraint.matcher(self._request.end_tokens)
+    def _place(self) -> _Place:
+        parser = self._request.parser()
+        if parser is None or parser.part >= Part.ANSWER:
+            return _Place(None, self._new_matcher())
+        return _Place(parser, self._new_matcher() if parser.part is Part.OPENING else None)
 
     def fill_masks(self, masks: NDArray[np.int32], draft: abc.Sequence[int]) -> None:
         """Fill a row for the next token and for the one after each draft token, and stay put.
 
         No row is needed past a token that is not allowed, since the model cannot draw that.
         """
-        length = self._length
+        place = self._place
+        if draft:
+            self._place, self._advanced = replace(place, parser=copy.copy(place.parser)), []
         try:
             self._fill_mask(masks[0])
             for index, token_id in enumerate(draft, 1):
@@ -47,42 +68,82 @@ class _Guide:
         except RequestError as error:
             self.error = str(error)
         finally:
-            if self._length > length:
-                self._rewind(length)
+            for matcher in self._advanced or ():
+                matcher.rollback(1)
+            self._place, self._advanced = place, None
 
     def advance(self, token_id: int) -> bool:
         if self.error is not None:
             return False
-        if self._start is not None:
-            if not self._matcher.advance(token_id):
-                return False
-        elif token_id in self._request.end_tokens:
+        place = self._place
+        try:
+            allowed = self._match(token_id) if place.parser is None else self._lead_in(token_id)
+        except RequestError as error:
+            self.error = str(error)
             return False
-        elif token_id == self._request.prompt.reasoning_end:
-            self._start = self._length + 1
-        self._length += 1
+        place.length += allowed
+        return allowed
+
+    def _lead_in(self, token_id: int) -> bool:
+        """Follow a token that may come before the answer."""
+        place, ends = self._place, token_id in self._request.end_tokens
+        parser = place.parser
+        assert parser is not None
+        if parser.part is Part.REASONING:
+            if ends or token_id < 0:
+                return False
+            parser.feed([token_id])
+            place.matcher = None if parser.part is Part.REASONING else self._new_matcher()
+            return True
+        is_markup = not ends and token_id in parser.markup_tokens()
+        in_gap = is_markup and parser.part is Part.GAP
+        if not in_gap and not self._match(token_id):
+            if not is_markup:
+                return False
+            place.matcher = None
+        parser.feed([token_id])
+        if ends or parser.part >= Part.ANSWER:
+            place.parser = None
+        elif parser.part is Part.REASONING:
+            place.matcher = None
         return True
 
-    def _rewind(self, length: int) -> None:
-        if self._start is not None:
-            self._matcher.rollback(self._length - max(length, self._start))
-            if self._start > length:
-                self._start = None
-        self._length = length
+    def _match(self, token_id: int) -> bool:
+        matcher = self._place.matcher
+        if matcher is None or not matcher.advance(token_id):
+            return False
+        if self._advanced is not None:
+            self._advanced.append(matcher)
+        return True
+
+    def _new_matcher(self) -> Matcher:
+        return self._constraint.matcher(self._request.end_tokens)
 
     def _fill_mask(self, mask: NDArray[np.int32]) -> None:
-        ends, params = self._request.end_tokens, self._request.params
-        if self._start is None:
+        place, ends, params = self._place, self._request.end_tokens, self._request.params
+        if place.parser and place.parser.part is Part.REASONING:
             _forbid(mask, ends)  # To end while reasoning would leave the text empty.
             return
-        self._matcher.fill_mask(mask)
-        early = self._length < params.min_tokens
+        if place.matcher:
+            place.matcher.fill_mask(mask)
+        else:
+            mask[:] = 0
+        if place.parser:
+            _allow(mask, set(place.parser.markup_tokens()) - ends)
+        early = place.length < params.min_tokens
         if early or params.ignore_eos:
             # These put off the end only for as long as the constraint allows anything else.
             longer = mask.copy()
             _forbid(longer, ends if early else ends.difference(params.stop_token_ids))
             if longer.any():
                 mask[:] = longer
+
+
+def _allow(mask: NDArray[np.int32], token_ids: abc.Iterable[int]) -> None:
+    words = mask.view(np.uint32)
+    for token_id in token_ids:
+        if token_id // 32 < len(words):  # A tokenizer may have ids that the model lacks.
+            words[token_id // 32] |= 1 << token_id % 32
 
 
 def _forbid(mask: NDArray[np.int32], token_ids: abc.Iterable[int]) -> None:
@@ -99,18 +160,27 @@ class Constraints:
         self.guides: dict[Sequence, _Guide] = {}
 
     def compile(self, request: Request) -> None:
+        params, reply, markup = request.params, request.prompt.reply, request.markup
+        what = "structured output" if params.constrained else "a strict, forced or single tool call"
         if self._engine is None:
             raise RequestError(
-                "structured output needs the `structured` plugin: in a clone of deepinfer, "
+                f"{what} needs the `structured` plugin: in a clone of deepinfer, "
                 'run pip install ".[structured]"'
             )
-        if request.params.stop:
+        if params.stop and params.constrained:
             raise RequestError("a stop string would cut structured output short; leave out `stop`")
         if not request.end_tokens:
             raise RequestError(
-                "structured output needs an end token, and the model has none; give stop_token_ids"
+                f"{what} needs an end token, and the model has none; give stop_token_ids"
             )
-        self._compiling[request] = self._engine.compile(request.params)
+        if not (reply and reply.tools and markup):
+            self._compiling[request] = self._engine.compile(params)
+        elif reply.start == "calls":
+            raise RequestError(f"{what} cannot follow a prompt that opens a tool call")
+        else:
+            grammar = markup.grammar(reply, constrained=params.constrained)
+            future = self._engine.compile_calls(grammar, markup.call_markers, params)
+            self._compiling[request] = future
 
     def compiled(self, *, idle: bool) -> abc.Iterator[tuple[Request, str | None]]:
         """Yield each request whose compilation has ended, with the error if it failed."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, abc
-from typing import Any
 
 import torch
 
@@ -12,7 +11,6 @@ from deepinfer_core.api import (
     Architecture,
     CacheStore,
     Entries,
-    Message,
     Output,
     Platform,
     Prompt,
@@ -22,7 +20,7 @@ from deepinfer_core.api import (
     Update,
 )
 from deepinfer_core.engine.constraints import Constraints
-from deepinfer_core.engine.intake import Intake
+from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.kv_transfer.connector import KVConnector
 from deepinfer_core.engine.kv_transfer.identity import Identity
 from deepinfer_core.engine.model_runner import ModelRunner, ModelRunnerOutput
@@ -51,7 +49,7 @@ class LocalEngine:
         settings: Settings,
         platform: Platform,
         architecture: Architecture,
-        intake: Intake,
+        input_processor: InputProcessor,
         runner: ModelRunner,
         constraints: Constraints,
         identity: Identity,
@@ -60,12 +58,14 @@ class LocalEngine:
         self.settings = settings
         self.platform = platform
         self.architecture = architecture
-        self.intake = intake
+        self.input_processor = input_processor
+        self.prompt_encoder = encoder = input_processor.encoder
+        self.encode, self.encode_chat = encoder.encode, encoder.encode_chat
         self._runner = runner
         self._constraints = constraints
         gathers = runner.graphs.enabled and not runner.captures_prompts
         self._scheduler = Scheduler(
-            intake.capacity,
+            input_processor.capacity,
             prefix_caching=settings.enable_prefix_caching,
             gather=GATHER_WITH_GRAPHS if gathers else 0,
         )
@@ -85,7 +85,7 @@ class LocalEngine:
 
     @property
     def has_chat_format(self) -> bool:
-        return self.intake.chat_format is not None
+        return self.prompt_encoder.chat_format is not None
 
     @property
     def model_identity(self) -> dict[str, str]:
@@ -95,20 +95,8 @@ class LocalEngine:
     def state_identity(self) -> str:
         return self._connector.identity.digest
 
-    def encode(self, prompt: str | abc.Sequence[int]) -> Prompt:
-        return self.intake.encode(prompt)
-
-    def encode_chat(
-        self,
-        messages: abc.Sequence[Message],
-        *,
-        tools: abc.Sequence[abc.Mapping[str, Any]] | None = None,
-        options: abc.Mapping[str, Any] | None = None,
-    ) -> Prompt:
-        return self.intake.encode_chat(messages, tools, options)
-
     def token_bytes(self, token_id: int) -> bytes:
-        tokenizer = self.intake.tokenizer
+        tokenizer = self.prompt_encoder.tokenizer
         return tokenizer.token_bytes(token_id) if tokenizer else b""
 
     def submit(
@@ -122,22 +110,20 @@ class LocalEngine:
     ) -> int:
         if self._closed:
             raise RuntimeError("the engine is closed")
-        self.intake.check(prompt, params, resume)
+        self.input_processor.check(prompt, params, resume)
         request = Request(
             next(self._ids),
             prompt,
             params,
+            self.input_processor,
             stream=stream,
-            max_length=self.intake.capacity.max_length,
-            end_tokens=self.intake.end_tokens,
-            tokenizer=self.intake.tokenizer,
             resume=resume,
             entries=entries,
         )
         try:
             self._requests[request.id] = request
             self._generations.update((each.sequence, each) for each in request.generations)
-            if params.constrained:
+            if request.constrained:
                 self._constraints.compile(request)
             else:
                 self._queue(request)

@@ -6,9 +6,10 @@ import hashlib
 import secrets
 from collections import abc
 
-from deepinfer_core.api import Entries, Output, Prompt, Reply, Result, SamplingNeeds, SamplingParams
+from deepinfer_core.api import Entries, Output, Prompt, Result, SamplingNeeds, SamplingParams
+from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.sequence import Sampling, Sequence
-from deepinfer_core.text import TextStream, Tokenizer
+from deepinfer_core.text import Reply, ReplyParser, StopStrings
 
 # Any JSON reader can hold a drawn seed exactly.
 SEED_BITS = 53
@@ -20,11 +21,9 @@ class Request:
         request_id: int,
         prompt: Prompt,
         params: SamplingParams,
+        inputs: InputProcessor,
         *,
         stream: bool,
-        max_length: int,
-        end_tokens: frozenset[int],
-        tokenizer: Tokenizer | None,
         resume: abc.Sequence[Output] = (),
         entries: Entries | None = None,
     ) -> None:
@@ -34,16 +33,25 @@ class Request:
         self.params = params
         self.stream = stream
         self.seed = secrets.randbits(SEED_BITS) if params.seed is None else params.seed
+        self.markup = inputs.no_markup if prompt.reply is None else inputs.markup
+        self.verbatim = params.constrained
+        self.constrained = self.verbatim or (prompt.reply is not None and prompt.reply.enforced)
+        """A grammar governs the answer: the request's own, or that of its tool calls."""
         self.end_tokens = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos and not params.constrained else end_tokens
+            () if params.ignore_eos and not self.constrained else inputs.end_tokens
         )
-        length = len(prompt.token_ids)
-        self.max_length = min(length + (params.max_tokens or max_length), max_length)
+        self.max_length = inputs.max_length(prompt, params)
         self.prompt_logprobs: list[dict[int, float] | None] | None = (
-            None if params.prompt_logprobs is None else [None] * length
+            None if params.prompt_logprobs is None else [None] * len(prompt.token_ids)
         )
-        self.generations = [Generation(self, index, tokenizer) for index in range(params.n)]
+        self.generations = [Generation(self, index) for index in range(params.n)]
         self.unfinished = params.n
+
+    def parser(self) -> ReplyParser | None:
+        """Return a parser at the start of an output, unless the model has no tokenizer."""
+        return self.markup and ReplyParser(
+            self.markup, self.prompt, constrained=self.constrained, verbatim=self.verbatim
+        )
 
     def result(self) -> Result:
         # The hit of a resumed request may reach into its output.
@@ -54,6 +62,7 @@ class Request:
             prompt_logprobs=self.prompt_logprobs,
             num_cached_tokens=cached,
             seed=self.seed,
+            prompt_offsets=None if self.prompt.offsets is None else list(self.prompt.offsets),
         )
 
     def refusal(self, error: str) -> Result:
@@ -61,13 +70,17 @@ class Request:
 
 
 class Generation:
-    """Turns one sequence's tokens into an output."""
+    """Turns one sequence's tokens into an output.
 
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer | None) -> None:
+    Tokens are read only when their text is needed: one by one for a stream or for stop strings,
+    and otherwise all at once, at the end.
+    """
+
+    def __init__(self, request: Request, index: int) -> None:
         prompt, params = request.prompt, request.params
         stream = _noise_stream(request.seed, index)
         # A constraint's masks hold back the end themselves: they know when nothing else is left.
-        banned = frozenset() if params.constrained else request.end_tokens
+        banned = frozenset() if request.constrained else request.end_tokens
         self.request = request
         self.sequence = Sequence(
             tokens=list(prompt.token_ids),
@@ -79,61 +92,84 @@ class Generation:
             scores_prompt=index == 0 and params.prompt_logprobs is not None,
         )
         self.output = Output(index, top_logprobs=None if params.logprobs is None else [])
-        # Constrained text is left as it was drawn: no space is stripped, and no tag is read.
-        context = None if params.constrained else prompt.token_ids
-        self._text = TextStream(tokenizer, params.stop, context) if tokenizer else None
-        self._parser = (
-            prompt.reply_parser() if prompt.reply_parser and not params.constrained else None
-        )
-        self._reasoning_end = prompt.reasoning_end if params.constrained else None
-        self._reasoning = ""
-        self._flushed = 0
+        """Its text and reasoning are filled in when it ends."""
+        self._end_tokens = request.end_tokens
+        self._parser = request.parser()
+        self._stops = StopStrings(params.stop) if params.stop else None
+        self._unreported = Reply()
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._parsed = self._reported = 0
 
     def add(self, token_id: int, logprob: float, top: dict[int, float] | None) -> str | None:
         """Append a token, and return the finish reason if it is the last."""
-        output, sequence = self.output, self.sequence
-        sequence.tokens.append(token_id)
+        output, tokens = self.output, self.sequence.tokens
+        tokens.append(token_id)
         output.token_ids.append(token_id)
         output.token_logprobs.append(logprob)
         if top is not None and output.top_logprobs is not None:
             output.top_logprobs.append(top)
-        if token_id in self.request.end_tokens:
+        if token_id in self._end_tokens:
             return "stop"
-        may_stop = len(output.token_ids) >= self.request.params.min_tokens
-        if self._text is not None and token_id == self._reasoning_end:
-            self._reasoning, self._reasoning_end = self._text.take(last=True), None
-        elif self._text is not None and self._text.push(token_id, may_stop=may_stop):
-            return "stop"
-        return "length" if len(sequence.tokens) >= sequence.max_length else None
+        if self._stops is not None:
+            self._unreported.extend(self._parse(None))
+            if self._stops.found is not None:
+                return "stop"
+        return "length" if len(tokens) >= self.sequence.max_length else None
 
     def flush(self, finish_reason: str | None) -> Output:
-        """Bring the output's text up to date, and return what is new in it."""
-        output, last = self.output, finish_reason is not None
-        text = "" if self._text is None else self._text.take(last=last)
-        if self._parser:
-            reply = self._parser.feed(text, last=last)
-        elif self._reasoning_end is not None:
-            reply = Reply(reasoning=text)
+        """Return what is new in the output. A finish reason completes it."""
+        output = self.output
+        if self._stops is None:
+            reply = self._parse(finish_reason)
         else:
-            reply, self._reasoning = Reply(text, self._reasoning), ""
-        output.text += reply.text
-        output.tool_calls += reply.tool_calls
+            reply, self._unreported = self._unreported, Reply()
+            if finish_reason and self._stops.found is None:
+                reply.extend(self._parse(finish_reason))
+        self._texts.append(reply.text)
         if reply.reasoning:
-            output.reasoning = (output.reasoning or "") + reply.reasoning
+            self._thoughts.append(reply.reasoning)
+        output.tool_calls += reply.tool_calls
+        output.num_reasoning_tokens += reply.reasoning_tokens
+        if finish_reason:
+            self._finish(finish_reason)
+
+        start, self._reported = self._reported, len(output.token_ids)
+        return Output(
+            output.index,
+            reply.text,
+            reply.reasoning or None,
+            reply.tool_calls,
+            output.token_ids[start:],
+            output.token_logprobs[start:],
+            None if output.top_logprobs is None else output.top_logprobs[start:],
+            output.finish_reason,
+            output.stop_reason,
+            reply.reasoning_tokens,
+        )
+
+    def _parse(self, finish_reason: str | None) -> Reply:
+        """Return what the tokens that are still unread add, up to any stop string in the answer."""
+        if self._parser is None:
+            return Reply()
+        drawn = self.output.token_ids
+        token_ids, self._parsed = drawn[self._parsed :], len(drawn)
+        if token_ids and token_ids[-1] in self._end_tokens:
+            token_ids.pop()
+        reply = self._parser.feed(token_ids, finish_reason)
+        if self._stops is not None and (reply.text or finish_reason):
+            may_stop = len(drawn) >= self.request.params.min_tokens
+            reply.text = self._stops.feed(reply.text, may_stop=may_stop, last=bool(finish_reason))
+        return reply
+
+    def _finish(self, finish_reason: str) -> None:
+        output = self.output
+        output.text, output.reasoning = "".join(self._texts), "".join(self._thoughts) or None
+        output.stop_reason = self._stops and self._stops.found
+        if output.stop_reason is not None and finish_reason == "length":
+            finish_reason = "stop"  # It lay in text that the parser had held back.
         calls = finish_reason == "stop" and output.tool_calls
         output.finish_reason = "tool_calls" if calls else finish_reason
-
-        new, self._flushed = slice(self._flushed, None), len(output.token_ids)
-        return Output(
-            index=output.index,
-            text=reply.text,
-            reasoning=reply.reasoning or None,
-            tool_calls=reply.tool_calls,
-            token_ids=output.token_ids[new],
-            token_logprobs=output.token_logprobs[new],
-            top_logprobs=None if output.top_logprobs is None else output.top_logprobs[new],
-            finish_reason=output.finish_reason,
-        )
 
 
 def _noise_stream(seed: int, index: int) -> int:

@@ -33,6 +33,8 @@ class LiteralText:
         self._ids = {token.content: i for i, token in self._control.items()}
         spellings = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
         self._spelling = re.compile(spellings)
+        firsts = re.escape("".join({spelling[0] for spelling in self._ids}))
+        self._first = re.compile(f"[{firsts}]" if firsts else "(?!)")
         # What follows a string in the prompt could finish a spelling that its end begins.
         self._beginnings = {
             spelling[:length]
@@ -44,6 +46,8 @@ class LiteralText:
 
     def hide(self, text: str) -> str:
         """Disguise the first character of every control token that `text` spells or begins."""
+        if not self._first.search(text):
+            return text
         starts = set()
         position = 0
         while match := self._spelling.search(text, position):
@@ -59,14 +63,19 @@ class LiteralText:
             position = start + 1
         return "".join(pieces) + text[position:]
 
+    def revealed(self, text: str) -> str:
+        """Undo `hide`."""
+        if self._secret not in text:
+            return text
+        return self._hidden.sub(lambda match: chr(int(match[1])), text)
+
     def encode(self, rendered: str) -> list[int]:
         """Return the ids of a prompt, in which what was hidden is ordinary text."""
         if self._secret not in rendered:
             return encode_with(self._tokenizer.backend, rendered, add_special_tokens=False)
         text = self._spelling.sub(lambda match: self._alias(self._ids[match[0]]), rendered)
-        text = self._hidden.sub(lambda match: chr(int(match[1])), text)
         backend, originals = self._aliased
-        ids = encode_with(backend, text, add_special_tokens=False)
+        ids = encode_with(backend, self.revealed(text), add_special_tokens=False)
         for token_id in self._control.keys() & ids:
             spelling = self._control[token_id].content
             if spelling != self._tokenizer.named_tokens.get("unk_token"):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from deepinfer_core.api import RequestError
 from deepinfer_core.api.errors import nearest
+from deepinfer_core.api.messages import standard_message, without_labels
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
@@ -15,17 +16,18 @@ MAX_CHARACTERS = 32_000_000
 
 # Some templates build a control token out of the role, so it cannot be free text.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_NOT_OPTIONS = ("messages", "tools", "chat_template", "continue_final_message")
+_NOT_OPTIONS = ("messages", "tools", "chat_template")
 
 
 def template_variables(
-    messages: object, tools: object, options: object, hide: Callable[[str], str]
+    messages: object,
+    tools: Sequence[Mapping[str, Any]] | None,
+    options: object,
+    hide: Callable[[str], str],
 ) -> dict[str, Any]:
     """Return a checked copy of a request, with `hide` applied to every string in it."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message")
-    if tools is not None and not _is_list_of_objects(tools):
-        raise RequestError("tools must be a list of objects")
     options = {} if options is None else options
     if not isinstance(options, Mapping):
         raise RequestError("chat_template_kwargs must be an object")
@@ -40,52 +42,35 @@ def template_variables(
     return {
         **copy(options, "chat_template_kwargs"),
         "messages": copy_of_messages,
-        "tools": copy(tools or None, "tools"),
+        "tools": copy([*map(without_labels, tools)], "tools") if tools else None,
     }
 
 
-def _is_list_of_objects(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)
-
-
 def _message(message: object, where: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise RequestError(f"{where} must be an object with a role and content")
-    # Clients write null for what is absent, and templates ask only whether a key is there.
-    fields = {key: value for key, value in message.items() if value is not None}
-    role = fields.get("role")
-    if not isinstance(role, str):
-        raise RequestError(f"{where} needs a role, one of: {', '.join(_ROLES)}")
+    fields = standard_message(message, where)
+    role = fields["role"]
     if role not in _ROLES:
         raise RequestError(f"{where} has the role {role[:40]!r}; {nearest(role[:40], _ROLES)}")
-    if calls := fields.pop("tool_calls", None):
-        if not _is_list_of_objects(calls):
-            raise RequestError(f"{where}.tool_calls must be a list of objects")
+    if calls := fields.get("tool_calls"):
         fields["tool_calls"] = [
             _tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)
         ]
-    content = fields.get("content", "" if role == "assistant" else None)
-    if isinstance(content, list | tuple):
-        content = "\n".join(_text(part, f"{where}.content[{i}]") for i, part in enumerate(content))
-    if not isinstance(content, str):
-        raise RequestError(f"{where}.content must be a string or a list of text parts")
-    return fields | {"content": content}
+    if isinstance(content := fields["content"], list):
+        texts = (_text(part, f"{where}.content[{i}]") for i, part in enumerate(content))
+        fields["content"] = "\n".join(texts)
+    return fields
 
 
-def _text(part: object, where: str) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise RequestError(f"{where} has the type {kind[:40]!r}; this model takes only text")
-    raise RequestError(f'{where} must be {{"type": "text", "text": "..."}}')
+def _text(part: Mapping[str, Any], where: str) -> str:
+    if part["type"] != "text":
+        raise RequestError(f"{where} has the type {part['type']!r:.40}; this model takes only text")
+    text: str = part["text"]
+    return text
 
 
 def _tool_call(call: Mapping[str, Any], where: str) -> Mapping[str, Any]:
     """OpenAI's arguments are a string of JSON, and a template's are the object itself."""
-    function = call.get("function")
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise RequestError(f"{where} needs a function with a name")
+    function = call["function"]
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:

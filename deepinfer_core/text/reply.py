@@ -1,114 +1,274 @@
-"""Splitting a reply that marks its parts with <think> and <tool_call> tags."""
+"""The one parser that turns an output's token ids into text, reasoning and tool calls."""
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
 
-from deepinfer_core.api import Reply, ReplyParser
+from deepinfer_core.api import Prompt, ReplyFormat
 from deepinfer_core.api.prompt import ToolCall
-from deepinfer_core.text.stream import start_of_unfinished
+from deepinfer_core.text.markup import GAP, Markup
+from deepinfer_core.text.stops import start_of_unfinished
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
 
 
-class TaggedReplyParser(ReplyParser):
-    """Reasoning may open the reply, and calls may follow. Line breaks beside a tag belong to it."""
+@dataclass(slots=True)
+class Reply:
+    """The parts of an output, or what some tokens add to them."""
 
-    def __init__(self, *, may_think: bool, thinking: bool, may_call: bool, salt: bytes) -> None:
-        """`salt` makes the ids of calls differ from those in the conversation's other turns."""
-        self._step = self._reasoning if thinking else self._opening if may_think else self._text
-        self._may_call = may_call
-        self._digest = hashlib.sha256(salt)
-        self._unread = ""
-        self._after_tag = thinking
-        self._breaks = 0  # Line breaks that were read, and that a tag may yet claim.
-        self._call_text: list[str] = []
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0
 
-    def feed(self, text: str, *, last: bool) -> Reply:
-        reply = Reply()
-        self._unread += text
-        while self._step(reply, last):
-            pass
+    def extend(self, more: Reply) -> None:
+        self.text += more.text
+        self.reasoning += more.reasoning
+        self.tool_calls += more.tool_calls
+        self.reasoning_tokens += more.reasoning_tokens
+
+
+class Part(IntEnum):
+    OPENING = 0
+    """Only white space so far, and perhaps a beginning of the tag that opens the reasoning."""
+    REASONING = 1
+    GAP = 2
+    """Between the reasoning and a constrained answer."""
+    ANSWER = 3
+    CALLS = 4
+
+
+# Looking up an enum's member would be a good share of a token's cost.
+OPENING, REASONING, IN_GAP, ANSWER, CALLS = Part
+
+
+class ReplyParser:
+    """Reasoning may open a reply, and calls may follow its text. Line breaks beside a tag belong
+    to it. The parts do not depend on how the tokens are divided among calls of `feed`.
+
+    Until the answer begins its state is immutable values, so `copy.copy` takes a snapshot.
+    """
+
+    def __init__(
+        self, markup: Markup, prompt: Prompt, *, constrained: bool = False, verbatim: bool = False
+    ) -> None:
+        """`constrained`: a grammar governs the answer, which thus begins at a token's start.
+        `verbatim`: it is the request's own, so the answer's text is left as it was drawn.
+        """
+        self._markup, self._prompt = markup, prompt
+        self._constrained, self._verbatim = constrained, verbatim
+        reply, tokenizer = prompt.reply, markup.tokenizer
+        if reply is None:
+            continues = any(map(tokenizer.token_bytes, prompt.token_ids))
+            reply = ReplyFormat(continues=continues)
+        self._tools = reply.tools
+        self._openers = markup.call_openers if reply.tools else ()
+        self._calls_come_first = verbatim or markup.notation.calls_come_first
+
+        self.part = _first_part(reply, markup)
+        self._bytes = b""
+        self._unread = self._openers[0] if self.part is CALLS else ""
+        self._prompt_wrote = len(self._unread)
+        self._strips_space = tokenizer.strips_first_space and not reply.continues
+        self._strips_breaks = self.part is REASONING and not reply.continues
+        self._gap = GAP
+        self._opening_tokens = 0
+        self._searched = 0
+        self._in_string = False
+
+    def feed(self, token_ids: Sequence[int], finish_reason: str | None = None) -> Reply:
+        """Return what some tokens add. With a finish reason, nothing more is held back."""
+        plain = self.part is ANSWER and not (self._openers or self._unread)
+        if plain and not (self._strips_space or self._strips_breaks):  # Most tokens come this way.
+            last = finish_reason is not None
+            text, self._bytes = self._markup.decode(self._bytes, token_ids, last)
+            return Reply(self._markup.spelled(text))
+        reply, start = Reply(), 0
+        while self.part < ANSWER and start < len(token_ids):
+            before, end = self.part, self._end_of_run(token_ids, start)
+            self._read(token_ids[start:end], reply, None)
+            if before is OPENING:
+                self._opening_tokens += 1
+                reply.reasoning_tokens += self._opening_tokens if self.part is REASONING else 0
+            elif before is REASONING:
+                reply.reasoning_tokens += end - start
+            start = end
+        if start < len(token_ids) or finish_reason:
+            self._read(token_ids[start:], reply, finish_reason)
         return reply
 
-    # Each step reads what it can, and returns whether it has handed over to another.
+    def markup_tokens(self) -> list[int]:
+        """Return the tokens that would go on with the reasoning's opener, or with the gap."""
+        if self.part is IN_GAP:
+            return self._markup.tokens_beginning(self._gap)
+        rest = self._markup.reasoning_opener.removeprefix(self._unread.lstrip(" \n"))
+        return [] if self._bytes else self._markup.tokens_beginning(rest + "\n")
 
-    def _opening(self, reply: Reply, last: bool) -> bool:
-        text = self._unread.lstrip("\n")
-        self._breaks += len(self._unread) - len(text)
-        self._unread = text
-        if text.startswith(THINK):
-            self._unread, self._step = text.removeprefix(THINK), self._reasoning
-            self._breaks, self._after_tag = 0, True
-        elif THINK.startswith(text) and not last:
-            return False
+    def _end_of_run(self, token_ids: Sequence[int], start: int) -> int:
+        """Return how far to read at once, without passing the token at which the part changes."""
+        if self.part is not REASONING or (end := self._markup.reasoning_end) is None:
+            return start + 1
+        return token_ids.index(end, start) + 1 if end in token_ids[start:] else len(token_ids)
+
+    def _read(self, token_ids: Sequence[int], reply: Reply, finish_reason: str | None) -> None:
+        last = finish_reason is not None
+        text, self._bytes = self._markup.decode(self._bytes, token_ids, last)
+        self._unread += text
+        # Each step reads what it can, and hands over by changing the part.
+        if self.part is IN_GAP:
+            self._read_gap()
+        if self.part is OPENING:
+            self._read_opening(last)
+        if self.part is REASONING:
+            self._read_reasoning(reply, finish_reason)
+        while self.part >= ANSWER:
+            if self.part is ANSWER:
+                self._read_answer(reply, last)
+            if self.part is ANSWER or not self._read_calls(reply, last):
+                break
+
+    def _read_opening(self, last: bool) -> None:
+        text, opener = self._unread.lstrip(" \n"), self._markup.reasoning_opener
+        if text.startswith(opener):
+            self._unread = text.removeprefix(opener)
+            self._begin(REASONING)
+        elif last or not opener.startswith(text):
+            self.part = ANSWER
+
+    def _read_reasoning(self, reply: Reply, finish_reason: str | None) -> None:
+        closer = self._markup.reasoning_closer
+        # Calls may be thought aloud. They are real only if the model then ends, still reasoning.
+        may_call = not (self._constrained or self._calls_come_first or closer in self._unread)
+        tags = (closer, *self._openers) if may_call else (closer,)
+        prose, tag = self._read_prose(tags, finish_reason is not None)
+        reply.reasoning += prose
+        if tag == closer:
+            self._unread = self._unread.partition(closer)[2]
+            self._begin(IN_GAP if self._constrained else ANSWER)
+            if self._constrained:  # A token that runs past the tag was drawn with no mask.
+                overrun, self._unread, self._bytes = self._unread, "", b""
+                reply.reasoning += overrun.strip()
+                self._gap = GAP.removeprefix(overrun)
+        elif tag and finish_reason:
+            trial = copy.copy(self)
+            trial.part = ANSWER
+            rest = trial.feed((), finish_reason)
+            if finish_reason == "stop" and rest.tool_calls and not rest.text:
+                reply.tool_calls += rest.tool_calls
+            else:
+                reply.reasoning += self._markup.spelled(self._unread)
+
+    def _read_gap(self) -> None:
+        if self._unread and not self._bytes and self._gap.startswith(self._unread):
+            self._gap, self._unread = self._gap.removeprefix(self._unread), ""
         else:
-            self._step = self._text
+            self.part = ANSWER
+
+    def _read_answer(self, reply: Reply, last: bool) -> None:
+        if self._calls_come_first and self._openers:
+            text = self._unread.lstrip(" \n")
+            if text.startswith(self._openers):
+                self.part = CALLS
+                return
+            if not last and any(opener.startswith(text) for opener in self._openers):
+                return
+            self._openers = ()
+        prose, tag = self._read_prose(self._openers, last)
+        reply.text += prose
+        if tag:
+            self.part = CALLS
+
+    def _read_calls(self, reply: Reply, last: bool) -> bool:
+        """Return whether the block has ended."""
+        end = self._end_of_block()
+        if end is None and not last:
+            return False
+        closed = end is not None or self._markup.call_closer is None
+        block = self._unread[:end]
+        calls = self._parse(block.lstrip(" \n")) if closed else []
+        if calls:
+            reply.tool_calls += calls
+            self._unread, self._calls_come_first = self._unread[len(block) :], False
+            self._strips_breaks, self._strips_space, self._verbatim = True, False, False
+        else:
+            self._unread, rest = block[self._prompt_wrote :], self._unread[len(block) :]
+            reply.text += self._read_prose((), last=True)[0]
+            self._unread = rest
+        self.part, self._prompt_wrote, self._searched, self._in_string = ANSWER, 0, 0, False
         return True
 
-    def _reasoning(self, reply: Reply, last: bool) -> bool:
-        text, found = self._read_prose(END_THINK, last)
-        reply.reasoning += text
-        if found:
-            self._step, self._breaks, self._after_tag = self._text, 0, True
-        return found
+    def _end_of_block(self) -> int | None:
+        closer, text = self._markup.call_closer, self._unread
+        while closer and (start := text.find(closer, self._searched)) >= 0:
+            if self._markup.notation.calls_are_json:
+                quotes = _ESCAPE.sub("", text[self._searched : start]).count('"')
+                self._in_string ^= quotes % 2 == 1
+            self._searched = start + len(closer)
+            if not self._in_string:
+                return self._searched
+        return None
 
-    def _text(self, reply: Reply, last: bool) -> bool:
-        text, found = self._read_prose(CALL if self._may_call else None, last)
-        reply.text += text
-        if found:
-            self._step = self._call
-        return found
+    def _read_prose(self, tags: tuple[str, ...], last: bool) -> tuple[str, str | None]:
+        """Take the text that no tag can claim. Return it, and the tag that follows it, if any."""
+        text = self._unread
+        if (self._strips_space or self._strips_breaks) and text:
+            text = self._strip(text)
+        found, cut = None, len(text)
+        for tag in tags:
+            if 0 <= (start := text.find(tag)) < cut:
+                found, cut = tag, start
+        if tags and (found or not last):
+            cut = cut if found else start_of_unfinished(text, tags)
+            cut = len(text[:cut].rstrip("\n"))
+        prose, self._unread = text[:cut], text[cut:]
+        return self._markup.spelled(prose), found
 
-    def _call(self, reply: Reply, last: bool) -> bool:
-        text, found = self._read(END_CALL, last)
-        self._call_text.append(text)
-        if not found and not last:
-            return False
-        body = "".join(self._call_text)
-        if call := self._parse_call(body) if found else None:
-            reply.tool_calls.append(call)
-        else:
-            reply.text += "\n" * self._breaks + CALL + body + (END_CALL if found else "")
-        self._step, self._breaks, self._after_tag = self._text, 0, call is not None
-        self._call_text.clear()
-        return True
+    def _strip(self, text: str) -> str:
+        """Drop what stands between a part's start and its text."""
+        if not (self._verbatim and self.part >= ANSWER):
+            text = text.removeprefix(" ") if self._strips_space else text
+            text = text.lstrip("\n") if self._strips_breaks else text
+        self._strips_space, self._strips_breaks = False, self._strips_breaks and not text
+        return text
 
-    def _read(self, tag: str | None, last: bool) -> tuple[str, bool]:
-        """Consume up to and including `tag`, or else all that cannot be its beginning."""
-        if tag and tag in self._unread:
-            text, _, self._unread = self._unread.partition(tag)
-            return text, True
-        cut = start_of_unfinished(self._unread, [tag] if tag and not last else [])
-        text, self._unread = self._unread[:cut], self._unread[cut:]
-        return text, False
+    def _begin(self, part: Part) -> None:
+        self.part, self._strips_breaks = part, True
+        self._strips_space = self._markup.tokenizer.strips_first_space
 
-    def _read_prose(self, tag: str | None, last: bool) -> tuple[str, bool]:
-        text, found = self._read(tag, last)
-        if self._after_tag:
-            text = text.lstrip("\n")
-            self._after_tag = not text
-        prose = text.rstrip("\n") if found or (tag and not last) else text
-        breaks = len(text) - len(prose)
-        if prose or (last and not found):
-            prose, self._breaks = "\n" * self._breaks + prose, 0
-        self._breaks += breaks
-        return prose, found
-
-    def _parse_call(self, body: str) -> ToolCall | None:
+    def _parse(self, block: str) -> list[ToolCall]:
         try:
-            call = json.loads(body)
-            name, arguments = call["name"], call.get("arguments", {})
-            if not isinstance(name, str) or not isinstance(arguments, dict):
-                return None
-            written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            self._digest.update((name + written).encode())
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return None
-        return {
-            "id": f"call_{self._digest.hexdigest()[:24]}",
-            "type": "function",
-            "function": {"name": name, "arguments": written},
-        }
+            calls = self._markup.notation.read_calls(self._markup.pieces(block), self._tools)
+            functions = [
+                (name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+                for name, arguments in calls
+            ]
+            written = ["".join(function).encode() for function in functions]
+        except (ValueError, RecursionError):
+            return []
+        parsed = []
+        for (name, arguments), data in zip(functions, written, strict=True):
+            self._digest.update(data)
+            function = {"name": name, "arguments": arguments}
+            call_id = f"call_{self._digest.hexdigest()[:24]}"
+            parsed.append({"id": call_id, "type": "function", "function": function})
+        return parsed
+
+    @cached_property
+    def _digest(self) -> hashlib._Hash:
+        """A call's id repeats with its request, and differs from those of the other turns."""
+        return hashlib.sha256(str(list(self._prompt.token_ids)).encode())
+
+
+def _first_part(reply: ReplyFormat, markup: Markup) -> Part:
+    if reply.start == "calls" and reply.tools:
+        return CALLS
+    if reply.start in ("either", "reasoning") and markup.reasoning_closer:
+        return OPENING if reply.start == "either" else REASONING
+    return ANSWER

@@ -2,32 +2,52 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Self
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from deepinfer_core.api import ChatFormat, Message, Prompt, RequestError, StartupError
+from deepinfer_core.api import (
+    ChatFormat,
+    Message,
+    Notation,
+    Prompt,
+    ReplyFormat,
+    RequestError,
+    StartupError,
+)
 from deepinfer_core.loader.files import read_json, read_text
+from deepinfer_core.text.jinja import Template
 from deepinfer_core.text.literal import LiteralText
 from deepinfer_core.text.messages import template_variables
-from deepinfer_core.text.reply import CALL, END_CALL, END_THINK, THINK, TaggedReplyParser
+from deepinfer_core.text.renderer import Renderer
 from deepinfer_core.text.tokenizer import Tokenizer
 
+# One string of more characters is measured by itself, before any other work is spent on it.
+LONG_TEXT = 1 << 20
 
-def load_chat_format(folder: Path, tokenizer: Tokenizer | None) -> ChatFormat | None:
-    """Return None if the checkpoint has no template, or no tokenizer."""
+
+def load_chat_format(
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    find_notation: Callable[[str], Notation | None] = lambda source: None,
+    *,
+    template: str | None = None,
+) -> ChatFormat | None:
+    """Return None if the checkpoint has no template, or no tokenizer.
+
+    `template` is the source of one that replaces all the checkpoint's.
+    """
     if tokenizer is None:
         return None
-    sources = _read_sources(folder, tokenizer)
-    return _TemplateFormat(sources, tokenizer, folder) if sources else None
+    if not (sources := {"default": template} if template else _read_sources(folder, tokenizer)):
+        return None
+    notation = find_notation("\n".join(sources.values())) or Notation()
+    try:
+        return _TemplateFormat(sources, tokenizer, notation)
+    except (jinja2.TemplateSyntaxError, RecursionError) as error:
+        raise StartupError(f"the chat template in {folder} is not valid: {error}") from None
 
 
 def _read_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
@@ -56,14 +76,16 @@ def _read_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
 
 
 class _TemplateFormat(ChatFormat):
-    def __init__(self, sources: dict[str, str], tokenizer: Tokenizer, folder: Path) -> None:
-        self._sources = sources
-        self._tokenizer = tokenizer
+    def __init__(self, sources: dict[str, str], tokenizer: Tokenizer, notation: Notation) -> None:
+        self._sources, self._tokenizer, self.notation = sources, tokenizer, notation
         self._literal = LiteralText(tokenizer)
-        try:
-            self._templates = {name: _compile(source) for name, source in sources.items()}
-        except (jinja2.TemplateSyntaxError, RecursionError) as error:
-            raise StartupError(f"the chat template in {folder} is not valid: {error}") from None
+        defaults = {**tokenizer.named_tokens, "add_generation_prompt": True, "documents": None}
+        self._renderers = {
+            name: Renderer(Template(source, defaults), notation) for name, source in sources.items()
+        }
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        return type(self), (self._sources, self._tokenizer, self.notation)
 
     def encode(
         self,
@@ -71,65 +93,31 @@ class _TemplateFormat(ChatFormat):
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         options: Mapping[str, Any] | None = None,
+        check_length: Callable[[str], None] = lambda text: None,
     ) -> Prompt:
-        variables = template_variables(messages, tools, options, self._literal.hide)
+        def hide(text: str) -> str:
+            if len(text) > LONG_TEXT:
+                check_length(text)
+            return self._literal.hide(text)
+
+        variables = template_variables(messages, tools, options, hide)
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise RequestError("this model's only chat template is for requests with tools")
-        if tools and "tools" not in self._sources[name]:
-            raise RequestError("this model's chat template has no place for tools")
-        defaults = {
-            **self._tokenizer.named_tokens,
-            "add_generation_prompt": True,
-            "documents": None,
-        }
-        try:
-            rendered = self._templates[name].render(defaults | variables)
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise RequestError(f"the chat template refused the conversation: {error}") from None
-        token_ids = self._literal.encode(rendered)
+        rendered = self._renderers[name].render(variables)
+        check_length(self._literal.revealed(rendered))
+        return Prompt(self._literal.encode(rendered), reply=self._reply(rendered, variables))
 
-        source = self._sources[name]
-        may_think = THINK in source or END_THINK in source
-        may_call = bool(tools) and CALL in source and END_CALL in source
-        if not may_think and not may_call:
-            return Prompt(token_ids)
-        thinking = may_think and rendered.rstrip().endswith(THINK)
-        return Prompt(
-            token_ids,
-            reasoning_end=self._tokenizer.token_id(END_THINK) if thinking else None,
-            reply_parser=partial(
-                TaggedReplyParser,
-                may_think=may_think,
-                thinking=thinking,
-                may_call=may_call,
-                salt=str(token_ids).encode() if may_call else b"",
-            ),
-        )
-
-
-def _compile(source: str) -> jinja2.Template:
-    """Compile a template with the settings and helpers that Hugging Face's are written for."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
-    )
-    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-    return environment.from_string(source, {"raise_exception": _refuse, "strftime_now": _now})
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
-
-
-class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def _reply(self, rendered: str, variables: Mapping[str, Any]) -> ReplyFormat:
+        continues = bool(variables.get("continue_final_message"))
+        begun = self._literal.revealed(variables["messages"][-1]["content"]) if continues else ""
+        if self.notation.reasoning_tags is None:
+            return ReplyFormat(continues=bool(begun))
+        opener, closer = self.notation.reasoning_tags
+        ending = rendered.rstrip()
+        if ending.endswith(opener):
+            return ReplyFormat("reasoning")
+        if not begun:
+            return ReplyFormat("answer" if ending.endswith(closer) else "either")
+        reasons = begun.lstrip().startswith(opener) and closer not in begun
+        return ReplyFormat("reasoning" if reasons else "answer", continues=True)

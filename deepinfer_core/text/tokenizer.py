@@ -45,6 +45,9 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self._bytes = {token_id: b"" for token_id, token in added.items() if token.special}
 
+    def __reduce__(self) -> tuple[type[Tokenizer], tuple[Any, ...]]:
+        return Tokenizer, (self.backend, self.config)
+
     @classmethod
     def load(cls, folder: Path) -> Tokenizer | None:
         """Return None if the folder has no tokenizer.json."""

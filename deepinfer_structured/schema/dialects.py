@@ -28,7 +28,7 @@ def standardise(root: Any) -> None:
     """Rewrite older forms in place, and refuse what is meant to constrain but would not."""
     if isinstance(root, dict) and root.keys().isdisjoint(_ASSERTING.values()):
         for key in root:
-            if key not in _OTHER_KEYWORDS and not key.startswith(("$", "x-")):
+            if key not in _OTHER_KEYWORDS and not key.startswith(("$", "x-", "_")):
                 raise RequestError(
                     f"it would allow any JSON, since {key[:40]!r} is not a keyword; "
                     'give the schema itself, such as {"type": "object", "properties": {...}}'
@@ -48,8 +48,9 @@ def pointer(path: str, *steps: str | int) -> str:
 
 def _refuse_misspelling(path: str, schema: dict[str, Any]) -> None:
     for key, value in schema.items():
+        # An underscore at either end marks a key as private, or as switched off.
         meant = _ASSERTING.get(key.replace("_", "").lower(), key)
-        if meant not in schema and value is not None:
+        if key == key.strip("_") and meant not in schema and value is not None:
             raise RequestError(f"{key} at {pointer(path, key)} is not a keyword; write {meant}")
 
 

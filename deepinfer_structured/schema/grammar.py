@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from deepinfer_core.api import RequestError
 from deepinfer_structured.automata import MAX_STATES, TooManyStates, automaton, matches, plain
@@ -48,6 +50,9 @@ from deepinfer_structured.schema.strings import quoted
 _Goal = tuple[Demand, ...]
 """All that one value has to meet."""
 
+_Member = Callable[[str | Term, _Goal], Term]
+"""Writes a property, given its name or the names that it may have, and its value's goal."""
+
 _Place = TypeVar("_Place", bound=Hashable)
 
 _FREE_DEPTH = 2
@@ -62,6 +67,24 @@ def read_schema(text: str, *, max_whitespace: int, recursive: bool) -> Term:
     space, and a value that the schema leaves free is a scalar or a flat array or object.
     """
     return _Translator(Document(text), max_whitespace, recursive).translate()
+
+
+class Tags(NamedTuple):
+    """How an object's properties are written where they are not JSON: see `api.grammar.Fields`."""
+
+    start: Term
+    string_label: Term
+    json_label: Term
+    end: Term
+    name: Callable[[Term], Term]
+    """From names that the schema leaves open to those that can be written."""
+    string: Callable[[Term], Term]
+    """Likewise for a string's values."""
+
+
+def read_object(text: str, tags: Tags | None, *, max_whitespace: int, recursive: bool) -> Term:
+    """Return the objects that the schema accepts: in JSON, or else with these tags."""
+    return _Translator(Document(text), max_whitespace, recursive).translate_object(tags)
 
 
 class _UncountableKeys(Exception):
@@ -88,17 +111,41 @@ class _Translator:
 
     def translate(self) -> Term:
         root = self._value((ROOT,))
-        for goal in self._pending:
-            try:
-                self._rules[goal].body = self._body(goal)
-            except _UncountableKeys:
-                raise goal[0].refusal("minProperties", "a grammar cannot compare keys") from None
-            except TooManyStates as error:
-                schema = self._document[goal[0]]
-                keywords = ", ".join(schema) if isinstance(schema, dict) else "the schema"
-                place = goal[0].path
-                raise RequestError(f"{keywords} at {place} cannot be enforced: {error}") from None
+        self._fill_rules()
         return root
+
+    def translate_object(self, tags: Tags | None) -> Term:
+        options = []
+        with self._blaming((ROOT,)):
+            for case in self._logic.cases((ROOT,), "object"):
+                if tags is None:
+                    options.append(self._case((ROOT,), "object", case))
+                    continue
+                if every(Among, case):
+                    raise RequestError("this model's calls cannot be held to a list of objects")
+                _refuse_unenforceable(case)
+                options.append(
+                    self._members(case, partial(self._tagged, tags), EMPTY, EMPTY, EMPTY)
+                )
+        self._fill_rules()
+        return Rule("an object", either(*options))
+
+    def _fill_rules(self) -> None:
+        for goal in self._pending:
+            with self._blaming(goal):
+                self._rules[goal].body = self._body(goal)
+
+    @contextmanager
+    def _blaming(self, goal: _Goal) -> Iterator[None]:
+        try:
+            yield
+        except _UncountableKeys:
+            raise goal[0].refusal("minProperties", "a grammar cannot compare keys") from None
+        except TooManyStates as error:
+            schema = self._document[goal[0]]
+            keywords = ", ".join(schema) if isinstance(schema, dict) else "the schema"
+            place = goal[0].path
+            raise RequestError(f"{keywords} at {place} cannot be enforced: {error}") from None
 
     def _value(self, goal: _Goal) -> Term:
         goal = tuple(dict.fromkeys(goal))
@@ -108,8 +155,8 @@ class _Translator:
             self._pending.append(goal)
         return self._rules[goal]
 
-    def _body(self, goal: _Goal) -> Term:
-        cases = ((kind, case) for kind in KINDS for case in self._logic.cases(goal, kind))
+    def _body(self, goal: _Goal, kinds: Iterable[str] = KINDS) -> Term:
+        cases = ((kind, case) for kind in kinds for case in self._logic.cases(goal, kind))
         return either(*(self._case(goal, kind, case) for kind, case in cases))
 
     def _case(self, goal: _Goal, kind: str, case: Case) -> Term:
@@ -186,18 +233,37 @@ class _Translator:
         return sequence(literal("["), _explore((0, (0,) * len(tallies)), moves))
 
     def _object(self, case: Case) -> Term:
+        close = sequence(self._space, literal("}"))
+        members = self._members(case, self._property, self._space, self._comma, close)
+        return sequence(literal("{"), members)
+
+    def _property(self, name: str | Term, goal: _Goal) -> Term:
+        key = self._constant(name) if isinstance(name, str) else self._scalar(name, string=True)
+        return sequence(key, self._colon, self._value(goal))
+
+    def _tagged(self, tags: Tags, name: str | Term, goal: _Goal) -> Term:
+        strings = Rule("a string", sequence(tags.string(self._string_values(goal)), tags.end))
+        others = Rule("a value", self._body(goal, (kind for kind in KINDS if kind != "string")))
+        value = either(
+            sequence(tags.string_label, strings), sequence(tags.json_label, others, tags.end)
+        )
+        key = literal(name) if isinstance(name, str) else Rule("a name", tags.name(name))
+        return sequence(tags.start, key, value)
+
+    def _members(self, case: Case, write: _Member, first: Term, comma: Term, close: Term) -> Term:
         """Named properties come in the schema's order, and any others after them."""
         size, declared, groups = size_of(case), every(Property, case), every(Properties, case)
         required = {key.name: key.present for key in every(Key, case)}
         names = list(dict.fromkeys([*(fact.name for fact in declared), *required]))
-        allowed = both(*(self._names(fact.demand) for fact in every(Names, case)))
+        allowed = both(*(self._string_values((fact.demand,)) for fact in every(Names, case)))
         # A schema that describes some properties and is silent on the rest gets only those.
         described = groups or any(fact.demand.holds for fact in declared)
         if described and size.least <= len(names):
             unnamed = both(allowed, either(*(group.names for group in groups)))
         else:
             unnamed = allowed
-        other = self._others(both(unnamed, complement(either(*map(literal, names)))), groups, ())
+        unnamed = both(unnamed, complement(either(*map(literal, names))))
+        other = self._others(write, unnamed, groups, ())
         if size.least > len(names) + 1 and other is not NOTHING:
             raise _UncountableKeys
         last = max(1, size.least, size.most or 0)
@@ -207,48 +273,47 @@ class _Translator:
                 return NOTHING
             goal = [fact.demand for fact in declared if fact.name == name]
             goal += [group.demand for group in groups if matches(group.names, name)]
-            return sequence(self._constant(name), self._colon, self._value(tuple(goal)))
+            return write(name, tuple(goal))
 
         members = [named(name) for name in names]
 
         def moves(place: tuple[int, int]) -> Iterator[tuple[Term, Any]]:
             index, count = place
-            room = size.most is None or count < size.most
+            room, lead = size.most is None or count < size.most, comma if count else first
             if index < len(names):
                 if not required.get(names[index]):
                     yield EMPTY, (index + 1, count)
                 if room:
                     after = index + 1, min(count + 1, last)
-                    yield sequence(self._lead(count), members[index]), after
+                    yield sequence(lead, members[index]), after
                 return
-            close = sequence(self._space, literal("}"))
             if count >= size.least:
                 yield close, None
             # Other keys may repeat, so together they count as one towards the minimum.
             if room and count + 1 >= size.least:
                 most = None if size.most is None else size.most - count - 1
-                more = repeat(sequence(self._comma, other), 0, most)
-                yield sequence(self._lead(count), other, more, close), None
+                more = repeat(sequence(comma, other), 0, most)
+                yield sequence(lead, other, more, close), None
 
-        return sequence(literal("{"), _explore((0, 0), moves))
+        return _explore((0, 0), moves)
 
-    def _others(self, names: Term, groups: list[Properties], goal: _Goal) -> Term:
+    def _others(self, write: _Member, names: Term, groups: list[Properties], goal: _Goal) -> Term:
         """Return a property with one of `names`, split by which of `groups` take it in."""
         if automaton(names) is NOTHING or not any(self._logic.cases(goal, k) for k in KINDS):
             return NOTHING
         if not groups:
-            return sequence(self._scalar(names, string=True), self._colon, self._value(goal))
+            return write(names, goal)
         group, *rest = groups
         return either(
-            self._others(both(names, group.names), rest, (*goal, group.demand)),
-            self._others(both(names, complement(group.names)), rest, goal),
+            self._others(write, both(names, group.names), rest, (*goal, group.demand)),
+            self._others(write, both(names, complement(group.names)), rest, goal),
         )
 
-    def _names(self, demand: Demand) -> Term:
+    def _string_values(self, goal: _Goal) -> Term:
         options: list[Term] = []
-        for case in self._logic.cases([demand], "string"):
+        for case in self._logic.cases(goal, "string"):
             if every(Among, case):
-                options += map(literal, self._listed((demand,), case))
+                options += map(literal, self._listed(goal, case))
             else:
                 _refuse_unenforceable(case)
                 options.append(_strings(case))

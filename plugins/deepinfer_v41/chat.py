@@ -1,29 +1,37 @@
-"""Prompts, reasoning and tool calls, by DeepSeek's own `deepseek-recipe` package."""
+"""Prompts, by DeepSeek's own `deepseek-recipe` package."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
 from deepinfer_core.api import ChatFormat, Media, Message, Options, Prompt, RequestError
+from deepinfer_core.api.messages import standard_message, without_labels
 from deepinfer_core.api.record import explain
 from deepinfer_v41.config import VisionConfig
-from deepinfer_v41.images import read_pixels, span_length
+from deepinfer_v41.images import open_image, read_pixels, span_length
+from deepinfer_v41.notation import Dsml
 
 if TYPE_CHECKING:
     from deepinfer_v41.recipe import Recipe
 
 MAX_IMAGES = 600
+# A small file can hold a huge image, and decoding takes about a second for 100 million pixels.
+MAX_TOTAL_PIXELS = 500_000_000
 
 # The package sees only this and an image's number. It would fetch URLs, and recompress with loss.
 _STAND_IN = "data:image/png;base64,"
+# The package passes over any other field without a word.
+_FIELDS = {"role", "content", "reasoning", "tool_calls", "tool_call_id", "prefix"}
 
 
 class ChatOptions(Options):
@@ -34,12 +42,18 @@ class ChatOptions(Options):
     """Another name for `thinking`."""
     reasoning_effort: str | None = None
     tool_choice: str | dict[str, Any] | None = None
+    continue_final_message: bool | None = None
 
 
 class DeepseekChat(ChatFormat):
+    notation = Dsml()
+
     def __init__(self, tokenizer: Path, vision: VisionConfig | None) -> None:
         self._tokenizer = tokenizer
         self._vision = vision
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        return type(self), (self._tokenizer, self._vision)
 
     def encode(
         self,
@@ -47,35 +61,40 @@ class DeepseekChat(ChatFormat):
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         options: Mapping[str, Any] | None = None,
+        check_length: Callable[[str], None] = lambda text: None,
     ) -> Prompt:
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list of at least one message")
-        images: list[object] = []
-        body = {"messages": [_message(message, images) for message in messages], "tools": tools}
+        sources: list[object] = []
+        turns = [_message(each, f"messages[{i}]", sources) for i, each in enumerate(messages)]
+        checked = _read_options(options)
+        if checked.continue_final_message:
+            if turns[-1]["role"] != "assistant":
+                raise RequestError(
+                    "continue_final_message needs an assistant's text as the last one"
+                )
+            turns[-1]["prefix"] = True
         recipe = self._recipe
-        request = recipe.convert(body | _option_fields(options))
-        if len(images) > MAX_IMAGES:
-            raise RequestError(f"the conversation has more than {MAX_IMAGES} images")
+        body = {"messages": turns, "tools": tools and [*map(without_labels, tools)]}
+        request = recipe.convert(body | _option_fields(checked))
+        text, urls = recipe.render(request)
+        check_length(text)
+        self._check_images(sources)
 
         # Tool results may have been put in the order of their calls, and their images with them.
-        numbers = (
-            int(base64.b64decode(url.removeprefix(_STAND_IN))) for url in recipe.images(request)
-        )
+        numbers = (int(base64.b64decode(url.removeprefix(_STAND_IN))) for url in urls)
         token_ids: list[int] = []
         media = []
         for token_id in recipe.encode(request):
             if token_id == recipe.image_id:
                 number = next(numbers)
-                media.append(self._span(images[number], number, start=len(token_ids)))
+                media.append(self._span(sources[number], number, start=len(token_ids)))
                 token_ids += [token_id] * media[-1].length
             else:
                 token_ids.append(token_id)
-        return Prompt(
-            token_ids,
-            media=tuple(media),
-            reasoning_end=recipe.reasoning_end(request),
-            reply_parser=partial(recipe.parser, request, salt=str(token_ids).encode()),
-        )
+        if len(media) < len(sources):
+            raise RequestError("an image is in a message whose role cannot have one")
+        return Prompt(token_ids, tuple(media), recipe.reply_format(request))
 
     @cached_property
     def _recipe(self) -> Recipe:
@@ -85,23 +104,46 @@ class DeepseekChat(ChatFormat):
             raise RequestError(f"chat needs the package deepseek-recipe: {error}") from None
         return Recipe(self._tokenizer)
 
-    def _span(self, source: object, number: int, *, start: int) -> Media:
-        if self._vision is None:
+    def _check_images(self, sources: list[object]) -> None:
+        """Read only their headers, so that nothing is decoded for a request that is refused."""
+        if sources and self._vision is None:
             raise RequestError("this checkpoint has no vision encoder, and takes only text")
-        try:
+        if len(sources) > MAX_IMAGES:
+            raise RequestError(f"the conversation has more than {MAX_IMAGES} images")
+        pixels = 0
+        for number, source in enumerate(sources):
+            with _naming_image(number):
+                pixels += math.prod(open_image(source).size)
+            if pixels > MAX_TOTAL_PIXELS:
+                raise RequestError(
+                    f"the conversation's images have more than {MAX_TOTAL_PIXELS:,} pixels in all"
+                )
+
+    def _span(self, source: object, number: int, *, start: int) -> Media:
+        assert self._vision is not None
+        with _naming_image(number):
             pixels = read_pixels(source, self._vision)
-        except RequestError as error:
-            raise RequestError(f"image {number + 1} cannot be used: {error}") from None
         height, width, _ = pixels.shape
         digest = hashlib.sha256(f"{width}x{height}:".encode() + pixels.numpy().tobytes()).digest()
         return Media(start, span_length(width, height, self._vision), digest, pixels)
 
 
-def _option_fields(given: Mapping[str, Any] | None) -> dict[str, Any]:
+@contextmanager
+def _naming_image(number: int) -> Iterator[None]:
     try:
-        options = ChatOptions.model_validate({} if given is None else given)
+        yield
+    except RequestError as error:
+        raise RequestError(f"image {number + 1} cannot be used: {error}") from None
+
+
+def _read_options(given: Mapping[str, Any] | None) -> ChatOptions:
+    try:
+        return ChatOptions.model_validate({} if given is None else given)
     except ValidationError as error:
         raise RequestError(explain(error, under="chat_template_kwargs")) from None
+
+
+def _option_fields(options: ChatOptions) -> dict[str, Any]:
     fields = options.model_dump(include={"reasoning_effort", "tool_choice"}, exclude_none=True)
     thinking = options.enable_thinking if options.thinking is None else options.thinking
     if thinking is not None:
@@ -109,19 +151,21 @@ def _option_fields(given: Mapping[str, Any] | None) -> dict[str, Any]:
     return fields
 
 
-def _message(message: object, images: list[object]) -> object:
+def _message(message: object, where: str, images: list[object]) -> dict[str, Any]:
     """Put a message as the package expects it, which is left to refuse what is wrong with it."""
-    if not isinstance(message, Mapping):
-        return message
-    fields = {key: value for key, value in message.items() if value is not None}
-    if fields.get("role") == "developer":
+    fields = standard_message(message, where)
+    if fields["role"] == "tool":
+        fields.pop("name", None)  # It only repeats its call's.
+    for key in fields.keys() - _FIELDS:
+        raise RequestError(f"this model's prompt has no place for {where}.{key!s:.40}")
+    if fields["role"] == "developer":
         fields["role"] = "system"
     if "reasoning" in fields:
-        fields.setdefault("reasoning_content", fields.pop("reasoning"))
-    if isinstance(parts := fields.get("content"), list | tuple):
+        fields["reasoning_content"] = fields.pop("reasoning")
+    if isinstance(parts := fields["content"], list):
         fields["content"] = [_part(part, images) for part in parts]
-    if isinstance(calls := fields.get("tool_calls"), list | tuple):
-        fields["tool_calls"] = [_call(call) for call in calls]
+    if "tool_calls" in fields:
+        fields["tool_calls"] = [_call(call) for call in fields["tool_calls"]]
     return fields
 
 

@@ -6,6 +6,8 @@ import base64
 import io
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -22,24 +24,32 @@ MAX_PIXELS = 80_000_000
 # Some of Pillow's other formats are read by starting a program.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 GREY = (127, 127, 127)
+WHITE = (255, 255, 255)
 
 
-def read_pixels(source: object, config: VisionConfig) -> Tensor:
-    """Return [height, width, 3] uint8 for a PIL image, encoded bytes, a data URL or a file."""
-    try:
+def open_image(source: object) -> Image.Image:
+    """Read the header of a PIL image, encoded bytes, a data URL or a file, and decode nothing."""
+    with _decoding():
         if isinstance(source, Image.Image):
             image = source
         else:
             image = Image.open(io.BytesIO(_read_bytes(source)), formats=FORMATS)
-        if not 0 < image.width * image.height <= MAX_PIXELS:
-            raise RequestError(
-                f"it has {image.width} x {image.height} pixels, and may have 1 to {MAX_PIXELS:,}"
-            )
-        fitted = _fit(image.convert("RGB"), *fitted_size(image.width, image.height, config))
-    except UnidentifiedImageError:
-        raise RequestError(f"it is none of {', '.join(FORMATS)}") from None
-    except Exception as error:  # A decoder can fail in any way.
-        raise RequestError(str(error)) from None
+            # A camera's JPEG may carry a preview as its second frame.
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                raise RequestError("it has several frames or pages; send each as an image")
+    if not 0 < image.width * image.height <= MAX_PIXELS:
+        raise RequestError(
+            f"it has {image.width} x {image.height} pixels, and may have 1 to {MAX_PIXELS:,}"
+        )
+    return image
+
+
+def read_pixels(source: object, config: VisionConfig) -> Tensor:
+    """Return [height, width, 3] uint8: the image as a viewer shows it, fitted to the encoder."""
+    image = open_image(source)
+    with _decoding():
+        image = _opaque(_eight_bits(ImageOps.exif_transpose(image)))
+        fitted = _fit(image, *fitted_size(image.width, image.height, config))
     return torch.from_numpy(np.array(fitted))
 
 
@@ -68,6 +78,37 @@ def fitted_size(width: int, height: int, config: VisionConfig) -> tuple[int, int
         return (budget - 1) * cell, cell
     shrink = min(int(columns) * cell / width, int(rows) * cell / height)
     return int(width * shrink / patch) * patch, int(height * shrink / patch) * patch
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        raise RequestError(f"it is none of {', '.join(FORMATS)}") from None
+    except Exception as error:  # A decoder can fail in any way.
+        raise RequestError(str(error)) from None
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deeper greys at 255, which leaves them white or black."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image, dtype=np.float32)
+    # Only the 16-bit modes say what white is. The others are used with any of these ranges.
+    ranges = (65_535,) if image.mode.startswith("I;16") else (1, 255, 65_535)
+    top = float(values.max())
+    white = next((each for each in ranges if top <= each), top)
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """Lay it on white. What is transparent is usually stored as black, and so is text."""
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    image, page = image.convert("RGBA"), Image.new("RGB", image.size, WHITE)
+    page.paste(image, mask=image)
+    return page
 
 
 def _fit(image: Image.Image, width: int, height: int) -> Image.Image:

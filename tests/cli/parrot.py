@@ -27,10 +27,10 @@ class Parrot:
         self.last = None
         self.closed = False
 
-    def encode(self, prompt):
+    def encode(self, prompt, *, offsets=False):
         return Prompt(list(prompt.encode() if isinstance(prompt, str) else prompt))
 
-    def encode_chat(self, messages, *, tools=None, options=None):
+    def encode_chat(self, messages, *, tools=None, options=None, **about_tools):
         self.chat = messages, tools, options
         return self.encode(f"<{messages[-1]['content']}>")
 

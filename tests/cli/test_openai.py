@@ -64,16 +64,12 @@ def test_a_body_can_replace_or_lift_a_default():
         ({"temperature": float("nan")}, "temperature: "),
         ({"stream": True}, "stream is not supported"),
         ({"best_of": 3}, "best_of is not supported"),
-        ({"reasoning_effort": "low"}, "chat_template_kwargs"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"top_logprobs": 2}, "top_logprobs needs"),
         ({"echo": True}, "echo needs a prompt"),
         ({"prompt": "a"}, "prompt does not go with /v1/chat/completions"),
         ({"messages": "hi"}, "messages: Input should be a valid list"),
         ({"messages": []}, "messages is missing or empty"),
-        ({"tools": [TOOL], "tool_choice": "required"}, "cannot be forced"),
-        ({"tools": [TOOL], "parallel_tool_calls": False}, "parallel_tool_calls"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
         ({"tools": [{"type": "web_search"}]}, "each of tools is"),
         ({"response_format": {"type": "json_schema"}}, "must be a JSON schema"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "only one of"),
@@ -118,7 +114,6 @@ def test_any_value_in_any_field_is_taken_or_refused(url, value):
 def test_tools_and_template_options_reach_the_chat_format(respond, parrots):
     respond(CHAT, messages=HELLO, tools=[TOOL], chat_template_kwargs={"thinking": True})
     assert parrots[0].chat == (HELLO, [TOOL], {"thinking": True})
-    assert chat(tools=[TOOL], tool_choice="none").tools is None
 
 
 def test_a_chat_response(respond):

@@ -2,7 +2,10 @@
 
 # ruff: noqa: RUF001
 
+import io
 import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
@@ -12,17 +15,20 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from deepinfer_core import SamplingParams
-from deepinfer_core.api import Reply, RequestError, Settings
+from deepinfer_core.api import ReplyFormat, RequestError, Settings
+from deepinfer_core.text import Encoder, Markup, Reply, ReplyParser
+from deepinfer_core.text import Tokenizer as OurTokenizer
+from deepinfer_v41 import chat
 from deepinfer_v41.architecture import DeepseekV41
 from tests.deepseek_v41.support import CASES, DATA, TINY, start, tiny_config
 
 pytest.importorskip("deepseek_recipe")
 
 CHAT = DeepseekV41(tiny_config(), Settings()).chat_format(TINY)
+MARKUP = Markup(OurTokenizer.load(TINY), CHAT.notation)
+ENCODER = Encoder(MARKUP.tokenizer, CHAT, 10_000)
 TOKENIZER = Tokenizer.from_file(str(TINY / "tokenizer.json"))
-IMAGE, USER, END_THINK = map(
-    TOKENIZER.token_to_id, ["<｜deepseek_image｜>", "<｜User｜>", "</think>"]
-)
+IMAGE, USER = map(TOKENIZER.token_to_id, ["<｜deepseek_image｜>", "<｜User｜>"])
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CALLS = (
     "\n\n<｜DSML｜ calls>\n"
@@ -47,13 +53,15 @@ def spelled(prompt):
     return TOKENIZER.decode(prompt.token_ids, skip_special_tokens=False)
 
 
-def parse(prompt, *pieces):
-    parser, total = prompt.reply_parser(), Reply()
-    for index, piece in enumerate(pieces, 1):
-        reply = parser.feed(piece, last=index == len(pieces))
-        total.text += reply.text
-        total.reasoning += reply.reasoning
-        total.tool_calls += reply.tool_calls
+def ids(text):
+    return TOKENIZER.encode(text).ids
+
+
+def parse(prompt, *pieces, finish_reason="stop"):
+    parser, total = ReplyParser(MARKUP, prompt), Reply()
+    for piece in pieces:
+        total.extend(parser.feed(piece))
+    total.extend(parser.feed([], finish_reason))
     return total
 
 
@@ -73,11 +81,11 @@ def test_a_conversation_through_the_engine():
 def test_reasoning_effort(effort, level):
     prompt = CHAT.encode([user("Hi")], options={"reasoning_effort": effort})
     assert f"Reasoning Effort: {level} " in spelled(prompt) and spelled(prompt).endswith("<think>")
-    assert prompt.reasoning_end == END_THINK
+    assert prompt.reply.start == "reasoning"
 
 
 def test_without_thinking_a_constraint_starts_at_once():
-    assert CHAT.encode([user("Hi")], options={"enable_thinking": False}).reasoning_end is None
+    assert CHAT.encode([user("Hi")], options={"enable_thinking": False}).reply == ReplyFormat()
 
 
 def test_markers_that_a_user_quotes_stay_text():
@@ -116,7 +124,8 @@ def test_a_prefix_hit_depends_on_the_image_and_not_only_on_its_tokens():
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.lists(st.integers(0, 220), max_size=8))
 def test_a_reply_is_split_alike_wherever_it_is_cut(cuts):
-    prompt, text = CHAT.encode([user("Hi")], tools=TOOLS), "Let me see.</think>Adding." + CALLS
+    prompt = ENCODER.encode_chat([user("Hi")], tools=TOOLS)
+    text = ids("Let me see.</think>Adding." + CALLS)
     edges = [0, *sorted(cuts), len(text)]
     reply = parse(prompt, *(text[a:b] for a, b in pairwise(edges)))
     assert reply == parse(prompt, text)
@@ -129,9 +138,9 @@ def test_a_reply_is_split_alike_wherever_it_is_cut(cuts):
 
 
 def test_a_call_that_was_cut_short_stays_text():
-    prompt = CHAT.encode([user("Hi")], tools=TOOLS, options={"thinking": False})
+    prompt = ENCODER.encode_chat([user("Hi")], tools=TOOLS, options={"thinking": False})
     for end in range(1, CALLS.index("</｜DSML｜ invoke")):
-        assert parse(prompt, "Adding." + CALLS[:end]) == Reply("Adding." + CALLS[:end])
+        assert parse(prompt, ids("Adding." + CALLS[:end])) == Reply("Adding." + CALLS[:end])
 
 
 @pytest.mark.parametrize("arguments", [ARGUMENTS, json.dumps(ARGUMENTS)])
@@ -141,6 +150,63 @@ def test_a_call_goes_back_into_the_prompt_as_the_model_wrote_it(arguments):
     result = {"role": "tool", "tool_call_id": "1", "content": "4"}
     text = spelled(CHAT.encode([user("Hi"), turn, result], tools=TOOLS))
     assert f"<think>So.</think>{CALLS}<｜end" in text and "<tool_result>4</tool_result>" in text
+
+
+def test_markup_is_only_what_the_model_wrote_with_its_own_tokens():
+    def letters(text):
+        return [token for letter in text for token in ids(letter)]
+
+    prompt = ENCODER.encode_chat([user("Hi")], tools=TOOLS)
+    quoted = "</think>" + CALLS
+    reply = parse(prompt, letters(quoted), ids("</think>"), letters("So" + quoted))
+    assert (reply.reasoning, reply.text, reply.tool_calls) == (quoted, "So" + quoted, [])
+
+    before, after = CALLS.split('"é"')
+    value = "</｜DSML｜ parameter></｜DSML｜ calls>"
+    (call,) = parse(prompt, ids("</think>" + before), letters(value), ids(after)).tool_calls
+    assert json.loads(call["function"]["arguments"])["unit"] == value
+
+
+def test_a_call_in_the_reasoning_counts_only_if_the_model_ends_with_it():
+    prompt = ENCODER.encode_chat([user("Hi")], tools=TOOLS)
+    assert len(parse(prompt, ids("So" + CALLS)).tool_calls) == 1
+    assert parse(prompt, ids("So" + CALLS), finish_reason="length").reasoning == "So" + CALLS
+    reply = parse(prompt, ids("So" + CALLS), ids("</think>No."))
+    assert (reply.reasoning, reply.text, reply.tool_calls) == ("So" + CALLS, "No.", [])
+
+
+def test_a_prompt_may_open_the_calls():
+    options = {"thinking": False, "tool_choice": "required"}
+    prompt = ENCODER.encode_chat([user("Hi")], tools=TOOLS, options=options)
+    rest = CALLS.partition("calls>\n")[2]
+    assert len(parse(prompt, ids(rest)).tool_calls) == 1
+    assert parse(prompt, ids(rest[:30])) == Reply(rest[:30])
+
+
+def test_a_reply_may_be_continued():
+    messages = [user("Hi"), {"role": "assistant", "content": "Well,"}]
+    prompt = CHAT.encode(messages, options={"continue_final_message": True})
+    assert spelled(prompt).endswith("</think>Well,") and parse(prompt, ids("\nno")).text == "\nno"
+
+
+def test_what_is_too_large_is_refused_before_it_is_tokenised_or_decoded(monkeypatch):
+    Image.new("1", (8900, 8900)).save(file := io.BytesIO(), "PNG")
+    monkeypatch.setattr(chat, "read_pixels", None)
+    monkeypatch.setattr(type(CHAT._recipe), "encode", None)
+    with pytest.raises(RequestError, match="500,000,000 pixels in all"):
+        ENCODER.encode_chat([user([image(file.getvalue())] * 20)])
+    with pytest.raises(RequestError, match="characters cannot fit"):
+        ENCODER.encode_chat([user("word " * 100_000)])
+
+
+def test_threads_and_other_processes_get_the_same_prompts():
+    def encode(number):
+        return ENCODER.encode_chat([user("river " * number)], tools=TOOLS)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(encode, range(40))) == list(map(encode, range(40)))
+    copied = pickle.loads(pickle.dumps(ENCODER))
+    assert copied.encode_chat([user("river ")], tools=TOOLS) == encode(1)
 
 
 def nested(depth):
@@ -155,10 +221,11 @@ def nested(depth):
     [
         ([], {}, "at least one message"),
         ("Hi", {}, "at least one message"),
-        (["Hi"], {}, "not valid"),
+        (["Hi"], {}, "must be an object"),
         ([{"role": "robot", "content": "Hi"}], {}, "robot"),
         ([user("\ud800")], {}, "surrogate"),
-        ([user(object())], {}, "not JSON"),
+        ([user(object())], {}, "content must be a string"),
+        ([user("Hi") | {"name": "Ada"}], {}, r"no place for messages\[0\].name"),
         ([user([{"type": "input_audio"}])], {}, "must have the type"),
         ([user([image(b"?")])], {}, "image 1 cannot be used"),
         ([user([image(b"?")] * 601)], {}, "600"),

@@ -21,8 +21,8 @@ FULL_SIZE = VISION.model_copy(update={"max_image_tokens": 1024, "min_pixels": 29
 FILE = DATA / "image.png"
 
 
-def encoded(image, format):
-    image.save(buffer := io.BytesIO(), format)
+def encoded(image, format, **options):
+    image.save(buffer := io.BytesIO(), format, **options)
     return buffer.getvalue()
 
 
@@ -64,8 +64,46 @@ def test_any_shape_becomes_whole_patches_within_the_limit(long, short, upright):
 
 
 def test_an_image_keeps_its_aspect_on_grey():
-    pixels = read_pixels(Image.new("RGBA", (70, 60), (255, 0, 0, 0)), VISION)
+    pixels = read_pixels(Image.new("RGBA", (70, 60), (255, 0, 0, 255)), VISION)
     assert pixels[:, 35].tolist() == [[127] * 3] * 5 + [[255, 0, 0]] * 60 + [[127] * 3] * 5
+
+
+@pytest.mark.parametrize(
+    ("mode", "clear", "black", "options"),
+    [
+        ("RGBA", (0, 0, 0, 0), (0, 0, 0, 255), {}),
+        ("LA", (0, 0), (0, 255), {}),
+        ("P", (0, 0, 1), (0, 0, 0), {"transparency": 0}),
+        ("RGB", (0, 0, 1), (0, 0, 0), {"transparency": (0, 0, 1)}),
+    ],
+)
+def test_what_is_transparent_is_laid_on_white(mode, clear, black, options):
+    image = Image.new(mode, (70, 70), clear)
+    image.putpixel((5, 0), black)
+    pixels = read_pixels(encoded(image, "PNG", **options), VISION)
+    assert pixels[0, 4:7].tolist() == [[255] * 3, [0] * 3, [255] * 3]
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_a_photo_is_turned_upright(format):
+    lying, exif = Image.new("RGB", (140, 70)), Image.Exif()
+    lying.paste("white", (0, 0, 70, 70))
+    exif[0x0112] = 6  # To be shown a quarter turn to the right.
+    pixels = read_pixels(encoded(lying, format, exif=exif), VISION)
+    assert pixels.shape[0] > pixels.shape[1] and pixels[20, 20, 0] > 250 > 5 > pixels[-20, 20, 0]
+
+
+@pytest.mark.parametrize(("mode", "value"), [("I;16", 0x4040), ("I", 0x4040), ("F", 0.25)])
+def test_deep_greys_keep_their_shade(mode, value):
+    pixels = read_pixels(encoded(Image.new(mode, (70, 70), value), "TIFF"), VISION)
+    assert pixels.unique().tolist() == [64]
+
+
+def test_frames_after_the_first_are_not_dropped():
+    first, second = (Image.new("L", (70, 70), shade) for shade in (0, 255))
+    for format in ("GIF", "TIFF"):
+        with pytest.raises(RequestError, match="several frames"):
+            read_pixels(encoded(first, format, save_all=True, append_images=[second]), VISION)
 
 
 def test_every_kind_of_source_gives_the_same_pixels():

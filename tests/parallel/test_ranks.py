@@ -12,13 +12,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from deepinfer_core import LLM
-from deepinfer_core.api import Memory, Prompt, Settings, SettingsError, StartupError
+from deepinfer_core.api import Memory, Prompt, ReplyFormat, Settings, SettingsError, StartupError
 from deepinfer_core.distributed import start as starting
 from deepinfer_core.distributed.messages import PING
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.weights import StoredWeights
 from deepinfer_core.reference.platform import CpuPlatform
-from deepinfer_core.text.reply import TaggedReplyParser
 from deepinfer_models.families import architecture
 from tests.parallel.support import (
     before_exchange,
@@ -114,10 +113,7 @@ class TestOnOneEngine:
         assert "plugin" in results[2].error
 
     def test_a_stream_is_parsed_and_resumed_on_another_rank(self, llm, alone):
-        def parser():
-            return TaggedReplyParser(may_think=True, thinking=True, may_call=False, salt=b"")
-
-        prompt, letters = Prompt(tokens(40, 9), reply_parser=parser), {97: 50, 98: 50}
+        prompt, letters = Prompt(tokens(40, 9), reply=ReplyFormat("reasoning")), {97: 50, 98: 50}
         alone.engine.submit(prompt, params(8, logit_bias=letters))
         [whole] = drain(alone.engine)[0].result.outputs
         *_, last = on_rank_1(llm, prompt, params(3, logit_bias=letters))

@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from deepinfer_core import SamplingParams
-from deepinfer_core.api import Prompt
+from deepinfer_core.api import Prompt, ReplyFormat
 from deepinfer_core.engine.spec_decode.speculator import rank
-from tests.support.checkpoints import END, FIRST_WORD, TURN
+from tests.support.checkpoints import END, FIRST_WORD
 from tests.support.driving import stream_to_the_end
 from tests.support.ring import greedy_tokens, write_ring
 
@@ -96,11 +96,11 @@ def test_reasoning_that_ends_at_each_slot_of_the_drafts(
     scripted, start, accelerator, async_scheduling
 ):
     # Left to itself the model would open two brackets, as it could if the grammar began late.
-    model = scripted([*["hm"] * 6, TURN, "[", "[", "]"])
+    model = scripted([*["hm"] * 6, "</think>", "[", "[", "]"])
     schema = {"type": "array", "items": {"type": "integer"}, "minItems": 1}
     params = greedy(json_schema=schema, logit_bias={ord("4"): 1})
     # A longer prompt skips more of the script.
-    prompts = [Prompt([slot] * (6 - slot), reasoning_end=TURN) for slot in range(6)]
+    prompts = [Prompt([slot] * (6 - slot), reply=ReplyFormat("reasoning")) for slot in range(6)]
     with start(model, accelerator) as llm:
         expected = [stream_to_the_end(llm, prompt, params)[0] for prompt in prompts]
     texts = [[*p.token_ids, *o.token_ids] for p, o in zip(prompts, expected, strict=True)]
@@ -111,7 +111,7 @@ def test_reasoning_that_ends_at_each_slot_of_the_drafts(
             before = llm.stats()["accepted_tokens"]
             output, _ = stream_to_the_end(llm, prompt, params)
             assert output == expected[slot]
-            assert output.token_ids == [FIRST_WORD] * (1 + slot) + [TURN, *b"[4]", END]
+            assert output.token_ids == [FIRST_WORD + 1] * (1 + slot) + [FIRST_WORD, *b"[4]", END]
             assert (output.reasoning, output.text) == ("hm" * (1 + slot), "[4]")
             assert llm.stats()["accepted_tokens"] - before >= min(4 + slot, 5)
 

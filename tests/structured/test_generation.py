@@ -3,8 +3,9 @@
 import json
 import re
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -12,22 +13,18 @@ import pytest
 
 from deepinfer_bench.studies import validity
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import ConstraintEngine, Prompt, SettingsError
+from deepinfer_core.api import ConstraintEngine, Notation, Prompt, ReplyFormat, SettingsError
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.request import Request
-from deepinfer_core.text.reply import TaggedReplyParser
+from deepinfer_core.text import Markup, Tokenizer
 from deepinfer_structured import matcher
 from tests.structured import support
 from tests.support import SMOLLM2, from_the_hub
-from tests.support.checkpoints import END, SECOND_END, TURN, write_checkpoint
+from tests.support.checkpoints import END, SECOND_END, write_checkpoint
 from tests.support.driving import stream_to_the_end
 
 INTEGERS = {"type": "array", "items": {"type": "integer"}, "minItems": 1, "maxItems": 2}
-THINKING = Prompt(
-    [0],
-    reasoning_end=TURN,
-    reply_parser=partial(TaggedReplyParser, may_think=True, thinking=True, may_call=True, salt=b""),
-)
+THINKING = Prompt([0], reply=ReplyFormat("reasoning"))
 
 
 @pytest.fixture(scope="module")
@@ -138,10 +135,10 @@ def test_output_that_is_cut_short_says_so(llm):
 
 
 def test_slow_masks_fail_their_own_request(llm, monkeypatch):
-    monkeypatch.setattr(matcher, "SECONDS_PER_MASK", -1)
+    monkeypatch.setattr(matcher, "SECONDS_PER_TOKEN", -1)
     params = [SamplingParams(regex="a{9}"), SamplingParams(max_tokens=9, ignore_eos=True)]
     slow, plain = llm.generate(["a", "a"], params)
-    assert "masks take more than" in slow.error
+    assert "ms for each token" in slow.error
     assert len(plain.outputs[0].token_ids) == 9
 
 
@@ -166,7 +163,7 @@ def drive(llm, prompt, params):
 
 @pytest.mark.parametrize("async_scheduling", [True, False])
 def test_the_constraint_starts_at_the_token_that_ends_the_reasoning(scripted, async_scheduling):
-    folder = scripted(["hm", "</think>", END, TURN, "[", "4", "]"])
+    folder = scripted(["hm", "</", "think>", END, "</think>", "[", "4", "]"])
     settings = {"async_scheduling": async_scheduling}
     with LLM(str(folder), plugins={"structured": {"engine": "outlines"}}, **settings) as llm:
         greedy = partial(SamplingParams, temperature=0, logit_bias=prefer("!", 1))
@@ -185,30 +182,31 @@ class Compiled(ConstraintEngine):
         return future
 
 
-def follow(prompt, pattern, **params):
+def follow(folder, prompt, pattern, **params):
     """Return the engine's side of a constraint, and the sequence that it follows."""
     params = SamplingParams(regex=pattern, **params)
-    ends = frozenset([support.END])
-    request = Request(
-        0, prompt, params, stream=False, max_length=99, end_tokens=ends, tokenizer=None
+    markup = Markup(Tokenizer.load(Path(folder)), Notation(("<t>", "|")))
+    inputs = SimpleNamespace(
+        markup=markup, no_markup=markup, end_tokens={support.END}, max_length=lambda *_: 99
     )
+    request = Request(0, prompt, params, inputs, stream=False)
     constraints = Constraints(Compiled(), len(support.SPELLINGS))
     constraints.compile(request)
     assert list(constraints.compiled(idle=True)) == [(request, None)]
     return constraints, request.generations[0].sequence
 
 
-@pytest.mark.parametrize("committed", range(6))
-def test_a_draft_gets_the_masks_of_single_steps_and_is_rolled_back(committed):
-    prompt, tokens = replace(THINKING, reasoning_end=ord("|")), [*b"hm|12", support.END]
-    constraints, sequence = follow(prompt, "[0-9]{1,2}", min_tokens=5)
+@pytest.mark.parametrize("committed", range(10))
+def test_a_draft_gets_the_masks_of_single_steps_and_is_rolled_back(model, committed):
+    prompt, tokens = Prompt([0], reply=ReplyFormat("either")), [*b"<t>hm|\n12", support.END]
+    constraints, sequence = follow(model, prompt, "<?[0-9]{1,2}", min_tokens=9)
     expected = []
     for token_id in tokens:
         expected += [*constraints.masks([sequence])]
         assert constraints.advance(sequence, token_id)
-    assert len({mask.tobytes() for mask in expected}) == 3
+    assert len({mask.tobytes() for mask in expected}) == 7
 
-    constraints, sequence = follow(prompt, "[0-9]{1,2}", min_tokens=5)
+    constraints, sequence = follow(model, prompt, "<?[0-9]{1,2}", min_tokens=9)
     for token_id in tokens[:committed]:
         assert constraints.advance(sequence, token_id)
     for _ in range(2):
@@ -218,8 +216,8 @@ def test_a_draft_gets_the_masks_of_single_steps_and_is_rolled_back(committed):
 
 
 @pytest.mark.parametrize("illegal", [ord("z"), support.END, -1, 10**6])
-def test_an_illegal_draft_token_is_no_error(illegal):
-    constraints, sequence = follow(Prompt([0]), "[0-9]{6}")
+def test_an_illegal_draft_token_is_no_error(model, illegal):
+    constraints, sequence = follow(model, Prompt([0]), "[0-9]{6}")
     digits = constraints.masks([sequence])[0]
     for _ in range(5):
         masks = constraints.masks([sequence], [[ord("1"), illegal, ord("2")]])

@@ -161,7 +161,7 @@ def test_masks_agree_with_advancing_and_rollback_restores_them(engine):
 
 
 def test_an_ambiguous_grammar_fails_once_its_masks_are_slow(monkeypatch):
-    monkeypatch.setattr(matchers, "SECONDS_PER_MASK", 0)
+    monkeypatch.setattr(matchers, "SECONDS_PER_TOKEN", 0)
     monkeypatch.setattr(matchers, "SPARE_SECONDS", 0.002)
     matcher = compiled(ebnf='root ::= root root | "a" | "b"').matcher([END])
     with pytest.raises(RequestError, match="ambiguous"):

@@ -14,6 +14,7 @@ FIRST_WORD = 259
 VOCAB_SIZE = 300
 
 CHAT_TEMPLATE = (
+    "{# The model may reason, up to </think>. #}"
     "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )

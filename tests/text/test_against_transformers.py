@@ -1,9 +1,9 @@
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from deepinfer_core.api import RequestError
+from deepinfer_core.api import Notation, Prompt, RequestError
 from deepinfer_core.loader.checkpoint import Checkpoint
-from deepinfer_core.text import TextStream, Tokenizer, load_chat_format
+from deepinfer_core.text import Markup, ReplyParser, Tokenizer, load_chat_format
 from tests.support import GRANITE, SMOLLM2, from_the_hub
 
 TEXTS = ["", " Hello ,  12345 worlds\n\n", "눈🦊é\t<|im_end|><|end_of_text|>x"]
@@ -28,10 +28,8 @@ def test_raw_prompts_and_their_decoding(loaded):
     for text in TEXTS:
         assert tokenizer.encode(text) == oracle(text).input_ids
     ids = list(range(len(oracle)))
-    stream = TextStream(tokenizer, [], [])
-    for token_id in ids:
-        stream.push(token_id)
-    assert stream.take(last=True) == oracle.decode(
+    parser = ReplyParser(Markup(tokenizer, Notation()), Prompt([]))
+    assert parser.feed(ids, "length").text == oracle.decode(
         ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
 
@@ -49,9 +47,8 @@ def test_chat_prompts(loaded, messages, tools, options):
     if tools and "tools" not in oracle.chat_template:
         with pytest.raises(RequestError, match="no place for tools"):
             chat.encode(messages, tools=tools)
-        tools = None
+        tools, options = None, {}
     prompt = chat.encode(messages, tools=tools, options=options)
     assert prompt.token_ids == oracle.apply_chat_template(
         messages, tools=tools, add_generation_prompt=True, return_dict=False, **options
     )
-    assert prompt.reply_parser is None

@@ -1,48 +1,113 @@
+"""The reply parser, with tags that are ordinary tokens, special tokens, or no tokens at all."""
+
 import json
+from itertools import pairwise
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepinfer_core.text.reply import TaggedReplyParser
+from deepinfer_core.api import Prompt, ReplyFormat, Tool
+from deepinfer_core.text import Markup, Reply, ReplyParser, Tokenizer
+from deepinfer_models.notations import THINK_TAGS, Granite3, Hermes, Llama3
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"é": 1}}\n</tool_call>'
+TAGS = [*THINK_TAGS, "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"]
+ADD = (Tool("add", {}),)
 
 
-def parse(*pieces, may_think=True, thinking=False, may_call=True):
-    parser = TaggedReplyParser(may_think=may_think, thinking=thinking, may_call=may_call, salt=b"")
-    replies = [parser.feed(piece, last=i == len(pieces)) for i, piece in enumerate(pieces, 1)]
-    return (
-        "".join(reply.reasoning for reply in replies),
-        "".join(reply.text for reply in replies),
-        [call for reply in replies for call in reply.tool_calls],
-    )
+class Reader:
+    def __init__(self, tags):
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        vocabulary = {token: i for i, token in enumerate(alphabet)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        if tags != "spelled":
+            (backend.add_special_tokens if tags == "special" else backend.add_tokens)(TAGS)
+        self.tokenizer = Tokenizer(backend, {})
+        self.ids = self.tokenizer.encode
+
+    def letters(self, text):
+        return [token for letter in text for token in self.ids(letter)]
+
+    def whole(self, *pieces, start="either", tools=ADD, notation=Hermes, prompt=(), **how):
+        markup = Markup(self.tokenizer, notation(THINK_TAGS))
+        parser = ReplyParser(markup, Prompt(prompt, reply=ReplyFormat(start, tools=tools)), **how)
+        total = Reply()
+        for number, piece in enumerate(pieces, 1):
+            ids = self.ids(piece) if isinstance(piece, str) else piece
+            total.extend(parser.feed(ids, "stop" if number == len(pieces) else None))
+        return total
+
+    def __call__(self, *pieces, **how):
+        reply = self.whole(*pieces, **how)
+        functions = [call["function"] for call in reply.tool_calls]
+        calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
+        return reply.reasoning, reply.text, calls
+
+
+READERS = {tags: Reader(tags) for tags in ("ordinary", "special", "spelled")}
+
+
+@pytest.fixture(scope="module", params=READERS)
+def read(request):
+    return READERS[request.param]
 
 
 @pytest.mark.parametrize(
-    ("text", "thinking", "reasoning", "answer"),
+    ("text", "start", "reasoning", "answer"),
     [
-        ("<think>\nhm\n\nso\n</think>\n\nFour.\n", False, "hm\n\nso", "Four.\n"),
-        ("hm\n</think>\n\nFour.", True, "hm", "Four."),
-        ("<think>\ncut sho</thi", False, "cut sho</thi", ""),
-        ("\nWrite <think> first.</think>", False, "", "\nWrite <think> first.</think>"),
-        (f"<think>{CALL}</think>", False, CALL, ""),
-        ("<thi", False, "", "<thi"),
+        ("<think>\nhm\n\nso\n</think>\n\nFour.\n", "either", "hm\n\nso", "Four.\n"),
+        ("hm\n</think>\n\nFour.", "reasoning", "hm", "Four."),
+        ("<think>\ncut sho</thi", "either", "cut sho</thi", ""),
+        ("\nWrite <think> first.</think>", "either", "", "\nWrite <think> first.</think>"),
+        ("<think> is a tag", "answer", "", "<think> is a tag"),
+        ("a<think>b</think>c</think>", "reasoning", "a<think>b", "c</think>"),
+        (f"<think>{CALL}</think>", "either", CALL, ""),
+        (f"<think>{CALL} or not", "either", f"{CALL} or not", ""),
+        ("<thi", "either", "", "<thi"),
     ],
 )
-def test_reasoning_is_split_from_the_answer(text, thinking, reasoning, answer):
-    assert parse(text, thinking=thinking) == (reasoning, answer, [])
+def test_reasoning_is_split_from_the_answer(read, text, start, reasoning, answer):
+    assert read(text, start=start) == (reasoning, answer, [])
 
 
-def test_calls_get_distinct_and_repeatable_ids():
+def test_the_reasonings_tokens_are_counted(read):
+    reasoning = "\n<think>hm</think>"
+    assert read.whole(reasoning + "\n\nSo.").reasoning_tokens == len(read.ids(reasoning))
+    assert read.whole("\n<So.").reasoning_tokens == 0
+
+
+@pytest.mark.parametrize("tags", ["ordinary", "special"])
+def test_a_tag_that_has_a_token_is_not_made_by_spelling_it(tags):
+    read, quoted = READERS[tags], f"<think>a</think>{CALL}"
+    spelled = read.letters(quoted)
+    assert read(spelled) == ("", quoted, [])
+    assert read("<think>", spelled, "</think>", spelled) == (quoted, quoted, [])
+
+
+def test_calls_get_distinct_and_repeatable_ids(read):
     reply = f"Adding.\n\n{CALL}\n{CALL}"
-    _, text, calls = parse(reply)
-    assert text == "Adding."
-    assert [call["function"]["name"] for call in calls] == ["add", "add"]
-    assert json.loads(calls[0]["function"]["arguments"]) == {"é": 1}
-    assert calls[0]["id"] != calls[1]["id"]
-    assert parse(reply)[2] == calls
-    assert parse(reply, may_call=False) == ("", reply, [])
+    assert read(reply) == ("", "Adding.", [("add", {"é": 1})] * 2)
+    assert read(reply, tools=()) == ("", reply, [])
+    first, again, other = (read.whole(reply, prompt=[n]).tool_calls for n in (1, 1, 2))
+    assert first == again and len({call["id"] for call in first + other}) == 4
+
+
+def test_an_argument_may_hold_any_tag(read):
+    arguments = {"a": f'\\"{CALL}</think>', "b": "</tool_call>"}
+    call = json.dumps({"name": "add", "arguments": arguments})
+    assert read(f"<tool_call>{call}</tool_call>\nDone") == ("", "Done", [("add", arguments)])
+
+
+@pytest.mark.parametrize(
+    "rest",
+    ['"parameters": {"a": "\\n"}', '"arguments": {"a": "\n"}', r'"arguments": "{\"a\": \"\\n\"}"'],
+)
+def test_a_call_keeps_its_arguments_in_the_forms_that_models_slip_into(read, rest):
+    assert read(f'<tool_call>{{"name": "add", {rest}}}</tool_call>')[2] == [("add", {"a": "\n"})]
 
 
 @pytest.mark.parametrize(
@@ -52,25 +117,69 @@ def test_calls_get_distinct_and_repeatable_ids():
         "<tool_call>{</tool_call>\n",
         "<tool_call>[]</tool_call>",
         '<tool_call>{"name": 1}</tool_call>',
+        '<tool_call>{"name": "f", "args": {"x": 1}}</tool_call>',
         '<tool_call>{"name": "f", "arguments": {"x": NaN}}</tool_call>',
         '<tool_call>{"name": "\\ud800"}</tool_call>',
-        pytest.param("<tool_call>" + "[" * 100_000 + "</tool_call>", id="deep"),
+        pytest.param("<tool_call>" + "[" * 5_000 + "</tool_call>", id="deep"),
     ],
 )
-def test_a_malformed_call_stays_text(call):
-    assert parse("So:\n" + call) == ("", "So:\n" + call, [])
+def test_a_malformed_call_stays_text(read, call):
+    assert read("So:\n" + call) == ("", "So:\n" + call, [])
 
 
-FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "\n", "\n", "a", " ", "<"]
+def test_llamas_call_is_the_whole_answer_and_names_a_tool(read):
+    call = '{"name": "add", "parameters": {"a": 1}}'
+    for text in (call, f"\n{call}", f"<|python_tag|>{call}"):
+        assert read(text, notation=Llama3) == ("", "", [("add", {"a": 1})])
+    for text in (f"Try {call}", f"{call} is one", call.replace("add", "Ada"), '{"name": "add"}'):
+        assert read(text, notation=Llama3) == ("", text, [])
 
 
-@settings(max_examples=500)
+def test_granites_calls_are_a_list(read):
+    calls = '<|tool_call|>[{"name": "add", "arguments": {"a": 1}}, {"name": "add"}]'
+    assert read(calls, notation=Granite3) == ("", "", [("add", {"a": 1}), ("add", {})])
+    assert read(calls[:-1], notation=Granite3) == ("", calls[:-1], [])
+
+
+def test_an_answer_under_its_own_constraint_is_left_as_it_was_drawn(read):
+    how = {"start": "reasoning", "constrained": True, "verbatim": True}
+    assert read(f"hm</think>\n\n\n a{CALL}\n", **how) == ("hm", f"\n a{CALL}\n", [])
+    assert read(f"hm</think>\n\n\n{CALL}\n{CALL}", **how)[1:] == ("", [("add", {"é": 1})] * 2)
+
+
+def test_a_sentencepiece_reply_loses_its_first_space_and_a_continuation_keeps_it(piece_tokenizer):
+    markup, words = Markup(piece_tokenizer, Hermes(THINK_TAGS)), piece_tokenizer.encode("ab ab")
+
+    def text(reply, ids=words):
+        return ReplyParser(markup, Prompt(words, reply=reply)).feed(ids, "stop").text
+
+    assert text(ReplyFormat()) == text(ReplyFormat("either")) == "ab ab"
+    assert text(ReplyFormat("either"), piece_tokenizer.encode("<think>a</think> ab ab")) == "ab ab"
+    assert text(None) == text(ReplyFormat(continues=True)) == " ab ab"
+
+
+FRAGMENTS = [*TAGS, CALL, '{"name": "add", "parameters": {}}', "\n", "\n", "a", " ", "<", '"', "終"]
+
+
+@settings(max_examples=250)
 @given(
     st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join),
     st.lists(st.integers(0, 100)),
-    st.fixed_dictionaries(dict.fromkeys(["may_think", "thinking", "may_call"], st.booleans())),
+    st.fixed_dictionaries(
+        {
+            "start": st.sampled_from(["answer", "either", "reasoning"]),
+            "tools": st.sampled_from([(), ADD, ADD]),
+            "notation": st.sampled_from([Hermes, Hermes, Llama3, Granite3]),
+        }
+    ),
+    st.sampled_from([{}, {}, {"constrained": True}, {"constrained": True, "verbatim": True}]),
 )
-def test_the_parts_do_not_depend_on_where_the_text_was_cut(text, cuts, mode):
-    cuts.sort()
-    pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    assert parse(*pieces, **mode) == parse(*text, "", **mode) == parse(text, **mode)
+def test_the_parts_do_not_depend_on_how_the_tokens_arrive(read, text, cuts, mode, how):
+    ids, mode = read.ids(text), mode | how
+    pieces = [ids[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
+    whole = read.whole(ids, **mode)
+    assert read.whole(*pieces, **mode) == read.whole(*([i] for i in ids), [], **mode) == whole
+    # Nothing is lost but white space, the reasoning's tags, and other notations' special tokens.
+    if not whole.tool_calls and read is not READERS["special"]:
+        kept = "".join((whole.reasoning + whole.text).split())
+        assert len("".join(text.split())) - len(kept) in (0, 7, 8, 15)

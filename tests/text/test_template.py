@@ -12,7 +12,8 @@ TEMPLATE = """\
 {% if tools %}<|start|>Answer in <tool_call></tool_call>: {{ tools | tojson }}<|end|>{% endif %}
 {% for message in messages %}
 <|start|>{{ message.role }}:{{ message.content | trim }}
-{%- for call in message.tool_calls %}{{ call.function.arguments.x }}{% endfor %}<|end|>
+{%- for call in message.tool_calls %}{{ call.function.name }}
+{{- call.function.arguments.x }}{% endfor %}<|end|>
 {%- endfor %}
 <|start|>{{ note }}{{ '<think>\\n' if think }}"""
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
@@ -54,7 +55,7 @@ def shown(byte_tokenizer):
 
 def test_text_parts_and_earlier_calls_reach_the_template_in_its_own_form(chat, shown):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert shown(chat.encode(user(parts) + calling('{"x": 7}'))) == "[user:a\nb][assistant:7]["
+    assert shown(chat.encode(user(parts) + calling('{"x": 7}'))) == "[user:a\nb][assistant:add7]["
 
 
 HOSTILE = st.lists(st.sampled_from(["<|end|>", "<|User|>", "<|", "end", "|>", "<", " ", "7"]))
@@ -62,11 +63,10 @@ HOSTILE = st.lists(st.sampled_from(["<|end|>", "<|User|>", "<|", "end", "|>", "<
 
 @given(HOSTILE.map("".join))
 def test_users_text_stays_text(chat, shown, text):
-    prompt = chat.encode(
-        user(text) + calling({"x": text}), tools=[{text: text}], options={"note": text}
-    )
-    tools = f"[Answer in <tool_call></tool_call>: {json.dumps([{text: text}])}]"
-    assert shown(prompt) == f"{tools}[user:{text.strip()}][assistant:{text}][{text}"
+    tools = [{"name": "add", text: text}]
+    prompt = chat.encode(user(text) + calling({"x": text}), tools=tools, options={"note": text})
+    tools = f"[Answer in <tool_call></tool_call>: {json.dumps(tools)}]"
+    assert shown(prompt) == f"{tools}[user:{text.strip()}][assistant:add{text}][{text}"
 
 
 def test_two_messages_cannot_spell_a_control_token_between_them(chat_of, shown):
@@ -82,24 +82,6 @@ def test_hiding_text_leaves_the_spaces_around_control_tokens_alone(chat_of, piec
     assert hidden.count(1) == hidden.count(2) == 1
 
 
-def test_an_open_reasoning_section_is_reported(chat, byte_tokenizer):
-    assert chat.encode(user("<think>")).reasoning_end is None
-    prompt = chat.encode(user("a"), options={"think": True})
-    assert prompt.reasoning_end == byte_tokenizer.token_id("</think>")
-    reply = prompt.reply_parser().feed("hm</think>4", last=True)
-    assert (reply.reasoning, reply.text) == ("hm", "4")
-
-
-def test_calls_are_parsed_only_when_tools_are_given(chat):
-    def calls(text, tools):
-        parser = chat.encode(user(text), tools=tools).reply_parser()
-        return parser.feed('<tool_call>{"name": "add"}</tool_call>', last=True).tool_calls
-
-    assert calls("a", None) == []
-    assert calls("a", TOOLS) == calls("a", TOOLS)
-    assert calls("a", TOOLS)[0]["id"] != calls("b", TOOLS)[0]["id"]
-
-
 @pytest.mark.parametrize(
     ("request_", "cause"),
     [
@@ -113,7 +95,6 @@ def test_calls_are_parsed_only_when_tools_are_given(chat):
         ({"messages": user([{"type": "text"}])}, r"content\[0\] must be"),
         ({"messages": user("\udc00")}, "surrogate"),
         ({"messages": calling("{")}, "arguments is not valid JSON"),
-        ({"tools": ["add"]}, "tools must be"),
         ({"tools": [{"f": print}]}, "not JSON data"),
         ({"tools": [functools.reduce(lambda inner, _: {"a": inner}, range(70), {})]}, "64 deep"),
         ({"options": {"messages": []}}, "cannot set 'messages'"),
@@ -155,9 +136,12 @@ def test_named_templates_are_chosen_by_tools(byte_folder, tmp_path, shown, file)
     (tmp_path / "tokenizer.json").write_bytes((byte_folder / "tokenizer.json").read_bytes())
     assert load_chat_format(tmp_path, Tokenizer.load(tmp_path)) is None
     named = [
-        {"name": "default", "template": "{% generation %}plain{% endgeneration %}"},
-        {"name": "tool_use", "template": "tools"},
+        {
+            "name": "default",
+            "template": "{% generation %}{{ messages[0].content }}{% endgeneration %}",
+        },
+        {"name": "tool_use", "template": "{{ messages[0].content + tools[0].function.name }}"},
     ]
     (tmp_path / file).write_text(json.dumps({"chat_template": named}))
     chat = load_chat_format(tmp_path, Tokenizer.load(tmp_path))
-    assert [shown(chat.encode(user("a"), tools=t)) for t in (None, TOOLS)] == ["plain", "tools"]
+    assert [shown(chat.encode(user("a"), tools=t)) for t in (None, TOOLS)] == ["a", "aadd"]

@@ -8,17 +8,24 @@ from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from deepinfer_core.api import Engine, Message, Prompt, RequestError, SamplingParams
+from deepinfer_core.api import Message, Prompt, PromptEncoder, RequestError, SamplingParams
 from deepinfer_core.api.errors import nearest
-from deepinfer_core.api.params import CONSTRAINT_KINDS
+from deepinfer_core.api.params import CONSTRAINT_KINDS, MAX_LOGPROBS
+from deepinfer_core.api.prompt import ToolChoice
 from deepinfer_core.api.record import explain
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 
+# A completion's choices each repeat what the response says of the prompt.
+MAX_REPEATED_TOKENS = 20_000_000
+
 _SAMPLING = frozenset(SamplingParams.model_fields)
-# These label a request for OpenAI's bookkeeping, and have no bearing on its answer.
-_LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
+# These are for a provider's bookkeeping and caches, and have no bearing on the answer.
+_LABELS = {
+    *("model", "user", "metadata", "safety_identifier", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
+}
 # Features that we lack, with the value that asks for nothing, which clients often spell out.
 _UNSUPPORTED: dict[str, Any] = {
     "audio": None,
@@ -26,13 +33,13 @@ _UNSUPPORTED: dict[str, Any] = {
     "function_call": "none",
     "functions": [],
     "modalities": ["text"],
-    "prediction": None,
-    "reasoning_effort": None,
+    "moderation": None,
     "store": False,
     "stream": False,
     "stream_options": None,
     "suffix": "",
-    "verbosity": None,
+    "thinking_token_budget": None,
+    "verbosity": "medium",
     "web_search_options": None,
     # vllm-router adds these to every body that it passes on.
     "continue_final_message": False,
@@ -49,7 +56,16 @@ _SHARED = _SAMPLING.union(
     ["max_completion_tokens", "top_logprobs", "response_format", "return_token_ids", "echo"],
     ["cache_salt"],
 )
-_CHAT_ONLY = {"messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
+# These reach the chat format as if they were among `chat_template_kwargs`.
+_TEMPLATE_OPTIONS = {
+    "reasoning_effort": str,
+    "continue_final_message": bool,
+    "add_generation_prompt": bool,
+}
+_CHAT_ONLY = {
+    *("messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+    *_TEMPLATE_OPTIONS,
+}
 _FIELDS = {CHAT: _SHARED | _CHAT_ONLY, COMPLETIONS: _SHARED | {"prompt"}}
 # As lenient as `SamplingParams`: a table with gaps exports its whole numbers as 48.0.
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {
@@ -74,12 +90,55 @@ class Request:
     token_ids: bool = False
     """The response includes the token ids of the prompt and of each output."""
     cache_salt: str | None = None
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
 
-    def encode(self, engine: Engine) -> Prompt:
+    @property
+    def echoes_logprobs(self) -> bool:
+        return self.echo and self.params.logprobs is not None
+
+    def encode(self, encoder: PromptEncoder) -> Prompt:
+        """Return the prompt, or raise `RequestError`. An engine is an encoder too."""
         if self.messages is None:
-            return engine.encode(self.prompt).salted(self.cache_salt)
-        prompt = engine.encode_chat(self.messages, tools=self.tools, options=self.template_options)
+            prompt = encoder.encode(self.prompt, offsets=self.echoes_logprobs)
+            self._check_repeats(len(prompt.token_ids))
+        else:
+            prompt = encoder.encode_chat(
+                self.messages,
+                tools=self.tools,
+                options=self.template_options,
+                tool_choice=self.tool_choice,
+                parallel_tool_calls=self.parallel_tool_calls,
+            )
         return prompt.salted(self.cache_salt)
+
+    def reply_values(self, prompt_tokens: int, output_tokens: int, vocab_size: int) -> int:
+        """Return how many log-probabilities a response lists, with that many in each output."""
+
+        def listed(count: int | None) -> int:
+            return 0 if count is None else vocab_size if count == -1 else min(count + 1, vocab_size)
+
+        params = self.params
+        copies = params.n if self.messages is None else 1
+        about_prompt = copies * prompt_tokens * listed(params.prompt_logprobs)
+        return about_prompt + params.n * output_tokens * listed(params.logprobs)
+
+    def _check_repeats(self, prompt_tokens: int) -> None:
+        """The engine bounds its own result, which holds the prompt only once."""
+        n, count = self.params.n, self.params.prompt_logprobs
+        if (self.echo or self.token_ids) and n * prompt_tokens > MAX_REPEATED_TOKENS:
+            raise RequestError(
+                f"with echo or return_token_ids, n ({n:,}) times the prompt's {prompt_tokens:,} "
+                f"tokens may be at most {MAX_REPEATED_TOKENS:,}"
+            )
+        if n == 1 or count is None:
+            return
+        if count == -1 or n * prompt_tokens * (count + 1) > MAX_LOGPROBS:
+            raise RequestError(
+                f"each of the {n:,} choices would repeat the logprobs of the prompt's "
+                f"{prompt_tokens:,} tokens, and the limit is {MAX_LOGPROBS:,} values in all; "
+                "score the prompt in a request with n of 1"
+            )
 
 
 class RequestParser:
@@ -115,13 +174,14 @@ class RequestParser:
             raise RequestError("echo needs a prompt, not messages")
         if not (messages := _objects(body, "messages")):
             raise RequestError("messages is missing or empty")
-        options = _get(body, "chat_template_kwargs", dict)
         return Request(
             params,
             messages=messages,
             tools=_tools(body),
-            template_options=options,
+            template_options=_template_options(body),
             token_ids=token_ids,
+            tool_choice=_tool_choice(body),
+            parallel_tool_calls=_get(body, "parallel_tool_calls", bool) is not False,
         )
 
     def _params(self, fields: dict[str, Any]) -> SamplingParams:
@@ -146,9 +206,8 @@ def _check_fields(url: str, body: Mapping[str, Any]) -> None:
                 raise RequestError(f"{key} does not go with {url}, which takes {wanted}")
             valid = _FIELDS[url].difference(_UNSUPPORTED)
             raise RequestError(f"unknown field {key!r}; {nearest(key, valid)}")
-        if key in _UNSUPPORTED and value != _UNSUPPORTED[key]:
-            if key == "reasoning_effort":
-                raise RequestError(f"{key} is not supported; use the model's chat_template_kwargs")
+        taken = url == CHAT and key in _CHAT_ONLY
+        if key in _UNSUPPORTED and not taken and value != _UNSUPPORTED[key]:
             raise RequestError(f"{key} is not supported")
 
 
@@ -201,24 +260,36 @@ def _prompt(body: Mapping[str, Any]) -> str | list[int]:
 
 
 def _tools(body: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
-    tools, choice = _objects(body, "tools"), body.get("tool_choice", "auto")
-    if choice not in ("auto", "none"):
-        raise RequestError('tool_choice can only be "auto" or "none": a call cannot be forced')
-    if not tools or choice == "none":
-        return None
-    if _get(body, "parallel_tool_calls", bool) is False:
-        raise RequestError("parallel_tool_calls cannot be turned off")
+    tools = _objects(body, "tools")
     for tool in tools:
         match tool:
-            case {"function": {"strict": True}}:
-                raise RequestError("strict tools are not supported: arguments are not constrained")
             case {"type": "function", "function": {"name": str()}}:
                 pass
             case _:
                 raise RequestError(
                     'each of tools is {"type": "function", "function": {"name": ...}}'
                 )
-    return tools
+    return tools or None
+
+
+def _tool_choice(body: Mapping[str, Any]) -> ToolChoice:
+    choice = body.get("tool_choice", "auto")
+    if not isinstance(choice, str | dict):
+        raise RequestError("tool_choice must be a string or an object")
+    return choice
+
+
+def _template_options(body: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    options = dict(_get(body, "chat_template_kwargs", dict) or {})
+    for key, kind in _TEMPLATE_OPTIONS.items():
+        # Routers spell out the defaults of the last two, which not every chat format has.
+        default = {"continue_final_message": False, "add_generation_prompt": True}.get(key)
+        value = _get(body, key, kind)
+        if value not in (None, default) and options.setdefault(key, value) != value:
+            raise RequestError(f"{key} and chat_template_kwargs.{key} differ; give only one")
+    if options.get("continue_final_message") and options.get("add_generation_prompt") is False:
+        del options["add_generation_prompt"]  # The first implies it.
+    return options or None
 
 
 def _objects(body: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from deepinfer_core.api import Output, Result
+from deepinfer_core.api.openai.offsets import TextOffsets, character_starts
 from deepinfer_core.api.openai.requests import Request
 
 LOGPROB_FLOOR = -9999.0
 """JSON has no infinity. OpenAI writes this value for a token that is all but impossible."""
 
 Json = dict[str, Any]
+_Entry = tuple[Any, ...]
+"""A completion's token, its log-probability, its alternatives and its offset."""
 
 
 class Responder:
@@ -33,7 +35,7 @@ class Responder:
         choices = [self.choice(request, result, output) for output in outputs]
         prompt_tokens = len(result.prompt_token_ids)
         output_tokens = sum(len(output.token_ids) for output in outputs)
-        body = {
+        body: Json = {
             "id": f"chatcmpl-{name}" if chat else f"cmpl-{name}",
             "object": "chat.completion" if chat else "text_completion",
             "created": int(time.time()),
@@ -47,23 +49,35 @@ class Responder:
             },
             "seed": result.seed,
         }
+        if chat:
+            reasoning_tokens = sum(output.num_reasoning_tokens for output in outputs)
+            body["usage"]["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
         about_prompt: Json = {}
         if request.token_ids:
             about_prompt["prompt_token_ids"] = result.prompt_token_ids
-        if result.prompt_logprobs is not None and not _echoes_logprobs(request):
+        if result.prompt_logprobs is not None and not request.echoes_logprobs:
             about_prompt["prompt_logprobs"] = [self._by_id(row) for row in result.prompt_logprobs]
         # As in vLLM: a chat has one prompt, while in the older API each choice has its own.
         for holder in [body] if chat else choices:
             holder.update(about_prompt)
         return body
 
-    def choice(self, request: Request, result: Result, output: Output) -> Json:
-        """Return one of a body's `choices`. Only an echo needs more of `result` than `output`."""
-        write = self._text_choice if request.messages is None else self._chat_choice
-        choice = write(request, result, output)
+    def choice(
+        self, request: Request, result: Result, output: Output, offsets: TextOffsets | None = None
+    ) -> Json:
+        """Return one of a body's `choices`. Only an echo needs more of `result` than `output`.
+
+        For a completion's stream, pass each delta of an output with the same `offsets`.
+        """
+        if request.messages is None:
+            choice = self._text_choice(request, result, output, offsets or TextOffsets())
+        else:
+            choice = self._chat_choice(request, output)
+        if output.stop_reason is not None:
+            choice["stop_reason"] = output.stop_reason
         return choice | {"token_ids": output.token_ids} if request.token_ids else choice
 
-    def _chat_choice(self, request: Request, result: Result, output: Output) -> Json:
+    def _chat_choice(self, request: Request, output: Output) -> Json:
         message: Json = {"role": "assistant", "content": output.text}
         if output.reasoning is not None:
             message["reasoning"] = output.reasoning
@@ -86,53 +100,46 @@ class Responder:
             "finish_reason": output.finish_reason,
         }
 
-    def _text_choice(self, request: Request, result: Result, output: Output) -> Json:
-        text = output.text
+    def _text_choice(
+        self, request: Request, result: Result, output: Output, offsets: TextOffsets
+    ) -> Json:
+        echo = ""
         if request.echo:
             prompt = request.prompt
-            if not isinstance(prompt, str):
-                prompt = b"".join(map(self._bytes, prompt)).decode(errors="replace")
-            text = prompt + text
-        scored = request.params.logprobs is not None
+            echo = prompt if isinstance(prompt, str) else self._decode(prompt)
+            offsets.skip(len(echo))
+        logprobs = None
+        if request.params.logprobs is not None:
+            entries = self._prompt_entries(result) if request.echo else []
+            entries += self._output_entries(output, offsets)
+            keys = "tokens", "token_logprobs", "top_logprobs", "text_offset"
+            logprobs = {key: [entry[i] for entry in entries] for i, key in enumerate(keys)}
         return {
             "index": output.index,
-            "text": text,
-            "logprobs": self._text_logprobs(request, result, output, text) if scored else None,
+            "text": echo + output.text,
+            "logprobs": logprobs,
             "finish_reason": output.finish_reason,
         }
 
-    def _text_logprobs(self, request: Request, result: Result, output: Output, text: str) -> Json:
-        tokens = output.token_ids
-        logprobs: list[float | None] = [*map(_floored, output.token_logprobs)]
-        # Unlike a chat's, these alternatives always include the token that was drawn.
-        drawn = zip(tokens, output.token_logprobs, _tops(output), strict=True)
-        tops = [self._by_text(top | {token: logprob}) for token, logprob, top in drawn]
-        start = len(text) - len(output.text)
-        offsets = self._offsets(tokens, start, len(text))
-        if request.echo:
-            prompt, rows = result.prompt_token_ids, result.prompt_logprobs or []
-            pairs = zip(prompt, rows, strict=True)
-            tokens = prompt + tokens
-            logprobs[:0] = [_floored(row[token]) if row else None for token, row in pairs]
-            tops[:0] = map(self._by_text, rows)
-            # The tokenizer may have put a start token before the text; it takes up none of it.
-            spelled = len(b"".join(map(self._bytes, prompt)).decode(errors="replace"))
-            offsets[:0] = self._offsets(prompt, min(0, start - spelled), start)
-        return {
-            "tokens": [*map(self._text, tokens)],
-            "token_logprobs": logprobs,
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
+    def _prompt_entries(self, result: Result) -> list[_Entry]:
+        tokens, rows = result.prompt_token_ids, result.prompt_logprobs or []
+        offsets = result.prompt_offsets or character_starts(map(self._bytes, tokens))
+        return [
+            (self._text(token), _floored(row[token]) if row else None, self._by_text(row), offset)
+            for token, row, offset in zip(tokens, rows, offsets, strict=True)
+        ]
 
-    def _offsets(self, tokens: Sequence[int], start: int, end: int) -> list[int]:
-        """Return the character at which each token begins, kept inside the text."""
-        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        offsets = []
-        for token in tokens:
-            offsets.append(max(0, min(start, end)))
-            start += len(decode(self._bytes(token)))
-        return offsets
+    def _output_entries(self, output: Output, offsets: TextOffsets) -> list[_Entry]:
+        drawn = zip(output.token_ids, output.token_logprobs, _tops(output), strict=True)
+        for token, logprob, top in drawn:
+            # Unlike a chat's, these alternatives always include the token that was drawn.
+            entry = self._text(token), _floored(logprob), self._by_text(top | {token: logprob})
+            offsets.add(self._bytes(token), entry)
+        settled = offsets.settle(output.text, last=output.finish_reason is not None)
+        return [(*entry, offset) for entry, offset in settled]
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self._bytes, tokens)).decode(errors="replace")
 
     def _scored(self, token: int, logprob: float) -> Json:
         return {
@@ -156,10 +163,6 @@ class Responder:
             str(token): {"logprob": _floored(logprob), "decoded_token": self._text(token)}
             for token, logprob in row.items()
         }
-
-
-def _echoes_logprobs(request: Request) -> bool:
-    return request.echo and request.params.logprobs is not None
 
 
 def _tops(output: Output) -> list[dict[int, float]]:

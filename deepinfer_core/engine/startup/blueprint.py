@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from deepinfer_core.api import Architecture, Target, Vocabulary
-from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.api import Architecture, ChatFormat, Target, Vocabulary
+from deepinfer_core.engine.startup.selection import Selection, build_if_offered
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice
-from deepinfer_core.text import Tokenizer
+from deepinfer_core.text import Tokenizer, load_chat_format
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Blueprint:
     architecture: Architecture
     target: Target
     tokenizer: Tokenizer | None
+    chat_format: ChatFormat | None
     end_tokens: frozenset[int]
     drafter: Choice
     constraint_engine: Choice | None
@@ -37,12 +38,20 @@ class Blueprint:
         named = checkpoint.end_token_ids | {tokenizer.end_token_id if tokenizer else None}
         end_tokens = frozenset(token for token in named if token is not None and 0 <= token < size)
         vocabulary = tokenizer and Vocabulary(size, partial(tokenizer.spellings, size), end_tokens)
+        folder = checkpoint.tokenizer_folder.path
+        chat_format = architecture.chat_format(folder) or load_chat_format(
+            folder,
+            tokenizer,
+            lambda source: build_if_offered(selection.choose("chat_notation", template=source)),
+            template=checkpoint.chat_template,
+        )
         return cls(
             selection,
             checkpoint,
             architecture,
             target,
             tokenizer,
+            chat_format,
             end_tokens,
             drafter=selection.drafter(architecture, checkpoint.config),
             constraint_engine=selection.constraint_engine(vocabulary) if vocabulary else None,

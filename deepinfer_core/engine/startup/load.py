@@ -29,7 +29,7 @@ except RuntimeError as error:  # It loads every device's extension, with or with
 
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.engine import LocalEngine
-from deepinfer_core.engine.intake import Intake
+from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.kv_transfer.identity import Identity, file_hashes
 from deepinfer_core.engine.model_runner import ModelRunner
 from deepinfer_core.engine.scheduler import Capacity
@@ -44,7 +44,7 @@ from deepinfer_core.engine.startup.selection import (
 )
 from deepinfer_core.engine.startup.sizing import context_limit, size_engine
 from deepinfer_core.registry import Choice, PluginStatus
-from deepinfer_core.text import load_chat_format
+from deepinfer_core.text import Encoder
 
 logger = logging.getLogger("deepinfer")
 
@@ -90,15 +90,15 @@ def load_engine(settings: Settings, role: Role | None = None) -> LocalEngine:
         runner = make_runner(capacity := role.settle(capacity))
         runner.graphs.reserve(step_bytes)
 
-    intake = _intake(blueprint, capacity)
-    constraints = Constraints(build_if_offered(blueprint.constraint_engine), intake.vocab_size)
+    inputs = _input_processor(blueprint, capacity)
+    constraints = Constraints(build_if_offered(blueprint.constraint_engine), inputs.vocab_size)
     resolved = _resolve(blueprint, capacity, graphs=graphs)
     _introduce(blueprint, resolved)
     identity, store = Identity(blueprint, context, model), build_if_offered(blueprint.cache_store)
     # Another rank may have come later, and read the files that replaced these.
     blueprint.checkpoint.require_unchanged(weights=selection.ranks is not None)
     return LocalEngine(
-        resolved, platform, architecture, intake, runner, constraints, identity, store
+        resolved, platform, architecture, inputs, runner, constraints, identity, store
     )
 
 
@@ -179,11 +179,10 @@ def _build_model(
     return DraftedModel(model, drafter), drafter
 
 
-def _intake(blueprint: Blueprint, capacity: Capacity) -> Intake:
-    architecture, tokenizer = blueprint.architecture, blueprint.tokenizer
-    folder = blueprint.checkpoint.tokenizer_folder.path
-    chat_format = architecture.chat_format(folder) or load_chat_format(folder, tokenizer)
-    return Intake(tokenizer, chat_format, blueprint.end_tokens, architecture.vocab_size, capacity)
+def _input_processor(blueprint: Blueprint, capacity: Capacity) -> InputProcessor:
+    encoder = Encoder(blueprint.tokenizer, blueprint.chat_format, capacity.max_model_len)
+    vocab_size = blueprint.architecture.vocab_size
+    return InputProcessor(encoder, blueprint.end_tokens, vocab_size, capacity)
 
 
 def _resolve(blueprint: Blueprint, capacity: Capacity, *, graphs: bool) -> Settings:

@@ -1,21 +1,21 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepinfer_core.text import TextStream
+from deepinfer_core.api import Notation, Prompt
+from deepinfer_core.text import Markup, ReplyParser, StopStrings
 
 thorough = settings(max_examples=300)
 
 
-def run(tokenizer, ids, *, stop=(), context=(), take_at=None, min_tokens=0):
-    """Return the pieces taken, and how many tokens it took to stop, if it did."""
-    stream, pieces, count = TextStream(tokenizer, stop, context), [], None
+def run(tokenizer, ids, *, stop=("never written",), context=(), min_tokens=0):
+    """Return each token's text, and how many tokens it took to stop, if it did."""
+    parser = ReplyParser(Markup(tokenizer, Notation()), Prompt(context))
+    stops, pieces = StopStrings(stop), []
     for i, token_id in enumerate(ids):
-        if stream.push(token_id, may_stop=i >= min_tokens):
-            count = i + 1
-            break
-        if take_at is None or i in take_at:
-            pieces.append(stream.take(last=False))
-    return [*pieces, stream.take(last=True)], count
+        pieces.append(stops.feed(parser.feed([token_id]).text, may_stop=i >= min_tokens))
+        if stops.found:
+            return pieces, i + 1
+    return [*pieces, stops.feed(parser.feed([], "length").text, last=True)], None
 
 
 def test_the_start_of_a_stop_string_is_withheld_until_it_is_settled(byte_tokenizer):
@@ -28,10 +28,9 @@ def test_a_stop_character_is_found_across_byte_tokens(byte_tokenizer):
     assert run(byte_tokenizer, byte_tokenizer.encode("a終b"), stop=["終"]) == (["a", "", "", ""], 4)
 
 
-def test_tokens_after_a_stop_add_nothing(byte_tokenizer):
-    stream = TextStream(byte_tokenizer, [";"], [])
-    assert [stream.push(i) for i in byte_tokenizer.encode("a;cd")] == [False, True, True, True]
-    assert stream.take(last=True) == "a"
+def test_text_after_a_stop_adds_nothing():
+    stops = StopStrings(["d", ";"])
+    assert ([stops.feed(text) for text in ("a", ";cd", "e")], stops.found) == (["a", "", ""], ";")
 
 
 def test_characters_arrive_whole(byte_tokenizer, piece_tokenizer):
@@ -47,11 +46,11 @@ def test_a_first_words_space_is_kept_only_after_a_prompt_with_text(piece_tokeniz
 
 
 @thorough
-@given(st.lists(st.integers(0, 280), max_size=30), st.sets(st.integers(0, 30)), st.booleans())
-def test_any_tokens_give_the_librarys_full_decode(byte_tokenizer, ids, take_at, watching):
-    stop = ["never written"] if watching else []
-    pieces, _ = run(byte_tokenizer, ids, stop=stop, take_at=take_at)
-    assert "".join(pieces) == byte_tokenizer.backend.decode(ids, skip_special_tokens=True)
+@given(st.lists(st.integers(0, 280), max_size=30))
+def test_any_tokens_give_the_librarys_full_decode(byte_tokenizer, ids):
+    whole = ReplyParser(Markup(byte_tokenizer, Notation()), Prompt([])).feed(ids, "length").text
+    expected = byte_tokenizer.backend.decode(ids, skip_special_tokens=True)
+    assert "".join(run(byte_tokenizer, ids)[0]) == whole == expected
 
 
 @thorough
@@ -65,10 +64,9 @@ def test_sentencepiece_gives_the_librarys_full_decode(piece_tokenizer, text):
 @given(
     st.text("ab終", max_size=20),
     st.lists(st.text("ab終", min_size=1, max_size=4), min_size=1, max_size=3),
-    st.sets(st.integers(0, 30)),
     st.integers(0, 8),
 )
-def test_stopping_equals_a_search_of_the_whole_text(byte_tokenizer, text, stop, take_at, least):
+def test_stopping_equals_a_search_of_the_whole_text(byte_tokenizer, text, stop, least):
     ids = byte_tokenizer.encode(text)
 
     def whole_characters(count):
@@ -86,5 +84,5 @@ def test_stopping_equals_a_search_of_the_whole_text(byte_tokenizer, text, stop, 
         if starts:
             expected = new[: starts[0]], count
             break
-    pieces, count = run(byte_tokenizer, ids, stop=stop, take_at=take_at, min_tokens=least)
+    pieces, count = run(byte_tokenizer, ids, stop=stop, min_tokens=least)
     assert ("".join(pieces), count) == expected

@@ -1,0 +1,68 @@
+"""How a model writes its reasoning and its tool calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from deepinfer_core.api.errors import RequestError
+from deepinfer_core.api.grammar import Grammar, JsonObject
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function that the model may call."""
+
+    name: str
+    parameters: Mapping[str, Any]
+    """The JSON schema of its arguments."""
+    strict: bool = False
+
+    @property
+    def arguments(self) -> JsonObject:
+        return JsonObject(self.parameters, self.strict, f"the parameters of {self.name!r}")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+
+
+class Notation:
+    """The tags of a reply's parts, and the syntax of its calls. This base class has no calls.
+
+    The engine's one parser finds the parts in a stream of token ids, and hands each finished block
+    of calls to `read_calls`. A notation must be picklable, and must hold no state of a request.
+    """
+
+    call_openers: tuple[str, ...] = ()
+    """Each of these begins a block of calls."""
+    call_closer: str | None = None
+    """What ends a block. None: it runs to the end of the reply."""
+    markers: tuple[str, ...] = ()
+    """The parts of those tags that a vocabulary may have as tokens. Where it has one, special or
+    not, only that token is markup, and the same characters from other tokens are text."""
+    calls_come_first: bool = False
+    """A block is recognised only at the start of the answer."""
+    calls_are_json: bool = False
+    """A closer inside a JSON string belongs to the string."""
+
+    def __init__(self, reasoning_tags: tuple[str, str] | None = None) -> None:
+        self.reasoning_tags = reasoning_tags
+        """What opens and closes the reasoning. Each is a marker too."""
+
+    def read_calls(self, pieces: Sequence[str], tools: Sequence[Tool]) -> list[Call]:
+        """Return the calls of a block, or raise `ValueError`, which leaves it as text.
+
+        `pieces` is the block with its tags, cut at the markers: those have the odd indices.
+        """
+        raise ValueError("this notation has no calls")
+
+    def write_calls(self, calls: Sequence[Call]) -> str | None:
+        """Spell an earlier turn's calls, for a chat template that has no place for them."""
+        return None
+
+    def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
+        """Return the text of one call or, if `parallel`, of one or more, with all their tags."""
+        raise RequestError("this model's notation has no grammar for tool calls")

@@ -1,0 +1,102 @@
+"""A notation as one vocabulary writes it.
+
+The parser decodes each marker token to a *mark*: a lone surrogate, which no bytes can decode to.
+A tag that holds a mark is therefore found only where the model drew that very token, and one that
+the vocabulary has no token for is found by its spelling, by the same search.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+from deepinfer_core.api import Notation, ReplyFormat
+from deepinfer_core.api.grammar import Answer, Grammar, OneOf, Prose, Repeated
+from deepinfer_core.text.tokenizer import Tokenizer
+
+# What a model may write between its reasoning and a constrained answer.
+GAP = "\n\n"
+_FIRST_MARK = 0xD800
+
+
+class Markup:
+    def __init__(self, tokenizer: Tokenizer, notation: Notation) -> None:
+        self.tokenizer, self.notation = tokenizer, notation
+        opener, closer = notation.reasoning_tags or ("", "")
+        ids = {
+            spelling: token_id
+            for spelling in (opener, closer, *notation.markers)
+            if spelling and (token_id := tokenizer.token_id(spelling)) is not None
+        }
+        self._mark_of = {spelling: chr(_FIRST_MARK + i) for i, spelling in enumerate(ids)}
+        self._marks = {ids[spelling]: mark for spelling, mark in self._mark_of.items()}
+        self._marker = re.compile(
+            f"({'|'.join(re.escape(self._marked(each)) for each in notation.markers) or '(?!)'})"
+        )
+        self.reasoning_opener, self.reasoning_closer = self._marked(opener), self._marked(closer)
+        self.reasoning_end = ids.get(closer)
+        self.call_openers = tuple(map(self._marked, notation.call_openers))
+        self.call_closer = notation.call_closer and self._marked(notation.call_closer)
+        self.call_markers = {each: ids[each] for each in notation.markers if each in ids}
+
+    def decode(self, pending: bytes, token_ids: Sequence[int], last: bool) -> tuple[str, bytes]:
+        """Return the marked text of some bytes and tokens, and any unfinished character after it.
+
+        Bytes that are not UTF-8 become U+FFFD, alike however the tokens are divided among calls.
+        """
+        text, start, spell = "", 0, self.tokenizer.token_bytes
+        if not self._marks.keys().isdisjoint(token_ids):
+            for index, token_id in enumerate(token_ids):
+                if mark := self._marks.get(token_id):
+                    data = pending + b"".join(map(spell, token_ids[start:index]))
+                    text += data.decode(errors="replace") + mark
+                    pending, start = b"", index + 1
+        data = pending + b"".join(map(spell, token_ids[start:]))
+        rest, used = codecs.utf_8_decode(data, "replace", last)
+        return text + rest, data[used:]
+
+    def spelled(self, text: str) -> str:
+        """Return marked text as a reader sees it. A marker that is not markup is text."""
+        if not text.isascii():
+            for spelling, mark in self._mark_of.items():
+                text = text.replace(mark, spelling)
+        return text
+
+    def pieces(self, block: str) -> list[str]:
+        return [self.spelled(piece) for piece in self._marker.split(block)]
+
+    def tokens_beginning(self, text: str) -> list[int]:
+        """Return the tokens that spell a beginning of the reasoning's opener or of the gap."""
+        return [token_id for token_id, piece in self._tag_pieces if text.startswith(piece)]
+
+    def grammar(self, reply: ReplyFormat, *, constrained: bool) -> Grammar:
+        """Return the answers that a reply with tools may have, given any constraint of its own."""
+        notation = self.notation
+        calls = notation.grammar(reply.tools, parallel=reply.parallel)
+        only_calls = Repeated("\n", 0, len(GAP)), calls
+        if reply.required:
+            return only_calls
+        if constrained:
+            return OneOf((only_calls, Answer()))
+        if notation.calls_come_first:
+            return OneOf((only_calls, Prose(notation.call_openers, at_start=True)))
+        return Prose(notation.call_openers), Repeated(calls, 0, 1)
+
+    def _marked(self, tag: str) -> str:
+        for spelling, mark in self._mark_of.items():
+            tag = tag.replace(spelling, mark)
+        return tag
+
+    @cached_property
+    def _tag_pieces(self) -> list[tuple[int, str]]:
+        """Only a constraint needs these, and it has had the whole vocabulary spelled by then."""
+        tags = (self.reasoning_opener + GAP).encode(errors="surrogatepass")
+        spellings = self.tokenizer.spellings(self.tokenizer.backend.get_vocab_size())
+        found = (
+            (token_id, data.decode())
+            for token_id, data in enumerate(spellings)
+            if data and data in tags and data.isascii() and token_id not in self._marks
+        )
+        return [*self._marks.items(), *found]

@@ -1,0 +1,128 @@
+"""How the families write their tool calls. A chat template shows which notation a model has."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from deepinfer_core.api import Call, Notation, Tool
+from deepinfer_core.api.grammar import Grammar, OneOf, Repeated
+
+THINK_TAGS = "<think>", "</think>"
+_ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+class Hermes(Notation):
+    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, as in Qwen and Granite 4."""
+
+    call_openers = ("<tool_call>",)
+    call_closer = "</tool_call>"
+    markers = ("<tool_call>", "</tool_call>")
+    calls_are_json = True
+
+    def read_calls(self, pieces: Sequence[str], tools: Sequence[Tool]) -> list[Call]:
+        return [_call(_load("".join(pieces[2:-2])))]
+
+    def write_calls(self, calls: Sequence[Call]) -> str:
+        return "\n".join(f"<tool_call>\n{_dump(_object(call))}\n</tool_call>" for call in calls)
+
+    def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
+        line_break = Repeated("\n", 0, 1)
+        call = "<tool_call>", line_break, _any_call(tools, "arguments"), line_break, "</tool_call>"
+        return call, Repeated((line_break, call), 0, None if parallel else 0)
+
+
+class Llama3(Notation):
+    """The whole answer is `{"name": ..., "parameters": {...}}`, with no tag around it."""
+
+    call_openers = ("<|python_tag|>", "{")
+    markers = ("<|python_tag|>",)
+    calls_come_first = True
+
+    def read_calls(self, pieces: Sequence[str], tools: Sequence[Tool]) -> list[Call]:
+        written = _load("".join(pieces).removeprefix("<|python_tag|>"))
+        call = _call(written)
+        # Only this tells a call from an answer that happens to be JSON.
+        named = any(tool.name == call.name for tool in tools)
+        if not named or written.keys().isdisjoint(_ARGUMENT_KEYS):
+            raise ValueError("it calls none of the tools")
+        return [call]
+
+    def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
+        """The template takes back only one call for each turn, so only one is made."""
+        return Repeated("<|python_tag|>", 0, 1), _any_call(tools, "parameters")
+
+
+class Granite3(Notation):
+    """`<|tool_call|>[{"name": ..., "arguments": {...}}, ...]` ends the reply."""
+
+    # Its models also write the tag without the bars.
+    call_openers = markers = ("<|tool_call|>", "<tool_call>")
+
+    def read_calls(self, pieces: Sequence[str], tools: Sequence[Tool]) -> list[Call]:
+        written = _load("".join(pieces[2:]))
+        return [_call(each) for each in (written if isinstance(written, list) else [written])]
+
+    def write_calls(self, calls: Sequence[Call]) -> str:
+        return f"<|tool_call|>{_dump([_object(call) for call in calls])}"
+
+    def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
+        call = _any_call(tools, "arguments")
+        more = Repeated((",", _SPACE, call), 0, None if parallel else 0)
+        return OneOf(self.call_openers), "[", call, more, "]"
+
+
+def notations(template: str) -> dict[str, tuple[type[Notation], bool]]:
+    """Return each notation by name, and whether a template has it."""
+    # Other notations put XML between the same tags.
+    has_xml = "<function=" in template or "<arg_key>" in template
+    return {
+        "hermes": (
+            Hermes,
+            "<tool_call>" in template and "</tool_call>" in template and not has_xml,
+        ),
+        "granite3": (Granite3, "<|tool_call|>" in template),
+        "llama3": (Llama3, '"parameters": ' in template and "ipython" in template),
+        "think": (Notation, reasoning_tags(template) is not None),
+    }
+
+
+def reasoning_tags(template: str) -> tuple[str, str] | None:
+    return THINK_TAGS if any(tag in template for tag in THINK_TAGS) else None
+
+
+_SPACE = Repeated(" ", 0, 1)
+
+
+def _any_call(tools: Sequence[Tool], key: str) -> Grammar:
+    named = tuple(
+        (_dump(tool.name), ",", _SPACE, f'"{key}":', _SPACE, tool.arguments) for tool in tools
+    )
+    return '{"name":', _SPACE, OneOf(named), "}"
+
+
+def _call(written: Any) -> Call:
+    if not isinstance(written, dict) or not isinstance(written.get("name"), str):
+        raise ValueError("a call is an object with a name")
+    keys = written.keys() - {"name", "type", "id"}
+    if len(keys) > 1 or not keys.issubset(_ARGUMENT_KEYS):
+        raise ValueError("the call has fields that would be lost")
+    arguments = written[keys.pop()] if keys else {}
+    if isinstance(arguments, str):  # As OpenAI's API has them.
+        arguments = _load(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("a call's arguments are an object")
+    return Call(written["name"], arguments)
+
+
+def _object(call: Call) -> dict[str, Any]:
+    return {"name": call.name, "arguments": call.arguments}
+
+
+def _load(text: str) -> Any:
+    return json.loads(text, strict=False)  # Models often leave a string's line breaks unescaped.
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
