@@ -126,9 +126,3 @@ class MoEConfig(DecoderConfig, frozen=True):
         ge=0, le=MAX_EXPERTS, validation_alias=AliasChoices("num_experts", "num_local_experts")
     )
     num_experts_per_tok: int = 2
-
-    @model_validator(mode="after")
-    def _check_experts(self) -> Self:
-        if self.num_experts and not 0 < self.num_experts_per_tok <= self.num_experts:
-            raise ValueError(f"num_experts_per_tok must be 1 to {self.num_experts}")
-        return self

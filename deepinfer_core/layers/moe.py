@@ -7,7 +7,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import BuildContext, Cost, Mixture, MlpWeights, WeightFormat, Work
+from deepinfer_core.api import (
+    BuildContext,
+    Cost,
+    Mixture,
+    MlpWeights,
+    StartupError,
+    WeightFormat,
+    Work,
+)
 from deepinfer_core.layers.linear import Linear
 from deepinfer_core.layers.matrix import ExpertMatrices
 from deepinfer_core.layers.mlp import MLP, PROJECTIONS
@@ -29,6 +37,8 @@ class RoutedExperts(Operation):
         shared: MLP | None = None,
         limit: float | None = None,
     ) -> None:
+        if not 0 < top_k <= down.count:
+            raise StartupError(f"config.json: num_experts_per_tok must be 1 to {down.count}")
         self.gate_up, self.down, self.shared = gate_up, down, shared
         self.count, self.top_k, self.limit = down.count, top_k, limit
         self.features = frozenset({"experts"} if limit is None else {"experts", "swiglu_limit"})

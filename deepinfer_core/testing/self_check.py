@@ -53,10 +53,13 @@ class SelfCheck:
     ) -> None:
         self._names = {choice.kind: f"{choice.kind}={choice.chosen}" for choice in unproven}
         self._target, self._depth = target, 0
+        text = config.get("text_config", config)
         # The router is told this only in a step.
-        self._top_k: int = config.get("text_config", config).get("num_experts_per_tok") or 8
+        self._top_k: int = text.get("num_experts_per_tok") or 8
         self._cases: dict[Case, str] = {}
         """Each with the backends that it would blame."""
+        if isinstance(width := text.get("hidden_size"), int):
+            self._check_norms(width)
         draws = 64, max(vocab_size, 64)
         self._add("sampler", SamplerSuite.test_each_stage, draws)
         self._add("sampler", SamplerSuite.test_score, draws)
@@ -194,9 +197,12 @@ class SelfCheck:
     def _norms(self, weights: MlpWeights) -> tuple[int, int]:
         """A feed-forward layer shows the width of the norms. Return that, and its own."""
         d, width = _size(weights.down)
-        self._add("layer_ops", LayerOpsSuite.test_rms_norm, (ROWS, d))
-        self._add("layer_ops", LayerOpsSuite.test_add_rms_norm, (ROWS, d))
+        self._check_norms(d)
         return d, width
+
+    def _check_norms(self, width: int) -> None:
+        self._add("layer_ops", LayerOpsSuite.test_rms_norm, (ROWS, width))
+        self._add("layer_ops", LayerOpsSuite.test_add_rms_norm, (ROWS, width))
 
     def _hyper_connection(self, spec: HyperConnectionSpec) -> None:
         d = len(spec.gain)

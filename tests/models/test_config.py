@@ -143,4 +143,4 @@ def test_a_window_is_refused_if_a_context_could_outgrow_it(name, keys, slides):
 def test_both_names_for_the_number_of_experts(key):
     assert read("GraniteMoeForCausalLM", **{key: 5}).num_experts == 5
     with pytest.raises(StartupError, match="num_experts_per_tok must be 1 to 5"):
-        read("Qwen3MoeForCausalLM", **{key: 5})
+        architecture("Qwen3MoeForCausalLM", SIZES | {key: 5}, Settings())
