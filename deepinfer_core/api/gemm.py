@@ -60,7 +60,7 @@ class Rewritable:
 
 
 class Experts(Protocol):
-    def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor, /) -> Tensor:
         """Return [T, k, d]: the output of each of a token's k experts.
 
         `expert_ids` is [T, k] int32 and `weights` [T, k] float32. A weight multiplies the

@@ -38,7 +38,8 @@ class LMHead(Operation):
         tied: Embedding | None = None,
         stored: str | None = None,
     ) -> None:
-        self.weight = Matrix(width, {name: vocab_size}, Plain(stored, tied and tied.names[0]))
+        format = Plain(stored, tied_to=tied.names[0] if tied else None)
+        self.weight = Matrix(width, {name: vocab_size}, format)
         self._tied, self._shares = tied, False
 
     def make(self, context: BuildContext) -> Layer:

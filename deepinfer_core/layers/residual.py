@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from deepinfer_core.api import Batch
-from deepinfer_core.layers.module import Module
 from deepinfer_core.layers.norm import RMSNorm
 
 
@@ -18,10 +17,10 @@ class ResidualStream:
     An addition waits for the next norm, so that a backend can do both in one pass.
     """
 
-    def __init__(self, embeddings: Tensor, batch: Batch, plans: Mapping[Module, Any]) -> None:
+    def __init__(self, embeddings: Tensor, batch: Batch, plans: Mapping[Any, Any]) -> None:
         self.batch = batch
         self.plans = plans
-        """What each kind of attention has worked out for this batch."""
+        """What each `Attention` has worked out for this batch."""
         self.in_last_layer = False
         self.tapped: list[Tensor] = []
         self._sum = embeddings

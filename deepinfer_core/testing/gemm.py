@@ -65,17 +65,20 @@ def check_unnamed(kit: Kit, weights: MlpWeights, x: Tensor) -> None:
     assert experts(x, torch.full_like(ids, -1), factors).shape == (*ids.shape, x.shape[1])
 
 
-def check_rewriting(make: Callable[[], Callable[..., Tensor]], *inputs: Tensor) -> None:
+def check_rewriting(
+    make: Callable[[], Callable[..., Tensor]], *inputs: Tensor, required: bool
+) -> None:
     """An operation that is given another's weights must give that one's bits.
 
-    `make` draws new weights each time. What is not `Rewritable` gets replaced, and cannot fail.
+    `make` draws new weights each time. Unless it is `required`, an operation may refuse them.
     """
     old, new = make(), make()
-    if isinstance(old, Rewritable):
-        before, expected = old(*inputs).clone(), new(*inputs).clone()
-        assert not torch.equal(before, expected)
-        if old.write(new):
-            assert torch.equal(old(*inputs), expected), "its `tensors` leave out some weights"
+    before, expected = old(*inputs).clone(), new(*inputs).clone()
+    assert not torch.equal(before, expected)
+    if isinstance(old, Rewritable) and old.write(new):
+        assert torch.equal(old(*inputs), expected), "its `tensors` leave out some weights"
+    else:
+        assert not required, "its weights cannot be written in place"
 
 
 def some_picks(kit: Kit, rows: int) -> tuple[Tensor, Tensor]:
@@ -117,11 +120,12 @@ class GemmSuite(Suite):
 
     def test_weights_written_again(self, kit: Kit) -> None:
         gemm, x = kit.backends.gemm, kit.random(9, 128)
-        check_rewriting(lambda: gemm.linear(Weight(kit.random(48, 128))), x)
-        check_rewriting(lambda: gemm.linear(Weight(kit.random(48, 128)), bias=kit.random(48)), x)
-        check_rewriting(lambda: gemm.mlp(_mlp_weights(kit, 128, 128)[0]), x)
+        check = partial(check_rewriting, required=self.rewrites)
+        check(lambda: gemm.linear(Weight(kit.random(48, 128))), x)
+        check(lambda: gemm.linear(Weight(kit.random(48, 128)), bias=kit.random(48)), x)
+        check(lambda: gemm.mlp(_mlp_weights(kit, 128, 128)[0]), x)
         picks = some_picks(kit, len(x))
-        check_rewriting(lambda: gemm.experts(_mlp_weights(kit, 128, 128, 3)[0]), x, *picks)
+        check(lambda: gemm.experts(_mlp_weights(kit, 128, 128, 3)[0]), x, *picks)
 
     def test_experts_that_move(self, kit: Kit) -> None:
         check_moving(kit, _mlp_weights(kit, 64, 48, 3)[0], kit.random(9, 64))

@@ -132,6 +132,8 @@ class Suite:
     invariance: ClassVar[Sequence[bool]] = (False, True)
     real_sizes: ClassVar[bool] = False
     """Also try the shapes of real models, which takes an accelerator."""
+    rewrites: ClassVar[bool] = False
+    """Require that new weights be written in place, which a backend need not be able to do."""
     features: ClassVar[frozenset[str]] = frozenset({"dense_attention", "experts"})
     kinds: ClassVar[Sequence[str]] = ()
     """The backends that it holds against the reference."""

@@ -167,11 +167,12 @@ class QuantizedSuite(Suite):
 
         gemm, x, wide = kit.backends.gemm, kit.random(3, 128), kit.random(3, 256)
         matrix = partial(_weight, kit, "fp8", 128, 128)
-        check_rewriting(lambda: gemm.linear(matrix()), x)
-        check_rewriting(lambda: gemm.block_diagonal(matrix(), 2), wide)
-        check_rewriting(lambda: gemm.attention_output(matrix(), 2, matrix()), wide)
-        check_rewriting(lambda: gemm.mlp(mlp("fp8")), x)
-        check_rewriting(lambda: gemm.experts(mlp("fp4", 3)), x, *some_picks(kit, len(x)))
+        check = partial(check_rewriting, required=self.rewrites)
+        check(lambda: gemm.linear(matrix()), x)
+        check(lambda: gemm.block_diagonal(matrix(), 2), wide)
+        check(lambda: gemm.attention_output(matrix(), 2, matrix()), wide)
+        check(lambda: gemm.mlp(mlp("fp8")), x)
+        check(lambda: gemm.experts(mlp("fp4", 3)), x, *some_picks(kit, len(x)))
 
     def test_quantised_experts_that_move(self, kit: Kit) -> None:
         weights = MlpWeights(_weight(kit, "fp4", 3, 128, 128), _weight(kit, "fp4", 3, 128, 64))

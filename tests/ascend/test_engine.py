@@ -28,7 +28,7 @@ class TestAttention(OnAscend, testing.DenseAttentionSuite):
 
 
 class TestGemm(OnAscend, testing.GemmSuite):
-    pass
+    rewrites = True
 
 
 class TestLayerOps(OnAscend, testing.LayerOpsSuite):

@@ -49,6 +49,7 @@ class TestBlockScaled(testing.QuantizedSuite):
     }
     invariance = (True,)
     real_sizes = HAS_GPU
+    rewrites = True
     # The quantisers are not this backend's.
     test_quantisers_bit_for_bit = None
 

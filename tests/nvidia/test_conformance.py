@@ -24,7 +24,7 @@ class OnTriton:
 
 
 class TestGemm(OnTriton, testing.GemmSuite):
-    pass
+    rewrites = True
 
 
 class TestAttention(OnTriton, testing.DenseAttentionSuite):

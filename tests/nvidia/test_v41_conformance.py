@@ -61,7 +61,7 @@ class OnTriton:
 
 
 class TestQuantized(OnTriton, testing.QuantizedSuite):
-    pass
+    rewrites = True
 
 
 class TestResidual(OnTriton, testing.ResidualSuite):
