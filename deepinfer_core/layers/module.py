@@ -88,6 +88,8 @@ class Module:
 
         False means that an operation was replaced, and captured graphs must not be replayed.
         """
+        if context.backends.dispatch.placed:
+            raise RuntimeError("experts that eplb_interval moves cannot be given new weights")
         in_place = [module.rebind(context) for module in self.modules() if module._bound]
         return all(in_place)
 

@@ -51,11 +51,6 @@ class RoutedExperts(Operation):
         backends = context.backends
         return backends.dispatch.mixture(self.count, read, gemm=backends.gemm, shared=self.shared)
 
-    def rebind(self, context: BuildContext) -> bool:
-        if context.backends.dispatch.placed:
-            raise RuntimeError("experts that eplb_interval moves cannot be given new weights")
-        return super().rebind(context)
-
     def cost(self, work: Work, rows: int) -> Cost:
         one = self.gate_up.cost(work, rows * self.top_k) + self.down.cost(work, rows * self.top_k)
         routed = Cost(one.flops, one.bytes * work.experts_read(self.count, self.top_k, rows))

@@ -64,6 +64,17 @@ def test_a_head_that_leaves_its_embedding_and_comes_back(tmp_path):
             assert answers(changing.llm) == answers(fresh.llm)
 
 
+def test_experts_that_may_have_moved_are_refused_before_anything_is_written(tmp_path):
+    first, second = two_checkpoints(tmp_path, "dense and experts")
+    start = partial(start_loaded, accelerator="cpu")
+    with start(first) as old, start(second) as new:
+        before = answers(old.llm)
+        old.context.backends.dispatch.placed = ["a layer's experts"]
+        with pytest.raises(RuntimeError, match="eplb_interval"):
+            old.reload(new)
+        assert answers(old.llm) == before
+
+
 def test_graphs_on_the_cpu_see_the_new_weights(tmp_path, install_plugin):
     install_plugin("replaying", "tests.support.graphs")
     assert check_reload(tmp_path, "tied and biased", in_place=True, accelerator="replaying")
