@@ -71,6 +71,8 @@ class Settings(Options):
     """A PEFT LoRA folder or Hub name, which is merged into the model's weights."""
     tokenizer: Location | None = None
     """The Hub name or folder of a tokenizer to use in place of the model's."""
+    chat_template: Location | None = None
+    """A Jinja chat template, or its file, to use in place of the model's."""
     hf_overrides: JsonObject | None = None
     """Values that replace those of the model's config.json, as a JSON object."""
     accelerator: str = "auto"

@@ -20,6 +20,8 @@ from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.role import Role
 from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_core.loader.identity import ModelIdentity
 
 
 class DistributedRole(Role):
@@ -85,6 +87,13 @@ class DistributedRole(Role):
         )
         pages, length = map(min, zip(*sizes, strict=True))
         return replace(capacity, num_pages=pages, max_model_len=length)
+
+    def confirm(self, checkpoint: Checkpoint, identity: ModelIdentity) -> None:
+        # Another rank may have come later, and read the files that have replaced these.
+        checkpoint.require_unchanged(weights=True)
+        if not self.parallel.world.on_one_machine:  # Each may have a copy of its own.
+            parts = {f"the model's {part}": each[:12] for part, each in identity.parts().items()}
+            self.parallel.rendezvous.require_same("identified", parts)
 
     def stats(self) -> dict[str, int]:
         split = {"context_parallel_tokens": self._splitter.tokens} if self._splitter else {}

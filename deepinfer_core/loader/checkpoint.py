@@ -57,6 +57,8 @@ class Checkpoint:
         )
         if settings.tokenizer and settings.tokenizer != settings.model:
             checkpoint = replace(checkpoint, tokenizer_folder=_open_tokenizer(settings.tokenizer))
+        if settings.chat_template:
+            checkpoint = replace(checkpoint, chat_template=_template(settings.chat_template))
         return checkpoint
 
     @classmethod
@@ -195,7 +197,10 @@ def _open_tokenizer(name: str) -> Folder:
 def _template(setting: str) -> str:
     if "{{" in setting or "{%" in setting:
         return setting
-    return read_text(Path(os.path.expanduser(setting)))  # noqa: PTH111
+    source = read_text(Path(os.path.expanduser(setting)))  # noqa: PTH111
+    if not source.strip():
+        raise StartupError(f"chat_template: {setting} is empty")
+    return source
 
 
 def _end_token_ids(config: object, path: Path) -> frozenset[int]:

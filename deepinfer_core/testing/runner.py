@@ -61,7 +61,7 @@ def run_suites(settings: Settings, *, with_model: bool) -> Iterator[Outcome]:
     """Try what the settings choose: for their model, or else for each suite's own features."""
     selection, model = Selection(settings), None
     if with_model:
-        model = selection.architecture(Checkpoint.open(settings.model).config)
+        model = selection.architecture(Checkpoint.of(settings).config)
     for suite in SUITES:
         if model is None:
             native = None if "float32" in suite.dtypes else "bfloat16"

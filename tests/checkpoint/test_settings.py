@@ -7,7 +7,9 @@ import pytest
 from deepinfer_core.api import StartupError
 from deepinfer_core.config import load_settings
 from deepinfer_core.loader import identify_model
+from deepinfer_core.text import Tokenizer
 from tests.checkpoint.oracle import assert_same_scores, edit_json, reload, start, tiny
+from tests.deepseek_v41.support import TINY
 from tests.support.checkpoints import FIRST_WORD
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -46,6 +48,25 @@ def test_tokenizer(tiny_llama, hub, tmp_path):
     assert not hub.shards_sent
     with pytest.raises(StartupError, match=r"has no tokenizer\.json"):
         start(tiny_llama, tokenizer=tmp_path)
+
+
+def test_chat_template(tiny_llama, tmp_path):
+    source = "<{{ messages[0].content }}>"
+    (file := tmp_path / "mine.jinja").write_text(source)
+    for template in (source, file):
+        engine = start(tiny_llama, chat_template=template).engine
+        assert bytes(engine.encode_chat(HELLO).token_ids) == b"<hello>"
+        assert changed_parts(tiny_llama, chat_template=template) == {"chat_template"}
+    with pytest.raises(StartupError, match=r"cannot read .*mistyped\.jinja"):
+        start(tiny_llama, chat_template=tmp_path / "mistyped.jinja")
+
+
+def test_a_chat_template_replaces_a_models_own_format():
+    engine = start(TINY, chat_template="{{ messages[0].content }}").engine
+    assert (
+        engine.encode_chat(HELLO).token_ids
+        == Tokenizer.load(TINY).backend.encode("hello", add_special_tokens=False).ids
+    )
 
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}

@@ -13,6 +13,7 @@ from tests.parallel.support import RESTLESS, assert_gone, generated, outputs, pa
 from tests.parallel.test_batch import arguments, torchrun_nodes  # noqa: F401
 from tests.parallel.test_one_answer import DSPARK, check, expected  # noqa: F401
 from tests.support import GRANITE
+from tests.support.checkpoints import write_checkpoint
 
 
 @pytest.mark.parametrize(("data", "context"), [(2, 1), (4, 1), (1, 2), (1, 3), (1, 4)])
@@ -47,6 +48,18 @@ def test_a_script_under_torchrun_need_not_close_its_engine(tmp_path, capfd):
     with torchrun_nodes(1, ["--nproc-per-node=2", str(script)]) as [node]:
         assert node.wait(600) == 0
     assert capfd.readouterr().out == "[3, 3]\n"
+
+
+def test_torchrun_nodes_with_other_weights_refuse_to_start(tmp_path):
+    for rank in range(2):
+        (folder := tmp_path / str(rank) / "model").mkdir(parents=True)
+        write_checkpoint(folder, "LlamaForCausalLM", seed=rank)
+    program = f"cd {tmp_path}/$RANK && {sys.executable} -m deepinfer_core generate -m model "
+    program += "--accelerator cpu --data-parallel-size 2 --kv-cache-tokens 64 Hello"
+    with torchrun_nodes(2, ["--no-python", "sh", "-c", program], stderr=PIPE, text=True) as nodes:
+        errors = [node.communicate(timeout=300)[1] for node in nodes]
+    assert all(node.returncode for node in nodes)
+    assert "ranks differ in the model's weights" in "".join(errors)
 
 
 def test_torchrun_nodes_with_other_settings_refuse_to_start(arguments):  # noqa: F811

@@ -39,7 +39,8 @@ class Blueprint:
         end_tokens = frozenset(token for token in named if token is not None and 0 <= token < size)
         vocabulary = tokenizer and Vocabulary(size, partial(tokenizer.spellings, size), end_tokens)
         folder = checkpoint.tokenizer_folder.path
-        chat_format = architecture.chat_format(folder) or load_chat_format(
+        own_format = None if checkpoint.chat_template else architecture.chat_format(folder)
+        chat_format = own_format or load_chat_format(
             folder,
             tokenizer,
             lambda source: build_if_offered(selection.choose("chat_notation", template=source)),

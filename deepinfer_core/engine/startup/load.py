@@ -95,8 +95,7 @@ def load_engine(settings: Settings, role: Role | None = None) -> LocalEngine:
     resolved = _resolve(blueprint, capacity, graphs=graphs)
     _introduce(blueprint, resolved)
     identity, store = Identity(blueprint, context, model), build_if_offered(blueprint.cache_store)
-    # Another rank may have come later, and read the files that replaced these.
-    blueprint.checkpoint.require_unchanged(weights=selection.ranks is not None)
+    role.confirm(blueprint.checkpoint, identity.model)
     return LocalEngine(
         resolved, platform, architecture, inputs, runner, constraints, identity, store
     )

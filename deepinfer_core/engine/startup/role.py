@@ -9,6 +9,8 @@ from deepinfer_core.api import Backends, BuildContext, Model
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_core.loader.identity import ModelIdentity
 
 
 class Role:
@@ -29,3 +31,7 @@ class Role:
 
     def settle(self, capacity: Capacity) -> Capacity:
         return capacity
+
+    def confirm(self, checkpoint: Checkpoint, identity: ModelIdentity) -> None:
+        """Raise unless all that was read belongs to one model."""
+        checkpoint.require_unchanged(weights=False)

@@ -92,9 +92,9 @@ class Selection:
             case _:
                 raise StartupError('config.json names no architecture under "architectures"')
         offered = choose()
-        for name in (offered.chosen, *offered.passed_over):
-            if name and _spells(name, model_type, "ForCausalLM"):
-                return choose(name=name)
+        for candidate in filter(None, (offered.chosen, *offered.passed_over)):
+            if _spells(candidate, model_type, "ForCausalLM"):
+                return choose(name=candidate)
         raise StartupError(f"no plugin offers a model for the model_type {model_type!r}")
 
     def drafter(self, architecture: Architecture, config: Mapping[str, Any]) -> Choice:
