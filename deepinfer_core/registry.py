@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 import pluggy
 from pydantic import create_model
 
-from deepinfer_core.api import Command, Offer, Settings, SettingsError, StartupError
+from deepinfer_core.api import Command, KnownModel, Offer, Settings, SettingsError, StartupError
 from deepinfer_core.api.errors import nearest
 from deepinfer_core.api.hooks import HookSpecs
 from deepinfer_core.api.record import Options
@@ -92,6 +92,9 @@ class Registry:
 
     def commands(self) -> list[Command]:
         return [command for _, command in self._call("deepinfer_command", Command)]
+
+    def known_models(self) -> list[KnownModel]:
+        return [model for _, model in self._call("deepinfer_known_models", KnownModel)]
 
     def choose(
         self, kind: str, *, name: str | None = None, invariant: bool = False, **arguments: Any

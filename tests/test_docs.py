@@ -19,10 +19,10 @@ from markdown_it import MarkdownIt
 
 from deepinfer_core.api import SamplingParams, Settings
 from deepinfer_core.api.openai import RequestParser
-from deepinfer_core.api.settings import DEFAULT_MODEL
 from deepinfer_core.cli import app, main
 from deepinfer_core.config import load_settings
 from deepinfer_core.registry import Registry, settings_schema
+from deepinfer_v41.settings import DEFAULT_MODEL
 from tests.support import SMOLLM2
 from tests.support.checkpoints import CHAT_TEMPLATE
 

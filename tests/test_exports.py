@@ -21,7 +21,7 @@ EXPORTS = {
         SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorPart
         TensorSpec Update
         Vocabulary Weight Weights WindowLayer Work hookimpl
-        Quantization Rewritable WeightFormat
+        KnownModel Quantization Rewritable WeightFormat
         Call Notation PromptEncoder Tool
     """,
     "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",

@@ -24,7 +24,7 @@ from deepinfer_core.api.drafter import (
 from deepinfer_core.api.engine import Engine
 from deepinfer_core.api.errors import EngineDeadError, RequestError, SettingsError, StartupError
 from deepinfer_core.api.gemm import Experts, Gemm, Layer, MovableExperts, Rewritable
-from deepinfer_core.api.hooks import Command, Offer, Target, hookimpl
+from deepinfer_core.api.hooks import Command, KnownModel, Offer, Target, hookimpl
 from deepinfer_core.api.layer_ops import LayerOps
 from deepinfer_core.api.model import Architecture, BoundedReplay, BuildContext, Hidden, Model
 from deepinfer_core.api.notation import Call, Notation, Tool
@@ -99,6 +99,7 @@ __all__ = [
     "Hidden",
     "HyperConnection",
     "HyperConnectionSpec",
+    "KnownModel",
     "Layer",
     "LayerOps",
     "Matcher",

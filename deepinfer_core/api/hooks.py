@@ -91,6 +91,16 @@ class Command:
     """A function with Typer's annotations, or a `typer.Typer` of subcommands."""
 
 
+@dataclass(frozen=True)
+class KnownModel:
+    """A public, ungated checkpoint that start-up may suggest when another cannot be used."""
+
+    name: str
+    """On the Hub."""
+    size: float
+    """The bytes of its weights. Any that are not quantised are stored in 16 bits."""
+
+
 class HookSpecs:
     @hookspec
     def deepinfer_options(self) -> type[Options]:
@@ -102,7 +112,9 @@ class HookSpecs:
 
         They become arguments of `LLM`, keys, variables and flags. They are for what can change a
         model's answers, and are part of the identity of its stored state. A field of `Settings`
-        that is declared again gets a new default.
+        that is declared again gets a new default. Values that must all give the same bits are
+        listed, the plainest first, in a field's `json_schema_extra={"same_answer": [...]}`, and
+        `deepinfer verify` then tries them.
         """
 
     @hookspec
@@ -133,6 +145,10 @@ class HookSpecs:
 
         An offer is `unsupported` unless the template shows that its model writes that way.
         """
+
+    @hookspec
+    def deepinfer_known_models(self) -> Iterable[KnownModel]:
+        """Name some checkpoints of this plugin's architectures, of various sizes."""
 
     @hookspec
     def deepinfer_attention(self, target: Target) -> Iterable[Offer[AttentionBackend]]:

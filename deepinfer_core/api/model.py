@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
@@ -116,6 +116,15 @@ class Architecture(ABC):
         Any other is refused, since the checkpoint then holds another model than this one.
         """
         return False
+
+    def implied_settings(self, shard_hash: Callable[[str], str | None]) -> Mapping[str, Any]:
+        """Return the plugin's settings that follow from the weights, where config.json is silent.
+
+        `shard_hash` gives the SHA-256 of the shard that holds a tensor, or None if the checkpoint
+        has no shards. This is called before `build`, whose context then has the result. It is not
+        called for dummy weights.
+        """
+        return {}
 
     @abstractmethod
     def build(self, context: BuildContext) -> Model: ...

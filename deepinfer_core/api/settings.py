@@ -11,7 +11,6 @@ from pydantic_core import from_json
 from deepinfer_core.api.errors import SettingsError
 from deepinfer_core.api.record import Options, explain
 
-DEFAULT_MODEL = "deepseek-ai/DeepSeek-V4.1-Flash-1017"
 MAX_RANKS = 1024
 
 Location = Annotated[
@@ -63,7 +62,7 @@ class Settings(Options):
     # Which other keys exist depends on the plugins, so they are checked once those are known.
     model_config = ConfigDict(extra="allow")
 
-    model: str = Field(DEFAULT_MODEL, min_length=1)
+    model: str = Field("", min_length=1)  # A plugin declares the default.
     """A Hugging Face Hub name or a folder. If it is an adapter, its base is loaded too."""
     revision: str | None = Field(None, min_length=1)
     """The branch, tag or commit of a model on the Hub. Default: main."""

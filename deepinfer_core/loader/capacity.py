@@ -3,22 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import cache
 
-from deepinfer_core.api import Platform, StartupError, TensorSpec
+from deepinfer_core.api import KnownModel, Platform, StartupError, TensorSpec
 from deepinfer_core.loader.shards import ITEM_BYTES
 
-SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-# Public and ungated, by their number of parameters, which are stored in bfloat16.
-_ALTERNATIVES = {
-    "Qwen/Qwen3-30B-A3B": 30.5e9,
-    "Qwen/Qwen3-8B": 8.2e9,
-    "ibm-granite/granite-3.1-1b-a400m-instruct": 1.33e9,
-    "HuggingFaceTB/SmolLM2-360M-Instruct": 362e6,
-    SMALLEST_MODEL: 135e6,
-}
 _HEADROOM = 1.25  # A suggestion must leave room for a cache.
 
 # float32 dequantises: an FP8 byte becomes one float, and a byte of two FP4 values becomes two.
@@ -48,10 +38,11 @@ def check_capacity(
     download: int,
     free_disk: int,
     held: Callable[[int], Sized] = range,
+    known: Sequence[KnownModel] = (),
 ) -> None:
     """Raise unless the weights fit the device, and the `download` bytes fit the disk.
 
-    `held` is `Dispatch.held`.
+    `held` is `Dispatch.held`. The error suggests the largest of the `known` models that would fit.
     """
     needed, memory = _device_bytes(specs.values(), float_bytes, held), platform.memory()
     shortages = []
@@ -72,12 +63,20 @@ def check_capacity(
     halved = _device_bytes(specs.values(), 2, held)
     if halved <= memory.free and download <= free_disk:
         advice.append(f'With dtype="bfloat16" it would fit, in {_size(halved)}')
-    for name, parameters in _ALTERNATIVES.items():
-        size = parameters * float_bytes
-        if size * _HEADROOM <= memory.free and parameters * 2 <= free_disk:
-            advice.append(f"A model that would fit is {name} ({_size(size)})")
+    for other in sorted(known, key=lambda other: -other.size):
+        size = other.size / 2 * float_bytes
+        if size * _HEADROOM <= memory.free and other.size <= free_disk:
+            advice.append(f"A model that would fit is {other.name} ({_size(size)})")
             break
     raise StartupError(". ".join([f"{model} does not fit: {'; '.join(shortages)}", *advice]))
+
+
+def advice_on_default(model: str, known: Sequence[KnownModel]) -> str:
+    """Return what to tell a user who chose no model, and cannot have the default one."""
+    weights = "".join(f", with {_size(own.size)} of weights" for own in known if own.name == model)
+    smallest = min(known, key=lambda other: other.size, default=None)
+    example = f", such as {smallest.name}" if smallest else ""
+    return f"This is the default model{weights}; choose another with --model{example}"
 
 
 def _size(count: float) -> str:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deepinfer_core.api import Platform, Settings, StartupError, TensorSpec, Weights
+from deepinfer_core.api import KnownModel, Platform, Settings, StartupError, TensorSpec, Weights
 from deepinfer_core.loader.adapter import Adapter
-from deepinfer_core.loader.capacity import check_capacity
+from deepinfer_core.loader.capacity import advice_on_default, check_capacity
 from deepinfer_core.loader.files import read_json, read_text
 from deepinfer_core.loader.folder import (
     ADAPTER_CONFIG,
@@ -46,15 +46,23 @@ class Checkpoint:
     end_token_ids: frozenset[int]
     chat_template: str | None = None
     """The source of a template to use in place of the model's own."""
+    known: Sequence[KnownModel] = ()
+    """The models to suggest if this one does not fit."""
 
     @classmethod
-    def of(cls, settings: Settings) -> Checkpoint:
-        checkpoint = cls.open(
-            settings.model,
-            revision=settings.revision,
-            adapter=settings.adapter,
-            overrides=settings.hf_overrides,
-        )
+    def of(cls, settings: Settings, known: Sequence[KnownModel] = ()) -> Checkpoint:
+        try:
+            checkpoint = cls.open(
+                settings.model,
+                revision=settings.revision,
+                adapter=settings.adapter,
+                overrides=settings.hf_overrides,
+            )
+        except StartupError as error:
+            if "model" in settings.model_fields_set:
+                raise
+            raise StartupError(f"{error}. {advice_on_default(settings.model, known)}") from None
+        checkpoint = replace(checkpoint, known=known)
         if settings.tokenizer and settings.tokenizer != settings.model:
             checkpoint = replace(checkpoint, tokenizer_folder=_open_tokenizer(settings.tokenizer))
         if settings.chat_template:
@@ -123,6 +131,7 @@ class Checkpoint:
                 download=self.base.bytes_to_fetch(files),
                 free_disk=shutil.disk_usage(self.folder).free,
                 held=held,
+                known=self.known,
             )
 
         if dummy:
@@ -137,6 +146,11 @@ class Checkpoint:
         self.base.fetch(files)
         self.base.pin_all()
         return StoredWeights(specs, locator.locate(files), platform.device, dtype, updates)
+
+    def shard_hash(self, tensor: str) -> str | None:
+        """Return the SHA-256 of the file that the index gives for a tensor, after `weights`."""
+        file = (self.shards.index or {}).get(tensor)
+        return None if file is None else self.base.hashes([file])[0]
 
     def require_unchanged(self, *, weights: bool) -> None:
         adapters = [self.adapter.folder] if self.adapter else []

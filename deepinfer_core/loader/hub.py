@@ -14,9 +14,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
 from deepinfer_core.api import StartupError
-from deepinfer_core.api.settings import DEFAULT_MODEL
 from deepinfer_core.loader import partial_files
-from deepinfer_core.loader.capacity import SMALLEST_MODEL
 from deepinfer_core.loader.files import read_json
 from deepinfer_core.loader.folder import ADDED_TOKENS, SMALL_FILES, TOKENIZER_CONFIG, Folder
 from deepinfer_core.loader.hashes import PinnedFile
@@ -141,11 +139,6 @@ def fetch_small_files(name: str, revision: str | None = None) -> Path:
         if isinstance(error, errors.RevisionNotFoundError):
             raise StartupError(f"{name!r} has no revision {revision!r} on the Hub") from None
         message = f"cannot open {name!r}: there is no such folder, and {_explain(error)}"
-        if name == DEFAULT_MODEL:
-            message += (
-                ". This is the default model, with 510 GB of weights;"
-                f" choose another with --model, such as {SMALLEST_MODEL}"
-            )
         raise StartupError(message) from None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from deepinfer_core.api import Architecture, Notation, Offer, Settings, hookimpl
+from deepinfer_core.api import Architecture, KnownModel, Notation, Offer, Settings, hookimpl
 from deepinfer_models.families import MODEL_TYPES, architecture
 from deepinfer_models.notations import notations, reasoning_tags
 
@@ -26,3 +26,12 @@ def deepinfer_chat_notation(template: str) -> Iterator[Offer[Notation]]:
             priority=1 if notation.call_openers else 0,
             unsupported=None if used else "the chat template does not have it",
         )
+
+
+@hookimpl
+def deepinfer_known_models() -> Iterator[KnownModel]:
+    yield KnownModel("Qwen/Qwen3-30B-A3B", 61e9)
+    yield KnownModel("Qwen/Qwen3-8B", 16.4e9)
+    yield KnownModel("ibm-granite/granite-3.1-1b-a400m-instruct", 2.66e9)
+    yield KnownModel("HuggingFaceTB/SmolLM2-360M-Instruct", 724e6)
+    yield KnownModel("HuggingFaceTB/SmolLM2-135M-Instruct", 270e6)

@@ -12,6 +12,7 @@ from deepinfer_core.layers import LayeredArchitecture
 from deepinfer_v41.chat import DeepseekChat
 from deepinfer_v41.config import read_config
 from deepinfer_v41.model import Transformer
+from deepinfer_v41.release import quantizes_attention_output
 from deepinfer_v41.settings import V41Settings
 
 
@@ -26,6 +27,19 @@ class DeepseekV41(LayeredArchitecture):
 
     def quantize(self, find: Callable[[], Quantization]) -> None:
         """The format of each matrix is part of this model, and `read_config` has checked it."""
+
+    def ignores(self, tensor: str) -> bool:
+        """A config may leave out the draft stages or the vision encoder."""
+        if tensor.startswith("mtp."):
+            return not self.draft_block_size
+        for_images = tensor.startswith(("vision.", "aligner.", "image_")) or "bias_vl" in tensor
+        return for_images and not self.config.vision
+
+    def implied_settings(self, shard_hash: Callable[[str], str | None]) -> Mapping[str, Any]:
+        key = "quantize_attention_output"
+        if key in self.settings.model_fields_set or self.settings.dtype == "float32":
+            return {}
+        return {key: quantizes_attention_output(self.config.text, shard_hash)}
 
     def chat_format(self, folder: Path) -> ChatFormat | None:
         tokenizer = folder / "tokenizer.json"

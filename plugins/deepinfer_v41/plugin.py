@@ -6,13 +6,18 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from deepinfer_core.api import Architecture, Offer, Settings, hookimpl
-from deepinfer_v41.settings import V41Settings
+from deepinfer_core.api import Architecture, KnownModel, Offer, Settings, hookimpl
+from deepinfer_v41.settings import DEFAULT_MODEL, V41Settings
 
 
 @hookimpl
 def deepinfer_settings() -> type[Settings]:
     return V41Settings
+
+
+@hookimpl
+def deepinfer_known_models() -> Iterator[KnownModel]:
+    yield KnownModel(DEFAULT_MODEL, 510.3e9)
 
 
 @hookimpl

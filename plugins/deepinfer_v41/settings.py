@@ -1,18 +1,25 @@
-"""The settings that only DeepSeek-V4.1 reads."""
+"""The settings that only DeepSeek-V4.1 reads, and its place as the default model."""
 
 from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from deepinfer_core.api import Settings
 
+DEFAULT_MODEL = "deepseek-ai/DeepSeek-V4.1-Flash-1017"
+
 
 class V41Settings(Settings):
-    swa_replay: Literal["exact", "bounded", "off"] = "exact"
+    model: str = Field(
+        DEFAULT_MODEL, min_length=1, description=Settings.model_fields["model"].description
+    )
+    swa_replay: Literal["exact", "bounded", "off"] = Field(
+        "exact", title="replay", json_schema_extra={"same_answer": ["off", "exact"]}
+    )
     """How much of a prompt DeepSeek-V4.1's decoder layers run on. bounded is approximate."""
     swa_replay_tokens: PositiveInt = 140
     """The suffix that bounded replay keeps."""
     quantize_attention_output: bool = True
-    """Turn off for DeepSeek-V4.1-Flash's September release."""
+    """Round DeepSeek-V4.1's attention output to FP8. Default: as the checkpoint was trained."""

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 
 from deepinfer_core.api import Memory, Platform, TensorSpec
 from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_models.plugin import deepinfer_known_models
 from tests.checkpoint.hub_server import Hub
 
 
@@ -71,7 +73,7 @@ def folder(tmp_path, tensors):
 def weights_of(specs):
     def open_(model, specs=specs, *, dtype=torch.float32, dummy=False, free=10**12, device="cpu"):
         platform = SizedPlatform(free, device)
-        checkpoint = Checkpoint.open(str(model))
+        checkpoint = replace(Checkpoint.open(str(model)), known=list(deepinfer_known_models()))
         return checkpoint.weights(specs, platform=platform, dtype=dtype, dummy=dummy)
 
     return open_

@@ -11,8 +11,8 @@ import torch
 from huggingface_hub import constants, errors, snapshot_download
 from safetensors.torch import save_file
 
+from deepinfer_core import LLM
 from deepinfer_core.api import StartupError, TensorSpec
-from deepinfer_core.api.settings import DEFAULT_MODEL
 from deepinfer_core.loader import hub as hub_module
 from deepinfer_core.loader import lock, partial_files
 from deepinfer_core.loader.checkpoint import Checkpoint
@@ -195,5 +195,5 @@ def test_offline_the_cache_serves_what_it_has(folder, tmp_path, tensors, weights
     (repository / "snapshots" / COMMIT / "1.safetensors").unlink()
     with pytest.raises(StartupError, match=r"1\.safetensors.*out of reach"):
         weights_of("owner/model")
-    with pytest.raises(StartupError, match=r"^[^\n]*out of reach.*510 GB.*SmolLM2.*$"):
-        Checkpoint.open(DEFAULT_MODEL)
+    with pytest.raises(StartupError, match=r"^[^\n]*out of reach.*510.3 GB.*SmolLM2-135M.*$"):
+        LLM(accelerator="cpu")

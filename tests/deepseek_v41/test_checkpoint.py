@@ -143,6 +143,22 @@ def test_a_missing_scale_stops_the_load(tmp_path):
         start(tmp_path)
 
 
+def test_a_config_may_leave_out_the_parts_that_text_does_not_need(tmp_path):
+    shutil.copytree(TINY, tmp_path, dirs_exist_ok=True)
+    config = changed("text_config.num_nextn_predict_layers", 0) | {"vision_config": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    params, outputs = SamplingParams(max_tokens=1, temperature=0, logprobs=3), []
+    for folder in (TINY, tmp_path):
+        with start(folder) as llm:
+            outputs.append(generate(llm, [Prompt(range(9))], params)[0].outputs)
+    assert outputs[0] == outputs[1]
+
+    config["text_config"] |= {"engram_layer_ids": [], "engram_num_embeddings": []}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match="engram"):
+        start(tmp_path)
+
+
 def test_dummy_weights_need_only_the_config(tmp_path, accelerator):
     shutil.copy(TINY / "config.json", tmp_path)
     with start(tmp_path, accelerator=accelerator, load_format="dummy") as llm:

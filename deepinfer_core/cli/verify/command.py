@@ -61,7 +61,7 @@ def verify(
     context = context or (CPU_CONTEXT if chosen["platform"].chosen == "cpu" else DEVICE_CONTEXT)
     needed = {c.plugin.name for kind, c in chosen.items() if c.plugin and kind not in OPTIONAL}
     plain = plainest(settings, context, sorted(needed))
-    axes = [*engine_axes(context), *_plugin_axes(chosen, needed)]
+    axes = [*engine_axes(context, sorted(needed)), *_plugin_axes(chosen, needed)]
     if world_size(settings) > 1:
         ranks = settings.model_dump(include=RANKS)
         restless = {"eplb_interval": 4, "eplb_min_gain": 0}

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from deepinfer_core.api import Settings
+from deepinfer_core.api.settings import PluginSettings
 from deepinfer_core.config import merge
+from deepinfer_core.registry import settings_schema
 
 Table = Mapping[str, Any]
 
@@ -61,18 +63,18 @@ def plainest(settings: Settings, context: int, plugins: Sequence[str]) -> Settin
         "enable_prefix_caching": False,
         "async_scheduling": False,
         "enforce_eager": True,
-        "swa_replay": "off",
         "data_parallel_size": 1,
         "context_parallel_size": 1,
         "num_redundant_experts": 0,
         "eplb_interval": 0,
         "plugins": {"enabled": plugins},
     }
+    plain |= {key: values[0] for key, _, values in _same_answer(plugins)}
     return Settings.model_validate(merge([settings.model_dump(exclude_unset=True), plain]))
 
 
-def engine_axes(context: int) -> list[Axis]:
-    """Return those that need neither a plugin nor a second rank."""
+def engine_axes(context: int, plugins: Sequence[str] = ()) -> list[Axis]:
+    """Return those that need neither a further plugin nor a second rank."""
 
     def setting(key: str, *values: object) -> list[Table]:
         return [{key: value} for value in values]
@@ -86,8 +88,17 @@ def engine_axes(context: int) -> list[Axis]:
         Axis("prefix hits", setting("enable_prefix_caching", True), "cached_tokens"),
         Axis("running ahead", setting("async_scheduling", True), "late_steps"),
         Axis("graphs", setting("enforce_eager", False), "graph_replays"),
-        Axis("replay", setting("swa_replay", "exact")),
+        *(Axis(name, setting(key, *values[1:])) for key, name, values in _same_answer(plugins)),
     ]
+
+
+def _same_answer(plugins: Sequence[str]) -> Iterator[tuple[str, str, list[Any]]]:
+    """Yield the key, the name and the values of each declared setting that changes only speed."""
+    schema = settings_schema(PluginSettings(enabled=tuple(plugins)))
+    for key, field in schema.model_fields.items():
+        notes = field.json_schema_extra
+        if isinstance(notes, dict) and isinstance(values := notes.get("same_answer"), list):
+            yield key, field.title or key, values
 
 
 def _pairs(table: Table, under: str = "") -> Iterator[str]:

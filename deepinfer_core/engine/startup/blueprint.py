@@ -31,7 +31,7 @@ class Blueprint:
 
     @classmethod
     def choose(cls, selection: Selection) -> Blueprint:
-        checkpoint = Checkpoint.of(selection.settings)
+        checkpoint = Checkpoint.of(selection.settings, selection.registry.known_models())
         architecture = selection.architecture(checkpoint.config)
         target = selection.target(architecture.features, architecture.native_dtype)
         tokenizer, size = Tokenizer.load(checkpoint.tokenizer_folder.path), architecture.vocab_size

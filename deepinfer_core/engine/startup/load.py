@@ -92,7 +92,7 @@ def load_engine(settings: Settings, role: Role | None = None) -> LocalEngine:
 
     inputs = _input_processor(blueprint, capacity)
     constraints = Constraints(build_if_offered(blueprint.constraint_engine), inputs.vocab_size)
-    resolved = _resolve(blueprint, capacity, graphs=graphs)
+    resolved = _resolve(blueprint, context.settings, capacity, graphs=graphs)
     _introduce(blueprint, resolved)
     identity, store = Identity(blueprint, context, model), build_if_offered(blueprint.cache_store)
     role.confirm(blueprint.checkpoint, identity.model)
@@ -148,16 +148,18 @@ def _build_context(blueprint: Blueprint, role: Role, drafter: DrafterSpec | None
     # A length that cannot work is refused before the weights are downloaded.
     max_model_len = context_limit(target.settings, architecture.max_positions)
     backends = role.adapt(build_backends(blueprint.backends), target.features)
+    dummy = target.settings.load_format == "dummy"
     weights = blueprint.checkpoint.weights(
         architecture.tensors(),
         platform=target.platform,
         dtype=target.dtype,
-        dummy=target.settings.load_format == "dummy",
+        dummy=dummy,
         held=backends.dispatch.held,
         ignores=architecture.ignores,
     )
+    implied = {} if dummy else architecture.implied_settings(blueprint.checkpoint.shard_hash)
     return BuildContext(
-        settings=target.settings,
+        settings=target.settings.model_copy(update=implied),
         platform=target.platform,
         dtype=target.dtype,
         backends=backends,
@@ -184,9 +186,11 @@ def _input_processor(blueprint: Blueprint, capacity: Capacity) -> InputProcessor
     return InputProcessor(encoder, blueprint.end_tokens, vocab_size, capacity)
 
 
-def _resolve(blueprint: Blueprint, capacity: Capacity, *, graphs: bool) -> Settings:
+def _resolve(
+    blueprint: Blueprint, settings: Settings, capacity: Capacity, *, graphs: bool
+) -> Settings:
     """Return the settings with every automatic value filled in."""
-    return blueprint.target.settings.model_copy(
+    return settings.model_copy(
         update={
             "accelerator": blueprint.selection.choices[0].chosen,
             "dtype": str(blueprint.target.dtype).removeprefix("torch."),
