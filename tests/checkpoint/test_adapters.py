@@ -89,16 +89,6 @@ def test_an_adapter_gives_pefts_scores(kind, accelerator, tmp_path, monkeypatch)
     assert_same_scores(tmp_path / "adapter", adapted, accelerator=accelerator)
 
 
-def test_an_update_for_one_expert_as_transformers_4_had_them(tmp_path):
-    (model := tiny("qwen3_moe")).save_pretrained(tmp_path)
-    a, b, name = torch.randn(8, 32), torch.randn(24, 8) / 8, "model.layers.1.mlp.experts.2.up_proj"
-    factors = {f"base_model.model.{name}.lora_{n}.weight": f for n, f in [("A", a), ("B", b)]}
-    save_file(factors, tmp_path / WEIGHTS)
-    edit_json(tmp_path / CONFIG, peft_type="LORA")
-    model.model.layers[1].mlp.experts.gate_up_proj.data[2, 24:] += b @ a
-    assert_same_scores(tmp_path, model)
-
-
 def test_an_adapter_that_transformers_itself_saved(base, tmp_path):
     model = reload(base)
     model.add_adapter(peft.LoraConfig(init_lora_weights=False, modules_to_save=["lm_head"]))

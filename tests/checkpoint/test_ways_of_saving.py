@@ -232,6 +232,18 @@ def test_weights_under_another_name_are_pointed_out(tmp_path):
     assert_same_scores(tmp_path, model, hf_overrides=named)
 
 
+def test_an_adapter_for_single_experts_as_transformers_4_had_them(accelerator, tmp_path):
+    (model := tiny("qwen3_moe", tie_word_embeddings=True)).save_pretrained(tmp_path)
+    a, b, name = torch.randn(8, 32), torch.randn(24, 8) / 8, "model.layers.1.mlp.experts.2.up_proj"
+    factors = {f"base_model.model.{name}.lora_{n}.weight": f for n, f in [("A", a), ("B", b)]}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    edit_json(tmp_path / "adapter_config.json", peft_type="LORA")
+    before = oracle.their_scores(model)
+    model.model.layers[1].mlp.experts.gate_up_proj.data[2, 24:] += b @ a
+    assert (oracle.their_scores(model) - before).abs().max() > 0.01
+    assert_same_scores(tmp_path, model, accelerator=accelerator)
+
+
 IN_TRANSFORMERS_4 = """
 import sys, torch, transformers
 from pathlib import Path
