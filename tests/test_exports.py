@@ -49,7 +49,7 @@ EXPORTS = {
 # Helpers for error messages, and EPLB's planner. Plugins are released apart from the core, so these
 # cannot move either.
 ALSO_USED = {
-    "deepinfer_core.distributed.placement": "plan rank_loads",
+    "deepinfer_core.distributed.placement": "rank_loads rebalance_experts",
     "deepinfer_core.api.errors": "nearest",
     "deepinfer_core.api.record": "explain",
 }

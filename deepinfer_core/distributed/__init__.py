@@ -2,10 +2,12 @@
 
 Each rank runs a `LocalEngine` of its own. Read the files in this order:
 
-    Starting     world, start, launcher, rendezvous, parallel_state, groups, role
-    A request    engine, executor, messages, worker
-    A step       lockstep
-    A failure    monitor, interrupts
-    Experts      balancer, placement
-    Long prompts splitting, context
+    Start-up              world, start, launcher, rendezvous, parallel_state, groups, role
+    A request             engine, executor, messages, worker
+    A step                lockstep
+    A failure             monitor, interrupts
+    Load balancing        eplb, placement
+    Context parallelism   context_parallel, context_attention
+
+The all-to-all between experts is a dispatch backend: see `reference/all_to_all.py`.
 """

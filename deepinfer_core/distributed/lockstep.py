@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from deepinfer_core.api import Batch, Model
-from deepinfer_core.distributed.balancer import Balancer
+from deepinfer_core.distributed.context_parallel import PromptSplitter
+from deepinfer_core.distributed.eplb import ExpertLoadBalancer
 from deepinfer_core.distributed.groups import DeviceGroup, HostGroup
-from deepinfer_core.distributed.splitting import Splitter
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.device.states import SequenceStates
 from deepinfer_core.engine.sequence import SchedulerOutput
@@ -27,8 +27,8 @@ class Lockstep(Coordinator):
         host: HostGroup,
         devices: DeviceGroup,
         model: Model,
-        balancer: Balancer | None,
-        splitter: Splitter | None,
+        balancer: ExpertLoadBalancer | None,
+        splitter: PromptSplitter | None,
     ) -> None:
         self._host, self._devices, self._model = host, devices, model
         self._balancer, self._splitter = balancer, splitter

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from torch.distributed import Store
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from deepinfer_core.api import EngineDeadError, StartupError
 from deepinfer_core.distributed.interrupts import Interrupts

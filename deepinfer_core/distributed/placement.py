@@ -20,7 +20,9 @@ def rank_loads(load: Floats, placement: Integers, slot_ranks: Integers) -> Float
     return np.bincount(slot_ranks, shares).astype(np.float64)
 
 
-def plan(load: Floats, placement: Integers, slot_ranks: Integers, nodes: Integers) -> Integers:
+def rebalance_experts(
+    load: Floats, placement: Integers, slot_ranks: Integers, nodes: Integers
+) -> Integers:
     """Improve on a placement with few moves. `nodes` gives the node of each rank.
 
     A new copy goes to a node that has the expert, if a spare slot there can take it. Experts change

@@ -14,7 +14,8 @@ from typing import Any
 from torch.distributed import FileStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from deepinfer_core.api import EngineDeadError
-from deepinfer_core.distributed.monitor import POLL_SECONDS, Monitor
+from deepinfer_core.distributed.launcher import POLL_SECONDS
+from deepinfer_core.distributed.monitor import Monitor
 from deepinfer_core.distributed.world import World
 
 _attempts = itertools.count()

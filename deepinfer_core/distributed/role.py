@@ -11,11 +11,11 @@ from typing import Any
 
 from deepinfer_core.api import Backends, BuildContext, Model, PromptChunk
 from deepinfer_core.api.errors import lacks
-from deepinfer_core.distributed.balancer import Balancer
-from deepinfer_core.distributed.context import SplitAttention
+from deepinfer_core.distributed.context_attention import SplitAttention
+from deepinfer_core.distributed.context_parallel import PromptSplitter
+from deepinfer_core.distributed.eplb import ExpertLoadBalancer
 from deepinfer_core.distributed.lockstep import Lockstep
 from deepinfer_core.distributed.parallel_state import ParallelState
-from deepinfer_core.distributed.splitting import Splitter
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.role import Role
@@ -27,8 +27,8 @@ from deepinfer_core.loader.identity import ModelIdentity
 class DistributedRole(Role):
     def __init__(self, parallel: ParallelState) -> None:
         self.parallel = parallel
-        self._balancer: Balancer | None = None
-        self._splitter: Splitter | None = None
+        self._balancer: ExpertLoadBalancer | None = None
+        self._splitter: PromptSplitter | None = None
 
     def join(self, selection: Selection) -> None:
         self._selection = selection
@@ -50,7 +50,7 @@ class DistributedRole(Role):
         index, rank_in_group = divmod(self.parallel.world.rank, size)
         group = self.parallel.new_device_group(f"context/{index}", rank_in_group, size)
         attention = SplitAttention(backends.attention)
-        self._splitter = Splitter(attention, group, self.parallel.host)
+        self._splitter = PromptSplitter(attention, group, self.parallel.host)
         return replace(backends, attention=attention)
 
     def coordinator(
@@ -71,7 +71,7 @@ class DistributedRole(Role):
         if self._has_experts and settings.eplb_interval:
             if not placed:
                 raise lacks(context.backends.dispatch, "way to move experts (eplb_interval)")
-            self._balancer = Balancer(placed, settings, self.parallel, context.platform)
+            self._balancer = ExpertLoadBalancer(placed, settings, self.parallel, context.platform)
         host, devices = self.parallel.host, self.parallel.devices
         return Lockstep(host, devices, model, self._balancer, self._splitter)
 

@@ -71,6 +71,31 @@ def test_torchrun_nodes_with_other_settings_refuse_to_start(arguments):  # noqa:
     assert "ranks differ in max_model_len: 100 on rank 0, 101 on rank 1" in "".join(errors)
 
 
+IDLE = """
+import sys, time
+from deepinfer_core import LLM
+from deepinfer_core.api import EngineDeadError
+
+llm = LLM(sys.argv[1], accelerator="cpu", data_parallel_size=2)
+print("started", flush=True)
+try:
+    while True:
+        llm.engine.check_health()
+        time.sleep(0.05)
+except EngineDeadError as error:
+    print(error)
+"""
+
+
+def test_an_idle_engine_notices_that_another_torchrun_node_is_lost(tiny_llama, tmp_path):
+    (script := tmp_path / "script.py").write_text(IDLE)
+    with torchrun_nodes(2, [script, tiny_llama], stdout=PIPE, text=True) as nodes:
+        assert nodes[0].stdout.readline() == "started\n"
+        psutil.Process(nodes[1].pid).children()[0].kill()
+        assert "another rank was lost" in nodes[0].communicate(timeout=60)[0]
+        assert nodes[1].communicate(timeout=60) and nodes[0].returncode == 0
+
+
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_lost_torchrun_node_fails_the_other(arguments, tmp_path, lost):  # noqa: F811
     output = tmp_path / "out.jsonl"

@@ -10,7 +10,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from deepinfer_core.api import MlpWeights, Settings, Target, Weight
-from deepinfer_core.distributed.balancer import Balancer
+from deepinfer_core.distributed.eplb import ExpertLoadBalancer
 from deepinfer_core.reference import AllToAllDispatch, LocalDispatch, ReferenceGemm, onednn
 from deepinfer_core.reference.platform import CpuPlatform
 from deepinfer_core.reference.quantize import dequantize, round_to
@@ -203,7 +203,7 @@ def test_quantising_twice_changes_nothing():
 def balance(parallel, chances, *, steps, tokens, quantized=True, gemm=ReferenceGemm, **settings):
     target = make_target(parallel.devices, quantized=quantized, **settings)
     dispatch, spread, local = layers(target, len(chances), gemm)
-    balancer = Balancer(dispatch.placed, target.settings, parallel, target.platform)
+    balancer = ExpertLoadBalancer(dispatch.placed, target.settings, parallel, target.platform)
     imbalances = []
     for step in range(steps):
         given = inputs(target, tokens, 100 * step + parallel.world.rank, chances)

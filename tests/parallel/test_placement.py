@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepinfer_core.distributed.placement import moves, plan, rank_loads
+from deepinfer_core.distributed.placement import moves, rank_loads, rebalance_experts
 
 
 def layout(experts, spares, ranks):
@@ -18,7 +18,7 @@ def test_every_expert_stays_somewhere_and_the_moves_lead_there(experts, spares, 
     (placement, slot_ranks), nodes = layout(experts, spares, ranks), np.arange(ranks) // 2
     for _ in range(3):
         load = np.floor(random.pareto(1, experts) * 5)
-        planned = plan(load, placement, slot_ranks, nodes)
+        planned = rebalance_experts(load, placement, slot_ranks, nodes)
         assert set(planned) == set(range(experts))
         assert np.isclose(rank_loads(load, planned, slot_ranks).sum(), load.sum())
         moved = placement.copy()
@@ -31,21 +31,23 @@ def test_every_expert_stays_somewhere_and_the_moves_lead_there(experts, spares, 
 def test_a_hot_expert_gets_the_spares_on_ranks_of_their_own():
     placement, slot_ranks = layout(9, 3, 4)
     load = np.array([1.0] * 8 + [40])
-    planned = plan(load, placement, slot_ranks, np.zeros(4, int))
+    planned = rebalance_experts(load, placement, slot_ranks, np.zeros(4, int))
     assert slot_ranks[planned == 8].tolist() == [0, 1, 2, 3]
     assert rank_loads(load, planned, slot_ranks).tolist() == [12] * 4
 
 
 def test_an_even_load_moves_nothing():
     placement, slot_ranks = layout(16, 0, 4)
-    assert (plan(np.full(16, 9.0), placement, slot_ranks, np.zeros(4, int)) == placement).all()
+    assert (
+        rebalance_experts(np.full(16, 9.0), placement, slot_ranks, np.zeros(4, int)) == placement
+    ).all()
 
 
 def test_experts_leave_their_node_only_if_that_is_needed():
     (placement, slot_ranks), nodes = layout(8, 0, 4), np.array([0, 1, 0, 1])
 
     def crossings(load):
-        planned = plan(np.array(load, float), placement, slot_ranks, nodes)
+        planned = rebalance_experts(np.array(load, float), placement, slot_ranks, nodes)
         assert rank_loads(np.array(load, float), planned, slot_ranks).tolist() == [10] * 4
         pairs = moves(placement, planned, slot_ranks, nodes)
         return sum(
@@ -61,7 +63,7 @@ def test_a_spare_copy_stays_on_its_experts_node(nodes):
     # Experts 0 and 3 are hot, and 4 and 5 each have a copy to spare.
     placement, slot_ranks = np.array([0, 4, 1, 4, 2, 5, 3, 5]), np.arange(8) // 2
     load, nodes = np.array([20.0, 1, 1, 20, 1, 1]), np.array(nodes)
-    planned = plan(load, placement, slot_ranks, nodes)
+    planned = rebalance_experts(load, placement, slot_ranks, nodes)
     assert rank_loads(load, planned, slot_ranks).tolist() == [11] * 4
     pairs = nodes[slot_ranks[moves(placement, planned, slot_ranks, nodes)]]
     assert len(pairs) == 2 and (pairs[:, 0] == pairs[:, 1]).all()

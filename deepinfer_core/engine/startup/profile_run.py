@@ -55,6 +55,7 @@ def _largest_steps(
         num_snapshots=0,
     )
     scheduler, runner = Scheduler(trial, prefix_caching=False), make_runner(trial)
+    # Equal tokens all pick the same experts, the worst case for an exchange between ranks.
     for _ in range(seqs):
         scheduler.add(Sequence([0] * length, length, total, COSTLIEST_SAMPLING, scores_prompt=True))
     if runner.speculator:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from deepinfer_bench import common, options
 from deepinfer_bench.recorder import Recorder
 from deepinfer_core.api import SamplingParams, Settings, SettingsError
-from deepinfer_core.distributed.placement import plan, rank_loads
+from deepinfer_core.distributed.placement import rank_loads, rebalance_experts
 
 Floats = NDArray[np.float64]
 
@@ -42,7 +42,9 @@ def imbalance(known: Floats | None, scored: Floats, ranks: int, spares: int) -> 
     slot_ranks, first = slots * ranks // len(slots), slots % scored.shape[1]
     one_node, ratios = np.zeros(ranks, np.int64), []
     for layer, load in enumerate(scored):
-        placement = first if known is None else plan(known[layer], first, slot_ranks, one_node)
+        placement = (
+            first if known is None else rebalance_experts(known[layer], first, slot_ranks, one_node)
+        )
         loads = rank_loads(load, placement, slot_ranks)
         ratios.append(loads.max() / loads.mean())
     return float(np.mean(ratios))

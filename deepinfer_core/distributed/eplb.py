@@ -10,7 +10,13 @@ import torch
 
 from deepinfer_core.api import Placed, Platform, Settings
 from deepinfer_core.distributed.parallel_state import ParallelState
-from deepinfer_core.distributed.placement import Floats, Integers, moves, plan, rank_loads
+from deepinfer_core.distributed.placement import (
+    Floats,
+    Integers,
+    moves,
+    rank_loads,
+    rebalance_experts,
+)
 
 # What is left of an interval's counts after one more interval.
 DECAY = 0.75
@@ -27,7 +33,7 @@ class _Layer:
         return float(rank_loads(load, placement, self.slot_ranks).max())
 
 
-class Balancer:
+class ExpertLoadBalancer:
     """All ranks call it for the same steps."""
 
     def __init__(
@@ -95,7 +101,7 @@ class Balancer:
         """A plan must gain on counts that it has not seen, too: on its own, even noise does."""
         if not (layer.history.any() and recent.any()):
             return layer.placement
-        planned = plan(layer.history, layer.placement, layer.slot_ranks, self._nodes)
+        planned = rebalance_experts(layer.history, layer.placement, layer.slot_ranks, self._nodes)
         gain = min(
             1 - layer.peak(load, planned) / layer.peak(load, layer.placement)
             for load in (layer.history, recent)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Batch, Model, PromptChunk
-from deepinfer_core.distributed.context import Split, SplitAttention
+from deepinfer_core.distributed.context_attention import Split, SplitAttention
 from deepinfer_core.distributed.groups import DeviceGroup, HostGroup
 from deepinfer_core.engine.device.states import SequenceStates
 from deepinfer_core.engine.sequence import Prefill, SchedulerOutput
@@ -23,7 +23,7 @@ MIN_SHARE = 0.25
 NO_CHUNK = PromptChunk(*[0] * len(fields(PromptChunk)))
 
 
-class Splitter:
+class PromptSplitter:
     def __init__(self, attention: SplitAttention, group: DeviceGroup, host: HostGroup) -> None:
         self._attention, self._group, self._host = attention, group, host
         self.tokens = 0
