@@ -22,7 +22,7 @@ from deepinfer_core.api import (
     Target,
 )
 from deepinfer_core.reference.layer_ops import normalize
-from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
+from deepinfer_core.reference.v41.sparse_attention import ReferenceSparseAttention
 
 # Invariant mode fixes the shape of every product: this many tokens by this many keys.
 FIXED_TOKENS = 8

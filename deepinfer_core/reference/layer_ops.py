@@ -15,7 +15,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.reference.invariant import softplus, top_indices
 from deepinfer_core.reference.quantize import Format, quantize
-from deepinfer_core.reference.residual import (
+from deepinfer_core.reference.v41.residual import (
     ReferenceEngram,
     ReferenceHyperConnection,
     weighted_sum,

@@ -18,9 +18,9 @@ from deepinfer_core.testing.attention import DenseAttentionSuite
 from deepinfer_core.testing.gemm import GemmSuite
 from deepinfer_core.testing.layer_ops import LayerOpsSuite
 from deepinfer_core.testing.quantized import QuantizedSuite
-from deepinfer_core.testing.residual import ResidualSuite
 from deepinfer_core.testing.sampler import SamplerSuite
-from deepinfer_core.testing.sparse_attention import SparseAttentionSuite
+from deepinfer_core.testing.v41.residual import ResidualSuite
+from deepinfer_core.testing.v41.sparse_attention import SparseAttentionSuite
 
 __all__ = [
     "DenseAttentionSuite",

@@ -34,7 +34,7 @@ from deepinfer_core.testing import (
 )
 from deepinfer_core.testing.kit import Kit
 from deepinfer_core.testing.runner import Case
-from deepinfer_core.testing.sparse_attention import shape_of
+from deepinfer_core.testing.v41.sparse_attention import shape_of
 
 logger = logging.getLogger("deepinfer")
 

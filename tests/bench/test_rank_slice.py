@@ -6,7 +6,7 @@ import torch
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import SettingsError
 from deepinfer_core.reference import AllToAllDispatch, ReferenceGemm
-from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
+from deepinfer_core.reference.v41.sparse_attention import ReferenceSparseAttention
 from tests.bench.support import V41
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deepinfer_core.api import SparseAttentionSpec
-from deepinfer_core.reference.sparse_attention import ReferenceSparseAttention
+from deepinfer_core.reference.v41.sparse_attention import ReferenceSparseAttention
 from tests.deepseek_v41.support import CASES, OneSequence, by_hand
 
 

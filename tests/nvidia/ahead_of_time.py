@@ -222,7 +222,7 @@ def launch_v41_attention(kit):
 
 
 def launch_v41_layer_ops(kit):
-    from deepinfer_core.testing.residual import _engram
+    from deepinfer_core.testing.v41.residual import _engram
     from deepinfer_nvidia.layer_ops import TritonLayerOps
 
     ops, tensors = (

@@ -14,7 +14,7 @@ from deepinfer_core.api import MlpWeights, Weight
 from deepinfer_core.reference.quantize import round_to
 from deepinfer_core.testing.kit import Kit
 from deepinfer_core.testing.quantized import _copy, _weight
-from deepinfer_core.testing.sparse_attention import (
+from deepinfer_core.testing.v41.sparse_attention import (
     _REAL,
     _SMALL,
     _check_selection,

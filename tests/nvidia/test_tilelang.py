@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deepinfer_core import testing
-from deepinfer_core.testing.sparse_attention import _REAL, _SMALL, _inputs, _Layer
+from deepinfer_core.testing.v41.sparse_attention import _REAL, _SMALL, _inputs, _Layer
 
 if not (find_spec("tilelang") and find_spec("triton")):
     pytest.skip("needs TileLang and Triton", allow_module_level=True)

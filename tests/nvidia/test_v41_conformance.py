@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deepinfer_core import testing
-from deepinfer_core.testing.sparse_attention import _SMALL, _inputs, _Layer, _select
+from deepinfer_core.testing.v41.sparse_attention import _SMALL, _inputs, _Layer, _select
 
 pytest.importorskip("triton")
 

@@ -23,7 +23,7 @@ from deepinfer_core.api import (
 from deepinfer_core.reference.invariant import top_indices
 from deepinfer_core.reference.layer_ops import normalize
 from deepinfer_core.reference.quantize import RUN, Format, dequantize, quantize
-from deepinfer_core.reference.residual import weighted_sum
+from deepinfer_core.reference.v41.residual import weighted_sum
 
 TILE_TOKENS = 8
 TILE_KEYS = 128

@@ -1,0 +1,1 @@
+"""The suites of the operations in `api/v41`."""
