@@ -21,7 +21,7 @@ from deepinfer_core.reference import LocalDispatch
 from deepinfer_nvidia import tiles
 from deepinfer_nvidia.hopper.experts import fits, hopper_experts
 from deepinfer_nvidia.kernels.experts import PickLists, expert_matmul, list_picks, sum_slots
-from deepinfer_nvidia.kernels.launch import is_hopper
+from deepinfer_nvidia.kernels.launch import Tile, is_hopper
 from deepinfer_nvidia.kernels.matmul import (
     can_stream,
     interleave,
@@ -36,6 +36,15 @@ class TritonGemm(Gemm):
 
     def __init__(self, target: Target) -> None:
         self._cublas = not target.settings.batch_invariant and target.platform.device.type == "cuda"
+        self._ranks = target.ranks
+
+    def expected_picks(self, expert_ids: Tensor) -> int:
+        """Return about how many picks name an expert, which is what a tile is chosen for.
+
+        In a pass that may be captured, the rows have room for the picks of all the ranks.
+        """
+        ranks = self._ranks
+        return expert_ids.numel() // (ranks.size if ranks and ranks.same_shapes else 1)
 
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
@@ -76,21 +85,21 @@ class TritonGemm(Gemm):
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
         if weights.down.format != "plain":
-            return quantized.experts(weights)
+            return quantized.experts(weights, self.expected_picks)
         gate_up, down = interleave(weights.gate_up.data), weights.down.data
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             lists = list_picks(expert_ids, len(down), few_in_place=True)
-            activation = _by_expert(x, gate_up, lists, factors=weights.contiguous())
-            return _by_expert(activation, down, lists).view(*expert_ids.shape, x.shape[1])
+            tile = tiles.for_experts(self.expected_picks(expert_ids), down)
+            activation = _by_expert(x, gate_up, lists, tile, factors=weights.contiguous())
+            return _by_expert(activation, down, lists, tile).view(*expert_ids.shape, x.shape[1])
 
         return MovableExperts(run, (gate_up, down))
 
 
 def _by_expert(
-    x: Tensor, weights: Tensor, lists: PickLists, factors: Tensor | None = None
+    x: Tensor, weights: Tensor, lists: PickLists, tile: Tile, factors: Tensor | None = None
 ) -> Tensor:
-    tile = tiles.for_experts(lists.picks.shape[1], weights)
     if tile == tiles.MANY_PICKS and is_hopper(x.device) and fits(x, weights):
         return hopper_experts(x, weights, lists, factors=factors)
     return expert_matmul(x, weights, lists, tile, factors=factors)

@@ -53,8 +53,12 @@ class BlockScaledGemm(TritonGemm):
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             lists, factors = list_picks(expert_ids, len(down.codes)), weights.contiguous()
-            hidden = activation(_to_fp8(x), gate_up, limit, lists=lists, factors=factors)
-            return product(hidden, down, lists=lists).view(*expert_ids.shape, down.outputs)
+            picks = self.expected_picks(expert_ids)
+            hidden = activation(
+                _to_fp8(x), gate_up, limit, lists=lists, expected_picks=picks, factors=factors
+            )
+            out = product(hidden, down, lists=lists, expected_picks=picks)
+            return out.view(*expert_ids.shape, down.outputs)
 
         return MovableExperts(run, (gate_up.codes, gate_up.scales, down.codes, down.scales))
 

@@ -141,12 +141,18 @@ def _scaled_matmul(
 
 
 def product(
-    x: Fp8, weight: Tiled, *, dtype: torch.dtype = torch.bfloat16, lists: PickLists | None = None
+    x: Fp8,
+    weight: Tiled,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    lists: PickLists | None = None,
+    expected_picks: int = 0,
 ) -> Tensor:
     """Without `lists`, each matrix of the stack takes its share of every row of `x`. With them, the
-    result has a row for each pick, and `x` one for each token or each pick."""
+    result has a row for each pick, and `x` one for each token or each pick. The
+    tile then suits `expected_picks`."""
     out = x.codes.new_empty(_shape(x, weight, lists), dtype=dtype)
-    _launch(x, weight, lists, out)
+    _launch(x, weight, lists, expected_picks, out)
     return out
 
 
@@ -156,12 +162,13 @@ def activation(
     limit: float,
     *,
     lists: PickLists | None = None,
+    expected_picks: int = 0,
     factors: Tensor | None = None,
 ) -> Fp8:
     """The `product` with a gated matrix, activated, times any `factors`, and quantised."""
     rows, width = _shape(x, weight, lists)
     out = Fp8(x.codes.new_empty(rows, width), x.codes.new_empty(rows, width // RUN))
-    _launch(x, weight, lists, *out, factors, limit)
+    _launch(x, weight, lists, expected_picks, *out, factors, limit)
     return out
 
 
@@ -175,13 +182,14 @@ def _launch(
     x: Fp8,
     weight: Tiled,
     lists: PickLists | None,
+    expected_picks: int,
     out: Tensor,
     out_scales: Tensor | None = None,
     factors: Tensor | None = None,
     limit: float | None = None,
 ) -> None:
     count, (matrices, tiles_n) = len(out), weight.scales.shape[:2]
-    each = count if lists is None else count / matrices
+    each = count if lists is None else expected_picks / matrices
     tile = NARROW if each <= NARROW.m else WIDE
     tiles_m = cdiv(count, tile.m) if lists is None else lists.max_tiles(tile.m)
     launch(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,23 +62,26 @@ def mlp(weights: MlpWeights) -> Layer:
     return Rewritable(run, (gate_up.words, gate_up.scales, down.words, down.scales))
 
 
-def experts(weights: MlpWeights) -> MovableExperts:
+def experts(
+    weights: MlpWeights, expected_picks: Callable[[Tensor], int] = Tensor.numel
+) -> MovableExperts:
     gate_up, down, limit = _pack_mlp(weights, len(weights.down.data))
 
     def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         picks, lists = expert_ids.numel(), list_picks(expert_ids, len(down.words))
+        expected = expected_picks(expert_ids)
         activation = _product(
             round_to_fp8(x, gate_up.columns),
             gate_up,
             x.new_empty(picks, gate_up.outputs),
-            tiles.for_experts(picks, gate_up),
+            tiles.for_experts(expected, gate_up),
             limit=limit,
             rounds=True,
             lists=lists,
             factors=weights.contiguous(),
         )
         out = x.new_empty(picks, down.outputs)
-        _product(activation, down, out, tiles.for_experts(picks, down), lists=lists)
+        _product(activation, down, out, tiles.for_experts(expected, down), lists=lists)
         return out.view(*expert_ids.shape, down.outputs)
 
     return MovableExperts(run, (gate_up.words, gate_up.scales, down.words, down.scales))

@@ -47,10 +47,9 @@ class HostMemory:
 
     def lock(self, *tensors: Tensor) -> list[Tensor] | None:
         """Return byte tensors' values in page-locked memory, or None if that cannot be had."""
-        before, locked = self._in_place, []
+        locked = []
         for tensor in tensors:
             if (view := self._lock(tensor)) is None:
-                self._in_place = before
                 return None
             locked.append(view)
         return locked
@@ -62,10 +61,14 @@ class HostMemory:
         """
         view, size = tensor.view(tensor.shape), tensor.untyped_storage().nbytes()
         if self._fits(size) and _register(view, _PORTABLE_AND_MAPPED | _READ_ONLY):
-            self._in_place += size
+            self._count(size)
+            weakref.finalize(view, self._count, -size)
             return view
         copy = shared_copy(tensor, self._fits)
         return copy if copy is not None and _register(copy, _PORTABLE_AND_MAPPED) else None
+
+    def _count(self, size: int) -> None:
+        self._in_place += size
 
     def _fits(self, size: int) -> bool:
         return self._in_place + size <= LOCKABLE_FRACTION * host_memory().free

@@ -85,6 +85,8 @@ def test_every_rank_refuses_the_table_that_has_no_room(
     ranks = [HostMemory() for _ in range(3)]
     locked = [rank.lock(mapped(path, HEADER)) for rank in ranks for path in files]
     assert [each is not None for each in locked] == [True, False] * 3
+    del locked
+    assert ranks[0].lock(mapped(files[1], HEADER)), "a table that is freed gives its room back"
 
 
 def test_a_copy_is_shared_between_processes_and_ends_with_the_last(files, tmp_path, monkeypatch):
