@@ -76,12 +76,17 @@ def _assemble(first_argument: str) -> typer.Typer:
     )
     app.callback()(_deepinfer)
     schema = schema_before_flags()
-    for command in BUILT_IN:
-        _add(app, command, schema)
     taken = {command.name for command in BUILT_IN}
-    if first_argument in {*taken, "--version"}:
-        return app
-    for command in _plugin_commands():
+    others = [] if first_argument in {*taken, "--version"} else _plugin_commands()
+    # Each command has dozens of flags, which take time to build. Only help needs them all.
+    named = first_argument in {*taken, *(command.name for command in others)}
+
+    def needed(command: Command) -> bool:
+        return not named or command.name == first_argument
+
+    for command in filter(needed, BUILT_IN):
+        _add(app, command, schema)
+    for command in filter(needed, others):
         try:
             if command.name in taken:
                 raise ValueError("another command has that name")

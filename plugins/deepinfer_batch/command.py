@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import gc
 import logging
-from contextlib import closing
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from deepinfer_batch.columns import Columns
+from deepinfer_batch.inputs.formats import Format
+from deepinfer_batch.inputs.source import ReadOptions, open_source
 from deepinfer_batch.job import Job
-from deepinfer_batch.output import OutputFile, open_output
-from deepinfer_batch.plan import Plan
-from deepinfer_batch.progress import Progress
-from deepinfer_batch.reader import InputFile, open_input
-from deepinfer_batch.rows import RowParser, read_rows
+from deepinfer_batch.ledger import scratch_database
+from deepinfer_batch.outputs.destination import open_destination
+from deepinfer_batch.outputs.results import Outcome, Results
+from deepinfer_batch.plan import TABLES, Plan
+from deepinfer_batch.progress import Progress, summary
+from deepinfer_batch.provenance import Provenance
+from deepinfer_batch.rows import RowParser
 from deepinfer_core import start_engine, torchrun_rank
-from deepinfer_core.api import SamplingParams, Settings, StartupError
+from deepinfer_core.api import RequestError, SamplingParams, Settings, StartupError
 from deepinfer_core.api.openai import RequestParser
-from deepinfer_core.config import expand_home
 
 log = logging.getLogger("deepinfer")
 
@@ -26,34 +34,62 @@ log = logging.getLogger("deepinfer")
 def batch(
     settings: Settings,
     defaults: SamplingParams,
-    input_path: Annotated[
-        Path,
+    inputs: Annotated[
+        list[Path],
         typer.Option(
             "--input",
             "--input-file",
             "-i",
             metavar="FILE",
-            help="JSON lines, a JSON array, or a .txt with a prompt a line. - is standard input.",
+            help="JSON, a prompt a line (.txt), CSV, TSV, Excel or Parquet; or a folder or pattern "
+            "of such shards. Repeatable. - is standard input.",
         ),
     ],
-    output_path: Annotated[
+    output: Annotated[
         Path,
         typer.Option(
             "--output",
             "--output-file",
             "-o",
             metavar="FILE",
-            help="Results as JSON lines. If it exists, the job resumes. - is standard output.",
+            help="The suffix picks .jsonl, .parquet, .csv, .tsv or .xlsx. If it exists, the job "
+            "resumes. - is standard output.",
         ),
     ],
+    shards: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="More inputs, as a shell makes of -i *.parquet."),
+    ] = None,
+    template: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="A user's message with columns in it: 'Sum up: {text}'."),
+    ] = None,
+    system: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="The system message of each row that has none."),
+    ] = None,
     chat: Annotated[
-        bool, typer.Option("--chat", help="Send each short row's prompt as a user's message.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            help="Send each short row's prompt as a user's message. "
+            "Default: on with --template or --system.",
+            show_default=False,
+        ),
+    ] = None,
     return_token_ids: Annotated[
         bool, typer.Option("--return-token-ids", help="Add token ids to each response.")
     ] = False,
+    input_format: Annotated[
+        Format | None, typer.Option(help="Default: from each file's first bytes and its suffix.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of text that is not UTF-8, -16 or -32.")
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The sheet of a workbook, if several fit.")
+    ] = None,
 ) -> None:
-    """Answer a file of requests. Run it again to resume.
+    """Answer a file of requests, or a table. Run it again to resume.
 
     Sampling flags are defaults, which a row's own fields override.
 
@@ -62,40 +98,83 @@ def batch(
     rank = torchrun_rank(settings)
     if rank:  # Only rank 0 touches the files.
         start_engine(settings)  # It serves until rank 0 is done, and then exits.
-    input_path, output_path = map(expand_home, (input_path, output_path))
-    parser = RowParser(RequestParser(defaults, token_ids=return_token_ids), chat)
-    with open_input(input_path) as source, open_output(output_path, source) as output:
-        plan = Plan(source, parser, settings.model)
-        plan.resume(output)
+    if chat is None:
+        chat = template is not None or system is not None
+    parser = RowParser(RequestParser(defaults, token_ids=return_token_ids), chat, system)
+    provenance = Provenance(settings, defaults, {"template": template, "system": system})
+    reading = ReadOptions(Columns(template), input_format, encoding, sheet)
+    output, *inputs = map(_expand_home, [output, *inputs, *(shards or ())])
+    with (
+        open_source(inputs, output, reading) as source,
+        open_destination(output, source) as (results, publish),
+        scratch_database(*TABLES) as ledger,
+    ):
+        plan = Plan(ledger, source, parser, results, provenance)
         if not plan.total:
             log.warning("%s holds no rows", source.name)
         elif done := plan.total - plan.left:
-            log.info("%s already answers %d of %d rows", output.name, done, plan.total)
-        output.flush()  # Both files have passed, so a half-written last line may now go.
-        runs = plan.left or rank == 0  # Ranks that torchrun started are waiting for this one.
-        failed = _run(settings, parser, source, output, plan) if runs else plan.failed
-    if failed:
-        log.error("%d of %d rows failed; each has an error in %s", failed, plan.total, output.name)
+            log.info("%s already answers %d of %d rows", results.name, done, plan.total)
+        # The ranks that torchrun started are waiting for this one, even if nothing is left to do.
+        run = _run if plan.needs_engine or rank == 0 else _fail_malformed_rows
+        outcomes = run(plan, parser, results, provenance)
+        source.check_unchanged()
+        results.end()
+        publish()
+    if outcomes[Outcome.FAILED]:
+        log.error("%s; each failed row has its error in %s", summary(outcomes), output)
         raise typer.Exit(1)
+    log.info("%s", summary(outcomes))
 
 
 def _run(
-    settings: Settings, parser: RowParser, source: InputFile, output: OutputFile, plan: Plan
-) -> int:
-    """Answer what is left, and return the number of failed rows in the whole output."""
+    plan: Plan, parser: RowParser, results: Results, provenance: Provenance
+) -> Counter[Outcome]:
+    """Answer what is left, and return the outcomes of the whole output."""
+    settings = provenance.settings
     with closing(start_engine(settings)) as engine:
         if parser.chat and not engine.has_chat_format:
-            raise StartupError(f"--chat needs a chat format, and {settings.model} has none")
-        rows = (row for row in read_rows(source) if plan.take(row.label))
-        progress = Progress(
-            engine, total=plan.total, done=plan.total - plan.left, failed=plan.failed
-        )
+            raise StartupError(
+                f"--chat needs a chat format, and {settings.model} has none; "
+                "give --no-chat to send the prompts as they are"
+            )
+        outcomes = plan.settle(engine)
         try:
-            with progress:
-                Job(engine, parser, output, progress).run(rows)
+            with _short_collections(), Progress(engine, plan.total, outcomes) as progress:
+                Job(engine, parser, results, provenance, progress).run(plan.pending())
         except KeyboardInterrupt:
             log.info("interrupted; run the same command to resume")
             raise
-    if plan.left:
-        raise StartupError(f"{source.name} lost {plan.left} rows while the job ran")
-    return progress.failed
+    return outcomes
+
+
+def _fail_malformed_rows(
+    plan: Plan, parser: RowParser, results: Results, _: Provenance
+) -> Counter[Outcome]:
+    """Only such rows are left, if any, and they need no model."""
+    outcomes = plan.settle(None)
+    for row in plan.pending():
+        try:
+            parser.parse(row)
+        except RequestError as error:
+            results.add_error(row.label, str(error))
+            results.flush()
+            outcomes[Outcome.FAILED] += 1
+    return outcomes
+
+
+@contextmanager
+def _short_collections() -> Iterator[None]:
+    """A full garbage collection would walk all of PyTorch's objects, while the device idles."""
+    if gc.get_freeze_count():  # The program that called us has seen to it.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _expand_home(path: Path) -> Path:
+    """A shell leaves the ~ of `--input=~/file` alone. Here one that names no user is a name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -2,84 +2,198 @@
 
 from __future__ import annotations
 
+import json
 import logging
-import struct
+import re
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import PurePath
+from typing import Any
 
-from deepinfer_batch.output import OutputFile
-from deepinfer_batch.reader import InputFile
-from deepinfer_batch.rows import CustomId, Label, RowParser, read_rows
-from deepinfer_core.api import RequestError, StartupError
+from deepinfer_batch.inputs.source import Source
+from deepinfer_batch.outputs.results import Outcome, Results
+from deepinfer_batch.provenance import Facts, Provenance, compare
+from deepinfer_batch.rows import Label, Row, RowParser, read_rows
+from deepinfer_core.api import Engine, RequestError, StartupError
+from deepinfer_core.api.openai import Request
 
-# A fingerprint and a line in one object, since the ids are all that grows with the input.
-_ENTRY = struct.Struct("8sQ")
+# An id is kept as its `ascii`, which tells 7 from "7".
+TABLES = (
+    "rows (id PRIMARY KEY, fingerprint, place, answered)",
+    "answers (id PRIMARY KEY, fingerprint, line, request, outcome, cut_at)",
+    "outdated (line PRIMARY KEY)",
+)
+_OUTDATED = "SELECT line FROM outdated ORDER BY line"
 
 log = logging.getLogger("deepinfer")
 
 
 class Plan:
-    def __init__(self, source: InputFile, parser: RowParser, model: str) -> None:
-        """Read the whole input. Refuse a repeated id, and warn of what else is amiss."""
-        self._input = source.name
-        self._model = model
-        self._pending: dict[CustomId, bytes] = {}
-        self.failed = 0
-        """The failed rows that earlier runs left in the output."""
-        malformed, first_fault, other_model = 0, "", None
-        for row in read_rows(source):
-            self._add(row.label)
-            try:
-                parser.parse(row)
-            except RequestError as error:
-                malformed += 1
-                first_fault = first_fault or f"line {row.label.line}: {error}"
+    """Refuses an output that holds another kind of answer than this run would add.
+
+    A failed row binds nothing: it is dropped and runs again, since its cause may have passed.
+    """
+
+    def __init__(
+        self,
+        ledger: sqlite3.Connection,
+        source: Source,
+        parser: RowParser,
+        results: Results,
+        provenance: Provenance,
+    ) -> None:
+        self._ledger, self._source, self._parser = ledger, source, parser
+        self._results, self._provenance = results, provenance
+        self._engines: dict[str, tuple[int, Facts]] = {}
+        """Each kind of engine that has answered, after the first line that it wrote."""
+        self.total = self.left = self._malformed = 0
+        self._read_answers()
+        self._read_rows()
+        self._check_engines()
+
+    @property
+    def needs_engine(self) -> bool:
+        limit = self._provenance.settings.max_model_len or float("inf")
+        return (
+            self.left > self._malformed
+            or any(self._provenance.leaves_open(facts) for _, facts in self._engines.values())
+            or bool(self._ask("SELECT 1 FROM answers WHERE cut_at < ?", limit))
+        )
+
+    def settle(self, engine: Engine | None) -> Counter[Outcome]:
+        """Check what only the engine could tell, and drop the results that are to be made again.
+
+        This is the first change to the output. Return the outcomes of the rows that stay.
+        """
+        if engine:
+            self._provenance.started(engine)
+            self._check_engines()
+            settings = engine.settings
+            assert settings.max_model_len and settings.kv_cache_tokens
+            self._reopen_cut_rows(min(settings.max_model_len, settings.kv_cache_tokens + 1))
+        self._source.check_unchanged()
+        self._results.begin(line for [line] in self._ledger.execute(_OUTDATED))
+        counts = self._ledger.execute("SELECT outcome, count(*) FROM answers GROUP BY outcome")
+        return Counter({Outcome(outcome): count for outcome, count in counts})
+
+    def pending(self) -> Iterator[Row]:
+        """Read the input again, and yield the rows that are still to be run."""
+        take = "DELETE FROM rows WHERE id = ? AND fingerprint = ? AND NOT answered"
+        for row in read_rows(self._source.requests()) if self.left else ():
+            key = ascii(row.label.custom_id), row.label.fingerprint
+            if self._ledger.execute(take, key).rowcount:
+                self.left -= 1
+                yield row
+        if self.left:
+            raise StartupError(f"{self._source.name} changed while the job ran; run it again")
+
+    def _read_answers(self) -> None:
+        settings = self._provenance.settings
+        names = {settings.model}
+        older: dict[str, int] = {}
+        for answer in self._results.answers():
+            if answer.body is None:
+                self._ledger.execute("INSERT INTO outdated VALUES (?)", [answer.line])
+                continue
+            facts = dict(answer.provenance or {})
+            request, length = facts.pop("request", None), facts.pop("length", 0)
+            cut_at = length if facts.pop("out_of_room", False) else None
+            if answer.provenance is None:
+                older.setdefault(answer.body["model"], answer.line)
             else:
-                if not other_model and row.model and not _same_model(str(row.model), model):
-                    other_model = row.model
-        self.total = len(self._pending)
-        if malformed:
-            log.warning("%d of %d rows are malformed; %s", malformed, self.total, first_fault)
+                names.add(answer.body["model"])
+                self._engines.setdefault(repr(facts), (answer.line, facts))
+            if length > (settings.max_model_len or length):
+                limit = f"max_model_len (--max-model-len) is now {settings.max_model_len}"
+                raise self._refusal(answer.line, f"has {length} tokens, and {limit}")
+            key, request = ascii(answer.custom_id), json.dumps(request)
+            entry = key, answer.fingerprint, answer.line, request, answer.outcome.value, cut_at
+            try:
+                self._ledger.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", entry)
+            except sqlite3.IntegrityError:
+                raise self._refusal(answer.line, f"repeats {answer.custom_id!r}") from None
+        # Release 0.1 recorded only the model's name, of which the folders above may change.
+        for name, line in older.items():
+            if PurePath(name).name not in {PurePath(known).name for known in names}:
+                raise self._refusal(line, f"was written by {name}, not {settings.model}")
+            log.warning("release 0.1 wrote some results, without their weights or parameters")
+
+    def _read_rows(self) -> None:
+        """Refuse a repeated id, and warn of what else is amiss."""
+        model, first_fault, other_model = self._provenance.settings.model, "", None
+        for row in read_rows(self._source.requests()):
+            try:
+                request = self._parser.parse(row)
+            except RequestError as error:
+                request, first_fault = None, first_fault or f"{row.label.place}: {error}"
+            else:
+                if row.model and PurePath(str(row.model)).name != PurePath(model).name:
+                    other_model = other_model or row.model
+            answered = self._is_answered(row.label, request)
+            self._add(row.label, answered)
+            self.total += 1
+            self.left += not answered
+            self._malformed += not (answered or request)
+        strays = "SELECT line, id FROM answers WHERE id NOT IN (SELECT id FROM rows)"
+        if stray := self._ask(strays):
+            fault = f"answers {stray[1]}, and {self._source.name} has no such row"
+            raise self._refusal(stray[0], fault)
+        if self._malformed:
+            log.warning("%d of %d rows are malformed; %s", self._malformed, self.total, first_fault)
         if other_model:
             log.warning("rows name the model %r, but %s answers them all", other_model, model)
 
-    @property
-    def left(self) -> int:
-        return len(self._pending)
-
-    def resume(self, output: OutputFile) -> None:
-        """Strike off the rows that are answered, and refuse an output of some other job."""
-        for answer in output.answers():
-            entry = self._pending.pop(answer.custom_id, None)
-            if entry is None:
-                fault = f"repeats {answer.custom_id!r}, or {self._input} has no such row"
-            elif not entry.startswith(answer.fingerprint):
-                fault = f"answers another {answer.custom_id!r} than the one in {self._input}"
-            elif answer.model is not None and not _same_model(answer.model, self._model):
-                fault = f"was written by {answer.model}, not {self._model}"
-            else:
-                self.failed += answer.model is None
-                continue
+    def _add(self, label: Label, answered: bool) -> None:
+        key = ascii(label.custom_id)
+        entry = key, label.fingerprint, label.place.encode(errors="replace"), answered
+        try:
+            self._ledger.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", entry)
+        except sqlite3.IntegrityError:
+            earlier = self._ask("SELECT place FROM rows WHERE id = ?", key)[0].decode()
+            places = f"{earlier} and {label.place}"
+            if one_file := re.fullmatch(r"(\w+) (\d+) and \1 (\d+)", places):
+                places = one_file.expand(r"\1s \2 and \3")
             raise StartupError(
-                f"{output.name}, line {answer.line} {fault}; "
-                "choose another output file, or delete the lines that are out of date"
-            )
+                f"{self._source.name}: the custom_id {label.custom_id!r} is on {places}; "
+                "each row needs its own"
+            ) from None
 
-    def take(self, label: Label) -> bool:
-        """Return whether a row is still to be run, and strike it off."""
-        entry = self._pending.pop(label.custom_id, None)
-        if entry is not None and not entry.startswith(label.fingerprint):
-            raise StartupError(f"{self._input}, line {label.line} changed while the job ran")
-        return entry is not None
+    def _is_answered(self, label: Label, request: Request | None) -> bool:
+        query = "SELECT fingerprint, line, request FROM answers WHERE id = ?"
+        if not (answer := self._ask(query, ascii(label.custom_id))):
+            return False
+        fingerprint, line, earlier = answer[0], answer[1], json.loads(answer[2])
+        if request and earlier is not None:
+            self._refuse_any(line, compare(earlier, self._provenance.of_request(request)))
+        if fingerprint != label.fingerprint:
+            fault = f"answers another {label.custom_id!r} than the one in {self._source.name}"
+            raise self._refusal(line, fault)
+        if not request and earlier is not None:
+            raise self._refusal(line, "answers a row that is malformed with these flags")
+        return True
 
-    def _add(self, label: Label) -> None:
-        if earlier := self._pending.get(label.custom_id):
-            raise StartupError(
-                f"{self._input}: the custom_id {label.custom_id!r} is on lines "
-                f"{_ENTRY.unpack(earlier)[1]} and {label.line}; each row needs its own"
-            )
-        self._pending[label.custom_id] = _ENTRY.pack(label.fingerprint, label.line)
+    def _check_engines(self) -> None:
+        for line, facts in self._engines.values():
+            self._refuse_any(line, self._provenance.differences(facts))
 
+    def _reopen_cut_rows(self, room: int) -> None:
+        cut, execute = "FROM answers WHERE cut_at < ?", self._ledger.execute
+        execute(f"UPDATE rows SET answered = 0 WHERE id IN (SELECT id {cut})", [room])
+        execute(f"INSERT INTO outdated SELECT line {cut}", [room])
+        if count := execute(f"DELETE {cut}", [room]).rowcount:
+            log.info("%d rows ran out of room before, and run again with more", count)
+            self.left += count
 
-def _same_model(one: str, other: str) -> bool:
-    """By the last part of the name, since a job may resume where the folder lies elsewhere."""
-    return one == other or PurePath(one).name == PurePath(other).name
+    def _ask(self, query: str, *values: object) -> Any:
+        return self._ledger.execute(query, values).fetchone()
+
+    def _refuse_any(self, line: int, differences: list[str]) -> None:
+        if differences:
+            raise self._refusal(line, f"was answered with {', and with '.join(differences)}")
+
+    def _refusal(self, line: int, fault: str) -> StartupError:
+        return StartupError(
+            f"{self._results.name}, line {line} {fault}; "
+            "choose another output file, or delete the lines that are out of date"
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import time
+from collections import Counter
 from datetime import timedelta
 from typing import Self
 
@@ -12,6 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Column
 
+from deepinfer_batch.outputs.results import Outcome
 from deepinfer_core.api import Engine
 
 SECONDS_BETWEEN_BARS = 0.25
@@ -23,13 +25,17 @@ log = logging.getLogger("deepinfer")
 class Progress:
     """Draws only in `tick`: a thread of its own would take the GIL from the step at odd times."""
 
-    def __init__(self, engine: Engine, *, total: int, done: int, failed: int) -> None:
-        self.total, self.done, self.failed = total, done, failed
+    def __init__(self, engine: Engine, total: int, outcomes: Counter[Outcome]) -> None:
+        self.total, self.outcomes = total, outcomes
         self._engine = engine
-        self._done_before = done
+        self._done_before = self.done
         self._started = self._shown = time.monotonic()
         self._interval = SECONDS_BETWEEN_LINES
         self._bar: bars.Progress | None = None
+
+    @property
+    def done(self) -> int:
+        return self.outcomes.total()
 
     def __enter__(self) -> Self:
         console = Console(stderr=True)
@@ -66,9 +72,14 @@ class Progress:
     def _status(self, seconds: float) -> str:
         stats = self._engine.stats()
         read, written = (stats[key] / seconds for key in ("prompt_tokens", "generated_tokens"))
-        failed = f" ({self.failed:,} failed)" if self.failed else ""
+        failed = f" ({count:,} failed)" if (count := self.outcomes[Outcome.FAILED]) else ""
         speed = f"{read:,.0f} in + {written:,.0f} out tokens/s"
         return f"{self.done:,}/{self.total:,} rows{failed}, {speed}"
+
+
+def summary(outcomes: Counter[Outcome]) -> str:
+    counts = ", ".join(f"{outcomes[outcome]:,} {outcome.value}" for outcome in Outcome)
+    return f"{outcomes.total():,} rows: {counts}"
 
 
 def _clock(seconds: float) -> str:

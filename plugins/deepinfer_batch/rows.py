@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from deepinfer_batch.reader import Record
+from deepinfer_batch.inputs.shard import Record
 from deepinfer_core.api import RequestError
 from deepinfer_core.api.errors import nearest
 from deepinfer_core.api.openai import CHAT, COMPLETIONS, Request, RequestParser
@@ -29,6 +29,8 @@ class Label(NamedTuple):
 
     Output files store it and later releases resume them, so how it is made must never change.
     """
+    place: str
+    """Its line in words, and its file if there are several."""
     line: int
 
 
@@ -43,14 +45,16 @@ class Row(NamedTuple):
         return (self.value.get("body") or self.value).get("model")
 
 
-def read_rows(records: Iterable[Record]) -> Iterator[Row]:
-    for number, (line, value, problem) in enumerate(records, 1):
+def read_rows(records: Iterable[tuple[str, Record]]) -> Iterator[Row]:
+    for number, (unit, (line, value, problem)) in enumerate(records, 1):
         content = _canonical(value)
         try:
             data = content.encode()
         except UnicodeEncodeError:
             data = content.encode(errors="surrogatepass")
-            problem = "the text is not valid Unicode; save the file as UTF-8"
+            problem = (
+                "the text is not valid Unicode; save the file as UTF-8, or give its --encoding"
+            )
         custom_id = value.get("custom_id") if isinstance(value, dict) else None
         if type(custom_id) is float and custom_id.is_integer() and abs(custom_id) < 2**53:
             custom_id = int(custom_id)  # A table with gaps exports its whole numbers as 48.0.
@@ -60,7 +64,7 @@ def read_rows(records: Iterable[Record]) -> Iterator[Row]:
         if custom_id is None:
             custom_id = f"auto-{number}"
         fingerprint = hashlib.blake2b(data, digest_size=8).digest()
-        yield Row(Label(custom_id, fingerprint, line), value, problem)
+        yield Row(Label(custom_id, fingerprint, f"{unit} {line}", line), value, problem)
 
 
 def _is_id(value: Any) -> bool:
@@ -72,9 +76,22 @@ class RowParser:
     bodies: RequestParser
     chat: bool
     """A short row's text prompt is a user's message."""
+    system: str | None = None
+    """The system message of each conversation that has none."""
 
     def parse(self, row: Row) -> Request:
         """Return the row's request, or raise `RequestError`."""
+        request = self._parse(row)
+        if self.system is None:
+            return request
+        if request.messages is None:
+            raise RequestError("--system needs messages, and this row has a raw prompt")
+        if request.messages[0].get("role") in ("system", "developer"):
+            return request
+        system = {"role": "system", "content": self.system}
+        return replace(request, messages=[system, *request.messages])
+
+    def _parse(self, row: Row) -> Request:
         if row.problem:
             raise RequestError(row.problem)
         if not isinstance(row.value, dict):

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from deepinfer_batch import provenance
 from deepinfer_core.cli import main
-from tests.cli.parrot import STARTUP, Parrot
+from tests.cli.parrot import STARTUP, Parrot, identify_model
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,7 @@ def parrots(monkeypatch):
         return started[-1]
 
     monkeypatch.setitem(sys.modules, STARTUP, SimpleNamespace(load_engine=start_engine))
+    monkeypatch.setattr(provenance, "identify_model", identify_model)
     return started
 
 

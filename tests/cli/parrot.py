@@ -1,27 +1,38 @@
 """An engine without a model, for testing what surrounds one. Run it to get a CLI without torch."""
 
+import hashlib
 import math
 import os
 import sys
 import time
 from types import SimpleNamespace
 
+from deepinfer_batch import provenance
 from deepinfer_core.api import Output, Prompt, RequestError, Result, Update
 from deepinfer_core.cli import main
 
 STARTUP = "deepinfer_core.engine.startup.load"
 
 
+def identify_model(settings):
+    """A parrot's name is its weights, whatever folder it lies in."""
+    weights = hashlib.sha256(settings.model.rpartition("/")[2].encode()).hexdigest()
+    return {"weights": weights, "chat_template": os.environ.get("PARROT_TEMPLATE", "")}
+
+
 class Parrot:
     """Tokens are bytes. It repeats the prompt, a token a step, and returns it whole."""
 
     has_chat_format = True
+    architecture = SimpleNamespace(max_positions=4096, vocab_size=256)
+    platform = SimpleNamespace(description="perch, threads: 1")
 
     def __init__(self, settings):
         defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 2048, "max_model_len": 2048}
-        self.settings = settings.model_copy(
-            update={key: getattr(settings, key) or value for key, value in defaults.items()}
-        )
+        defaults |= {"kv_cache_tokens": 1 << 20, "dtype": "float32"}
+        unset = [key for key in defaults if getattr(settings, key) in (None, "auto")]
+        self.settings = settings.model_copy(update={key: defaults[key] for key in unset})
+        self.model_identity = identify_model(settings)
         self.open = {}
         self.submitted = 0
         self.last = None
@@ -38,11 +49,12 @@ class Parrot:
         return bytes([token_id])
 
     def submit(self, prompt, params, *, stream=False):
-        if len(prompt.token_ids) >= self.settings.max_model_len:
+        limit = min(self.settings.max_model_len, self.settings.kv_cache_tokens + 1)
+        if (room := limit - len(prompt.token_ids)) <= 0:
             raise RequestError("the prompt is too long")
         self.submitted += 1
         self.last = params
-        tokens = prompt.token_ids[: params.max_tokens]
+        tokens = prompt.token_ids[: params.max_tokens][:room]
         self.open[self.submitted] = SimpleNamespace(
             prompt=prompt.token_ids, tokens=tokens, params=params, steps=len(tokens)
         )
@@ -80,7 +92,7 @@ def result(request):
             token_ids=tokens,
             token_logprobs=[-0.5] * len(tokens),
             top_logprobs=params.logprobs and [top(token, params.logprobs) for token in tokens],
-            finish_reason="stop",
+            finish_reason="stop" if tokens == request.prompt else "length",
         )
         for index in range(params.n)
     ]
@@ -93,4 +105,5 @@ def result(request):
 
 if __name__ == "__main__":
     sys.modules[STARTUP] = SimpleNamespace(load_engine=Parrot)
+    provenance.identify_model = identify_model
     sys.exit(main())

@@ -116,7 +116,8 @@ def test_a_plugins_commands_get_the_flags(cli, install_plugin):
     for _ in range(2):
         done = cli("group", "inner", "--max-num-seqs", 2, "--top-k", 4, "--seed", "own")
         assert (done.status, done.out) == (0, "2 4 own\n")
-    assert "'unusable' is left out" in done.err and "'batch' is left out" in done.err
+    listed = cli("--help").err
+    assert "'unusable' is left out" in listed and "'batch' is left out" in listed
 
 
 @pytest.mark.parametrize("config", ["", 'plugins.enabled = ["broken"]', "not toml"])

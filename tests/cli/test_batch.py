@@ -7,10 +7,11 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from deepinfer_batch import progress
+from deepinfer_batch import job, progress
 from deepinfer_core.api import StartupError
 from tests.cli import parrot
 
@@ -43,14 +44,14 @@ def hanging_job(rows):
     """Yield another process's job once it has written some rows. It never writes the rest."""
     IN.write_text("".join(json.dumps(row) + "\n" for row in rows))
     environment = os.environ | {"PARROT_HANGS_AT": "20"}
-    with subprocess.Popen(COMMAND, env=environment, stderr=subprocess.PIPE, text=True) as job:
+    with subprocess.Popen(COMMAND, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             while not OUT.exists() or OUT.read_bytes().count(b"\n") < 10:
-                assert job.poll() is None, job.stderr.read()
+                assert process.poll() is None, process.stderr.read()
                 time.sleep(0.01)
-            yield job
+            yield process
         finally:
-            job.kill()
+            process.kill()
 
 
 def test_every_row_is_answered_in_openais_form(batch, parrots):
@@ -81,7 +82,7 @@ def test_a_file_from_windows_loses_no_record(batch):
     assert texts(batch()) == {"auto-1": "a", "auto-2": "b\u2028c", "auto-3": "d"}
 
 
-def test_bad_rows_fail_alone_and_are_not_retried(batch, parrots):
+def test_bad_rows_fail_alone(batch, parrots):
     rows = numbered(20)
     rows[6]["prompt"] = "long " * 1000
     rows[8] = []
@@ -96,7 +97,8 @@ def test_bad_rows_fail_alone_and_are_not_retried(batch, parrots):
     assert "1 of 20 rows are malformed; line 9" in done.err
 
     again = batch()
-    assert (again.status, again.rows, len(parrots)) == (1, done.rows, 1)
+    assert (again.status, again.rows, parrots[1].submitted) == (1, done.rows, 0)
+    assert "20 rows: 18 finished, 0 cut off at the length limit, 2 failed" in again.err
 
 
 @pytest.mark.parametrize(
@@ -154,9 +156,44 @@ def test_the_engine_is_kept_full_and_results_are_not_held_back(batch, monkeypatc
         return step(self)
 
     monkeypatch.setattr(parrot.Parrot, "step", watched)
+    monkeypatch.setattr(job, "SLICE_SECONDS", 3600)
     assert batch(numbered(200), "--max-num-seqs", 5).status == 0
     assert {open_ for submitted, open_, _ in seen if submitted < 200} == {10}
     assert all(written == submitted - open_ for submitted, open_, written in seen)
+
+
+def test_slow_reading_and_writing_take_turns_with_the_steps(batch, monkeypatch):
+    """By this clock, each row takes more than a slice to read, and as long to write."""
+    clock, seen, step = [0.0], [], parrot.Parrot.step
+
+    def slowed(method):
+        def run(*arguments, **options):
+            clock[0] += 1.5 * job.SLICE_SECONDS
+            return method(*arguments, **options)
+
+        return run
+
+    def watched(self):
+        seen.append((self.submitted, OUT.read_bytes().count(b"\n")))
+        return step(self)
+
+    monkeypatch.setattr(job, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(job.Responder, "body", slowed(job.Responder.body))
+    monkeypatch.setattr(parrot.Parrot, "encode", slowed(parrot.Parrot.encode))
+    monkeypatch.setattr(parrot.Parrot, "step", watched)
+    assert batch([{"prompt": "four"}] * 14, "--max-num-seqs", 6).status == 0
+    # The engine is filled at once. Six rows then end together, and are written one at a time.
+    assert seen[:7] == [(6, 0), (7, 0), (8, 0), (9, 0), (12, 1), (13, 2), (14, 3)]
+
+
+@pytest.mark.parametrize(("logprobs", "most_open"), [(20, 8), (99, 3)])
+def test_rows_with_many_logprobs_run_a_few_at_a_time(batch, monkeypatch, logprobs, most_open):
+    seen, step = [], parrot.Parrot.step
+    monkeypatch.setattr(parrot.Parrot, "step", lambda it: seen.append(len(it.open)) or step(it))
+    monkeypatch.setattr(job, "SLICE_SECONDS", 3600)
+    monkeypatch.setattr(job, "MAX_LOGPROBS", 3 * 2 * 100)
+    assert batch(numbered(12), "--logprobs", logprobs, "--max-tokens", 2).status == 0
+    assert max(seen) == most_open
 
 
 def test_a_log_gets_lines_of_progress(batch, monkeypatch):
@@ -166,8 +203,8 @@ def test_a_log_gets_lines_of_progress(batch, monkeypatch):
 
 
 def test_a_killed_job_resumes_with_each_id_once(batch, parrots):
-    with hanging_job(numbered(500)) as job:
-        job.kill()
+    with hanging_job(numbered(500)) as process:
+        process.kill()
     kept = OUT.read_bytes()
     kept = kept[: kept.rindex(b"\n") + 1]
     OUT.write_bytes(kept + kept[:70])
@@ -177,10 +214,10 @@ def test_a_killed_job_resumes_with_each_id_once(batch, parrots):
 
 
 def test_ctrl_c_stops_cleanly(batch):
-    with hanging_job(numbered(500)) as job:
-        job.send_signal(signal.SIGINT)
-        _, err = job.communicate()
-    assert job.returncode == 130
+    with hanging_job(numbered(500)) as process:
+        process.send_signal(signal.SIGINT)
+        _, err = process.communicate()
+    assert process.returncode == 130
     assert "run the same command to resume" in err and "Traceback" not in err
     assert texts(batch()) == answers(numbered(500))
 
@@ -230,7 +267,7 @@ def test_someone_elses_file_is_left_as_it_is(batch, content):
     [
         ([{"custom_id": "other", "prompt": "0"}], [], "in.jsonl has no such row"),
         ([{"custom_id": "r0", "prompt": "new"}], [], "answers another 'r0'"),
-        (numbered(2), ["--model", "org/second"], "was written by org/first, not org/second"),
+        (numbered(2), ["--model", "org/second"], "was answered with other weights"),
     ],
 )
 def test_another_jobs_output_is_left_as_it_is(batch, rows, flags, expected):
@@ -250,17 +287,14 @@ def test_the_input_cannot_be_the_output(cli, link):
     assert IN.read_text() == '{"prompt": "a"}'
 
 
-@pytest.mark.parametrize(
-    ("rows", "expected"),
-    [(numbered(1), "lost 1 rows"), ([{"custom_id": "r1", "prompt": "x"}], "line 1 changed")],
-)
-def test_an_input_that_changes_under_the_job_is_noticed(batch, monkeypatch, rows, expected):
+@pytest.mark.parametrize("rows", [numbered(1), numbered(3), [{"custom_id": "r1", "prompt": "x"}]])
+def test_an_input_that_changes_under_the_job_is_noticed(batch, monkeypatch, rows):
     def start_engine(settings):
         IN.write_text("\n".join(map(json.dumps, rows)))
         return parrot.Parrot(settings)
 
     monkeypatch.setattr(sys.modules[parrot.STARTUP], "load_engine", start_engine)
-    assert expected in refusal(batch(numbered(2)))
+    assert "in.jsonl changed while the job ran" in refusal(batch(numbered(2)))
 
 
 @pytest.mark.parametrize(("error", "status"), [(StartupError("no model"), 2), (KeyError(), 70)])

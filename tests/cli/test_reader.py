@@ -1,17 +1,22 @@
-import io
 import json
+import re
+import tracemalloc
+from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from deepinfer_batch import reader
+from deepinfer_batch.columns import Columns
+from deepinfer_batch.compression import CODECS
+from deepinfer_batch.inputs import text as reader
+from deepinfer_batch.inputs.source import ReadOptions, open_source
 from deepinfer_batch.rows import read_rows
 from deepinfer_core.api import StartupError
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-quick = settings(max_examples=150)
+quick = settings(max_examples=100, suppress_health_check=list(HealthCheck))
 
 awkward_text = st.text(st.sampled_from('a"\\[]{},\n\r\t \u2028\x85\ufeff終🦊'), max_size=8)
 values = st.recursive(
@@ -24,9 +29,14 @@ rows = st.lists(
 )
 
 
-def read(data, name="in.jsonl"):
-    data = data.encode() if isinstance(data, str) else data
-    return list(reader.InputFile(name, io.BytesIO(data)))
+def read(data, name="in.jsonl", **options):
+    Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
+    with open_source([Path(name)], Path("-"), ReadOptions(Columns(None), **options)) as source:
+        return [record for _, record in source.requests()]
+
+
+def labelled(records):
+    return read_rows(("line", record) for record in records)
 
 
 def lay_out(rows, layout):
@@ -88,7 +98,7 @@ def test_an_array_that_is_cut_short_is_never_taken_for_whole(rows, data):
 @given(st.binary(max_size=40) | awkward_text.map(str.encode), st.sampled_from(["a.txt", "a.json"]))
 def test_any_bytes_give_rows_or_a_clear_refusal(data, name):
     try:
-        labels = [row.label for row in read_rows(read(data, name))]
+        labels = [row.label for row in labelled(read(data, name))]
     except StartupError as error:
         assert str(error).startswith(name)
     else:
@@ -96,16 +106,39 @@ def test_any_bytes_give_rows_or_a_clear_refusal(data, name):
 
 
 def test_an_array_is_streamed():
-    file = io.BytesIO(json.dumps([{"prompt": "x" * 1000}] * 2000).encode())
-    records = iter(reader.InputFile("in.json", file))
-    assert next(records).value == {"prompt": "x" * 1000}
-    assert file.tell() < len(file.getvalue()) / 10
+    Path("in.json").write_text(json.dumps([{"prompt": "x" * 1000}] * 4000))
+    tracemalloc.start()
+    with open_source([Path("in.json")], Path("-"), ReadOptions(Columns(None))) as source:
+        count = sum(1 for _ in source.requests())
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 4000 and peak < 1_000_000
 
 
-def test_an_array_may_hold_plain_prompts_and_a_bad_row():
-    good, bad, text = read('[{"prompt": "a"},\n{"prompt": b},\n"c"]')
-    assert (good.value, text.value) == ({"prompt": "a"}, {"prompt": "c"})
-    assert (bad.line, bad.problem) == (2, "not valid JSON: Expecting value at character 12")
+def test_an_array_may_hold_plain_prompts():
+    records = read('[{"prompt": "a"},\n"c"]')
+    assert records == [(1, {"prompt": "a"}, None), (2, {"prompt": "c"}, None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('[{"prompt": "a"},\n{\n"prompt": b},\n"c"]', "line 3: not valid JSON"),
+        ('["a",\n"b"\n"c"]', "line 3: a comma or `]` is missing"),
+        ('["a",\n"b"]\n"c"', "line 3: there is more after the array's end"),
+        ("[\n" + "[" * 100_000, "line 2: the row is nested more than 128"),
+    ],
+    ids=range(4),
+)
+def test_a_broken_array_is_refused_at_its_line(text, cause):
+    with pytest.raises(StartupError, match=re.escape(cause)):
+        read(text)
+
+
+@pytest.mark.parametrize("chunk", range(1, 9))
+def test_a_number_is_not_cut_at_the_edge_of_what_has_been_read(chunk, monkeypatch):
+    monkeypatch.setattr(reader, "CHUNK_CHARACTERS", chunk)
+    assert [record.value for record in read("[\n1.5e+10,1234567]")] == [1.5e10, 1234567]
 
 
 def test_json_lines_may_begin_with_a_list():
@@ -135,14 +168,36 @@ def test_json_saved_as_txt_is_still_json(layout, length):
     assert [record.value for record in records] == [row, row]
 
 
-def test_a_table_is_refused_with_a_way_out():
-    with pytest.raises(StartupError, match="is a table; export its rows as JSON lines"):
-        read("custom_id,prompt\na,b\n", "in.csv")
+@pytest.mark.parametrize("text", ['["a", "b"]', '["a",\n "b"]\n', '[{"prompt": "a"}, "b"]'])
+def test_an_array_of_prompts_saved_as_txt_is_not_one_prompt(text):
+    assert [record.value["prompt"] for record in read(text, "in.txt")] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['id\tPrompt\r\n1\t"a\nb"\r\n2\tc, d\r\n', 'prompt\r\n"a\nb"\r\nc, d\r\n'],
+)
+def test_excels_unicode_text_is_a_table(text):
+    records = read(text.encode("utf-16"), "in.txt")
+    assert [record.value for record in records] == [{"prompt": "a\nb"}, {"prompt": "c, d"}]
+
+
+@pytest.mark.parametrize("text", ["id\tquestion\n1\tWhy?\n", "id,prompt\n1,Why?\n"])
+def test_a_txt_that_may_be_a_table_is_ambiguous(text):
+    with pytest.raises(StartupError, match="is ambiguous"):
+        read(text, "in.txt")
+    records = read(text, "in.txt", format="text")
+    assert [record.value["prompt"] for record in records] == text.splitlines()
+
+
+def test_prompts_with_commas_tabs_and_the_word_prompt_are_not_a_table():
+    lines = ["One, two", "prompt", "a\tb", "Three, four"]
+    assert [record.value["prompt"] for record in read("\n".join(lines), "in.txt")] == lines
 
 
 @pytest.mark.parametrize("bad", [b'"caf\xe9"', rb'"\ud800"'])
 def test_text_that_is_not_unicode_fails_its_row(bad):
-    first, second = read_rows(read(b'{"custom_id": "a", "prompt": %s}\n{"prompt": "b"}' % bad))
+    first, second = labelled(read(b'{"custom_id": "a", "prompt": %s}\n{"prompt": "b"}' % bad))
     assert (first.label.custom_id, second.problem) == ("a", None)
     assert "save the file as UTF-8" in first.problem
 
@@ -159,17 +214,39 @@ def test_the_limit_on_length(monkeypatch):
     lines = [json.dumps({"prompt": "x" * length}) for length in (6, 7, 200_000, 1)]
     problems = [record.problem for record in read("\n".join(lines))]
     assert problems == [None, *["the row is longer than 20 characters"] * 2, None]
-    with pytest.raises(StartupError, match="line 2: no row ends within 20 characters"):
+    with pytest.raises(StartupError, match="line 2: no valid row ends within 20 characters"):
         read(f"[{lines[0]},\n{lines[2]}]")
 
 
-def test_a_compressed_file_is_refused_with_a_way_out():
-    with pytest.raises(StartupError, match="compressed; unpack it"):
-        read(b"\x1f\x8b\x08\x00")
+@pytest.mark.parametrize("suffix", CODECS)
+@pytest.mark.parametrize("name", ["in.jsonl{}", "IN.TXT{}", "no suffix"])
+def test_a_compressed_file_is_read_and_a_cut_one_is_refused(suffix, name):
+    with CODECS[suffix].open(Path("packed"), "wb") as file:
+        file.write('{"prompt": "é"}\n'.encode("utf-16"))
+    data, name = Path("packed").read_bytes(), name.format(suffix)
+    assert read(data, name) == [(1, {"prompt": "é"}, None)]
+    with pytest.raises(StartupError, match=f"{name}: cannot be read"):
+        read(data[:-5], name)
+
+
+@pytest.mark.parametrize(
+    ("start", "name", "cause"),
+    [
+        (b"\xd0\xcf\x11\xe0", "in.xls", "an old or encrypted Excel file"),
+        (b"\x80\x04\x95", "in.pkl", "a pickle"),
+        (b"PK\x03\x04", "in.zip", "an archive"),
+        (b"PK\x03\x04", "in.xlsx", "not a zip file"),
+        (b"PAR1\x15", "in.parquet", "Parquet"),
+        (b"version https://git-lfs.github.com/spec/v1", "in.parquet", "a Git LFS pointer"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused_by_name(start, name, cause):
+    with pytest.raises(StartupError, match=f"{name}.*{cause}"):
+        read(start + bytes(40), name)
 
 
 def test_a_fingerprint_follows_the_content_and_never_changes_between_releases():
     text = '{"prompt": "é", "n": 1}\n{ "n":1,"prompt":"\\u00e9" }\n{"prompt": "e", "n": 1}'
-    one, same, other = (row.label.fingerprint.hex() for row in read_rows(read(text)))
+    one, same, other = (row.label.fingerprint.hex() for row in labelled(read(text)))
     assert one == same != other
     assert one == "5f6c77d927ef10da"

@@ -31,6 +31,18 @@ def test_batch_gives_the_librarys_answers(batch, tiny_llama):
         ]
 
 
+def test_a_row_that_would_exhaust_the_memory_fails_alone_and_early(batch, tiny_llama):
+    def chat(text):
+        return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+
+    every_logprob = {"prompt": "a", "logprobs": -1, "max_tokens": 200, "n": 100}
+    rows = [chat("Hi"), chat("word " * 6_000_000), every_logprob, chat("Bye")]
+    done = batch(rows, "--model", tiny_llama, "--accelerator", "cpu")
+    assert (done.status, sorted(done.bodies)) == (1, ["auto-1", "auto-4"])
+    assert "characters" in done.rows["auto-2"]["error"]["message"]  # It was never in tokens.
+    assert "5,000,000" in done.rows["auto-3"]["error"]["message"]
+
+
 def test_the_returned_seed_replays_a_row(batch, tiny_llama):
     row = {"prompt": [1, 2, 3], "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
     flags = "--model", tiny_llama, "--batch-invariant"

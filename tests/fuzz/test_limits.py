@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from deepinfer_batch.reader import open_input
+from deepinfer_batch.inputs.files import File
+from deepinfer_batch.inputs.text import JsonRows
 from deepinfer_core.api import StartupError
 from deepinfer_core.config import load_settings
 from deepinfer_core.loader.checkpoint import Checkpoint
@@ -20,8 +21,7 @@ def read_shard(path):
 
 
 def read_rows(path):
-    with open_input(path) as rows:
-        return list(rows)
+    return list(JsonRows(File(path.name, path)).records())
 
 
 @pytest.mark.parametrize(

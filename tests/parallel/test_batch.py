@@ -56,16 +56,18 @@ def torchrun_nodes(count, command, **how):
 def test_a_job_that_lost_a_rank_is_finished_by_two_torchrun_nodes(arguments, tmp_path, capfd):
     expected, output = tmp_path / "alone.jsonl", tmp_path / "out.jsonl"
     assert main([*arguments, str(expected)]) == 0
-    command, finish = [*arguments, str(output), "--data-parallel-size", "2"], Job._finish
+    command, write = [*arguments, str(output), "--data-parallel-size", "2"], Job._write
 
-    def lose_a_rank(job, *result):
-        finish(job, *result)
+    def lose_a_rank(job, seconds):
+        write(job, seconds)
+        if not output.stat().st_size:
+            return
         ranks = rank_processes(SimpleNamespace(engine=job._engine))
         for rank in ranks:
             rank.kill()
         assert_gone(ranks)
 
-    with mock.patch.object(Job, "_finish", lose_a_rank):
+    with mock.patch.object(Job, "_write", lose_a_rank):
         assert main(command) == 2
     assert "error: rank 1 was ended by SIGKILL" in capfd.readouterr().err
     assert 0 < len(answers(output)) < ROWS / 2

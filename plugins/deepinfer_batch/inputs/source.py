@@ -1,0 +1,126 @@
+"""A job's whole input: its shards, in order."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from deepinfer_batch.columns import Columns
+from deepinfer_batch.inputs.files import File, expand
+from deepinfer_batch.inputs.formats import Format, detect
+from deepinfer_batch.inputs.grids import Separated, Workbook
+from deepinfer_batch.inputs.shard import Record, Shard
+from deepinfer_batch.inputs.text import JsonRows, PromptLines
+from deepinfer_core.api import SettingsError, StartupError
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    columns: Columns
+    format: Format | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise SettingsError(f"--encoding: {self.encoding!r} is no encoding of text") from None
+
+
+class Source:
+    def __init__(self, files: list[File], options: ReadOptions) -> None:
+        self._stamps = {file: _stamp(file.path) for file in files}
+        self.name = files[0].name + (f" and {len(files) - 1} more" if files[1:] else "")
+        self.shards = [_open_shard(file, options) for file in files]
+        self.is_table = bool(options.columns.template) or any(s.is_table for s in self.shards)
+        self._requests = {
+            shard: options.columns.bind(shard.file.name, shard.columns)
+            for shard in self.shards
+            if self.is_table and shard.columns
+        }
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for shard in self.shards for name in shard.columns))
+
+    def requests(self) -> Iterator[tuple[str, Record]]:
+        """Yield each row as a request, after the words that go before its line's number."""
+        for shard in self.shards:
+            place = f"{shard.file.name}, {shard.unit}" if self.shards[1:] else shard.unit
+            maker = self._requests.get(shard)
+            for record in shard.records(maker and maker.needed):
+                if maker and isinstance(record.value, dict):
+                    record = Record(record.line, *maker.request(record.value))
+                yield place, record
+
+    def check_unchanged(self) -> None:
+        for file, stamp in self._stamps.items():
+            if _stamp(file.path) != stamp:
+                raise StartupError(f"{file.name} changed while the job ran; run it again")
+
+
+@contextmanager
+def open_source(paths: list[Path], output: Path, options: ReadOptions) -> Iterator[Source]:
+    """`-` is standard input. A pipe is copied, because it is read more than once."""
+    with ExitStack() as stack:
+        files = []
+        for given in paths:
+            for path in [given] if str(given) == "-" else expand(given):
+                if not _is_same(path, output):
+                    files.append(_file(path, options.encoding, stack))
+                elif path == given:  # One that lies among its shards is only passed over.
+                    raise StartupError(f"{output} is the input file too; choose another output")
+        if not files:
+            raise StartupError(f"{output} is the only input file; choose another output")
+        yield Source(files, options)
+
+
+def _file(path: Path, encoding: str | None, stack: ExitStack) -> File:
+    piped = str(path) == "-"
+    if not piped and path.is_file():
+        return File(str(path), path, encoding)
+    try:
+        pipe = sys.stdin.buffer if piped else stack.enter_context(path.open("rb"))
+        copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="deepinfer-"))  # noqa: SIM115
+        shutil.copyfileobj(pipe, copy)
+        copy.flush()
+    except OSError as error:
+        raise StartupError(f"{path}: {error.strerror}") from None
+    return File("standard input" if piped else str(path), Path(copy.name), encoding)
+
+
+def _open_shard(file: File, options: ReadOptions) -> Shard:
+    match options.format or detect(file, options.columns):
+        case Format.JSON:
+            return JsonRows(file)
+        case Format.TEXT:
+            return PromptLines(file)
+        case Format.CSV:
+            return Separated(file, options.columns)
+        case Format.EXCEL:
+            return Workbook(file, options.columns, options.sheet)
+        case Format.PARQUET:
+            from deepinfer_batch.inputs.arrow import ArrowTable
+
+            return ArrowTable(file)
+
+
+def _is_same(path: Path, output: Path) -> bool:
+    if str(output) == "-" or not (os.path.isfile(output) and os.path.exists(path)):  # noqa: PTH110, PTH113
+        return False
+    return path.samefile(output)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
