@@ -8,7 +8,7 @@ import torch
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import MlpWeights, Offer, Settings, StartupError, Weight, hookimpl
-from deepinfer_core.engine.startup.selection import Selection, build_backends
+from deepinfer_core.engine.startup.resolver import Resolver, build_backends
 from deepinfer_core.reference import ReferenceGemm, ReferenceLayerOps
 
 # This module is its own plugin. The fixture `chip` fills this in.
@@ -63,15 +63,15 @@ def chip(install_plugin):
 
 
 def choose(*features, device="cpu", **settings):
-    selection = Selection(Settings(accelerator="cpu", plugins={"enabled": ["chip"]}, **settings))
-    selection.platform = SimpleNamespace(device=torch.device(device), default_dtype="float32")
-    target = selection.target(DENSE | set(features))
-    return {kind: selection._choose_backend(kind, target) for kind in ("gemm", "layer_ops")}
+    resolver = Resolver(Settings(accelerator="cpu", plugins={"enabled": ["chip"]}, **settings))
+    resolver.platform = SimpleNamespace(device=torch.device(device), default_dtype="float32")
+    target = resolver.target(DENSE | set(features))
+    return {kind: resolver._choose_backend(kind, target) for kind in ("gemm", "layer_ops")}
 
 
 def backends_for(*features):
-    selection = Selection(Settings(accelerator="cpu", plugins={"enabled": ["chip"]}))
-    return build_backends(selection.backend_choices(selection.target(DENSE | set(features))))
+    resolver = Resolver(Settings(accelerator="cpu", plugins={"enabled": ["chip"]}))
+    return build_backends(resolver.backend_choices(resolver.target(DENSE | set(features))))
 
 
 def test_a_model_runs_on_both_and_start_up_says_so(chip, tiny_moe, caplog):

@@ -7,7 +7,7 @@ import pytest
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Settings, SettingsError, StartupError
-from deepinfer_core.engine.startup.load import survey
+from deepinfer_core.engine.startup.survey import survey
 
 HEADER = """
 from deepinfer_core.api import Offer, Options, hookimpl

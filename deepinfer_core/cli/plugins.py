@@ -38,7 +38,7 @@ def plugins(
 
 
 def _show(settings: Settings, *, with_model: bool, as_json: bool) -> None:
-    from deepinfer_core.engine.startup.load import survey
+    from deepinfer_core.engine.startup.survey import survey
 
     found = survey(settings, with_model=with_model)
     if as_json:
@@ -64,7 +64,7 @@ def _show(settings: Settings, *, with_model: bool, as_json: bool) -> None:
 
 def _check(settings: Settings, *, with_model: bool, as_json: bool) -> bool:
     before = set(sys.modules) - {"torch"}
-    from deepinfer_core.engine.startup.load import identify
+    from deepinfer_core.engine.startup.survey import identify
     from deepinfer_core.testing.runner import run_suites
 
     chip, plugins = identify(settings)

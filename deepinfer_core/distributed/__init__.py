@@ -2,7 +2,7 @@
 
 Each rank runs a `LocalEngine` of its own. Read the files in this order:
 
-    Start-up              world, start, launcher, rendezvous, parallel_state, groups, role
+    Start-up              world, start, launcher, rendezvous, parallel_state, groups, rank_setup
     A request             engine, executor, messages, worker
     A step                lockstep
     A failure             monitor, interrupts

@@ -16,7 +16,7 @@ from deepinfer_core.distributed.engine import DistributedEngine
 from deepinfer_core.distributed.launcher import Launcher, attach
 from deepinfer_core.distributed.monitor import FAILED
 from deepinfer_core.distributed.parallel_state import ParallelState
-from deepinfer_core.distributed.role import DistributedRole
+from deepinfer_core.distributed.rank_setup import DistributedSetup
 from deepinfer_core.distributed.worker import Worker
 from deepinfer_core.distributed.world import World, torchrun_world
 from deepinfer_core.engine.startup.load import load_engine
@@ -54,15 +54,15 @@ def _load(
     settings: Settings, world: World, launcher: Launcher | None = None
 ) -> tuple[Worker, list[dict[str, int]]]:
     """Return this rank's engine, and the first `stats` of every rank's."""
-    role = DistributedRole(parallel := ParallelState(world, settings.rank_timeout, launcher))
+    setup = DistributedSetup(parallel := ParallelState(world, settings.rank_timeout, launcher))
     try:
         with parallel.monitor.guard():
             if launcher:
                 launcher.start()
-            worker = Worker(load_engine(settings, role), role)
+            worker = Worker(load_engine(settings, setup), setup)
             return worker, parallel.rendezvous.all_gather("ready", worker.stats())
     except BaseException as error:
-        role.close()
+        setup.close()
         if isinstance(error, EngineDeadError):
             raise StartupError(str(error)) from error.__cause__
         raise

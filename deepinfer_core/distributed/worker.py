@@ -9,15 +9,15 @@ from typing import Any
 from deepinfer_core.api import Prompt, RequestError, Result, SamplingParams, Update
 from deepinfer_core.distributed import messages
 from deepinfer_core.distributed.groups import FOREVER
-from deepinfer_core.distributed.role import DistributedRole
+from deepinfer_core.distributed.rank_setup import DistributedSetup
 from deepinfer_core.engine.engine import LocalEngine
 
 
 class Worker:
     """One rank's engine, whose requests go by the ids that rank 0 gave them. Rank 0 has one too."""
 
-    def __init__(self, engine: LocalEngine, role: DistributedRole) -> None:
-        self.engine, self.parallel, self._role = engine, role.parallel, role
+    def __init__(self, engine: LocalEngine, setup: DistributedSetup) -> None:
+        self.engine, self.parallel, self._setup = engine, setup.parallel, setup
         self._local_ids: dict[int, int] = {}
         self._request_ids: dict[int, int] = {}
         self._refusals: list[Update] = []
@@ -39,13 +39,13 @@ class Worker:
         return updates
 
     def stats(self) -> dict[str, int]:
-        return self.engine.stats() | self._role.stats()
+        return self.engine.stats() | self._setup.stats()
 
     def close(self) -> None:
         try:
             self.engine.close()
         finally:
-            self._role.close()
+            self._setup.close()
 
     def run_busy_loop(self) -> None:
         """Answer rank 0's commands, until it closes the engine."""

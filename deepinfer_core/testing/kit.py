@@ -14,7 +14,7 @@ from deepinfer_core.api import Backends, Batch, PromptChunk, Settings, StateSpec
 from deepinfer_core.engine.device.kv_cache import KVCache
 from deepinfer_core.engine.device.states import SequenceStates
 from deepinfer_core.engine.scheduler import Capacity
-from deepinfer_core.engine.startup.selection import Selection, build_backends
+from deepinfer_core.engine.startup.resolver import Resolver, build_backends
 from deepinfer_core.reference import ReferenceGemm
 
 if TYPE_CHECKING:
@@ -31,17 +31,17 @@ class Kit:
         self, settings: Mapping[str, Any], features: frozenset[str], engine: Target | None = None
     ) -> None:
         """`engine` lends its device and its ranks."""
-        selection = Selection(Settings(**settings))
+        resolver = Resolver(Settings(**settings))
         if engine:
-            selection.platform, selection.ranks = engine.platform, engine.ranks
-        self.target = selection.target(features)
-        self.dtype, self.device = self.target.dtype, selection.platform.device
+            resolver.platform, resolver.ranks = engine.platform, engine.ranks
+        self.target = resolver.target(features)
+        self.dtype, self.device = self.target.dtype, resolver.platform.device
         self.invariant = self.target.invariant
-        self.backends = build_backends(selection.backend_choices(self.target))
+        self.backends = build_backends(resolver.backend_choices(self.target))
 
         twins = {kind.name: "reference" for kind in fields(Backends)}
-        plain = Selection(Settings(**{**settings, "backends": twins, "batch_invariant": False}))
-        plain.platform = selection.platform
+        plain = Resolver(Settings(**{**settings, "backends": twins, "batch_invariant": False}))
+        plain.platform = resolver.platform
         target = plain.target(features)
         # A kernel that fuses the experts may leave out a rounding, and then so must its twin.
         gemm = ReferenceGemm(target, rounds_activation=self.backends.dispatch.rounds_activation)

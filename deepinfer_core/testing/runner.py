@@ -13,7 +13,7 @@ import torch
 
 from deepinfer_core import testing
 from deepinfer_core.api import Settings, StartupError
-from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.engine.startup.resolver import Resolver
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.testing.kit import TOLERANCE, Kit, Suite
 
@@ -59,9 +59,9 @@ class Outcome:
 
 def run_suites(settings: Settings, *, with_model: bool) -> Iterator[Outcome]:
     """Try what the settings choose: for their model, or else for each suite's own features."""
-    selection, model = Selection(settings), None
+    resolver, model = Resolver(settings), None
     if with_model:
-        model = selection.architecture(Checkpoint.of(settings).config)
+        model = resolver.architecture(Checkpoint.of(settings).config)
     for suite in SUITES:
         if model is None:
             native = None if "float32" in suite.dtypes else "bfloat16"
@@ -73,19 +73,19 @@ def run_suites(settings: Settings, *, with_model: bool) -> Iterator[Outcome]:
 def _run_suite(
     suite: type[Suite], settings: Settings, features: frozenset[str], native_dtype: str | None
 ) -> Outcome:
-    selection = Selection(settings)
-    target = selection.target(features, native_dtype)
+    resolver = Resolver(settings)
+    target = resolver.target(features, native_dtype)
     dtype = str(target.dtype).removeprefix("torch.")
     outcome = Outcome(suite.__name__, dtype, tolerance=TOLERANCE[target.dtype])
     try:
         if dtype == "float32" and dtype not in suite.dtypes:
             raise StartupError("float32 turns off quantisation")
-        selection.backend_choices(target)
+        resolver.backend_choices(target)
     except StartupError as error:
         outcome.skipped.append(str(error))
         return outcome
     for kind in suite.kinds:  # A partial backend comes after the one that it builds on.
-        names = [str(choice.chosen) for choice in selection.choices if choice.kind == kind]
+        names = [str(choice.chosen) for choice in resolver.choices if choice.kind == kind]
         outcome.backends[kind] = "+".join(reversed(names))
 
     make_kit = partial(Kit, settings.model_dump() | {"dtype": dtype}, features)

@@ -159,7 +159,7 @@ def test_weights_that_went_before_they_were_hashed_match_none(model, monkeypatch
 
 @pytest.mark.parametrize(
     ("stage", "config", "file"),
-    [("_build_model", {}, WEIGHTS), ("_build_context", {"rope_theta": 5}, "config.json")],
+    [("build_model", {}, WEIGHTS), ("build_context", {"rope_theta": 5}, "config.json")],
 )
 def test_a_mix_of_two_models_is_never_loaded(model, monkeypatch, stage, config, file):
     replace_at(monkeypatch, stage, model, **config)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Settings
-from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.engine.startup.resolver import Resolver
 from deepinfer_core.loader.checkpoint import Checkpoint
 from tests.support import SMOLLM2, outside_data
 
@@ -40,13 +40,13 @@ def cut_of_smollm2():
 
 def load_oracle(folder, *, dummy, accelerator):
     """Return transformers' model in bfloat16, with the very weights that the engine loads."""
-    selection, checkpoint = (
-        Selection(Settings(accelerator=accelerator)),
+    resolver, checkpoint = (
+        Resolver(Settings(accelerator=accelerator)),
         Checkpoint.open(str(folder)),
     )
-    specs = selection.architecture(checkpoint.config).tensors()
+    specs = resolver.architecture(checkpoint.config).tensors()
     weights = checkpoint.weights(
-        specs, platform=selection.platform, dtype=torch.bfloat16, dummy=dummy
+        specs, platform=resolver.platform, dtype=torch.bfloat16, dummy=dummy
     )
     config = transformers.AutoConfig.from_pretrained(folder)
     oracle, report = getattr(transformers, config.architectures[0]).from_pretrained(

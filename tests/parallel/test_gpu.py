@@ -11,7 +11,7 @@ from deepinfer_core.api import Settings
 from deepinfer_core.distributed.parallel_state import ParallelState
 from deepinfer_core.distributed.start import start_distributed_engine
 from deepinfer_core.distributed.world import World
-from deepinfer_core.engine.startup.selection import Selection, build_backends
+from deepinfer_core.engine.startup.resolver import Resolver, build_backends
 from tests.deepseek_v41.support import TINY
 from tests.parallel.support import RESTLESS, generated, on, outputs, parallel_state, params, tokens
 from tests.parallel.test_dispatch import inputs, load
@@ -73,12 +73,12 @@ def test_two_processes_that_share_the_card_split_a_deepseek_v41_prompt():
 @pytest.mark.gpu
 def test_fp8_activations_go_through_a_captured_exchange(tmp_path):
     settings = Settings(accelerator="nvidia", batch_invariant=True, plugins={"enabled": ["nvidia"]})
-    selection, parallel = Selection(settings), ParallelState(World(0, 1, 0, 1, str(tmp_path)), 600)
-    parallel.connect(platform := selection.platform)
-    target = selection.target(frozenset({"experts", "quantized_weights"}))
+    resolver, parallel = Resolver(settings), ParallelState(World(0, 1, 0, 1, str(tmp_path)), 600)
+    parallel.connect(platform := resolver.platform)
+    target = resolver.target(frozenset({"experts", "quantized_weights"}))
 
     def mixture(ranks):
-        backends = build_backends(selection.backend_choices(replace(target, ranks=ranks)))
+        backends = build_backends(resolver.backend_choices(replace(target, ranks=ranks)))
         return backends.dispatch.mixture(7, partial(load, target), gemm=backends.gemm)
 
     def replayed():

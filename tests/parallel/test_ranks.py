@@ -178,7 +178,7 @@ def test_many_short_requests_with_even_routing_move_no_expert(tmp_path):
         assert stats["steps"] > 20 and 1000 < stats["expert_imbalance_permille"] < 1150
         assert stats["rebalances"] == stats["moved_experts"] == 0 < stats["rebalance_stall_ms"]
         # It is the least gain that holds them back.
-        llm.engine._worker._role._balancer._min_gain = 0
+        llm.engine._worker._setup._balancer._min_gain = 0
         assert outputs(llm.generate(prompts, params(2))) == expected
         assert llm.stats()["moved_experts"]
 

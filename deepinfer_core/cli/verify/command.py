@@ -54,7 +54,7 @@ def verify(
     ] = False,
 ) -> int:
     """Check that batching, caching and speculation change no bit of an answer."""
-    from deepinfer_core.engine.startup.load import survey
+    from deepinfer_core.engine.startup.survey import survey
 
     found = survey(settings.model_copy(update={"batch_invariant": True}), with_model=True)
     chosen = {choice.kind: choice for choice in found.choices if choice.offer}

@@ -9,7 +9,6 @@ from pathlib import Path, PurePath
 import torch
 
 from deepinfer_core.api import BuildContext, Model, Settings
-from deepinfer_core.engine.startup.blueprint import Blueprint
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.folder import CONFIG, INDEX, TOKENIZER
 from deepinfer_core.loader.hashes import digest
@@ -23,10 +22,16 @@ _NUMERICS = {"batch_invariant", "load_format"}
 class Identity:
     """Only an engine that moves state pays for hashing its weights."""
 
-    def __init__(self, blueprint: Blueprint, context: BuildContext, model: Model) -> None:
+    def __init__(
+        self,
+        chosen: list[Choice],
+        checkpoints: list[Checkpoint],
+        context: BuildContext,
+        model: Model,
+    ) -> None:
+        """`checkpoints` are the model's, and then any drafter's."""
         platform, settings = context.platform, context.settings
-        selection = blueprint.selection
-        choices = [choice for choice in selection.choices if choice.kind in _SHAPES_STATE]
+        choices = [choice for choice in chosen if choice.kind in _SHAPES_STATE]
         versions = [choice.plugin.version for choice in choices if choice.plugin]
         build = [platform.description, torch.__version__, version("deepinfer"), *versions]
         # Stored entries are named by these, so a change here loses every user's store.
@@ -38,10 +43,10 @@ class Identity:
             # Another chip or build rounds otherwise, which matters only where bits are promised.
             build if settings.batch_invariant else None,
         ]
-        self._checkpoints = [blueprint.checkpoint, *selection.draft_checkpoints.values()]
+        self._checkpoints = checkpoints
         for checkpoint in self._checkpoints:
             checkpoint.base.pin_all()
-        self.model = ModelIdentity(blueprint.checkpoint, settings)
+        self.model = ModelIdentity(checkpoints[0], settings)
         self._dummy = settings.load_format == "dummy"
 
     @cached_property

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 from deepinfer_core.api import Entries
+from deepinfer_core.engine.device.kv_cache import StateItems
 from deepinfer_core.engine.kv_transfer.entries import (
     MEDIA,
-    StateItems,
     unpack_entry,
     with_vectors,
 )

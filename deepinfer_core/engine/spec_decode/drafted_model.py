@@ -1,28 +1,12 @@
-"""Builds a drafter, and joins it to the model so that the engine sees the two as one."""
+"""Joins a drafter to the model, so that the engine sees the two as one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from deepinfer_core.api import (
-    Batch,
-    BuildContext,
-    Drafter,
-    DrafterContext,
-    DrafterSpec,
-    Hidden,
-    Media,
-    Model,
-    PromptChunk,
-    StartupError,
-    TensorSpec,
-    Weights,
-)
-from deepinfer_core.engine.startup.selection import Selection
-from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_core.api import Batch, Drafter, Hidden, Media, Model, PromptChunk, StartupError
 
 
 class DraftedModel(Model):
@@ -55,34 +39,3 @@ class DraftedModel(Model):
 
     def splittable(self, chunk: PromptChunk) -> int:
         return self._model.splittable(chunk)
-
-
-def build_drafter(
-    spec: DrafterSpec,
-    model: Model,
-    context: BuildContext,
-    selection: Selection,
-    features: frozenset[str],
-) -> Drafter:
-    def open_weights(checkpoint: Checkpoint, specs: Mapping[str, TensorSpec]) -> Weights:
-        dummy = context.settings.load_format == "dummy"
-        return checkpoint.weights(
-            specs, platform=context.platform, dtype=context.dtype, dummy=dummy
-        )
-
-    def load_weights(name: str, specs: Mapping[str, TensorSpec]) -> Weights:
-        return open_weights(selection.draft_checkpoint(name), specs)
-
-    def load_model(name: str) -> Model:
-        checkpoint = selection.draft_checkpoint(name)
-        architecture = selection.architecture(checkpoint.config)
-        if further := sorted(architecture.features - features):
-            raise StartupError(
-                f"{name} needs {further[0]}, and the backends were chosen for a model that does not"
-            )
-        weights = open_weights(checkpoint, architecture.tensors())
-        return architecture.build(replace(context, weights=weights, folder=checkpoint.folder))
-
-    drafter = spec.build(DrafterContext(model, context, load_model, load_weights))
-    assert 0 < drafter.max_drafts <= min(spec.max_drafts, drafter.lookahead)
-    return drafter

@@ -27,7 +27,7 @@ from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice, Registry, with_declared
 
 
-class Selection:
+class Resolver:
     """Takes the choices in the order in which each depends on the last, and keeps the reasons."""
 
     def __init__(self, settings: Settings) -> None:

@@ -8,20 +8,20 @@ from typing import Any
 from deepinfer_core.api import Backends, BuildContext, Model
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.scheduler import Capacity
-from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.engine.startup.resolver import Resolver
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.identity import ModelIdentity
 
 
-class Role:
+class RankSetup:
     """A process that is the whole engine. Start-up calls the methods in this order."""
 
     allows_graphs = True
 
-    def join(self, selection: Selection) -> None:
+    def connect(self, resolver: Resolver) -> None:
         """Called once the platform is chosen, and before anything else is."""
 
-    def adapt(self, backends: Backends, features: frozenset[str]) -> Backends:
+    def wrap_backends(self, backends: Backends, features: frozenset[str]) -> Backends:
         return backends
 
     def coordinator(
@@ -29,7 +29,7 @@ class Role:
     ) -> Coordinator:
         return Coordinator()
 
-    def settle(self, capacity: Capacity) -> Capacity:
+    def agree_on_capacity(self, capacity: Capacity) -> Capacity:
         return capacity
 
     def confirm(self, checkpoint: Checkpoint, identity: ModelIdentity) -> None:

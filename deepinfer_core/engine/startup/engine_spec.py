@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from deepinfer_core.api import Architecture, ChatFormat, Target, Vocabulary
-from deepinfer_core.engine.startup.selection import Selection, build_if_offered
+from deepinfer_core.engine.startup.resolver import Resolver, build_if_offered
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice
 from deepinfer_core.text import Tokenizer, load_chat_format
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineSpec:
     """Start-up builds it and `deepinfer plugins` shows it, so the two cannot disagree."""
 
-    selection: Selection
+    resolver: Resolver
     checkpoint: Checkpoint
     architecture: Architecture
     target: Target
@@ -30,10 +30,10 @@ class Blueprint:
     cache_store: Choice
 
     @classmethod
-    def choose(cls, selection: Selection) -> Blueprint:
-        checkpoint = Checkpoint.of(selection.settings, selection.registry.known_models())
-        architecture = selection.architecture(checkpoint.config)
-        target = selection.target(architecture.features, architecture.native_dtype)
+    def choose(cls, resolver: Resolver) -> EngineSpec:
+        checkpoint = Checkpoint.of(resolver.settings, resolver.registry.known_models())
+        architecture = resolver.architecture(checkpoint.config)
+        target = resolver.target(architecture.features, architecture.native_dtype)
         tokenizer, size = Tokenizer.load(checkpoint.tokenizer_folder.path), architecture.vocab_size
         named = checkpoint.end_token_ids | {tokenizer.end_token_id if tokenizer else None}
         end_tokens = frozenset(token for token in named if token is not None and 0 <= token < size)
@@ -43,21 +43,21 @@ class Blueprint:
         chat_format = own_format or load_chat_format(
             folder,
             tokenizer,
-            lambda source: build_if_offered(selection.choose("chat_notation", template=source)),
+            lambda source: build_if_offered(resolver.choose("chat_notation", template=source)),
             template=checkpoint.chat_template,
         )
         return cls(
-            selection,
+            resolver,
             checkpoint,
             architecture,
             target,
             tokenizer,
             chat_format,
             end_tokens,
-            drafter=selection.drafter(architecture, checkpoint.config),
-            constraint_engine=selection.constraint_engine(vocabulary) if vocabulary else None,
-            backends=selection.backend_choices(target),
-            cache_store=selection.cache_store(),
+            drafter=resolver.drafter(architecture, checkpoint.config),
+            constraint_engine=resolver.constraint_engine(vocabulary) if vocabulary else None,
+            backends=resolver.backend_choices(target),
+            cache_store=resolver.cache_store(),
         )
 
     @property

@@ -18,34 +18,32 @@ from deepinfer_core.distributed.lockstep import Lockstep
 from deepinfer_core.distributed.parallel_state import ParallelState
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.scheduler import Capacity
-from deepinfer_core.engine.startup.role import Role
-from deepinfer_core.engine.startup.selection import Selection
+from deepinfer_core.engine.startup.rank_setup import RankSetup
+from deepinfer_core.engine.startup.resolver import Resolver
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.identity import ModelIdentity
 
 
-class DistributedRole(Role):
+class DistributedSetup(RankSetup):
     def __init__(self, parallel: ParallelState) -> None:
         self.parallel = parallel
         self._balancer: ExpertLoadBalancer | None = None
         self._splitter: PromptSplitter | None = None
 
-    def join(self, selection: Selection) -> None:
-        self._selection = selection
-        plugins = {
-            f"plugin {p.name}": f"{p.version}, {p.state}" for p in selection.registry.plugins
-        }
-        settings = selection.settings.model_dump(mode="json")
+    def connect(self, resolver: Resolver) -> None:
+        self._resolver = resolver
+        plugins = {f"plugin {p.name}": f"{p.version}, {p.state}" for p in resolver.registry.plugins}
+        settings = resolver.settings.model_dump(mode="json")
         self.parallel.rendezvous.require_same(
             "begun", {"version": version("deepinfer"), **plugins, **settings}
         )
-        self.parallel.connect(selection.platform)
-        selection.ranks = self.parallel.devices
+        self.parallel.connect(resolver.platform)
+        resolver.ranks = self.parallel.devices
         self.allows_graphs = self.parallel.devices.direct
 
-    def adapt(self, backends: Backends, features: frozenset[str]) -> Backends:
+    def wrap_backends(self, backends: Backends, features: frozenset[str]) -> Backends:
         self._has_experts = "experts" in features
-        if (size := self._selection.settings.context_parallel_size) == 1:
+        if (size := self._resolver.settings.context_parallel_size) == 1:
             return backends
         index, rank_in_group = divmod(self.parallel.world.rank, size)
         group = self.parallel.new_device_group(f"context/{index}", rank_in_group, size)
@@ -60,7 +58,7 @@ class DistributedRole(Role):
         if self._splitter:
             model.splittable(PromptChunk(0, 1, 1, 1))  # One that cannot be split says so now.
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]
-        choices = {choice.kind: choice.chosen for choice in self._selection.choices}
+        choices = {choice.kind: choice.chosen for choice in self._resolver.choices}
         self.parallel.rendezvous.require_same(
             "loaded", {"config.json": digest, "graphs": graphs, **choices}
         )
@@ -75,7 +73,7 @@ class DistributedRole(Role):
         host, devices = self.parallel.host, self.parallel.devices
         return Lockstep(host, devices, model, self._balancer, self._splitter)
 
-    def settle(self, capacity: Capacity) -> Capacity:
+    def agree_on_capacity(self, capacity: Capacity) -> Capacity:
         """All take the smallest cache, so that any request fits any rank."""
         # The steps that measured memory ran on made-up prompts.
         if self._balancer:

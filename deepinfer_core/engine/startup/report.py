@@ -1,0 +1,70 @@
+"""What start-up tells its user: the settings in force, and what will make the engine slow."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+import torch
+
+from deepinfer_core.api import Settings
+from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.startup.engine_spec import EngineSpec
+from deepinfer_core.engine.startup.resolver import Resolver
+
+logger = logging.getLogger("deepinfer")
+
+
+def resolved_settings(
+    spec: EngineSpec, settings: Settings, capacity: Capacity, *, graphs: bool
+) -> Settings:
+    """Return the settings with every automatic value filled in."""
+    return settings.model_copy(
+        update={
+            "accelerator": spec.resolver.choices[0].chosen,
+            "dtype": str(spec.target.dtype).removeprefix("torch."),
+            "max_model_len": capacity.max_model_len,
+            "max_num_seqs": capacity.max_num_seqs,
+            "max_num_batched_tokens": capacity.max_num_batched_tokens,
+            "kv_cache_tokens": capacity.num_pages * capacity.page_size,
+            "enforce_eager": not graphs,
+        }
+    )
+
+
+def introduce(spec: EngineSpec, resolved: Settings) -> None:
+    logger.info(
+        "%s on %s, in %s; cache of %s tokens; graphs %s; batch invariance %s; %s",
+        resolved.model,
+        spec.target.platform.description,
+        resolved.dtype,
+        f"{resolved.kv_cache_tokens:,}",
+        "off" if resolved.enforce_eager else "on",
+        "on" if resolved.batch_invariant else "off",
+        ", ".join(f"{choice.kind}={choice.chosen}" for choice in spec.on_device),
+    )
+
+
+def warn_of_unused_accelerator(resolver: Resolver) -> None:
+    if resolver.settings.accelerator != "auto" or resolver.platform.device.type != "cpu":
+        return
+    # A CPU build of PyTorch does not see the card, but its driver shows.
+    cards = (*Path("/dev").glob("nvidia[0-9]*"), *Path("/dev").glob("davinci[0-9]*"))
+    if torch.accelerator.is_available() or cards:
+        why = resolver.choices[0].reasons
+        logger.warning(
+            "running on the CPU although this machine has a GPU (%s)",
+            why or 'no plugin drives it; in a clone, pip install ".[nvidia]" or ".[ascend]"',
+        )
+
+
+def warn_of_missing_kernels(spec: EngineSpec) -> None:
+    target = spec.target
+    for choice in spec.backends:
+        if left := [f"{feature} to {name}" for feature, name in choice.fallbacks.items()]:
+            logger.warning("the %s backend leaves %s", choice.kind, ", ".join(left))
+    if target.platform.device.type == "cpu":
+        return
+    for choice in spec.backends:
+        if choice.chosen == "reference" and not getattr(target.settings.backends, choice.kind):
+            logger.warning("the %s backend is the slow reference (%s)", choice.kind, choice.reasons)
