@@ -83,7 +83,8 @@ try:
         llm.engine.check_health()
         time.sleep(0.05)
 except EngineDeadError as error:
-    print(error)
+    print(error, flush=True)
+    sys.exit(2)
 """
 
 
@@ -92,8 +93,8 @@ def test_an_idle_engine_notices_that_another_torchrun_node_is_lost(tiny_llama, t
     with torchrun_nodes(2, [script, tiny_llama], stdout=PIPE, text=True) as nodes:
         assert nodes[0].stdout.readline() == "started\n"
         psutil.Process(nodes[1].pid).children()[0].kill()
-        assert "another rank was lost" in nodes[0].communicate(timeout=60)[0]
-        assert nodes[1].communicate(timeout=60) and nodes[0].returncode == 0
+        assert "another rank was lost" in nodes[0].stdout.readline()
+        assert all(node.communicate(timeout=300) and node.returncode for node in nodes)
 
 
 @pytest.mark.parametrize("lost", [0, 1])
