@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from deepinfer_core.api import (
     Engine,
@@ -23,10 +22,17 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.api.prompt import ToolChoice
 from deepinfer_core.config import load_settings
+from deepinfer_core.progress import progress_bar
 from deepinfer_core.start import start_engine
+
+if TYPE_CHECKING:
+    from deepinfer_core.text.script_tokenizer import ScriptTokenizer
 
 PromptInput = str | Sequence[int]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None
+
+# A step takes at least this many times as long to read a prompt as the host takes to submit it.
+SHARE_GROWTH = 4
 
 
 class LLM:
@@ -56,16 +62,23 @@ class LLM:
         return self._engine
 
     def generate(
-        self, prompts: PromptInput | Iterable[PromptInput], params: ParamsInput = None
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        params: ParamsInput = None,
+        *,
+        use_tqdm: bool = True,
     ) -> list[Result]:
-        """Continue one prompt or many, each text or token ids. Results come in their order."""
+        """Continue one prompt or many, each text or token ids. Results come in their order.
+
+        `use_tqdm` shows a progress bar, on a terminal or in a notebook.
+        """
         if isinstance(prompts, bytes | bytearray | Mapping):
             raise TypeError("a prompt must be text or a list of token ids")
         given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         many: list[Any] = [given] if isinstance(given, str) else list(given)
         if many and isinstance(many[0], Integral):
             many = [many]
-        return self._run(self._engine.encode, many, params)
+        return self._run(self._engine.encode, many, params, use_tqdm)
 
     def chat(
         self,
@@ -76,6 +89,7 @@ class LLM:
         tool_choice: ToolChoice = "auto",
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
     ) -> list[Result]:
         """Reply to one conversation or many, each a list of OpenAI-style messages."""
         if isinstance(conversations, str | Mapping):
@@ -90,7 +104,7 @@ class LLM:
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
         )
-        return self._run(encode, many, params)
+        return self._run(encode, many, params, use_tqdm)
 
     def stream(
         self, prompt: PromptInput | Sequence[Message], params: SamplingParams | None = None
@@ -122,6 +136,21 @@ class LLM:
             else:
                 self._engine.abort(request_id)
 
+    def get_tokenizer(self) -> ScriptTokenizer:
+        """Return the model's tokenizer, with the commonest methods of transformers'."""
+        # The engine has imported these by now, and `import deepinfer_core` stays quick.
+        from deepinfer_core.text import Encoder
+        from deepinfer_core.text.script_tokenizer import ScriptTokenizer
+
+        encoder = self._engine.prompt_encoder
+        assert isinstance(encoder, Encoder)
+        return ScriptTokenizer(encoder)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget the prefixes that are cached on the device. It always succeeds, and says so."""
+        self._engine.reset_prefix_cache()
+        return True
+
     def stats(self) -> dict[str, int]:
         """Return the counters since start-up, and the present use of the cache."""
         return self._engine.stats()
@@ -137,29 +166,35 @@ class LLM:
         self.close()
 
     def _run(
-        self, encode: Callable[[Any], Prompt], inputs: list[Any], params: ParamsInput
+        self, encode: Callable[[Any], Prompt], inputs: list[Any], params: ParamsInput, bar: bool
     ) -> list[Result]:
         unsent = enumerate(zip(inputs, _one_each(params, len(inputs)), strict=True))
         results: dict[int, Result] = {}
         index_of: dict[int, int] = {}
-        # A share at a time, so that the device works while the rest is tokenised. It is idle until
-        # the first step, so the first share also ends once it fills a step.
         settings = self._engine.settings
-        room: float = (settings.max_num_batched_tokens or 1) * settings.data_parallel_size
+
+        def submit_share(tokens: float) -> None:
+            for index, (given, its_params) in itertools.islice(unsent, settings.max_num_seqs):
+                try:
+                    prompt = encode(given)
+                    index_of[self._engine.submit(prompt, its_params)] = index
+                    if (tokens := tokens - len(prompt.token_ids)) <= 0:
+                        return
+                except RequestError as error:
+                    results[index] = Result(error=str(error))
+
+        # A share at a time, so that the device works while the rest is tokenised. It is idle until
+        # the first step, so the first share only fills that one.
+        share = float((settings.max_num_batched_tokens or 1) * settings.data_parallel_size)
         try:
-            while len(results) < len(inputs):
-                for index, (given, its_params) in itertools.islice(unsent, settings.max_num_seqs):
-                    try:
-                        prompt = encode(given)
-                        index_of[self._engine.submit(prompt, its_params)] = index
-                        if (room := room - len(prompt.token_ids)) <= 0:
-                            break
-                    except RequestError as error:
-                        results[index] = Result(error=str(error))
-                room = math.inf
-                for update in self._step():
-                    if update.result and update.request_id in index_of:
-                        results[index_of.pop(update.request_id)] = update.result
+            with progress_bar(results, len(inputs), wanted=bar) as show_progress:
+                while len(results) < len(inputs):
+                    submit_share(share)
+                    share *= SHARE_GROWTH
+                    for update in self._step():
+                        if update.result and update.request_id in index_of:
+                            results[index_of.pop(update.request_id)] = update.result
+                    show_progress()
         finally:
             for request_id in index_of:
                 self._engine.abort(request_id)

@@ -79,6 +79,9 @@ class Engine(PromptEncoder, Protocol):
     def abort(self, request_id: int) -> None:
         """End a request, if it is still open. The next step reports what it had produced."""
 
+    def reset_prefix_cache(self) -> None:
+        """Forget the prefixes on the device, but not a store's. Open requests are recomputed."""
+
     def check_health(self) -> None:
         """Raise `EngineDeadError` if a rank has died or hung, in a step or while idle.
 

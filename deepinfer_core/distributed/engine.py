@@ -121,6 +121,12 @@ class DistributedEngine:
         updates, self._updates = self._updates, []
         return updates
 
+    def reset_prefix_cache(self) -> None:
+        with interrupts_deferred():
+            self._worker.engine.reset_prefix_cache()
+            for rank in self._executor.worker_ranks:
+                self._unsent[rank].append({"reset_prefix_cache": True})
+
     def check_health(self) -> None:
         self._monitor.check()
 

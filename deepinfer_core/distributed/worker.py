@@ -72,6 +72,9 @@ class Worker:
         if "abort" in change:
             self.abort(change["abort"])
             return
+        if "reset_prefix_cache" in change:
+            self.engine.reset_prefix_cache()
+            return
         request_id, prompt, params, how = messages.read_submit(change)
         try:
             self.submit(request_id, prompt, params, **how)

@@ -166,6 +166,9 @@ class LocalEngine:
         updates, self._updates = self._updates, []
         return updates
 
+    def reset_prefix_cache(self) -> None:
+        self._start_over()
+
     def check_health(self) -> None:
         """It has no other process to lose."""
 
@@ -307,9 +310,9 @@ class LocalEngine:
         self._constraints.forget(generation.request, generation.sequence)
 
     def _start_over(self) -> None:
-        """Recompute every sequence from the host's tokens, after a step was cut short.
+        """Empty the prefix cache, and recompute every sequence from the host's tokens.
 
-        Ctrl-C can leave pages in the prefix cache that were promised and never written.
+        A step that is cut short can leave pages there that were promised and never written.
         """
         self._in_flight = None
         self._scheduler.reset()

@@ -104,6 +104,14 @@ class TestOnOneEngine:
         llm.generate([tokens(200), *[[5]] * 6], params(2))
         assert [now - then for now, then in zip(generated(llm), before, strict=True)] == [2, 12]
 
+    def test_a_reset_reaches_every_ranks_prefix_cache(self, llm):
+        def cached():
+            return [r.num_cached_tokens for r in llm.generate([[3] * 40, [4] * 40], params(1))]
+
+        assert [cached(), cached()] == [[0, 0], [32, 32]]
+        llm.reset_prefix_cache()
+        assert cached() == [0, 0]
+
     def test_parameters_and_refusals_travel(self, llm, alone):
         odd = params(6, logit_bias={65: 9}, stop=["é\u2028"], prompt_logprobs=-1, min_p=0.01)
         [update] = on_rank_1(llm, Prompt([9, 8, 7]), odd)
