@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
-from deepinfer_core.api import Cost, Platform
+from deepinfer_core.api import Cost, Engine, Platform, Work
 
 # Far more than any device's caches hold.
 BUFFER_BYTES = 1 << 29
@@ -18,6 +18,11 @@ SIDES = (512, 1024, 2048, 4096, 8192)
 # A product that takes this long is large enough to reach the device's best rate.
 LONG_ENOUGH_S = 0.02
 TRIES = 5
+
+
+def element_bytes(engine: Engine) -> int:
+    dtype: torch.dtype = getattr(torch, engine.settings.dtype)
+    return dtype.itemsize
 
 
 def timings(platform: Platform, work: Callable[[], object], repeats: int) -> list[float]:
@@ -77,11 +82,19 @@ class Ceilings:
             "ceiling_gb_per_s": round(self.bytes_per_s / 1e9, 1),
         }
 
+    def least_seconds(self, engine: Engine, steps: Iterable[Work]) -> float | None:
+        """Add up the limits of steps. None if the model cannot count them, or has several ranks."""
+        settings = engine.settings
+        costs = [engine.architecture.cost(work) for work in steps]
+        if None in costs or settings.data_parallel_size * settings.context_parallel_size > 1:
+            return None
+        return sum(max(self._floors(cost).values()) for cost in costs if cost)
+
     def compare(self, cost: Cost | None, seconds: float) -> dict[str, Any]:
         """The limit is the longer of the arithmetic's time and the reading's."""
         if cost is None:
             return {}
-        floors = {"compute": cost.flops / self.flops_per_s, "memory": cost.bytes / self.bytes_per_s}
+        floors = self._floors(cost)
         bound = max(floors, key=floors.__getitem__)
         return {
             "flops": round(cost.flops),
@@ -89,3 +102,6 @@ class Ceilings:
             "bound": bound,
             "share_of_limit": round(floors[bound] / seconds, 4),
         }
+
+    def _floors(self, cost: Cost) -> dict[str, float]:
+        return {"compute": cost.flops / self.flops_per_s, "memory": cost.bytes / self.bytes_per_s}

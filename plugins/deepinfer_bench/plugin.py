@@ -32,6 +32,7 @@ def deepinfer_options() -> type[Options]:
 def deepinfer_command() -> Iterator[Command]:
     import typer
 
+    from deepinfer_bench.jobs import jobs
     from deepinfer_bench.kernels import kernels
     from deepinfer_bench.report import plot
     from deepinfer_bench.studies.commands import COMMANDS
@@ -39,7 +40,7 @@ def deepinfer_command() -> Iterator[Command]:
     from deepinfer_bench.throughput import throughput
 
     bench = typer.Typer(help="Measure speed.", no_args_is_help=True)
-    for command in (throughput, sweep, plot, kernels, *COMMANDS):
+    for command in (jobs, throughput, sweep, plot, kernels, *COMMANDS):
         bench.command()(command)
     yield Command("bench", bench)
 

@@ -12,10 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from deepinfer_bench import profiling, workloads
-from deepinfer_bench.limits import Ceilings
+from deepinfer_bench.limits import Ceilings, element_bytes
 from deepinfer_bench.rank_slice import RankSlice
 from deepinfer_core.api import Engine, Prompt, SamplingParams, SettingsError, Work
 
@@ -56,7 +54,9 @@ class Bench:
         made = per_request("generated_tokens")
         counted = 1 + COUNTED_PER_DRAFT * drafts if self._slice else made
         own_drafts = round(drafts) if engine.architecture.draft_block_size else 0
-        work = Work(requests, self.context, 1 + round(drafts), self._element_bytes, own_drafts)
+        work = Work(
+            requests, self.context, 1 + round(drafts), element_bytes(self.engine), own_drafts
+        )
         return {
             "requests": requests,
             "tokens_per_s": round(requests * counted / seconds, 1),
@@ -89,7 +89,7 @@ class Bench:
             path = self.profile / f"prefill-{requests}.trace.json"
             profiling.write_profile(self.engine.platform, run, path)
         seconds = statistics.median(spans)
-        work = Work(requests, 0, self.context, self._element_bytes)
+        work = Work(requests, 0, self.context, element_bytes(self.engine))
         return {
             "requests": requests,
             "tokens_per_s": round(requests * self.context / seconds, 1),
@@ -156,11 +156,6 @@ class Bench:
     def _slice(self) -> RankSlice | None:
         architecture = self.engine.architecture
         return architecture if isinstance(architecture, RankSlice) else None
-
-    @property
-    def _element_bytes(self) -> int:
-        dtype: torch.dtype = getattr(torch, self.engine.settings.dtype)
-        return dtype.itemsize
 
 
 def staggered(requests: int, context: int, budget: int) -> list[int]:

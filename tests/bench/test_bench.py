@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 
 from deepinfer_bench import limits
+from deepinfer_bench.jobs import JOBS, Job, Lengths
 from deepinfer_bench.points import staggered
 from deepinfer_bench.profiling import Span, idle_share, time_by_kernel
 from deepinfer_bench.workloads import output_lengths
@@ -49,6 +50,37 @@ def test_throughput_warms_up_every_size_and_never_repeats_a_prompt(bench, tiny_l
     for line, size in zip(sizes, (1, 3), strict=True):
         assert (line["batch"], line["input_tokens"], line["output_tokens"]) == (size, 9, 4)
         assert line["output_tokens_per_s"] == sorted(line["runs"])[1]
+
+
+def test_each_job_runs_with_the_prefix_cache_on_new_prompts(bench, tiny_llama, monkeypatch):
+    hits, generate = [], LLM.generate
+
+    def watched(llm, prompts, params):
+        results = generate(llm, prompts, params)
+        hits.append([result.num_cached_tokens for result in results])
+        return results
+
+    monkeypatch.setattr(LLM, "generate", watched)
+    _, *timed = lines(bench("jobs --shrink 40 --repeats 1 --max-model-len 200 -m", tiny_llama))
+    by_name = {line["job"]: line for line in timed}
+    assert list(by_name) == list(JOBS)
+    assert by_name.pop("long")["skipped"] == "needs a max_model_len of 413"
+    assert all(line["share_of_limit"] > 0 for line in by_name.values())
+    assert by_name["groups"]["output_tokens"] == 16 * 4
+    few_shot = [run for run in hits if len(run) == 20]
+    assert len(few_shot) == 2 and all(run[0] == 0 < run[-1] for run in few_shot)
+
+
+def test_a_jobs_limit_reads_what_its_sequences_share_once_a_step():
+    requests = [Lengths(100, 2), Lengths(120, 3)]
+    prefill, both, last = Job(requests, {"n": 4}).steps(2)
+    assert (prefill.rows, prefill.outputs) == (220, 2)
+    assert (both.rows, both.cached_tokens) == (8, 220)
+    assert (last.rows, last.cached_tokens) == (4, 120 + 4)
+    prefill, both, _ = Job(requests, prefix=90).steps(2)
+    assert (prefill.rows, both.cached_tokens) == (130, 130)
+    [scoring] = Job([Lengths(100, 1)], {"prompt_logprobs": 1}).steps(2)
+    assert scoring.outputs == 99
 
 
 def test_transformers_gets_the_same_work_and_gives_the_same_tokens(bench, tmp_path):
