@@ -102,8 +102,8 @@ class CallReader:
                 and (values.most or values.least) > MAX_LENGTH_WITH_ESCAPES
             ):
                 # xgrammar can count characters only up to one that is not among them.
-                others = chars(outside([*self._reserved, (ord(end[0]), ord(end[0]))]))
-                return repeat(others, values.least, values.most)
+                ends = [(ord(first), ord(first)) for first in (end[0], end.strip()[0])]
+                return repeat(chars(outside([*self._reserved, *ends])), values.least, values.most)
             return plain(both(values, prose))
 
         def name(names: Term) -> Term:

@@ -37,7 +37,7 @@ class Fields:
     """The properties of an object, one after another, each as `start`, name, label, value, `end`.
 
     A string is written as it is, after `string_label`, and any other value as JSON, after
-    `json_label`.
+    `json_label`. If the two are the same, no string looks like another value that it could be.
     """
 
     of: JsonObject

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from deepinfer_core.api import Notation, ReplyFormat
+from deepinfer_core.api import Notation, ReplyFormat, RequestError
 from deepinfer_core.api.grammar import Answer, Grammar, OneOf, Prose, Repeated
 from deepinfer_core.text.tokenizer import Tokenizer
 
@@ -74,6 +74,12 @@ class Markup:
     def grammar(self, reply: ReplyFormat, *, constrained: bool) -> Grammar:
         """Return the answers that a reply with tools may have, given any constraint of its own."""
         notation = self.notation
+        closer = notation.call_closer
+        if closer and closer == self.call_closer and not notation.calls_are_json:
+            raise RequestError(
+                f"tool calls cannot be enforced: the tokenizer has no token for {closer!r}, so an "
+                "argument could end its own call"
+            )
         calls = notation.grammar(reply.tools, parallel=reply.parallel)
         only_calls = Repeated("\n", 0, len(GAP)), calls
         if reply.required:

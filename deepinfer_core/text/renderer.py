@@ -6,6 +6,7 @@ every text is a *tracer*, a number that can be looked for in the result.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from contextlib import suppress
@@ -26,6 +27,9 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 _SWITCHES = ("enable_thinking", "thinking")
 _ALWAYS_KNOWN = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
 _OWN_FIELDS = {"role", "content", "reasoning", "tool_calls", "tool_call_id"}
+_SYSTEM_ROLES = ("system", "developer")
+# Some templates take only call ids of this length.
+_SHORT_ID = "a" * 9
 
 
 class Renderer:
@@ -33,43 +37,75 @@ class Renderer:
         self._template, self._notation = template, notation
         self._reasoning_keys = [key for key in _REASONING_KEYS if key in template.words]
         self._switches = [name for name in _SWITCHES if name in template.variables]
-        self._known_shapes: set[int] = set()
+        self._known_shapes: dict[int, bool] = {}
+        """For each shape that loses nothing: whether its system message must join the user's."""
 
-        # Each way of adapting a conversation is used only if the plain form fails and it works.
-        self._wants_parts = self._wants_json_text = False
+        # Each way of adapting a conversation is used only where the plain form fails.
+        self._wants_parts = self._wants_json_text = self._wants_short_ids = False
         self._joins_system = self._writes_calls = False
         user = {"role": "user", "content": "?"}
         system = {"role": "system", "content": "?"}
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
-        calling = [user, {"role": "assistant", "content": "", "tool_calls": [call]}]
         if self._fails([user]):
             self._wants_parts = True
             self._wants_parts = not self._fails([user])
         self._joins_system = self._fails([system, system, user])
-        if self._fails(calling):
+        if self._fails(_calling(_SHORT_ID)):
             self._wants_json_text = True
-            self._wants_json_text = not self._fails(calling)
+            self._wants_json_text = not self._fails(_calling(_SHORT_ID))
             self._writes_calls = not self._wants_json_text and "tool_calls" not in template.words
+        elif self._fails(_calling(2 * _SHORT_ID)):
+            self._wants_short_ids = True
 
     def render(self, variables: Json) -> str:
         """`variables` are the result of `template_variables`."""
         variables = self._adapt_options(variables)
         if variables["tools"] and "tools" not in self._template.variables:
             raise RequestError("this model's chat template has no place for tools")
-        if variables.get("continue_final_message"):
-            rendered = self._render_open(variables)
-        else:
-            rendered = self._render(variables)
-        if (shape := _shape(variables)) not in self._known_shapes:
-            lost = None
-            with suppress(RequestError):  # It took the real texts, and may parse what it is given.
-                lost = self._lost(variables)
-            if lost:
-                raise RequestError(f"this model's chat template has no place for {lost}")
+        variables["messages"] = self._with_reasoning(variables["messages"])
+        if (moves_system := self._known_shapes.get(shape := _shape(variables))) is None:
+            moves_system = self._try_shape(variables)
             if len(self._known_shapes) >= MAX_KNOWN_SHAPES:
                 self._known_shapes.clear()
-            self._known_shapes.add(shape)
-        return rendered
+            self._known_shapes[shape] = moves_system
+        if moves_system:
+            variables["messages"] = _system_in_user(variables["messages"])
+        if variables.get("continue_final_message"):
+            return self._render_open(variables)
+        return self._render(variables)
+
+    def _try_shape(self, variables: Json) -> bool:
+        """Refuse a conversation that would lose a part, unless moving its system message helps."""
+        try:
+            lost = self._lost(variables)
+        except RequestError:  # If the real texts fail too, rendering them will say why.
+            return False
+        if lost is None:
+            return False
+        with suppress(RequestError):
+            if not self._lost(variables | {"messages": _system_in_user(variables["messages"])}):
+                return True
+        raise RequestError(f"this model's chat template has no place for {lost}")
+
+    def _with_reasoning(self, messages: list[Json]) -> list[Json]:
+        """Put reasoning where the template looks for it.
+
+        Templates drop the reasoning of turns before the last user's message on purpose.
+        """
+        tags, messages = self._notation.reasoning_tags, messages.copy()
+        current = True
+        for index, message in reversed(list(enumerate(messages))):
+            current = current and message["role"] != "user"
+            if (reasoning := message.get("reasoning")) is None:
+                continue
+            if self._reasoning_keys:
+                messages[index] = message | dict.fromkeys(self._reasoning_keys, reasoning)
+            elif current and tags:
+                content = f"{tags[0]}\n{reasoning}\n{tags[1]}\n\n{message['content']}"
+                messages[index] = message | {"content": content}
+            elif current:
+                where = f"messages[{index}].reasoning"
+                raise RequestError(f"this model's chat template has no place for {where}")
+        return messages
 
     def _render(self, variables: Json) -> str:
         messages = [self._adapt(message) for message in self._joined(variables["messages"])]
@@ -97,8 +133,8 @@ class Renderer:
         return [messages[0] | {"content": content}, *messages[count:]]
 
     def _adapt(self, message: Json) -> Json:
-        if "reasoning" in message:
-            message = message | dict.fromkeys(self._reasoning_keys, message["reasoning"])
+        if self._wants_short_ids:
+            message = _with_short_ids(message)
         calls = message.get("tool_calls")
         if calls and self._wants_json_text:
             message = message | {"tool_calls": [_with_json_text(call) for call in calls]}
@@ -151,10 +187,7 @@ class Renderer:
             return True
 
     def _lost(self, variables: Json) -> str | None:
-        """Name a part of the conversation that does not reach the prompt, if there is one.
-
-        Reasoning is not looked for: templates drop that of earlier turns on purpose.
-        """
+        """Name a part of the conversation that does not reach the prompt, if there is one."""
         traced: list[str] = []
 
         def trace(what: str) -> str:
@@ -196,6 +229,35 @@ def _with_name(item: Json, name: str) -> Json:
 def _with_json_text(call: Json) -> Json:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _with_short_ids(message: Json) -> Json:
+    def short(call_id: object) -> str:
+        text = str(call_id)
+        digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
+        return text if len(text) == len(_SHORT_ID) else digest[: len(_SHORT_ID)]
+
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": short(message["tool_call_id"])}
+    calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _system_in_user(messages: list[Json]) -> list[Json]:
+    """Put any opening system messages before the text of the user's message that follows them."""
+    count = next((i for i, m in enumerate(messages) if m["role"] not in _SYSTEM_ROLES), 0)
+    if messages[count]["role"] != "user":
+        return messages
+    content = "\n\n".join(message["content"] for message in messages[: count + 1])
+    return [messages[count] | {"content": content}, *messages[count + 1 :]]
+
+
+def _calling(call_id: str) -> list[Json]:
+    call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {}}}
+    return [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
 
 
 def _shape(variables: Json) -> int:

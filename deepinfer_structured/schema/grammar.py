@@ -13,6 +13,7 @@ from deepinfer_core.api import RequestError
 from deepinfer_structured.automata import MAX_STATES, TooManyStates, automaton, matches, plain
 from deepinfer_structured.language import (
     ANY_CHAR,
+    ANYTHING,
     EMPTY,
     NOTHING,
     Rule,
@@ -58,6 +59,11 @@ _Place = TypeVar("_Place", bound=Hashable)
 _FREE_DEPTH = 2
 _MAX_UNROLLED_ITEMS = 64
 _WORDS = {"null": literal("null"), "boolean": either(literal("true"), literal("false"))}
+_LOOKS_LIKE = _WORDS | {
+    "number": sequence(one_of("-0123456789"), repeat(one_of("+-.0123456789Ee"))),
+    "array": sequence(literal("["), ANYTHING),
+    "object": sequence(literal("{"), ANYTHING),
+}
 
 
 def read_schema(text: str, *, max_whitespace: int, recursive: bool) -> Term:
@@ -242,8 +248,12 @@ class _Translator:
         return sequence(key, self._colon, self._value(goal))
 
     def _tagged(self, tags: Tags, name: str | Term, goal: _Goal) -> Term:
-        strings = Rule("a string", sequence(tags.string(self._string_values(goal)), tags.end))
-        others = Rule("a value", self._body(goal, (kind for kind in KINDS if kind != "string")))
+        kinds = [kind for kind in KINDS if kind != "string" and self._logic.cases(goal, kind)]
+        values = self._string_values(goal)
+        if tags.string_label is tags.json_label:
+            values = both(values, complement(either(*(_LOOKS_LIKE[kind] for kind in kinds))))
+        strings = Rule("a string", sequence(tags.string(values), tags.end))
+        others = Rule("a value", self._body(goal, kinds))
         value = either(
             sequence(tags.string_label, strings), sequence(tags.json_label, others, tags.end)
         )

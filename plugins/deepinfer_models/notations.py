@@ -8,9 +8,11 @@ from typing import Any
 
 from deepinfer_core.api import Call, Notation, Tool
 from deepinfer_core.api.grammar import Grammar, OneOf, Repeated
+from deepinfer_models.xml_notation import Qwen3Coder
 
 THINK_TAGS = "<think>", "</think>"
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_SPACE = Repeated(" ", 0, 1)
 
 
 class Hermes(Notation):
@@ -54,45 +56,48 @@ class Llama3(Notation):
         return Repeated("<|python_tag|>", 0, 1), _any_call(tools, "parameters")
 
 
-class Granite3(Notation):
-    """`<|tool_call|>[{"name": ..., "arguments": {...}}, ...]` ends the reply."""
-
-    # Its models also write the tag without the bars.
-    call_openers = markers = ("<|tool_call|>", "<tool_call>")
+class _Listed(Notation):
+    """A tag, and then `[{"name": ..., "arguments": {...}}, ...]`, which ends the reply."""
 
     def read_calls(self, pieces: Sequence[str], tools: Sequence[Tool]) -> list[Call]:
         written = _load("".join(pieces[2:]))
         return [_call(each) for each in (written if isinstance(written, list) else [written])]
 
     def write_calls(self, calls: Sequence[Call]) -> str:
-        return f"<|tool_call|>{_dump([_object(call) for call in calls])}"
+        return self.call_openers[0] + _dump([_object(call) for call in calls])
 
     def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
         call = _any_call(tools, "arguments")
         more = Repeated((",", _SPACE, call), 0, None if parallel else 0)
-        return OneOf(self.call_openers), "[", call, more, "]"
+        return OneOf(self.call_openers), _SPACE, "[", call, more, "]"
+
+
+class Granite3(_Listed):
+    # Its models also write the tag without the bars.
+    call_openers = markers = ("<|tool_call|>", "<tool_call>")
+
+
+class Mistral(_Listed):
+    call_openers = markers = ("[TOOL_CALLS]",)
 
 
 def notations(template: str) -> dict[str, tuple[type[Notation], bool]]:
     """Return each notation by name, and whether a template has it."""
-    # Other notations put XML between the same tags.
-    has_xml = "<function=" in template or "<arg_key>" in template
+    tagged = "<tool_call>" in template and "</tool_call>" in template
+    # Some notations that are not here share their tags with one that is.
+    has_json = "<function=" not in template and "<arg_key>" not in template
     return {
-        "hermes": (
-            Hermes,
-            "<tool_call>" in template and "</tool_call>" in template and not has_xml,
-        ),
+        "hermes": (Hermes, tagged and has_json),
+        "qwen3_coder": (Qwen3Coder, tagged and "<parameter=" in template),
         "granite3": (Granite3, "<|tool_call|>" in template),
         "llama3": (Llama3, '"parameters": ' in template and "ipython" in template),
+        "mistral": (Mistral, "[TOOL_CALLS]" in template and "[ARGS]" not in template),
         "think": (Notation, reasoning_tags(template) is not None),
     }
 
 
 def reasoning_tags(template: str) -> tuple[str, str] | None:
     return THINK_TAGS if any(tag in template for tag in THINK_TAGS) else None
-
-
-_SPACE = Repeated(" ", 0, 1)
 
 
 def _any_call(tools: Sequence[Tool], key: str) -> Grammar:

@@ -170,6 +170,15 @@ def test_an_ambiguous_grammar_fails_once_its_masks_are_slow(monkeypatch):
             matcher.advance(ord("a"))
 
 
+def test_advancing_is_timed_too(monkeypatch):
+    monkeypatch.setattr(matchers, "SECONDS_PER_TOKEN", 0)
+    monkeypatch.setattr(matchers, "SPARE_SECONDS", 0.002)
+    matcher = compiled(ebnf='root ::= root root | "a"').matcher([END])
+    with pytest.raises(RequestError, match="ambiguous"):
+        for _ in range(2_000):
+            matcher.advance(ord("a"))
+
+
 def assert_masks_match_advances(constraint, text):
     matcher = constraint.matcher([END])
     candidates = [i for i, spelling in enumerate(SPELLINGS) if b"\xed" not in spelling]

@@ -214,6 +214,11 @@ def test_a_refusal_names_its_cause(schema, message):
         compiled(json_schema=schema)
 
 
+@pytest.mark.parametrize("key", ["_format", "_maxLength", "type_", "__enum__"])
+def test_a_private_key_is_no_misspelling_and_asserts_nothing(key):
+    assert produces(compiled(json_schema={"minLength": 1, key: 1}), "abc")
+
+
 def test_a_reference_to_a_file_is_not_read(tmp_path):
     (path := tmp_path / "null.json").write_text('{"type": "null"}')
     with pytest.raises(RequestError, match="nothing is fetched"):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from deepinfer_core.api import Prompt, ReplyFormat, Tool
 from deepinfer_core.text import Markup, Reply, ReplyParser, Tokenizer
 from deepinfer_models.notations import THINK_TAGS, Granite3, Hermes, Llama3
+from deepinfer_models.xml_notation import Qwen3Coder
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"é": 1}}\n</tool_call>'
 TAGS = [*THINK_TAGS, "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"]
@@ -139,6 +140,28 @@ def test_granites_calls_are_a_list(read):
     calls = '<|tool_call|>[{"name": "add", "arguments": {"a": 1}}, {"name": "add"}]'
     assert read(calls, notation=Granite3) == ("", "", [("add", {"a": 1}), ("add", {})])
     assert read(calls[:-1], notation=Granite3) == ("", calls[:-1], [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "\n007\n\n", "007\n"),
+        ({"type": "string"}, "\n", ""),
+        ({"type": "string"}, "\nsee </parameter> here\n", "see </parameter> here"),
+        ({"$ref": "#/$defs/digit"}, "\n1\n", "1"),
+        ({"type": "integer"}, "1", 1),
+        ({"type": "boolean"}, "\nTrue\n", True),
+        ({"type": ["string", "null"]}, "\nnull\n", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "\n1\n", "1"),
+        ({}, '\n["</parameter><parameter=b>"]\n', ["</parameter><parameter=b>"]),
+        ({}, "\nNaN\n", "NaN"),
+    ],
+)
+def test_a_value_in_xml_has_the_type_that_its_schema_gives(read, schema, written, value):
+    tool = Tool("f", {"properties": {"a": schema}, "$defs": {"digit": {"enum": ["1"]}}})
+    parameters = f"<parameter=a>{written}</parameter>\n<parameter=z>\nx\n</parameter>\n"
+    call = f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+    assert read(call, notation=Qwen3Coder, tools=(tool,))[2] == [("f", {"a": value, "z": "x"})]
 
 
 def test_an_answer_under_its_own_constraint_is_left_as_it_was_drawn(read):

@@ -1,0 +1,122 @@
+"""Qwen3-Coder's tool calls, in which only a tool's schema says whether a value is a string."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from deepinfer_core.api import Call, Notation, Tool
+from deepinfer_core.api.grammar import Fields, Grammar, OneOf, Repeated
+
+MAX_SCHEMA_DEPTH = 8
+
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*(.*)</function>\s*", re.DOTALL)
+# If a value has lines of its own, a closing tag in the midst of one of them is part of it.
+_PARAMETER = re.compile(
+    r"<parameter=([^>\n]*)>"
+    r"(?:\n(.*?)(?:\n</parameter>|</parameter>(?=\n|\Z))|(.*?)\n?</parameter>)"
+    r"\s*(?=<parameter=|\Z)",
+    re.DOTALL,
+)
+_TYPES: dict[str, type] = {
+    "null": type(None),
+    "boolean": bool,
+    "integer": float,
+    "number": float,
+    "string": str,
+    "array": list,
+    "object": dict,
+}
+_ANY_TYPE = frozenset(_TYPES.values())
+# Some templates show the model its earlier calls with Python's words.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+class Qwen3Coder(Notation):
+    """`<tool_call><function=NAME><parameter=KEY>VALUE</parameter>...</function></tool_call>`."""
+
+    call_openers = ("<tool_call>",)
+    call_closer = "</tool_call>"
+    markers = ("<tool_call>", "</tool_call>")
+
+    def read_calls(self, pieces: Sequence[str], tools: Sequence[Tool]) -> list[Call]:
+        if not (function := _FUNCTION.fullmatch("".join(pieces[2:-2]))):
+            raise ValueError("a call is one function tag")
+        name, body = function.groups()
+        schema = next((tool.parameters for tool in tools if tool.name == name), {})
+        arguments, position = {}, 0
+        while position < len(body):
+            if not (parameter := _PARAMETER.match(body, position)):
+                raise ValueError("a function tag holds nothing but parameters")
+            key, text = parameter[1], parameter[2] or parameter[3] or ""
+            arguments[key] = _value(text, _types(schema, schema, key))
+            position = parameter.end()
+        return [Call(name, arguments)]
+
+    def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
+        functions = tuple(
+            (
+                f"{tool.name}>\n",
+                Fields(tool.arguments, "<parameter=", ">\n", ">\n", "\n</parameter>\n"),
+            )
+            for tool in tools
+        )
+        call = "<tool_call>\n<function=", OneOf(functions), "</function>\n</tool_call>"
+        return call, Repeated(("\n", call), 0, None if parallel else 0)
+
+
+def _value(text: str, types: frozenset[type]) -> Any:
+    if str not in types:
+        return json.loads(_PYTHON_WORDS.get(text.strip(), text), strict=False)
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text, parse_constant=int)  # That refuses NaN and Infinity.
+        if text == text.strip() and _type_of(value) in types - {str}:
+            return value
+    return text
+
+
+def _types(schema: Any, root: Any, key: str | None, depth: int = 0) -> frozenset[type]:
+    """Return the types that a schema allows: for its property `key`, or else for itself."""
+    if not isinstance(schema, Mapping) or depth > MAX_SCHEMA_DEPTH:
+        return _ANY_TYPE
+    types = _own_types(schema) if key is None else _types(_property(schema, key), root, None, depth)
+    for keyword in ("anyOf", "oneOf"):
+        if options := _listed(schema, keyword):
+            types &= {each for one in options for each in _types(one, root, key, depth + 1)}
+    for part in (*_listed(schema, "allOf"), _follow(schema.get("$ref"), root)):
+        types &= _types(part, root, key, depth + 1)
+    return types
+
+
+def _own_types(schema: Mapping[str, Any]) -> frozenset[type]:
+    names = _listed(schema, "type") or [schema.get("type")]
+    types = frozenset(each for name, each in _TYPES.items() if name in names) or _ANY_TYPE
+    values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
+    return types.intersection(map(_type_of, values)) if values else types
+
+
+def _property(schema: Mapping[str, Any], key: str) -> Any:
+    declared = schema.get("properties")
+    if isinstance(declared, Mapping) and key in declared:
+        return declared[key]
+    return schema.get("additionalProperties")
+
+
+def _follow(reference: object, root: Any) -> Any:
+    if not (isinstance(reference, str) and reference.startswith("#/")):
+        return None
+    for step in reference.split("/")[1:]:
+        root = root.get(step) if isinstance(root, Mapping) else None
+    return root
+
+
+def _listed(schema: Mapping[str, Any], keyword: str) -> Sequence[Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, list | tuple) else ()
+
+
+def _type_of(value: object) -> type:
+    return float if type(value) is int else type(value)

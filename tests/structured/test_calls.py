@@ -1,0 +1,257 @@
+"""Strict, forced and single tool calls, and constraints after reasoning that the model opens."""
+
+import json
+import random
+from concurrent.futures import Future
+from functools import cache
+from types import SimpleNamespace
+
+import jsonschema
+import numpy as np
+import pytest
+
+from deepinfer_core import LLM, SamplingParams
+from deepinfer_core.api import Prompt, ReplyFormat, RequestError, Vocabulary
+from deepinfer_core.engine.constraints import Constraints
+from deepinfer_core.engine.request import Request
+from deepinfer_core.text import Markup, Tokenizer
+from deepinfer_core.text.tools import choose_tools, read_tools, with_tools
+from deepinfer_models.notations import THINK_TAGS, notations
+from deepinfer_structured.backends import open_backend
+from deepinfer_structured.engine import StructuredEngine
+from deepinfer_structured.worker import compile_constraint
+from deepinfer_v41.notation import DSML, Dsml
+from tests.support.chatting import QUESTION, TAGS, add_chat, add_tags, tool
+from tests.support.checkpoints import END, VOCAB_SIZE, write_checkpoint, write_tokenizer
+
+SCHEMAS = {
+    "f": {
+        "type": "object",
+        "properties": {
+            "city": {"type": "string", "maxLength": 40},
+            "days": {"type": "integer", "minimum": 1, "maximum": 9},
+            "unit": {"$ref": "#/$defs/unit"},
+            "note": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 50}]},
+            "tags": {
+                "type": "array",
+                "items": {"type": "string", "pattern": "^a+$"},
+                "maxItems": 2,
+            },
+        },
+        "required": ["city", "days", "note"],
+        "additionalProperties": False,
+        "$defs": {"unit": {"enum": ["1", "°C"]}},
+    },
+    "g": {"type": "object", "additionalProperties": False},
+}
+TOOLS = [tool("f", SCHEMAS["f"], strict=True), tool("g")]
+NOTATIONS = {name: kind(THINK_TAGS) for name, (kind, _) in notations("").items() if name != "think"}
+NOTATIONS["dsml"] = Dsml()
+PHRASES = [
+    *TAGS,
+    "\n</parameter>\n",
+    f"</{DSML} parameter>",
+    f"<{DSML} calls>",
+    "</",
+    '{"name"',
+    "7",
+]
+SPANNING = [">\n", "\n\n", '":', '"}', "</", '{"', "\x01\x01"]
+
+
+class Walker:
+    """Draws at random through the engine's masks, with constraints compiled in this process."""
+
+    def __init__(self, folder, tags, library):
+        write_tokenizer(folder, [*SPANNING, *([] if tags == "spelled" else TAGS)])
+        self.tokenizer = Tokenizer.load(add_chat(folder, tags=tags))
+        if tags != "spelled":
+            self.tokenizer.backend.add_tokens([DSML])
+        self.spellings = self.tokenizer.spellings(VOCAB_SIZE)
+        module = f"deepinfer_structured.backends.{library}"
+        vocabulary = Vocabulary(VOCAB_SIZE, lambda: self.spellings, frozenset([END]))
+        self.engine = StructuredEngine(module, vocabulary, compile_timeout=1, max_whitespace=1)
+        backend = open_backend(module, self.spellings)
+        self.engine._compiler = SimpleNamespace(
+            compile=lambda _, kind, source: compile_constraint(backend, kind, source, 1)
+        )
+        self.engine._threads = SimpleNamespace(submit=at_once)
+        self.phrases = [self.tokenizer.encode(phrase) for phrase in PHRASES]
+        # Whatever closes something is likely, so that most walks finish.
+        closing = [not text or text[:1] in b'"<]}\n' for text in self.spellings]
+        self.weights = np.where(closing, 30, [2 if t.isdigit() else 0.2 for t in self.spellings])
+        self.weights[END] = 200
+
+    def start(self, notation, tools=TOOLS, choice="auto", parallel=True, start="answer", **params):
+        notation = NOTATIONS[notation]
+        chosen = choose_tools(read_tools(tools), choice, parallel)
+        prompt = Prompt([0], reply=with_tools(ReplyFormat(start), chosen, notation))
+        markup = Markup(self.tokenizer, notation)
+        inputs = SimpleNamespace(markup=markup, end_tokens={END}, max_length=lambda *_: 400)
+        request = Request(0, prompt, SamplingParams(**params), inputs, stream=False)
+        constraints = Constraints(self.engine, VOCAB_SIZE)
+        constraints.compile(request)
+        [(_, error)] = constraints.compiled(idle=False)
+        if error:
+            raise RequestError(error)
+        return constraints, request.generations[0]
+
+    def walks(self, count, *args, **kwargs):
+        rng, finished, planned = random.Random(0), [], []
+        for _ in range(count):
+            (constraints, generation), reason = self.start(*args, **kwargs), None
+            while reason is None:
+                [mask] = constraints.masks([generation.sequence])
+                options = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+                options = options[options < VOCAB_SIZE]
+                if not (planned and planned[0] in options):
+                    fitting = [ids for ids in self.phrases if ids[0] in options]
+                    planned = rng.choice(fitting) if fitting and rng.random() < 0.3 else []
+                drawn = rng.choices(options.tolist(), self.weights[options].tolist())
+                token, *planned = planned or drawn
+                assert constraints.advance(generation.sequence, token)
+                reason = generation.add(token, 0.0, None)
+            generation.flush(reason)
+            finished += [generation.output] * (reason == "stop")
+        assert len(finished) > count / 3
+        return finished
+
+    def accepts(self, text, *args, **kwargs):
+        constraints, generation = self.start(*args, **kwargs)
+        ids = [*self.tokenizer.encode(text), END]
+        return all(constraints.advance(generation.sequence, token) for token in ids)
+
+
+def at_once(task):
+    future = Future()
+    try:
+        future.set_result(task())
+    except RequestError as error:
+        future.set_exception(error)
+    return future
+
+
+@pytest.fixture(scope="module")
+def walker(tmp_path_factory):
+    @cache
+    def walker(tags="ordinary", library="xgrammar"):
+        return Walker(tmp_path_factory.mktemp("vocabulary"), tags, library)
+
+    return walker
+
+
+def valid_calls(output):
+    """Return the names of an output's calls, having checked their arguments."""
+    functions = [call["function"] for call in output.tool_calls]
+    for function in functions:
+        jsonschema.validate(json.loads(function["arguments"]), SCHEMAS[function["name"]])
+    assert output.finish_reason == ("tool_calls" if functions else "stop")
+    return [function["name"] for function in functions]
+
+
+@pytest.mark.parametrize("tags", ["ordinary", "special", "spelled"])
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_a_required_call_is_always_made_and_valid(walker, notation, tags):
+    if tags == "spelled" and notation in ("qwen3_coder", "dsml"):
+        with pytest.raises(RequestError, match="has no token for"):
+            walker(tags).start(notation, choice="required")
+        return
+    outputs = walker(tags).walks(12, notation, choice="required")
+    names = [valid_calls(output) for output in outputs]
+    assert all(names) and not any(output.text for output in outputs)
+    assert {name for each in names for name in each} == {"f", "g"}
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_a_named_call_is_the_only_one_and_follows_any_reasoning(walker, notation):
+    choice = {"type": "function", "function": {"name": "f"}}
+    outputs = walker().walks(10, notation, choice=choice, start="either")
+    assert {tuple(valid_calls(output)) for output in outputs} == {("f",)}
+    assert {output.num_reasoning_tokens > 0 for output in outputs} == {True, False}
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_left_to_itself_the_model_writes_text_or_one_valid_call(walker, notation):
+    outputs = walker("special").walks(40, notation, parallel=False)
+    assert max(len(valid_calls(output)) for output in outputs) == 1
+    assert any(output.text for output in outputs)
+    markers = NOTATIONS[notation].markers
+    assert not [o.text for o in outputs for marker in markers if marker in o.text]
+
+
+WRITTEN = {
+    "hermes": '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>',
+    "qwen3_coder": "<tool_call>\n<function=g>\n</function>\n</tool_call>",
+    "granite3": '<|tool_call|>[{"name": "g", "arguments": {}}]',
+    "mistral": '[TOOL_CALLS] [{"name": "g", "arguments": {}}]',
+    "llama3": '{"name": "g", "parameters": {}}',
+    "dsml": f'\n\n<{DSML} calls>\n<{DSML} invoke name="g">\n\n</{DSML} invoke>\n</{DSML} calls>',
+}
+
+
+@pytest.mark.parametrize("library", ["xgrammar", "outlines"])
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_a_call_is_allowed_as_its_models_write_it(walker, notation, library):
+    accepts, call, tools = walker("special", library).accepts, WRITTEN[notation], TOOLS[1:]
+    assert accepts(f"<think>\nhm\n</think>\n\n{call}", notation, tools, "required", start="either")
+    assert accepts(call, notation, tools, parallel=False)
+    assert not accepts(call.replace("g", "h", 1), notation, tools, parallel=False)
+    assert not accepts("Text", notation, tools, "required")
+
+
+def test_a_second_call_needs_parallel_tool_calls(walker):
+    two = f"So.\n{WRITTEN['hermes']}\n{WRITTEN['hermes']}"
+    assert walker().accepts(two, "hermes") and not walker().accepts(two, "hermes", parallel=False)
+
+
+@pytest.mark.parametrize("notation", ["hermes", "llama3", "dsml"])
+def test_with_tools_a_constraint_governs_the_text_and_calls_remain_possible(walker, notation):
+    outputs = walker().walks(16, notation, TOOLS[1:], regex="[^{]{2}")
+    assert {(len(o.text), bool(valid_calls(o))) for o in outputs} == {(2, False), (0, True)}
+
+
+def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced(walker):
+    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    call = WRITTEN["hermes"].replace("{}", '{"b": 1}')
+    assert walker().accepts(call, "hermes", [tool("g", schema)], "required")
+    with pytest.raises(RequestError, match=r"parameters of 'g': uniqueItems at #/properties/a"):
+        walker().start("hermes", [tool("g", schema, strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("tags", "reasoning"),
+    [
+        ("ordinary", ["<think>", "\n", "hm", "\n", "</think>"]),
+        ("special", ["<think>", "hm", "</think>", "\n\n"]),
+        ("spelled", ["<th", "ink", ">\n", "hm", "</", "think", ">\n", "\n"]),
+    ],
+)
+def test_a_choice_follows_reasoning_that_the_model_opens_itself(scripted, tags, reasoning):
+    folder = add_chat(scripted([*reasoning, "yes"], prompt_length=3), tags=tags)
+    params = SamplingParams(temperature=0, choice=["<no", "yes"])
+    with LLM(folder, accelerator="cpu", plugins={"structured": {"engine": "outlines"}}) as llm:
+        [output] = llm.chat(QUESTION, params, chat_template_kwargs={"enable_thinking": True})[
+            0
+        ].outputs
+        assert (output.reasoning, output.text) == ("hm", "yes")
+        [output] = llm.chat(QUESTION, params, chat_template_kwargs={"enable_thinking": False})[
+            0
+        ].outputs
+        assert output.reasoning is None and output.text in params.choice
+
+
+def test_random_weights_make_valid_calls_and_the_same_with_speculation(tmp_path):
+    tags = add_tags(write_checkpoint(tmp_path, "LlamaForCausalLM"), "hermes", "special")
+    bias = {tags["<think>"]: 3, tags["</think>"]: 5, END: 5, **dict.fromkeys(b'"}', 5)}
+    params = SamplingParams(seed=0, n=6, max_tokens=200, logit_bias=bias)
+
+    def run(**plugins):
+        with LLM(tmp_path, accelerator="cpu", batch_invariant=True, plugins=plugins) as llm:
+            [result] = llm.chat(QUESTION, params, tools=TOOLS, tool_choice="required")
+            return result.outputs, llm.stats()
+
+    (plain, _), (speculated, stats) = run(), run(spec={"method": "ngram"})
+    assert plain == speculated and 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
+    finished = [output for output in plain if output.finish_reason != "length"]
+    assert len(finished) > 2 and all(map(valid_calls, finished))
+    assert any(output.reasoning for output in finished)
