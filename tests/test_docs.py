@@ -118,14 +118,14 @@ def parse(monkeypatch):
     """Return a function that checks a command's flags and settings, and runs nothing."""
     with_flags = app.with_flags
 
-    def idle(command):
+    def idle(command, schema):
         @functools.wraps(command)
         def check(**arguments):
             for value in arguments.values():
                 if isinstance(value, Settings):
                     Registry(value.plugins)
 
-        return with_flags(check)
+        return with_flags(check, schema)
 
     def parse(arguments):
         with monkeypatch.context() as patch:

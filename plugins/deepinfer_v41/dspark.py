@@ -11,11 +11,11 @@ from torch.nn.functional import pad
 
 from deepinfer_core.api import Batch, Cost, DraftStages, Work
 from deepinfer_core.layers import Embedding, Linear, LMHead, Module, RMSNorm
-from deepinfer_v41.attention import SharedAttention
 from deepinfer_v41.config import Config
 from deepinfer_v41.formats import BF16, FP8
 from deepinfer_v41.hyper_connection import Streams
 from deepinfer_v41.layer import Layer
+from deepinfer_v41.shared_attention import SharedAttention
 
 
 class DSpark(Module, DraftStages):

@@ -8,11 +8,12 @@ from functools import partial
 from torch import Tensor
 
 from deepinfer_core.layers import Module
-from deepinfer_v41.attention import Attention, SharedAttention
+from deepinfer_v41.attention import Attention
 from deepinfer_v41.config import Config
 from deepinfer_v41.engram import Engram
 from deepinfer_v41.hyper_connection import HyperConnection, Streams
 from deepinfer_v41.moe import MixtureOfExperts
+from deepinfer_v41.shared_attention import SharedAttention
 from deepinfer_v41.step import Step
 
 

@@ -18,7 +18,6 @@ from deepinfer_core.api import (
     Work,
 )
 from deepinfer_core.layers import CausalLM, Embedding, LMHead, RMSNorm
-from deepinfer_v41.attention import SharedAttention
 from deepinfer_v41.config import Config
 from deepinfer_v41.dspark import DSpark
 from deepinfer_v41.engram import engrams
@@ -26,6 +25,7 @@ from deepinfer_v41.hyper_connection import Streams
 from deepinfer_v41.layer import Layer
 from deepinfer_v41.replay import Replay
 from deepinfer_v41.settings import V41Settings
+from deepinfer_v41.shared_attention import SharedAttention
 from deepinfer_v41.step import Step
 from deepinfer_v41.vision import VisionEncoder
 

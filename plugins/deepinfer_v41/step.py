@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,9 +11,7 @@ from torch import Tensor
 from deepinfer_core.api import Batch, Platform, Selection
 from deepinfer_v41.hyper_connection import Streams
 from deepinfer_v41.replay import Replay, raise_floors
-
-if TYPE_CHECKING:
-    from deepinfer_v41.attention import SharedAttention
+from deepinfer_v41.shared_attention import SharedAttention
 
 
 class Step:

@@ -1,6 +1,5 @@
 """A machine's ranks lock one copy of a table between them, whatever the driver allows."""
 
-import gc
 import mmap
 import os
 import subprocess
@@ -41,7 +40,6 @@ def mapped(path, offset):
 
 def copies():
     """Return the size of each anonymous file that this process has open."""
-    gc.collect()
     links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
     ours = [path.stat() for path in links if "memfd:deepinfer" in str(path.readlink())]
     return list({status.st_ino: status.st_size for status in ours}.values())

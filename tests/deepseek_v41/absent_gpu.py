@@ -1,0 +1,93 @@
+"""A GPU that has a size and computes nothing, so that start-up can plan for a model of any size.
+
+Its tensors are on PyTorch's meta device, and every allocation is counted until it is freed.
+"""
+
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from deepinfer_core.api import Memory, Offer, Platform, Ranks, hookimpl
+from deepinfer_nvidia.cuda import CudaPlatform
+
+# CUDA's context, the kernels' code and NCCL's buffers.
+DRIVER_BYTES = 3e9
+
+
+class Allocator(TorchDispatchMode):
+    def __init__(self, room):
+        super().__init__()
+        self.room, self.used, self.peak = room, 0, 0
+        self._storages = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if torch.is_tensor(tensor) and tensor.is_meta:
+                self._count(tensor.untyped_storage())
+        return result
+
+    def _count(self, storage):
+        if storage not in self._storages:
+            self._storages.add(storage)
+            self._add(size := -(-storage.nbytes() // 512) * 512)
+            weakref.finalize(storage, self._add, -size)
+            if self.used > self.room:
+                raise torch.OutOfMemoryError
+
+    def _add(self, size):
+        self.used += size
+        self.peak = max(self.peak, self.used)
+
+
+class AbsentGpu(Platform):
+    total = None
+    default_max_num_seqs = CudaPlatform.default_max_num_seqs
+    default_max_num_batched_tokens = CudaPlatform.default_max_num_batched_tokens
+    supports_graphs = True
+
+    def __init__(self):
+        self.device, self.description = torch.device("meta"), "a GPU"
+        self.allocator = Allocator(self.total - DRIVER_BYTES)
+        self.peaks = []
+        """What each measured piece of work took."""
+
+    def activate(self):
+        return self.allocator
+
+    def memory(self):
+        return Memory(self.total, int(self.allocator.room - self.allocator.used))
+
+    def peak_memory(self, work):
+        self.allocator.peak = before = self.allocator.used
+        work()
+        self.peaks.append(self.allocator.peak - before)
+        return self.peaks[-1]
+
+    def download(self, tensors):
+        return lambda: [torch.zeros_like(tensor, device="cpu") for tensor in tensors]
+
+
+class OtherRanks(Ranks):
+    """Each has as many picks as this rank, the first, and sends it this share of them."""
+
+    direct, rank = True, 0
+
+    def __init__(self, size, share):
+        self.size, self.share = size, share
+        self.picks = self.most_received = 0
+
+    def exchange(self, rows, sent=(), received=()):
+        if rows.dtype != torch.int64:
+            return lambda: rows.new_empty(sum(received) if received else len(rows), *rows.shape[1:])
+        here = int(self.picks * self.share)
+        others = [len(part) for part in torch.empty(self.picks - here).tensor_split(self.size - 1)]
+        self.most_received = max(self.most_received, here * self.size)
+        return lambda: torch.tensor([[here, *others]] * self.size)
+
+
+@hookimpl
+def deepinfer_platform():
+    yield Offer("absent_gpu", AbsentGpu)

@@ -1,0 +1,127 @@
+"""The released model fits one machine, by the engine's own start-up with NVIDIA's backends.
+
+No kernel is launched, so this shows what is allocated, and not what an allocator wastes.
+"""
+
+import json
+import math
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from deepinfer_core.api import Settings, StartupError
+from deepinfer_core.engine.model_runner import ModelRunner
+from deepinfer_core.engine.startup.load import load_engine
+from deepinfer_core.engine.startup.rank_setup import RankSetup
+from deepinfer_core.loader.dummy import DummyWeights
+from deepinfer_core.reference.rounds import Rounds
+from deepinfer_v41.architecture import DeepseekV41
+from tests.deepseek_v41.support import RELEASED
+
+pytest.importorskip("triton")
+
+from triton import KernelInterface
+
+from tests.deepseek_v41.absent_gpu import AbsentGpu, OtherRanks
+from tests.nvidia.test_host_memory import HostMemory, copies, mapped, pose_as_machine
+
+pytestmark = pytest.mark.skipif(not RELEASED.exists(), reason="needs the released config.json")
+
+KINDS = "attention", "gemm", "dispatch", "layer_ops", "sampler"
+PICKS = 16_384 * 6
+# What CUDA can have of an H100 of 80 GB, and of an H200 of 141 GB.
+H100, H200 = 79 << 30, 139 << 30
+
+
+class FirstRank(RankSetup):
+    def __init__(self, ranks):
+        self.ranks = ranks
+
+    def connect(self, resolver):
+        resolver.ranks = self.ranks
+
+
+@pytest.fixture
+def plan(install_plugin, tmp_path, monkeypatch):
+    """test_checkpoint.py shows that the tensors of this config are those of the released list."""
+    shutil.copy(RELEASED / "config.json", tmp_path)
+    install_plugin("absent", "tests.deepseek_v41.absent_gpu")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
+    monkeypatch.setattr(DummyWeights, "_fill", lambda *_: None)
+    monkeypatch.setattr("deepinfer_v41.rope._table", lambda f, n: torch.empty(n, 2 * len(f)))
+    of_picks, sample = Rounds.of_picks, ModelRunner.sample_tokens
+    # The draws are made, but there are no values to wait for.
+    monkeypatch.setattr(ModelRunner, "sample_tokens", lambda *args: sample(*args) and tuple)
+
+    def start(size, card, *, share):
+        ranks = OtherRanks(size, share)
+
+        def counted(rounds, slots, starts):
+            ranks.picks = slots.numel()
+            return of_picks(rounds, slots, starts)
+
+        monkeypatch.setattr(Rounds, "of_picks", counted)
+        monkeypatch.setattr(AbsentGpu, "total", card)
+        settings = Settings(
+            model=str(tmp_path),
+            load_format="dummy",
+            accelerator="absent_gpu",
+            data_parallel_size=size,
+            backends=dict.fromkeys(KINDS, "triton"),
+            plugins={"enabled": ["absent", "nvidia", "spec"]},
+        )
+        engine = load_engine(settings, FirstRank(ranks))
+        gpu, settings = engine.platform, engine.settings
+        [step] = gpu.peaks
+        found = SimpleNamespace(step=step, free=gpu.memory().free, received=ranks.most_received)
+        engine.close()
+        return settings, found
+
+    return start
+
+
+@pytest.mark.parametrize(("ranks", "card"), [(8, H100), (4, H200)], ids=["8 x 80", "4 x 141"])
+def test_it_fits_the_devices_even_if_one_gets_every_pick(plan, ranks, card):
+    settings, skewed = plan(ranks, card, share=1)
+    assert skewed.received == ranks * PICKS
+    assert (settings.max_model_len, settings.max_num_batched_tokens) == (1 << 20, 16_384)
+    assert settings.max_num_seqs >= 256 and settings.kv_cache_tokens > 2 << 20
+    # The count has missed nothing: here are a rank's experts, the other weights and the cache.
+    assert card - skewed.free > 296e9 / ranks + 11e9 + 890 * settings.kv_cache_tokens
+    # Graphs have scratch of their own, and a tenth of the card is not the engine's to fill.
+    assert skewed.free > 2 * skewed.step + card / 10
+    if ranks == 8:
+        _, even = plan(ranks, card, share=1 / ranks)
+        assert even.received == PICKS and skewed.step < 1.01 * even.step
+
+
+def test_too_few_devices_are_refused_before_any_weight_is_read(plan):
+    with pytest.raises(StartupError, match=r"need 85\.5 GB of memory"):
+        plan(4, H100, share=1)
+
+
+class NoCopies(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return args[0] if func is torch.ops.aten.copy_.default else func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("locks_read_only", [True, False])
+def test_eight_ranks_lock_the_tables_in_256_gb_of_host_memory(
+    tmp_path, monkeypatch, locks_read_only
+):
+    """The files are holes, and nothing is written to the copies, so neither takes any room."""
+    config = json.loads((RELEASED / "config.json").read_text())
+    tensors = DeepseekV41(config, Settings()).tensors()
+    sizes = {name: math.prod(spec.shape) for name, spec in tensors.items() if spec.on_host}
+    for name, size in sizes.items():
+        with (tmp_path / name).open("wb") as file:
+            file.truncate(664 + size)
+    pose_as_machine(monkeypatch, tmp_path, 256e9, locks_read_only=locks_read_only)
+    with NoCopies():
+        locked = [HostMemory().lock(*(mapped(tmp_path / n, 664) for n in sizes)) for _ in range(8)]
+    assert all(tables and sum(map(len, tables)) == 202_758_032_400 for tables in locked)
+    assert sum(copies()) == (0 if locks_read_only else 202_758_032_400)
