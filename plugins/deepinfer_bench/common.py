@@ -89,8 +89,10 @@ def describe(engine: Engine) -> dict[str, Any]:
         "dtype": engine.settings.dtype,
         "batch_invariant": engine.settings.batch_invariant,
     }
-    if ranks := options.read(engine.settings).rank_slice:
-        fields["note"] = f"One rank of {ranks}, with random weights; the network is left out"
+    wanted = options.read(engine.settings)
+    if ranks := wanted.rank_slice:
+        skew = f" and a routing skew of {wanted.routing_skew:g}" if wanted.routing_skew else ""
+        fields["note"] = f"One rank of {ranks}, with random weights{skew}; the network is left out"
     return fields
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from deepinfer_core.api import Options, Settings
 
@@ -14,6 +14,8 @@ class BenchOptions(Options):
     """Run as one of this many expert-parallel ranks, with random weights and no network."""
     drafts: NonNegativeInt = 3
     """How many drafts a rank slice verifies for each request in each step."""
+    routing_skew: float = Field(0, ge=0, le=10)
+    """The deviation of the logarithms of a rank slice's experts' popularity. 0: even routing."""
     engram_gb: PositiveFloat = 4
     """The size of a rank slice's Engram tables together, in host memory."""
     record: bool = False

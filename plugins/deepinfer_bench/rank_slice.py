@@ -73,7 +73,7 @@ class RankSlice(Architecture):
         if wanted.drafts > whole.draft_block_size:
             raise SettingsError(f"plugins.bench.drafts can be {whole.draft_block_size} at most")
 
-        self._ranks = wanted.rank_slice or 1
+        self._ranks, self._skew = wanted.rank_slice or 1, wanted.routing_skew
         self._experts = {"layers": text["n_routed_experts"]}
         self._experts["mtp"] = text.get("dspark_n_routed_experts", 0)
         for experts in self._experts.values():
@@ -98,7 +98,7 @@ class RankSlice(Architecture):
         inner, ranks = context.backends.dispatch, LoneRank(self._ranks)
         if exchanges := 1 < self._ranks <= MAX_RANKS:
             inner = lone_exchange(context, self.features, ranks)
-        dispatch = _EvenDispatch(inner, self._ranks, exchanges)
+        dispatch = _ScriptedDispatch(inner, self._ranks, exchanges, self._skew)
         backends = replace(context.backends, attention=attention, dispatch=dispatch)
         weights = _WholeTables(context.weights)
         model = self._whole.build(replace(context, backends=backends, weights=weights))
@@ -157,13 +157,14 @@ class _WholeTables:
 
 
 @dataclass
-class _EvenDispatch(Dispatch):
-    """The router runs in full, and then its picks are dealt out to the local experts in turn."""
+class _ScriptedDispatch(Dispatch):
+    """The router runs in full, and then its picks are dealt out to the local experts."""
 
     inner: Dispatch
     ranks: int
     exchanges: bool
     """Whether `inner` knows of the other ranks, and so takes its own share of the experts."""
+    skew: float
     _dealt: dict[tuple[int, torch.Size], Tensor] = field(default_factory=dict)
 
     def mixture(
@@ -181,11 +182,21 @@ class _EvenDispatch(Dispatch):
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             if (key := (held, expert_ids.shape)) not in self._dealt:
-                picks = torch.arange(expert_ids.numel(), dtype=torch.int32, device=x.device)
-                self._dealt[key] = (picks % held).view_as(expert_ids)
+                picks = deal(expert_ids.numel(), held, self.skew, x.device)
+                self._dealt[key] = picks.view_as(expert_ids)
             return mixture(x, self._dealt[key], weights)
 
         return run
+
+
+def deal(picks: int, experts: int, skew: float, device: torch.device) -> Tensor:
+    """Return an expert for each pick: in turn, or drawn by a log-normal popularity."""
+    if not skew:
+        return torch.arange(picks, dtype=torch.int32, device=device) % experts
+    # Quantiles, so that the few experts of one rank have just the spread that was asked for.
+    popularity = (skew * torch.special.ndtri((torch.arange(experts) + 0.5) / experts)).softmax(0)
+    draws = torch.rand(picks, generator=torch.Generator().manual_seed(0))
+    return torch.searchsorted(popularity.cumsum(0)[:-1], draws, out_int32=True).to(device)
 
 
 class _SlicedModel(Model):

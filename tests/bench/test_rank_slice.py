@@ -3,6 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
+from deepinfer_bench.rank_slice import deal
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import SettingsError
 from deepinfer_core.reference import AllToAllDispatch, ReferenceGemm
@@ -60,6 +61,24 @@ def test_local_experts_get_all_rows_evenly_and_attention_reads_random_caches(mon
     for cache in caches:
         entries = cache.flatten(0, 1)
         assert len(torch.unique(entries, dim=0)) == len(entries)
+
+
+def test_skewed_routing_gives_the_experts_the_same_rows_in_the_spread_asked_for(monkeypatch):
+    counts = deal(100_000, 48, 0.7, torch.device("cpu")).bincount()
+    assert (len(counts), counts.sum()) == (48, 100_000)
+    assert counts.log().std() == pytest.approx(0.7, rel=0.05)
+
+    loads, make_experts = [], ReferenceGemm.experts
+
+    def counted_experts(gemm, weights):
+        run = make_experts(gemm, weights)
+        return lambda x, ids, factors: loads.append(ids.flatten()) or run(x, ids, factors)
+
+    monkeypatch.setattr(ReferenceGemm, "experts", counted_experts)
+    with start(rank_slice=2, drafts=0, routing_skew=1) as llm:
+        llm.generate([5] * 100, SamplingParams(max_tokens=1))
+    first = loads[0].bincount()
+    assert (len(first), first.sum()) == (6, 100 * 3) and first[-1] > 5 * first[0]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
