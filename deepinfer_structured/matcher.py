@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # under 0.1 ms.
 SECONDS_PER_TOKEN = 0.01
 SPARE_SECONDS = 1.0
+# A sound grammar can have slow masks, but only an ambiguous one is slow to advance.
+ADVANCE_WEIGHT = 10
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -62,7 +64,7 @@ class _Matcher(Matcher):
             return complete
         usable = self._is_spelled(token_id) and not self._ends_taken
         self._spare_seconds = min(self._spare_seconds + SECONDS_PER_TOKEN, SPARE_SECONDS)
-        return usable and self._timed(self._cursor.advance, token_id)
+        return usable and self._timed(self._cursor.advance, token_id, ADVANCE_WEIGHT)
 
     def rollback(self, count: int) -> None:
         ends = min(count, self._ends_taken)
@@ -73,21 +75,23 @@ class _Matcher(Matcher):
     def _is_spelled(self, token_id: int) -> bool:
         return 0 <= token_id < len(self._spellings) and self._spellings[token_id] != b""
 
-    def _timed(self, work: Callable[[A], R], argument: A) -> R:
+    def _timed(self, work: Callable[[A], R], argument: A, weight: int = 1) -> R:
         if not self._watched:
             # The wall clock is cheaper to read, but a busy machine runs it up, so it only warns.
             started = time.perf_counter()
             result = work(argument)
-            self._watched = time.perf_counter() - started > SECONDS_PER_TOKEN / 2
+            self._watched = (time.perf_counter() - started) * weight > SECONDS_PER_TOKEN / 2
             return result
         if self._spare_seconds < 0:
             raise RequestError(
-                f"the constraint takes more than {SECONDS_PER_TOKEN * 1000:g} ms for each token, "
-                "which would hold up other requests; an ambiguous grammar is the usual cause"
+                "the constraint takes so long for each token that it would hold up other requests; "
+                "an ambiguous grammar is the usual cause"
             )
         started = time.thread_time()
         result = work(argument)
-        self._spare_seconds -= time.thread_time() - started
+        seconds = time.thread_time() - started
+        # One pause of the garbage collector must not count many times over.
+        self._spare_seconds -= min(seconds * weight, seconds + SPARE_SECONDS / 10)
         return result
 
 

@@ -23,7 +23,7 @@ class Template:
     """It has the settings and helpers that Hugging Face's templates are written for."""
 
     def __init__(self, source: str, defaults: Mapping[str, Any]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=["jinja2.ext.loopcontrols", _Generation],
@@ -53,6 +53,19 @@ class Template:
             return self._template.render({**self._defaults, **variables})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"the chat template refused the conversation: {error}") from None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same rules. Asking them anew for each attribute would take half of a rendering."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
 
 def _refuse(message: str) -> NoReturn:

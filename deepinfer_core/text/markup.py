@@ -40,6 +40,17 @@ class Markup:
         self.call_openers = tuple(map(self._marked, notation.call_openers))
         self.call_closer = notation.call_closer and self._marked(notation.call_closer)
         self.call_markers = {each: ids[each] for each in notation.markers if each in ids}
+        tags = self.reasoning_closer, *self.call_openers
+        self._tag_starts = frozenset("\n").union(tag[:1] for tag in tags)
+        self._plain_texts: dict[int, str | None] = {}
+
+    def plain_text(self, token_id: int) -> str | None:
+        """Return a token's text, unless it is part of a character or could begin a tag."""
+        if token_id not in self._plain_texts:
+            text, rest = self.decode(b"", [token_id], last=False)
+            plain = not rest and token_id not in self._marks and self._tag_starts.isdisjoint(text)
+            self._plain_texts[token_id] = text if plain else None
+        return self._plain_texts[token_id]
 
     def decode(self, pending: bytes, token_ids: Sequence[int], last: bool) -> tuple[str, bytes]:
         """Return the marked text of some bytes and tokens, and any unfinished character after it.

@@ -85,11 +85,8 @@ class ReplyParser:
 
     def feed(self, token_ids: Sequence[int], finish_reason: str | None = None) -> Reply:
         """Return what some tokens add. With a finish reason, nothing more is held back."""
-        plain = self.part is ANSWER and not (self._openers or self._unread)
-        if plain and not (self._strips_space or self._strips_breaks):  # Most tokens come this way.
-            last = finish_reason is not None
-            text, self._bytes = self._markup.decode(self._bytes, token_ids, last)
-            return Reply(self._markup.spelled(text))
+        if len(token_ids) == 1 and not finish_reason and (word := self._plain(token_ids[0])):
+            return Reply(word) if self.part is ANSWER else Reply("", word, [], 1)
         reply, start = Reply(), 0
         while self.part < ANSWER and start < len(token_ids):
             before, end = self.part, self._end_of_run(token_ids, start)
@@ -110,6 +107,18 @@ class ReplyParser:
             return self._markup.tokens_beginning(self._gap)
         rest = self._markup.reasoning_opener.removeprefix(self._unread.lstrip(" \n"))
         return [] if self._bytes else self._markup.tokens_beginning(rest + "\n")
+
+    def _plain(self, token_id: int) -> str | None:
+        """Return a token's text if it only lengthens the prose, as most of a stream's do."""
+        if self._unread or self._bytes or self._strips_space or self._strips_breaks:
+            return None
+        if self.part is REASONING or (self.part is ANSWER and not self._awaits_calls):
+            return self._markup.plain_text(token_id)
+        return None
+
+    @property
+    def _awaits_calls(self) -> bool:
+        return self._calls_come_first and bool(self._openers)
 
     def _end_of_run(self, token_ids: Sequence[int], start: int) -> int:
         """Return how far to read at once, without passing the token at which the part changes."""
@@ -172,7 +181,7 @@ class ReplyParser:
             self.part = ANSWER
 
     def _read_answer(self, reply: Reply, last: bool) -> None:
-        if self._calls_come_first and self._openers:
+        if self._awaits_calls:
             text = self._unread.lstrip(" \n")
             if text.startswith(self._openers):
                 self.part = CALLS

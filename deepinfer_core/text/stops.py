@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 class StopStrings:
     """Passes text on, up to the first stop string, and holds back what may be the start of one."""
 
-    __slots__ = ("_held", "_stop", "found")
+    __slots__ = ("_firsts", "_held", "_stop", "found")
 
     def __init__(self, stop: Sequence[str]) -> None:
         self._stop = stop
+        self._firsts = frozenset(each[0] for each in stop)
         self._held = ""
         self.found: str | None = None
 
@@ -19,6 +20,8 @@ class StopStrings:
         """Return the text that nothing can change any more."""
         if self.found is not None:
             return ""
+        if not self._held and self._firsts.isdisjoint(text):
+            return text
         old, text = len(self._held), self._held + text
         if may_stop:
             # A match that lies wholly in the old text was passed over when it was new.

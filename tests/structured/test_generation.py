@@ -138,7 +138,7 @@ def test_slow_masks_fail_their_own_request(llm, monkeypatch):
     monkeypatch.setattr(matcher, "SECONDS_PER_TOKEN", -1)
     params = [SamplingParams(regex="a{9}"), SamplingParams(max_tokens=9, ignore_eos=True)]
     slow, plain = llm.generate(["a", "a"], params)
-    assert "ms for each token" in slow.error
+    assert "so long for each token" in slow.error
     assert len(plain.outputs[0].token_ids) == 9
 
 
