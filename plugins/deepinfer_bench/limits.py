@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -84,11 +84,18 @@ class Ceilings:
 
     def least_seconds(self, engine: Engine, steps: Iterable[Work]) -> float | None:
         """Add up the limits of steps. None if the model cannot count them, or has several ranks."""
-        settings = engine.settings
-        costs = [engine.architecture.cost(work) for work in steps]
-        if None in costs or settings.data_parallel_size * settings.context_parallel_size > 1:
+        settings, seconds = engine.settings, 0.0
+        if settings.data_parallel_size * settings.context_parallel_size > 1:
             return None
-        return sum(max(self._floors(cost).values()) for cost in costs if cost)
+        for work in steps:
+            # The products and the reading of the KV cache come one after the other.
+            whole = engine.architecture.cost(work)
+            products = engine.architecture.cost(replace(work, cached=min(work.cached, 1)))
+            if whole is None or products is None:
+                return None
+            attention = Cost(whole.flops - products.flops, whole.bytes - products.bytes)
+            seconds += sum(max(self._floors(part).values()) for part in (products, attention))
+        return seconds
 
     def compare(self, cost: Cost | None, seconds: float) -> dict[str, Any]:
         """The limit is the longer of the arithmetic's time and the reading's."""
