@@ -21,7 +21,7 @@ from deepinfer_core.api import (
     StateSpec,
     Target,
 )
-from deepinfer_core.reference.layer_ops import normalize
+from deepinfer_core.reference.invariant import normalize
 from deepinfer_core.reference.v41.sparse_attention import ReferenceSparseAttention
 
 # Invariant mode fixes the shape of every product: this many tokens by this many keys.

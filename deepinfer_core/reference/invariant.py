@@ -31,6 +31,12 @@ def matmul(x: Tensor, weight: Tensor, *, invariant: bool) -> Tensor:
     return x.float() @ transposed
 
 
+def normalize(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """Return the RMS norm over the last axis, in float32."""
+    x = x.float()
+    return x * torch.rsqrt((x * x).mean(dim=-1, keepdim=True) + eps) * gain
+
+
 def sigmoid(x: Tensor) -> Tensor:
     return 1 / (1 + torch.exp(-x))
 

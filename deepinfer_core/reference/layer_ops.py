@@ -13,19 +13,13 @@ from deepinfer_core.api import (
     LayerOps,
     Target,
 )
-from deepinfer_core.reference.invariant import softplus, top_indices
+from deepinfer_core.reference.invariant import normalize, softplus, top_indices
 from deepinfer_core.reference.quantize import Format, quantize
 from deepinfer_core.reference.v41.residual import (
     ReferenceEngram,
     ReferenceHyperConnection,
     weighted_sum,
 )
-
-
-def normalize(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """Return the RMS norm over the last axis, in float32."""
-    x = x.float()
-    return x * torch.rsqrt((x * x).mean(dim=-1, keepdim=True) + eps) * gain
 
 
 class ReferenceLayerOps(LayerOps):

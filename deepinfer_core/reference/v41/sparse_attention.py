@@ -20,8 +20,7 @@ from deepinfer_core.api import (
     StateSpec,
     WindowLayer,
 )
-from deepinfer_core.reference.invariant import top_indices
-from deepinfer_core.reference.layer_ops import normalize
+from deepinfer_core.reference.invariant import normalize, top_indices
 from deepinfer_core.reference.quantize import RUN, Format, dequantize, quantize
 from deepinfer_core.reference.v41.residual import weighted_sum
 

@@ -18,7 +18,7 @@ from deepinfer_core.api import (
     SparseAttentionSpec,
     WindowLayer,
 )
-from deepinfer_core.reference.layer_ops import normalize
+from deepinfer_core.reference.invariant import normalize
 from deepinfer_core.reference.quantize import round_to
 from deepinfer_core.reference.v41.sparse_attention import rotate
 from deepinfer_core.testing.kit import TOLERANCE, Cache, Kit, Suite, shapes
