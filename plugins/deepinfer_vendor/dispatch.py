@@ -130,9 +130,8 @@ class DeepEp(_Spread):
         def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
             if ranks.same_shapes:
                 runs = self._rounds.of_tokens(len(x), ranks.size * min(ids.shape[1], share))
-                parts = [
-                    send(*(t[r.start : r.stop] for t in (x, ids, weights)), shared) for r in runs
-                ]
+                cuts = [slice(each.start, each.stop) for each in runs]
+                parts = [send(x[cut], ids[cut], weights[cut], shared) for cut in cuts]
                 return parts[0] if len(parts) == 1 else torch.cat(parts)
             first, *later = self._rounds.of_picks(ids, first_experts)
             total = send(x, _only(ids, first.picks) if later else ids, weights, shared)
