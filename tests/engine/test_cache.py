@@ -23,16 +23,16 @@ def poison(monkeypatch):
     """Fill each row and page with NaN as it gets a new owner. Returns the pages so treated."""
     forward, poisoned = ModelRunner.execute_model, []
 
-    def poisoning(runner, plan, *args, **kwargs):
-        # Snapshots of a row's last owner are saved first, so they go in a plan of their own.
-        runner.kv_cache.update(type(plan)(saves=plan.saves))
-        plan.saves = []
-        found = {sequence.row: start // 16 for sequence, start in plan.admitted}
-        pages = [page for row, index, page in plan.new_pages if index >= found.get(row, 0)]
+    def poisoning(runner, scheduled, *args, **kwargs):
+        # Snapshots of a row's last owner are saved first, so they go in a step of their own.
+        runner.kv_cache.update(type(scheduled)(saves=scheduled.saves))
+        scheduled.saves = []
+        found = {sequence.row: start // 16 for sequence, start in scheduled.admitted}
+        pages = [page for row, index, page in scheduled.new_pages if index >= found.get(row, 0)]
         for name, tensor in runner.kv_cache.tensors.items():
             tensor[list(found) if name == "ring" else pages] = torch.nan
         poisoned.extend(pages)
-        return forward(runner, plan, *args, **kwargs)
+        return forward(runner, scheduled, *args, **kwargs)
 
     monkeypatch.setattr(ModelRunner, "execute_model", poisoning)
     return poisoned

@@ -58,7 +58,7 @@ def test_every_shape_in_rising_order_fits_a_full_device(start, monkeypatch):
 
         assert llm.engine._runner.graphs.enabled
         assert len(growth) >= len(lengths) + 2 * len(sizes)
-        assert sum(growth) <= graphs.SPARE_BYTES // 2
+        assert sum(growth) <= graphs.MAX_SPARE_BYTES // 2
 
 
 def test_graphs_that_outgrow_their_block_give_it_back(start, monkeypatch, caplog):
@@ -69,7 +69,7 @@ def test_graphs_that_outgrow_their_block_give_it_back(start, monkeypatch, caplog
 
     reserve = Graphs.reserve
     monkeypatch.setattr(Graphs, "reserve", lambda self, _: reserve(self, 0))
-    monkeypatch.setattr(graphs, "SPARE_BYTES", 1 << 20)
+    monkeypatch.setattr(graphs, "MAX_SPARE_BYTES", 1 << 20)
     with start(kv_cache_tokens=32_768) as llm:
         assert llm.generate(prompts, params) == expected
         assert not llm.engine._runner.graphs.enabled and "going on without" in caplog.text

@@ -98,8 +98,8 @@ def test_graphs_that_outgrow_their_memory_are_dropped(run, monkeypatch, caplog, 
 
     monkeypatch.setattr(Replaying, "capture", counted)
     if fault == "grows":
-        each = graphs.SPARE_BYTES // 2
-        monkeypatch.setattr(Replaying, "reserved_memory", lambda _: each * len(captures))
+        monkeypatch.setattr(graphs, "MAX_SPARE_BYTES", 2000)
+        monkeypatch.setattr(Replaying, "reserved_memory", lambda _: 1000 * len(captures))
     results, fewer, captured = run(PROMPTS, seeded())
     assert results == expected and len(captures) == 4 and not captured
     assert 0 < fewer["graph_replays"] < stats["graph_replays"]

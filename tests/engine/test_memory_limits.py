@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import Memory, StartupError
-from deepinfer_core.engine.startup import profile_run
+from deepinfer_core.api import Memory, StartupError, StateSpec
+from deepinfer_core.engine.startup import profile_run, sizing
 from deepinfer_core.reference.platform import CpuPlatform
 from tests.support.checkpoints import write_checkpoint
 
@@ -64,3 +64,32 @@ def test_the_cache_leaves_room_for_long_contexts(tiny_llama, start, device, monk
 
     # Scores for all of this model's positions take 4 MiB, so no more than that is kept.
     assert pages(0) > pages(1 << 20) > pages(4 << 20) == pages(512 << 20)
+
+
+@pytest.mark.parametrize(
+    ("token_kib", "sequence_mib", "length", "free_gib", "expected"),
+    [
+        (144, 0, 40_960, 70, 1024),  # Qwen3-4B on 80 GB.
+        (128, 0, 131_072, 7, 128),  # Llama-3.1-8B on 24 GB: the cache would hold no more.
+        (1, 0, 4 << 20, 70, 512),  # The history of each sequence takes 16 MiB.
+        (1, 3, 1 << 20, 22, 256),  # Windows and their snapshots, as in DeepSeek-V4.1.
+        (1, 500, 4096, 10, 64),
+    ],
+)
+def test_the_default_number_of_sequences_follows_the_model_and_the_memory(
+    token_kib, sequence_mib, length, free_gib, expected
+):
+    state = {
+        "pages": StateSpec((64, token_kib << 10), torch.uint8),
+        "ring": StateSpec((sequence_mib << 20,), torch.uint8, paged=False),
+    }
+    model = SimpleNamespace(page_size=64, state=state)
+    assert sizing.default_max_num_seqs(model, length, free_gib << 30, 1024) == expected
+
+
+def test_start_up_takes_that_default_unless_told(tiny_llama, start, device, monkeypatch):
+    monkeypatch.setattr(CpuPlatform, "default_max_num_seqs", 1024)
+    assert start(tiny_llama).engine.settings.max_num_seqs == 64
+    assert start(tiny_llama, max_num_seqs=200).engine.settings.max_num_seqs == 200
+    monkeypatch.setattr(CpuPlatform, "memory", lambda platform: Memory(1 << 30, 1 << 30))
+    assert start(tiny_llama).engine.settings.max_num_seqs == 1024

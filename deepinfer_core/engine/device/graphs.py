@@ -25,8 +25,7 @@ MIN_CONTEXT = 1024
 MAX_PADDED_PROMPTS = 2048
 # Each graph takes a little of the driver's memory. Of each kind of work, the latest are kept.
 MAX_GRAPHS = 128
-# What captures may take beside the block. Allocators keep small tensors in pages of their own.
-SPARE_BYTES = 256 << 20
+MAX_SPARE_BYTES = 256 << 20
 
 
 def padded_size(size: int) -> int:
@@ -53,6 +52,11 @@ def padded_context(length: int, limit: int) -> int:
     return min(max(1 << (length - 1).bit_length(), MIN_CONTEXT), limit)
 
 
+def spare_bytes(platform: Platform) -> int:
+    """Return what captures may take beside the block. Small tensors have pages of their own."""
+    return min(MAX_SPARE_BYTES, platform.memory().total // 64) if platform.supports_graphs else 0
+
+
 class Graphs:
     """Work runs eagerly the first time that its shape is seen, and is captured the second time.
 
@@ -69,7 +73,7 @@ class Graphs:
         # Ranks replay some kinds of work together, and so must also drop the same graphs of those.
         self._kinds: dict[type, OrderedDict[Hashable, Work | None]] = defaultdict(OrderedDict)
         self._block: Work | None = None
-        self._spare_bytes = SPARE_BYTES
+        self._spare_bytes = spare_bytes(platform)
 
     def reserve(self, num_bytes: int) -> None:
         """Set aside the block. Until then nothing is captured."""

@@ -58,8 +58,7 @@ def size_engine(
         reachable = _within(capacity, required) if settings.kv_cache_tokens else capacity
         scratch, memory = step_bytes(platform, reachable, make_runner), platform.memory()
         # Twice: graphs keep their scratch memory apart from that of the steps that run eagerly.
-        wanted, room = required, memory.free - 2 * scratch
-        room -= graphs.SPARE_BYTES if platform.supports_graphs else 0
+        wanted, room = required, memory.free - 2 * scratch - graphs.spare_bytes(platform)
         if not settings.kv_cache_tokens:
             wanted, room = useful, room - (1 - settings.gpu_memory_utilization) * memory.total
 
