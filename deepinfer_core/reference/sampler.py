@@ -9,6 +9,9 @@ from deepinfer_core.api import Draws, Sampler, Scores
 from deepinfer_core.reference.invariant import top_indices
 from deepinfer_core.reference.noise import gumbel
 
+# Ranking takes about eight times the memory of the logits, so it goes a few rows at a time.
+RANKED_ROWS = 128
+
 
 class ReferenceSampler(Sampler):
     def draw(self, logits: Tensor, draws: Draws) -> Tensor:
@@ -32,7 +35,9 @@ class ReferenceSampler(Sampler):
 
     def score(self, logits: Tensor, token_ids: Tensor, top_k: int) -> Scores:
         normalizer = self.log_sum_exp(logits)[:, None]
-        top_ids = top_indices(logits, top_k) if top_k else token_ids[:, None][:, :0]
+        top_ids = token_ids[:, None][:, :0]
+        if top_k:
+            top_ids = torch.cat([top_indices(part, top_k) for part in logits.split(RANKED_ROWS)])
         chosen = logits.gather(1, token_ids[:, None]) - normalizer
         return Scores(chosen[:, 0], top_ids, logits.gather(1, top_ids) - normalizer)
 
