@@ -22,7 +22,7 @@ EXPORTS = {
         TensorSpec Update
         Vocabulary Weight Weights WindowLayer Work hookimpl
         KnownModel Quantization Rewritable WeightFormat
-        Call Notation PromptEncoder Tool
+        Call Notation PromptCodec PromptEncoder Tool
     """,
     "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",
     "deepinfer_core.api.messages": "standard_message without_labels",

@@ -30,7 +30,15 @@ from deepinfer_core.api.model import Architecture, BoundedReplay, BuildContext, 
 from deepinfer_core.api.notation import Call, Notation, Tool
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Memory, Platform
-from deepinfer_core.api.prompt import ChatFormat, Media, Message, Prompt, PromptEncoder, ReplyFormat
+from deepinfer_core.api.prompt import (
+    ChatFormat,
+    Media,
+    Message,
+    Prompt,
+    PromptCodec,
+    PromptEncoder,
+    ReplyFormat,
+)
 from deepinfer_core.api.ranks import Ranks
 from deepinfer_core.api.record import Options
 from deepinfer_core.api.results import Output, Result, Update
@@ -119,6 +127,7 @@ __all__ = [
     "Platform",
     "Prompt",
     "PromptChunk",
+    "PromptCodec",
     "PromptEncoder",
     "Quantization",
     "Ranks",

@@ -8,7 +8,7 @@ from typing import Protocol
 from deepinfer_core.api.model import Architecture
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Platform
-from deepinfer_core.api.prompt import Prompt, PromptEncoder
+from deepinfer_core.api.prompt import Prompt, PromptCodec, PromptEncoder
 from deepinfer_core.api.results import Output, Update
 from deepinfer_core.api.settings import Settings
 from deepinfer_core.api.store import Entries
@@ -43,7 +43,7 @@ class Engine(PromptEncoder, Protocol):
         """The same in engines that can use each other's entries. It may have to hash weights."""
 
     @property
-    def prompt_encoder(self) -> PromptEncoder:
+    def prompt_encoder(self) -> PromptCodec:
         """What `encode` and `encode_chat` call. It can be pickled, to work in another process."""
 
     def token_bytes(self, token_id: int) -> bytes:

@@ -110,3 +110,8 @@ class PromptEncoder(Protocol):
         parallel_tool_calls: bool = True,
     ) -> Prompt:
         """Make a prompt in the model's chat format. `options` are `chat_template_kwargs`."""
+
+
+class PromptCodec(PromptEncoder, Protocol):
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Return the text that some tokens spell, with the special ones."""

@@ -23,7 +23,7 @@ TOKENS_PER_CUT = 64
 
 @dataclass(frozen=True)
 class Encoder:
-    """Implements `api.PromptEncoder`. It needs no engine, and can be pickled."""
+    """Implements `api.PromptCodec`. It needs no engine, and can be pickled."""
 
     tokenizer: Tokenizer | None
     chat_format: ChatFormat | None
@@ -66,6 +66,14 @@ class Encoder:
         if chosen.tools:
             reply = with_tools(reply, chosen, self.chat_format.notation)
         return prompt if reply is prompt.reply else replace(prompt, reply=reply)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        backend = self.require_tokenizer("decoding").backend
+        for token_id in set(token_ids):
+            if not 0 <= token_id < 2**32 or backend.id_to_token(token_id) is None:
+                raise RequestError(f"the token id {token_id} is not in the tokenizer's vocabulary")
+        text: str = backend.decode(list(token_ids), skip_special_tokens=False)
+        return text
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

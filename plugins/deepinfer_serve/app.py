@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import msgspec
-from fastapi import FastAPI, Request, Response
+from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from deepinfer_core.api import RequestError
 from deepinfer_core.api.openai import CHAT, COMPLETIONS
 from deepinfer_serve import wire
-from deepinfer_serve.completions import Completions
-from deepinfer_serve.gate import (
-    FAILURES,
-    FRAMES,
-    JSON,
-    Answer,
-    Exchange,
-    Gate,
-    Json,
-    error_response,
-    require_key,
-)
+from deepinfer_serve.access import Access, require_key
+from deepinfer_serve.apis import completions, messages, responses, tokens
+from deepinfer_serve.apis.call import Reader, parse_object
+from deepinfer_serve.errors import Refusal, unavailable
+from deepinfer_serve.exchange import FRAMES, JSON, Answer, Answerer, Exchange, json_response
+from deepinfer_serve.frontend import Frontend
+from deepinfer_serve.gate import Gate, Ticket
+from deepinfer_serve.helpers import SMALL_BYTES, Helpers
 from deepinfer_serve.images import ImagePolicy
+from deepinfer_serve.limits import Limits
 from deepinfer_serve.metrics import Metrics
 from deepinfer_serve.process import EngineProcess
 
@@ -38,115 +36,128 @@ MAX_PROFILE_SECONDS = 60
 PIECE_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Access:
-    api_key: str | None
-    max_body_bytes: int
-    image_hosts: frozenset[str]
-
-
 class App:
-    def __init__(self, backend: wire.Backend, gate: Gate, access: Access) -> None:
-        self.asgi = FastAPI(openapi_url=None)
-        self._backend, self._gate, self._access = backend, gate, access
+    def __init__(self, backend: wire.Backend, access: Access, limits: Limits) -> None:
+        self.web = web.Application(middlewares=[self._errors_as_json])
+        self.gate = Gate(limits, access.clients)
+        self._backend, self._access, self._limits = backend, access, limits
         self._metrics = Metrics()
         self._started = int(time.time())
-        for failure in FAILURES:
-            self.asgi.add_exception_handler(failure, self._refuse)
-        self.asgi.add_route("/health", self._health)
-        self.asgi.add_route("/metrics", self._measure)
+        self.web.router.add_get("/health", self._health)
+        self.web.router.add_get("/metrics", self._measure)
 
-    def add_api(self) -> None:
-        limit = self._access.max_body_bytes
-        images = ImagePolicy(self._access.image_hosts, limit)
-        completions = Completions(self._backend, images, self._metrics, max_body_bytes=limit)
-        for url in ("/v1/models", "/v1/models/{model:path}"):
-            self.asgi.add_route(url, partial(self._models, completions))
-        for url in (CHAT, COMPLETIONS):
-            self._post(url, partial(completions.answer, url))
-        if self._backend.ready.info.architecture == "DeepseekV41":
-            from deepinfer_serve import dialects  # Only this model needs deepseek-recipe.
-
-            for url, dialect in dialects.DIALECTS.items():
-                self._post(url, partial(dialects.answer, completions, dialect))
+    def add_api(self, helpers: Helpers, image_hosts: frozenset[str]) -> None:
+        max_bytes = self._limits.max_body_bytes
+        images = ImagePolicy(image_hosts, max_bytes)
+        frontend = Frontend(self._backend, helpers, images, self._metrics)
+        readers: dict[str, Reader] = {
+            CHAT: completions.read_chat,
+            COMPLETIONS: partial(completions.read_completion, max_bytes),
+            "/v1/responses": responses.read_responses,
+            "/v1/messages": messages.read_messages,
+            "/v1/messages/count_tokens": tokens.read_count,
+            "/tokenize": tokens.read_tokenize,
+            "/detokenize": tokens.read_detokenize,
+        }
+        for url, reader in readers.items():
+            self._post(url, partial(frontend.answer, reader), self._limits)
+        for url in ("/v1/models", "/v1/models/{model:.+}"):
+            self.web.router.add_get(url, partial(self._models, helpers))
 
     def add_profiler(self, engine: EngineProcess, folder: Path) -> None:
-        async def record(body: Json) -> AsyncGenerator[bytes, None]:
+        async def record(data: bytes) -> AsyncGenerator[bytes, None]:
+            body = parse_object(data)
             seconds = body.pop("seconds", None)
             if body or type(seconds) not in (int, float) or not 0 < seconds <= MAX_PROFILE_SECONDS:
                 raise RequestError(f'the body is {{"seconds": S}}, up to {MAX_PROFILE_SECONDS}')
             path = folder / f"trace-{uuid.uuid4().hex}.json"
             await engine.profile(seconds, str(path))
             if not path.exists():  # PyTorch only logs the failure.
-                raise wire.Unavailable(f"the trace could not be written to {folder}")
+                raise unavailable(f"the trace could not be written to {folder}")
             yield msgspec.json.encode({"trace": str(path)})
 
-        self._post("/profile", lambda data: Answer(JSON, record(wire.parse_object(data))))
+        async def answer(data: bytes, _: Ticket) -> Answer:
+            return Answer(JSON, record(data))
+
+        self._post("/profile", answer, replace(self._limits, max_body_bytes=SMALL_BYTES))
 
     def add_cluster_routes(self, engine: EngineProcess, key: str) -> None:
-        async def describe(request: Request) -> Response:
-            require_key(request, key)
+        async def describe(request: web.Request) -> web.Response:
+            require_key(request, [key])
             await self._health(request)
-            whole = "vocabulary" in request.query_params
-            return Response(msgspec.msgpack.encode(engine.ready if whole else engine.ready.info))
+            whole = "vocabulary" in request.query
+            about = engine.ready if whole else engine.ready.info
+            return web.Response(body=msgspec.msgpack.encode(about))
 
-        async def run(request: Request) -> Response:
-            require_key(request, key)
-            return Exchange(self._gate, answer, max_bytes=MAX_JOB_BYTES, limited=False)
+        async def run(request: web.Request) -> web.StreamResponse:
+            require_key(request, [key])
+            limits = replace(self._limits, max_body_bytes=MAX_JOB_BYTES)
+            return await Exchange(request, limits).run(self.gate, None, answer)
 
-        def answer(data: bytes) -> Answer:
+        async def answer(data: bytes, ticket: Ticket) -> Answer:
             try:
                 job = msgspec.msgpack.decode(data, type=wire.Job)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
                 raise RequestError(f"the job cannot be read: {error}") from None
-            return Answer(FRAMES, self._frames(engine, job))
+            # This engine may have taken another's port since the router last asked.
+            if job.model_identity not in (None, engine.ready.info.model_identity):
+                raise Refusal(409, "the job is for another model")
+            return Answer(FRAMES, _frames(engine.run(job, ticket.hold, routed=True)))
 
-        self.asgi.add_route("/cluster/engine", describe)
-        self.asgi.add_route("/cluster/jobs", run, ["POST"])
+        self.web.router.add_get("/cluster/engine", describe)
+        self.web.router.add_post("/cluster/jobs", run)
 
-    async def _frames(self, engine: EngineProcess, job: wire.Job) -> AsyncGenerator[bytes, None]:
-        self._gate.check()  # A drain may have begun while the job was on its way.
-        try:
-            async with aclosing(engine.run(job, routed=True)) as events:
-                async for event in events:
-                    frame = memoryview(wire.frame(event))
-                    for start in range(0, len(frame), PIECE_BYTES):
-                        yield bytes(frame[start : start + PIECE_BYTES])
-        except RequestError as error:
-            yield bytes(wire.frame(wire.Refused(str(error))))
+    def _post(self, url: str, answerer: Answerer, limits: Limits) -> None:
+        async def endpoint(request: web.Request) -> web.StreamResponse:
+            client = self._access.identify(request)
+            return await Exchange(request, limits).run(self.gate, client, answerer)
 
-    def _post(self, url: str, answer: Callable[[bytes], Answer]) -> None:
-        async def endpoint(request: Request) -> Response:
-            require_key(request, self._access.api_key)
-            return Exchange(self._gate, answer, max_bytes=self._access.max_body_bytes)
+        self.web.router.add_post(url, endpoint)
 
-        self.asgi.add_route(url, endpoint, ["POST"])
+    async def _health(self, _: web.Request) -> web.Response:
+        self.gate.check()
+        self._backend.check_health()
+        return web.Response()
 
-    async def _health(self, _: Request) -> Response:
-        self._gate.check()
-        if not self._backend.healthy:
-            raise wire.Unavailable(wire.NO_ENGINE)
-        return Response()
+    async def _measure(self, request: web.Request) -> web.Response:
+        self._access.refuse_web_pages(request)
+        counters = await self._backend.counters() | {"open_requests": len(self.gate.tickets)}
+        headers = {"content-type": CONTENT_TYPE_LATEST}
+        return web.Response(body=self._metrics.render(counters), headers=headers)
 
-    async def _measure(self, _: Request) -> Response:
-        counters = await self._backend.counters() | {"open_requests": len(self._gate.exchanges)}
-        return Response(self._metrics.render(counters), media_type=CONTENT_TYPE_LATEST)
-
-    async def _models(self, completions: Completions, request: Request) -> Response:
-        require_key(request, self._access.api_key)
-        completions.check_model(request.path_params)
-        info = self._backend.ready.info
+    async def _models(self, helpers: Helpers, request: web.Request) -> web.Response:
+        self._access.identify(request)
+        helpers.model.check_name(name := request.match_info.get("model"))
         model = {
-            "id": info.model,
+            "id": helpers.model.name,
             "object": "model",
             "created": self._started,
             "owned_by": "deepinfer",
-            "max_model_len": info.max_model_len,
+            "max_model_len": helpers.model.max_model_len,
         }
-        body = model if request.path_params else {"object": "list", "data": [model]}
-        return Response(msgspec.json.encode(body), media_type=JSON)
+        return json_response(model if name else {"object": "list", "data": [model]})
 
-    async def _refuse(self, _: Request, error: Exception) -> Response:
-        response = error_response(error)
-        self._metrics.errors.labels(response.status_code).inc()
-        return response
+    @web.middleware
+    async def _errors_as_json(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except web.HTTPException as error:
+            refusal = Refusal(error.status, error.reason)
+        except Exception as error:
+            refusal = Refusal.of(error)
+        self._metrics.errors.labels(refusal.status).inc()
+        return json_response(refusal.body, refusal.status)
+
+
+async def _frames(batches: AsyncGenerator[list[wire.Event], None]) -> AsyncGenerator[bytes, None]:
+    """A refusal is the job's last event. A 503 is not: the router then tries another engine."""
+    try:
+        async with aclosing(batches):
+            async for events in batches:
+                frame = memoryview(wire.frame(events))
+                for start in range(0, len(frame), PIECE_BYTES):
+                    yield bytes(frame[start : start + PIECE_BYTES])
+    except Refusal as refusal:
+        if refusal.status == 503:
+            raise
+        yield bytes(wire.frame([wire.Refused(refusal.message, refusal.status)]))

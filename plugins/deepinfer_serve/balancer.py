@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import get_args
 
 from deepinfer_serve.wire import BLOCK_TOKENS, Info, Measured, Stage
@@ -24,6 +25,7 @@ class Member:
     up: bool = True
     tokens: int = 0
     """By its role: queued image tokens, queued uncached tokens, or the length of all it runs."""
+    requests: int = 0
     sequences: int = 0
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
     """A guess at its prefix cache: the blocks of the prompts that it was last given."""
@@ -55,16 +57,45 @@ class Claim:
     sequences: int = 1
     generated: int = 0
     """How many tokens its outputs had on an earlier engine."""
+    group: str = ""
+    """Groups take turns in a queue."""
     member: Member | None = None
     tokens: int = 0
+
+
+class _Queue:
+    """Groups take turns, and within a group claims go in order."""
+
+    def __init__(self) -> None:
+        self._groups: OrderedDict[str, OrderedDict[Claim, None]] = OrderedDict()
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Claim]:
+        return chain.from_iterable(self._groups.values())
+
+    def add(self, claim: Claim) -> None:
+        self._groups.setdefault(claim.group, OrderedDict())[claim] = None
+        self._length += 1
+
+    def take(self, claim: Claim) -> None:
+        self._groups.move_to_end(claim.group)
+        self.discard(claim)
+
+    def discard(self, claim: Claim) -> None:
+        if claim in (group := self._groups.get(claim.group, {})):
+            del group[claim]
+            self._length -= 1
+            if not group:
+                del self._groups[claim.group]
 
 
 class Balancer:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
-        self.waiting: dict[Stage, OrderedDict[Claim, None]] = {
-            stage: OrderedDict() for stage in get_args(Stage)
-        }
+        self.waiting: dict[Stage, _Queue] = {stage: _Queue() for stage in get_args(Stage)}
 
     def serving(self, stage: Stage) -> list[Member]:
         return [member for member in self.members.values() if member.up and member.stage == stage]
@@ -74,7 +105,7 @@ class Balancer:
         self._dispatch()
 
     def claim(self, claim: Claim) -> None:
-        self.waiting[claim.stage][claim] = None
+        self.waiting[claim.stage].add(claim)
         self._dispatch()
 
     def grow(self, claim: Claim, tokens: int) -> None:
@@ -84,9 +115,10 @@ class Balancer:
         claim.member.tokens += tokens
 
     def release(self, claim: Claim) -> None:
-        self.waiting[claim.stage].pop(claim, None)
+        self.waiting[claim.stage].discard(claim)
         if claim.member:
             claim.member.tokens -= claim.tokens
+            claim.member.requests -= 1
             claim.member.sequences -= claim.sequences
         self._dispatch()
 
@@ -109,15 +141,17 @@ class Balancer:
                 return None
             free = [member for member in members if quota_left(member) > 0]
             return max(free, key=lambda m: quota_left(m) - m.uncached(prompt), default=None)
-        free = [member for member in members if member.sequences < member.info.max_num_seqs]
+        # An engine shares its rows among requests, so one with many outputs does not fill it.
+        free = [member for member in members if member.requests < member.info.max_num_seqs]
         return min(free, key=fullness, default=None)
 
     def _dispatch(self) -> None:
         for queue in reversed(self.waiting.values()):
             while queue and (member := self.choose(claim := next(iter(queue)))):
-                del queue[claim]
+                queue.take(claim)
                 claim.member, claim.tokens = member, _cost(claim, member)
                 member.tokens += claim.tokens
+                member.requests += 1
                 member.sequences += claim.sequences
                 member.remember(claim.prompt)
                 claim.granted(claim)

@@ -13,19 +13,21 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
-from deepinfer_core.api import RequestError, StartupError
+from deepinfer_core.api import StartupError
 from deepinfer_serve import wire
 from deepinfer_serve.balancer import Balancer, Member
-from deepinfer_serve.gate import TRANSFER_SECONDS
+from deepinfer_serve.errors import Refusal
+from deepinfer_serve.limits import Limits
 
 logger = logging.getLogger("deepinfer")
 
-DRAINING = "it is draining"
+UNAVAILABLE = "it is draining, or its engine has stopped"
+_REFUSALS = {503: UNAVAILABLE, 409: "it has another model"}
 POLL_SECONDS = 1.0
 SILENCE_SECONDS = 15.0
 """An engine that sends nothing for this long, not even a heartbeat, is lost."""
 
-_decode_event = msgspec.msgpack.Decoder(wire.Event).decode
+_decode_events = msgspec.msgpack.Decoder(list[wire.Event]).decode
 
 
 _T = TypeVar("_T")
@@ -42,10 +44,10 @@ class Cluster:
     ready: wire.Ready
     watcher: asyncio.Task[None]
 
-    def __init__(self, urls: Sequence[str], session: aiohttp.ClientSession) -> None:
+    def __init__(self, urls: Sequence[str], session: aiohttp.ClientSession, limits: Limits) -> None:
         self.balancer = Balancer()
         self.counts = Counter(moved_requests=0, lost_jobs=0, handed_over_bytes=0)
-        self._urls, self._session = urls, session
+        self._urls, self._session, self._limits = urls, session, limits
         self._warned: set[str] = set()
 
     @property
@@ -63,12 +65,12 @@ class Cluster:
             "queued_tokens": prefilling + sum(claim.prompt.tokens for claim in waiting),
         }
 
-    async def send(self, member: Member, job: wire.Job) -> AsyncGenerator[wire.Event, None]:
+    async def send(self, member: Member, job: wire.Job) -> AsyncGenerator[list[wire.Event], None]:
         body = BytesIO(msgspec.msgpack.encode(job))
         self.counts["handed_over_bytes"] += sum(map(len, job.entries.values()))
         del job  # Its entries need not stay in memory while it runs.
         try:
-            async with asyncio.timeout(TRANSFER_SECONDS):
+            async with asyncio.timeout(self._limits.transfer_seconds):
                 response = await self._session.post(
                     f"{member.name}/cluster/jobs", data=body, allow_redirects=False
                 )
@@ -76,19 +78,21 @@ class Cluster:
             async with response:
                 response.raise_for_status()
                 while True:
-                    event = _decode_event(await wire.read_frame(response.content.readexactly))
-                    if isinstance(event, wire.Refused):
-                        raise RequestError(event.message)
-                    if not isinstance(event, wire.INTERIM):
+                    events = _decode_events(await wire.read_frame(response.content.readexactly))
+                    events = [event for event in events if not isinstance(event, wire.Alive)]
+                    if events and not isinstance(events[-1], wire.INTERIM):
                         await response.read()  # Only then can the connection be used again.
                         break
-                    if not isinstance(event, wire.Alive):
-                        yield event
+                    if events:
+                        yield events
         except (aiohttp.ClientError, TimeoutError, EOFError, msgspec.DecodeError) as error:
-            self.take_down(member, _cause(error))
-            unsent = _cause(error) == DRAINING or isinstance(error, aiohttp.ClientConnectorError)
+            self.take_down(member, cause := _cause(error))
+            refused = cause in _REFUSALS.values()
+            unsent = refused or isinstance(error, aiohttp.ClientConnectorError)
             raise Gone(had_begun=not unsent) from error
-        yield event
+        if isinstance(last := events[-1], wire.Refused):
+            raise Refusal(last.status, last.message)
+        yield events
 
     def take_down(self, member: Member, cause: str) -> None:
         """Give an engine no more work until it answers a poll again."""
@@ -97,17 +101,24 @@ class Cluster:
             logger.warning("%s gets no more work: %s", member.name, cause)
 
     async def find_engines(self) -> None:
-        """Wait for an engine that decodes, and take the model from it."""
+        """Wait for an engine that decodes. Serve the model that most engines have, or the first."""
         while not hasattr(self, "ready"):
-            for url in self._urls:
+            answers = zip(
+                self._urls, await asyncio.gather(*map(self._ask, self._urls)), strict=True
+            )
+            found = {url: info for url, info in answers if info}
+            votes = {
+                url: sum(not _differences(info, other) for other in found.values())
+                for url, info in found.items()
+                if info.role in ("all", "decode")
+            }
+            if votes:
                 with suppress(aiohttp.ClientError, TimeoutError):
-                    ready = await self._get(url, "?vocabulary", wire.Ready)
-                    if ready.info.role in ("all", "decode"):
-                        self.ready = ready
-                        break
-            else:
-                self._warn_once("waiting for an engine that decodes")
-                await asyncio.sleep(POLL_SECONDS)
+                    chosen = max(votes, key=votes.__getitem__)
+                    self.ready = await self._get(chosen, "?vocabulary", wire.Ready)
+                    break
+            self._warn_once("waiting for an engine that decodes")
+            await asyncio.sleep(POLL_SECONDS)
         await asyncio.gather(*map(self._poll, self._urls))
 
     async def watch(self) -> None:
@@ -118,20 +129,25 @@ class Cluster:
 
         await asyncio.gather(*map(follow, self._urls))
 
+    async def _ask(self, url: str) -> wire.Info | None:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            return await self._get(url, "", wire.Info)
+        return None
+
     async def _poll(self, url: str) -> None:
         member, ours = self.balancer.members.get(url), self.ready.info
         try:
             info = await self._get(url, "", wire.Info)
-            if info.model != ours.model:
-                raise StartupError(f"{url} serves {info.model!r}, not {ours.model!r}")
+            if differences := ", ".join(_differences(info, ours)):
+                raise StartupError(f"{url} gets no work: it differs in its model's {differences}")
         except (aiohttp.ClientError, TimeoutError, StartupError) as error:
             if member:
                 self.take_down(member, _cause(error))
             if isinstance(error, StartupError):
                 self._warn_once(str(error))
             return
-        if info.identity != ours.identity:
-            self._warn_once(f"{url} has other weights or numerics, and cannot exchange state")
+        if info.state_identity != ours.state_identity:
+            self._warn_once(f"{url} has other numerics or another drafter, so it shares no state")
         if not (member and member.up and member.info == info):
             logger.info("%s is up, in the role %s", url, info.role)
             # If it was only out of reach for a moment, it still has its other jobs.
@@ -157,21 +173,27 @@ class Cluster:
             logger.warning("%s", message)
 
 
+def _differences(one: wire.Info, other: wire.Info) -> list[str]:
+    """Return the parts in which two engines' models differ."""
+    first, second = ({"name": info.model, **(info.model_identity or {})} for info in (one, other))
+    return [part for part in first | second if first.get(part) != second.get(part)]
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientResponseError):
-        return DRAINING if error.status == 503 else f"HTTP {error.status}"
+        return _REFUSALS.get(error.status, f"HTTP {error.status}")
     return type(error).__name__
 
 
 @asynccontextmanager
-async def join_cluster(urls: Sequence[str], key: str) -> AsyncIterator[Cluster]:
+async def join_cluster(urls: Sequence[str], key: str, limits: Limits) -> AsyncIterator[Cluster]:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers={"authorization": f"Bearer {key}"},
         timeout=aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS),
         read_bufsize=1 << 20,
     ) as session:
-        cluster = Cluster(urls, session)
+        cluster = Cluster(urls, session, limits)
         await cluster.find_engines()
         cluster.watcher = asyncio.create_task(cluster.watch())
         try:

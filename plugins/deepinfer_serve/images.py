@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ import aiohttp
 from yarl import URL
 
 from deepinfer_core.api import RequestError
+from deepinfer_serve.wire import Hold
 
 FETCH_SECONDS = 30
+MAX_FETCHED_IMAGES = 1_024
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,14 @@ class ImagePolicy:
     max_bytes: int
     """For all of a request's images together."""
 
-    async def inline(self, messages: list[Any]) -> None:
-        """Replace the URLs of allowed hosts by their content, and refuse all other sources."""
-        left = self.max_bytes
-        for part, source in _outside_images(messages):
-            data = await _fetch(self._allowed(source), left)
-            left -= len(data)
-            given = part["image_url"] if isinstance(part["image_url"], dict) else {}
-            part["image_url"] = given | {"url": f"data:;base64,{base64.b64encode(data).decode()}"}
+    async def fetch(self, sources: Iterable[str], hold: Hold) -> dict[str, bytes]:
+        """Return the content of URLs on allowed hosts, and refuse all other sources."""
+        urls = {source: self._allowed(source) for source in sources}
+        images, left = {}, self.max_bytes
+        for source, url in urls.items():
+            images[source] = await _fetch(url, left, hold)
+            left -= len(images[source])
+        return images
 
     def _allowed(self, source: str) -> URL:
         try:
@@ -45,28 +47,46 @@ class ImagePolicy:
         return url
 
 
-def require_inline(messages: list[Any]) -> None:
-    """Check at the engine's door, since a router's job does not pass this server's policy."""
-    for _, source in _outside_images(messages):
-        raise RequestError(f"the image {source[:200]!r} is not a data URL")
+def image_sources(messages: Iterable[Any]) -> list[str]:
+    return [source for _, source in _images(messages)]
 
 
-def _outside_images(messages: list[Any]) -> Iterator[tuple[Any, str]]:
-    """Yield each image part that is not a data URL, with its source."""
+def to_fetch(sources: Iterable[str]) -> list[str]:
+    urls = [source for source in dict.fromkeys(sources) if not source.startswith("data:")]
+    if len(urls) > MAX_FETCHED_IMAGES:
+        raise RequestError(f"a request may name at most {MAX_FETCHED_IMAGES:,} image URLs")
+    return urls
+
+
+def inline(messages: Iterable[Any], fetched: Mapping[str, bytes]) -> None:
+    """Leave only data URLs. This is the engine's door, which a router's jobs pass too."""
+    data_urls = {
+        source: f"data:;base64,{base64.b64encode(data).decode()}"
+        for source, data in fetched.items()
+    }
+    for part, source in _images(messages):
+        if source in data_urls:
+            given = part["image_url"] if isinstance(part["image_url"], dict) else {}
+            part["image_url"] = given | {"url": data_urls[source]}
+        elif not source.startswith("data:"):
+            raise RequestError(f"the image {source[:200]!r} is not a data URL")
+
+
+def _images(messages: Iterable[Any]) -> Iterator[tuple[Any, str]]:
+    """Yield each image part with its source, and refuse any other part that could name a file."""
     for message in messages:
         content = message.get("content")
         for part in content if isinstance(content, list) else ():
             match part:
-                case {"type": "text"}:
+                case {"type": "text" | "refusal"}:
                     pass
                 case {"type": "image_url", "image_url": {"url": str(source)} | str(source)}:
-                    if not source.startswith("data:"):
-                        yield part, source
+                    yield part, source
                 case _:
                     raise RequestError('a part of a message must be "text" or "image_url"')
 
 
-async def _fetch(url: URL, limit: int) -> bytes:
+async def _fetch(url: URL, limit: int, hold: Hold) -> bytes:
     data = bytearray()
     try:
         async with (
@@ -80,6 +100,7 @@ async def _fetch(url: URL, limit: int) -> bytes:
                 data += piece
                 if len(data) > limit:
                     raise RequestError("the request's images are larger than its body may be")
+                hold(len(piece))
     except RequestError:
         raise
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:  # Such as a bad user name.

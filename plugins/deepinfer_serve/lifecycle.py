@@ -6,42 +6,40 @@ import asyncio
 import logging
 import signal
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from pathlib import Path
 
-import uvicorn
+from aiohttp import web
 
 from deepinfer_core.api import Settings, StartupError
 from deepinfer_serve import wire
-from deepinfer_serve.app import Access, App
+from deepinfer_serve.access import Access
+from deepinfer_serve.app import App
 from deepinfer_serve.cluster import join_cluster
-from deepinfer_serve.gate import Gate
+from deepinfer_serve.connections import Connection, IdleConnections
+from deepinfer_serve.helpers import Helpers
+from deepinfer_serve.limits import Limits
 from deepinfer_serve.process import start_engine
 from deepinfer_serve.router import Router
+from deepinfer_serve.served import ServedModel
 
 logger = logging.getLogger("deepinfer")
 
-# With the time that the engine gets to exit, a server is gone 60 s after the signal.
-DRAIN_SECONDS = 50
 POLL_SECONDS = 0.05
-# Longer than load balancers keep an idle connection, so that it is they who close it.
-KEEP_ALIVE_SECONDS = 75
-
-
-class _Server(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()
+# After a drain, the last answers get this long to leave.
+CLOSE_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Service:
     host: str
     port: int
-    gate: Gate
     access: Access
+    limits: Limits
+    image_hosts: frozenset[str]
 
     async def serve(
         self,
@@ -54,25 +52,28 @@ class Service:
     ) -> bool:
         """Return whether the engine lived until it was asked to stop."""
         with self._bind() as listener:
-            async with start_engine(settings, clustered=bool(cluster_key)) as engine:
-                info = engine.ready.info
-                info.model, info.role = name or info.model, role
-                app = App(engine, self.gate, self.access)
+            async with start_engine(
+                settings, self.limits, name=name, role=role, clustered=bool(cluster_key)
+            ) as engine:
+                app = self._app(engine, listener)
                 if role == "all":
-                    app.add_api()
+                    app.add_api(engine.helpers, self.image_hosts)
                 if cluster_key:
                     app.add_cluster_routes(engine, cluster_key)
                 if profile_dir:
                     app.add_profiler(engine, profile_dir)
-                await self._listen(listener, app, engine.move_routed_jobs, engine.listener)
-                return engine.healthy
+                await self._run(listener, app, engine.move_routed_jobs, engine.listener)
+                return not engine.listener.done()
 
     async def route(self, urls: Sequence[str], cluster_key: str) -> None:
         with self._bind() as listener:
-            async with join_cluster(urls, cluster_key) as cluster:
-                app = App(Router(cluster), self.gate, self.access)
-                app.add_api()
-                await self._listen(listener, app, lambda: None, cluster.watcher)
+            async with join_cluster(urls, cluster_key, self.limits) as cluster:
+                info, vocabulary = cluster.ready.info, cluster.ready.vocabulary
+                model = ServedModel(info.model, info.max_model_len, vocabulary)
+                async with aclosing(Helpers(model, self.limits.helper_seconds)) as helpers:
+                    app = self._app(Router(cluster), listener)
+                    app.add_api(helpers, self.image_hosts)
+                    await self._run(listener, app, lambda: None, cluster.watcher)
 
     def _bind(self) -> socket.socket:
         """Take the port before the model loads, so that a clash shows at once."""
@@ -96,7 +97,16 @@ class Service:
         except (OSError, UnicodeError) as error:
             raise StartupError(f"cannot listen on {self.host}:{self.port}: {error}") from None
 
-    async def _listen(
+    def _app(self, backend: wire.Backend, listener: socket.socket) -> App:
+        host = listener.getsockname()[0]
+        loopback = ip_address(host).is_loopback
+        if not (loopback or self.access.api_keys):
+            logger.warning("anyone who can reach %s can use this server: it has no API key", host)
+        names = self.access.allowed_hosts | {self.host.lower()}
+        access = replace(self.access, loopback=loopback, allowed_hosts=names)
+        return App(backend, access, self.limits)
+
+    async def _run(
         self,
         listener: socket.socket,
         app: App,
@@ -107,30 +117,34 @@ class Service:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
         backend.add_done_callback(lambda _: signals.put_nowait(None))
-        config = uvicorn.Config(
-            app.asgi,
-            lifespan="off",
-            log_level="warning",
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=1,
-        )
-        server = _Server(config)
         with self._refusals():
             listener.listen()
-        serving = asyncio.create_task(server.serve([listener]))
-        host, port, *_ = listener.getsockname()
-        if not (ip_address(host).is_loopback or self.access.api_key):
-            logger.warning("anyone who can reach %s can use this server: it has no API key", host)
-        logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        async with listening(listener, app, self.limits):
+            host, port, *_ = listener.getsockname()
+            logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            await signals.get()
+            app.gate.draining = True
+            hand_over()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.limits.drain_seconds):
+                    while app.gate.tickets and signals.empty():  # A second signal ends the wait.
+                        await asyncio.sleep(POLL_SECONDS)
 
-        await signals.get()
-        self.gate.draining = True
-        hand_over()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_SECONDS):
-                while self.gate.exchanges and signals.empty():  # A second signal ends the wait.
-                    await asyncio.sleep(POLL_SECONDS)
-        for exchange in self.gate.exchanges:
-            exchange.cancel()
-        server.should_exit = True
-        await serving
+
+@asynccontextmanager
+async def listening(listener: socket.socket, app: App, limits: Limits) -> AsyncIterator[None]:
+    """Serve an app. At the end, each request that is still open gets a 503."""
+    runner = web.AppRunner(app.web, handler_cancellation=True, shutdown_timeout=CLOSE_SECONDS)
+    await runner.setup()
+    idle, handlers = IdleConnections(limits.max_idle_connections), runner.server
+    assert handlers
+    server = await asyncio.get_running_loop().create_server(
+        lambda: Connection(handlers, idle), sock=listener, backlog=limits.max_requests
+    )
+    try:
+        yield
+    finally:
+        server.close()
+        app.gate.draining = True
+        app.gate.end_requests()
+        await runner.cleanup()

@@ -4,139 +4,246 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import socket
-import sys
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 
 import msgspec
+from msgspec.structs import replace
 
-from deepinfer_core.api import RequestError, Settings, StartupError
+from deepinfer_core.api import Settings, StartupError
 from deepinfer_serve import wire
+from deepinfer_serve.child import Child
+from deepinfer_serve.errors import Refusal, unavailable
+from deepinfer_serve.helpers import Helpers, Load
+from deepinfer_serve.limits import Limits
+from deepinfer_serve.prepare import Pickled, prepare_in_helper
+from deepinfer_serve.served import ServedModel
+
+logger = logging.getLogger("deepinfer")
 
 HEARTBEAT_SECONDS = 2.0
 # The engine has this long to finish saving to a cache store.
 EXIT_SECONDS = 8.0
-READ_AHEAD_BYTES = 16 << 20
+# During a longer step, /metrics has the counters from before it.
+COUNTERS_SECONDS = 2.0
+
+
+class _Inbox:
+    """The events of one order. Unlike a queue's, they are taken all at once."""
+
+    __slots__ = ("_events", "_waiter")
+
+    def __init__(self) -> None:
+        self._events: list[wire.Event] = []
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, event: wire.Event) -> None:
+        self._events.append(event)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def take(self) -> list[wire.Event]:
+        if not self._events:
+            self._waiter = asyncio.Future()
+            await self._waiter
+        events, self._events = self._events, []
+        return events
 
 
 class EngineProcess:
     """Implements `wire.Backend`."""
 
     def __init__(
-        self, ready: wire.Ready, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        hello: wire.Hello,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        limits: Limits,
     ) -> None:
-        self.ready = ready
-        self._writer = writer
+        self.ready, info = hello.ready, hello.ready.info
+        model = ServedModel(
+            info.model, info.max_model_len, self.ready.vocabulary, hello.pickled_encoder
+        )
+        self.helpers = Helpers(model, limits.helper_seconds)
+        self._writer, self._hang_seconds = writer, limits.hang_seconds
         self._numbers = itertools.count()
-        self._inboxes: dict[int, asyncio.Queue[wire.Event | None]] = {}
-        self._routed: dict[int, wire.Job] = {}
+        self._inboxes: dict[int, _Inbox] = {}
+        self._routed: dict[int, str] = {}
+        self._missed_pulses = 0
+        self._counters: dict[str, int] = {}
+        self._counting: asyncio.Task[None] | None = None
+        self._timers = [asyncio.create_task(self._watch()), asyncio.create_task(self._beat())]
         self.listener = asyncio.create_task(self._listen(reader))
         """Ends when the engine does."""
 
-    @property
-    def healthy(self) -> bool:
-        return not self.listener.done()
+    def check_health(self) -> None:
+        if self.listener.done():
+            raise unavailable("the engine has stopped")
+        if self._missed_pulses >= wire.PULSES_IN_LIMIT:
+            raise unavailable(self._hangs)
 
-    def run(self, job: wire.Job, *, routed: bool = False) -> AsyncGenerator[wire.Event, None]:
+    async def run(
+        self, job: wire.Job, hold: wire.Hold, *, routed: bool = False
+    ) -> AsyncGenerator[list[wire.Event], None]:
         """A routed job gets heartbeats, and can be moved."""
-        return self._ask(wire.Run(job), job if routed else None)
+        self.check_health()
+        if routed:
+            # So the router can tell a job that has killed this engine from one that came too late.
+            yield [wire.Alive()]
+        if self.helpers.model.pickled_encoder and not (load := Load(job.client, job.nbytes)).small:
+            bare = replace(job, resume=[], entries={})
+            preparing = asyncio.create_task(self.helpers.run(load, prepare_in_helper, bare))
+            try:
+                while not (await asyncio.wait([preparing], timeout=HEARTBEAT_SECONDS))[0]:
+                    if routed:
+                        yield [wire.Alive()]
+            finally:
+                preparing.cancel()
+            if not isinstance(outcome := preparing.result(), Pickled):
+                yield [outcome]
+                return
+            number = self._submit(job, outcome, hold)
+            del preparing, outcome
+        else:
+            number = self._submit(job, None, hold)
+        if routed:
+            self._routed[number] = job.task
+        inbox, ended = self._inboxes[number], False
+        try:
+            while not ended:
+                events = await inbox.take()
+                ended = not isinstance(last := events[-1], wire.INTERIM)
+                if isinstance(last, wire.Refused):
+                    raise Refusal(last.status, last.message)
+                yield events
+        finally:
+            self._routed.pop(number, None)
+            if self._inboxes.pop(number, None):
+                self._tell(number, wire.Cancel())
 
     async def counters(self) -> dict[str, int]:
-        return await self._counted(wire.Count())
+        """However many ask, the engine counts for one at a time."""
+        if self._counting is None or self._counting.done():
+            self._counting = asyncio.create_task(self._count())
+        await asyncio.wait([self._counting], timeout=COUNTERS_SECONDS)
+        return self._counters
 
     async def profile(self, seconds: float, path: str) -> None:
-        await self._counted(wire.Profile(seconds, path))
+        await self._ask(wire.Profile(seconds, path))
 
     def move_routed_jobs(self) -> None:
-        for number, job in self._routed.items():
-            if job.task == "decode":
+        for number, task in self._routed.items():
+            if task == "decode":
                 self._tell(number, wire.Move())
 
-    async def beat(self) -> None:
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            for number in self._routed:
-                self._inboxes[number].put_nowait(wire.Alive())
+    async def aclose(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+        await self.helpers.aclose()
 
-    async def _counted(self, order: wire.Order) -> dict[str, int]:
-        async with aclosing(self._ask(order, None)) as events:
-            event = await anext(events)
+    @property
+    def _hangs(self) -> str:
+        return f"the engine has made no progress for {self._hang_seconds:g} s"
+
+    def _submit(self, job: wire.Job, prepared: Pickled | None, hold: wire.Hold) -> int:
+        if prepared:
+            hold(len(prepared.data))
+            order = wire.Run(replace(job, body=b"", images={}), prepared.data)
+            prompt_tokens = prepared.prompt_tokens
+        else:
+            order, prompt_tokens = wire.Run(job), min(len(job.body), self.ready.info.max_model_len)
+        hold(job.engine_bytes(prompt_tokens))
+        number = self._open(order)
+        job.entries = {}  # They can be gigabytes, and the job may run for minutes.
+        return number
+
+    async def _count(self) -> None:
+        with suppress(Refusal):
+            self._counters = await self._ask(wire.Count())
+
+    async def _ask(self, order: wire.Count | wire.Profile) -> dict[str, int]:
+        [event] = await self._inboxes[self._open(order)].take()
+        if isinstance(event, wire.Refused):
+            raise Refusal(event.status, event.message)
         assert isinstance(event, wire.Counters)
         return event.values
 
-    async def _ask(
-        self, order: wire.Order, routed: wire.Job | None
-    ) -> AsyncGenerator[wire.Event, None]:
-        number, ended = next(self._numbers), False
-        inbox = self._inboxes[number] = asyncio.Queue()
-        if routed:
-            self._routed[number] = routed
-            # So the router can tell a job that has killed this engine from one that came too late.
-            if self.healthy:
-                inbox.put_nowait(wire.Alive())
-        try:
-            self._tell(number, order)
-            if routed:
-                routed.entries = {}  # They can be gigabytes, and the job may run for minutes.
-            while not ended:
-                if not (self.healthy or inbox.qsize()) or not (event := await inbox.get()):
-                    raise wire.Unavailable("the engine has stopped")
-                ended = not isinstance(event, wire.INTERIM)
-                if isinstance(event, wire.Refused):
-                    raise RequestError(event.message)
-                yield event
-        finally:
-            del self._inboxes[number]
-            self._routed.pop(number, None)
-            if not ended:
-                self._tell(number, wire.Cancel())
+    def _open(self, order: wire.Order) -> int:
+        """The order has an inbox until its last event has come."""
+        self.check_health()
+        self._inboxes[number := next(self._numbers)] = _Inbox()
+        self._tell(number, order)
+        return number
 
     def _tell(self, number: int, order: wire.Order) -> None:
-        if self.healthy and not self._writer.is_closing():
+        if not (self.listener.done() or self._writer.is_closing()):
             self._writer.write(wire.frame((number, order)))
+
+    def _fail_all(self, cause: str) -> None:
+        for number, inbox in self._inboxes.items():
+            inbox.put(wire.Refused(cause, 503))
+            self._tell(number, wire.Cancel())
+        self._inboxes.clear()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         decode = msgspec.msgpack.Decoder(list[tuple[int, wire.Event]]).decode
         try:
             with suppress(EOFError, ConnectionError):
                 while True:
-                    for number, event in decode(await wire.read_frame(reader.readexactly)):
+                    news = decode(await wire.read_frame(reader.readexactly))
+                    if not news:
+                        self._take_pulse()
+                    for number, event in news:
                         if inbox := self._inboxes.get(number):
-                            inbox.put_nowait(event)
+                            inbox.put(event)
+                            if not isinstance(event, wire.INTERIM):
+                                del self._inboxes[number]
         finally:
-            for inbox in self._inboxes.values():
-                inbox.put_nowait(None)
+            self._writer.close()
+            self._fail_all("the engine has stopped")
+
+    def _take_pulse(self) -> None:
+        if self._missed_pulses >= wire.PULSES_IN_LIMIT:
+            logger.info("the engine goes on")
+        self._missed_pulses = 0
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            for number in self._routed.keys() & self._inboxes.keys():
+                self._inboxes[number].put(wire.Alive())
+
+    async def _watch(self) -> None:
+        """It counts its own turns, so that a pause of this process is not the engine's."""
+        while True:
+            await asyncio.sleep(self._hang_seconds / wire.PULSES_IN_LIMIT)
+            self._missed_pulses += 1
+            if self._missed_pulses == wire.PULSES_IN_LIMIT:
+                logger.error("%s", self._hangs)
+                self._fail_all(self._hangs)
 
 
 @asynccontextmanager
-async def start_engine(settings: Settings, *, clustered: bool) -> AsyncIterator[EngineProcess]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        command = (sys.executable, "-P", "-m", "deepinfer_serve.worker", str(theirs.fileno()))
-        process = await asyncio.create_subprocess_exec(*command, pass_fds=[theirs.fileno()])
-    reader, writer = await asyncio.open_connection(sock=ours, limit=READ_AHEAD_BYTES)
-    patience = 0.0
+async def start_engine(
+    settings: Settings, limits: Limits, *, name: str | None, role: wire.Role, clustered: bool
+) -> AsyncIterator[EngineProcess]:
+    child, patience = await Child.start("deepinfer_serve.worker"), 0.0
     try:
-        writer.write(wire.frame((settings.model_dump(exclude_unset=True), clustered)))
+        start = wire.Start(settings.model_dump(exclude_unset=True), clustered, limits.hang_seconds)
+        child.writer.write(wire.frame(start))
         try:
-            hello = await wire.read_frame(reader.readexactly)
+            frame = await wire.read_frame(child.reader.readexactly)
         except (EOFError, ConnectionError):
-            status = await process.wait()
+            status = await child.process.wait()
             raise StartupError(f"the engine's process ended with status {status}") from None
-        ready = msgspec.msgpack.Decoder(wire.Ready | wire.Refused).decode(hello)
-        if isinstance(ready, wire.Refused):
-            raise StartupError(ready.message)
-        engine, patience = EngineProcess(ready, reader, writer), EXIT_SECONDS
-        heart = asyncio.create_task(engine.beat())
-        yield engine
-        heart.cancel()
+        hello = msgspec.msgpack.Decoder(wire.Hello | wire.Refused).decode(frame)
+        if isinstance(hello, wire.Refused):
+            raise StartupError(hello.message)
+        info, patience = hello.ready.info, EXIT_SECONDS
+        info.model, info.role = name or info.model, role
+        engine = EngineProcess(hello, child.reader, child.writer, limits)
+        async with aclosing(engine):
+            yield engine
     finally:
-        writer.close()
-        try:
-            async with asyncio.timeout(patience):
-                await process.wait()
-        except TimeoutError:
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+        await child.stop(patience)

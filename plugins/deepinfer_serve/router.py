@@ -11,15 +11,15 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
+from typing import get_args
 
-import msgspec
 from msgspec.structs import replace
 
-from deepinfer_core.api import Output, SamplingParams
-from deepinfer_core.api.openai import RequestParser
+from deepinfer_core.api import Output
 from deepinfer_serve import wire
-from deepinfer_serve.balancer import Claim
-from deepinfer_serve.cluster import DRAINING, POLL_SECONDS, Cluster, Gone
+from deepinfer_serve.balancer import Claim, Member
+from deepinfer_serve.cluster import POLL_SECONDS, UNAVAILABLE, Cluster, Gone
+from deepinfer_serve.errors import unavailable
 
 OUTAGE_SECONDS = 60.0
 """How long a request waits when no engine that could decode it is up."""
@@ -35,12 +35,12 @@ class Router:
     def __init__(self, cluster: Cluster) -> None:
         self.ready, self._cluster = cluster.ready, cluster
 
-    @property
-    def healthy(self) -> bool:
-        return self._cluster.healthy
+    def check_health(self) -> None:
+        if not self._cluster.healthy:
+            raise unavailable(wire.NO_ENGINE)
 
-    def run(self, job: wire.Job) -> AsyncGenerator[wire.Event, None]:
-        return _Journey(self._cluster, job).events()
+    def run(self, job: wire.Job, hold: wire.Hold) -> AsyncGenerator[list[wire.Event], None]:
+        return _Journey(self._cluster, job, hold).events()
 
     async def counters(self) -> dict[str, int]:
         return self._cluster.counters()
@@ -49,48 +49,57 @@ class Router:
 class _Journey:
     """One request. It remembers the tokens, so that any engine can go on from them."""
 
-    def __init__(self, cluster: Cluster, job: wire.Job) -> None:
-        body = msgspec.json.decode(job.body)
-        self._params = RequestParser(SamplingParams()).parse(job.url, body).params
-        if self._params.seed is None:  # Every engine must draw with the same.
-            body["seed"] = secrets.randbits(SEED_BITS)
-        self._cluster, self._balancer = cluster, cluster.balancer
-        self._job, self._streams = wire.Job(job.url, msgspec.json.encode(body)), job.stream
+    def __init__(self, cluster: Cluster, job: wire.Job, hold: wire.Hold) -> None:
+        self._cluster, self._balancer, self._hold = cluster, cluster.balancer, hold
+        # Every engine must draw with the same seed, and with the same model.
+        seed, identity = secrets.randbits(SEED_BITS), cluster.ready.info.model_identity
+        self._job = replace(job, stream=False, seed=seed, model_identity=identity)
+        self._streams = job.stream
         self._prompt: wire.Measured | None = None
         self._outputs: dict[int, Output] = {}
         self._entries: dict[str, bytes] = {}
         self._cached_tokens: int | None = None
         self._started = False
 
-    async def events(self) -> AsyncGenerator[wire.Event, None]:
+    async def events(self) -> AsyncGenerator[list[wire.Event], None]:
         losses = 0
         while losses < MAX_LOSSES:
             try:
+                if self._job.task not in get_args(wire.Stage):
+                    yield [await self._ask(await self._any_engine(), self._job)]
+                    return
                 self._prompt = self._prompt or await self._measure()
                 if not self._entries:
                     await self._prepare(self._prompt)
-                async with aclosing(self._decode()) as events:
-                    async for event in events:
-                        if isinstance(event, wire.Done):
-                            yield event
+                async with aclosing(self._decode()) as batches:
+                    async for events in batches:
+                        if isinstance(events[-1], wire.Done):
+                            yield events if self._streams else events[-1:]
                             return
                         if self._streams:
-                            yield event
+                            yield events
             except Gone as gone:
                 self._cluster.counts["lost_jobs"] += gone.had_begun
                 losses += gone.had_begun
-        raise wire.Unavailable(f"{MAX_LOSSES} engines were lost while they ran this request")
+        raise unavailable(f"{MAX_LOSSES} engines were lost while they ran this request")
 
-    async def _measure(self) -> wire.Measured:
-        """The router has no tokenizer, so it asks any engine."""
+    async def _ask(self, member: Member, job: wire.Job) -> wire.Event:
+        [[answer]] = [events async for events in self._cluster.send(member, job)]
+        return answer
+
+    async def _any_engine(self) -> Member:
         deadline = time.monotonic() + OUTAGE_SECONDS
         while not (members := [member for member in self._balancer.members.values() if member.up]):
             if time.monotonic() > deadline:
-                raise wire.Unavailable(wire.NO_ENGINE)
+                raise unavailable(wire.NO_ENGINE)
             await asyncio.sleep(POLL_SECONDS)
-        job = replace(self._job, task="measure")
-        [measured] = [event async for event in self._cluster.send(secrets.choice(members), job)]
+        return secrets.choice(members)
+
+    async def _measure(self) -> wire.Measured:
+        """The router has no tokenizer, so it asks any engine."""
+        measured = await self._ask(await self._any_engine(), replace(self._job, task="measure"))
         assert isinstance(measured, wire.Measured)
+        self._hold(self._job.engine_bytes(measured.tokens))  # An engine leaves this to its router.
         return measured
 
     async def _prepare(self, prompt: wire.Measured) -> None:
@@ -98,51 +107,57 @@ class _Journey:
         if prompt.image_tokens:
             await self._run_stage("encode")
         # Scoring a prompt takes every position's logits, which no state holds.
-        if prompt.tokens > wire.BLOCK_TOKENS and self._params.prompt_logprobs is None:
+        if prompt.tokens > wire.BLOCK_TOKENS and not self._job.scores_prompt:
             await self._run_stage("prefill")
 
     async def _run_stage(self, stage: wire.Stage) -> None:
         async with self._claim(stage) as claim:
             if claim.member:
                 job, self._entries = replace(self._job, task=stage, entries=self._entries), {}
-                [state] = [event async for event in self._cluster.send(claim.member, job)]
+                state = await self._ask(claim.member, job)
                 assert isinstance(state, wire.State)
                 self._entries = job.entries | state.entries
                 if stage == "prefill" and self._cached_tokens is None:
                     self._cached_tokens = state.cached_tokens
 
-    async def _decode(self) -> AsyncGenerator[wire.Event, None]:
+    async def _decode(self) -> AsyncGenerator[list[wire.Event], None]:
         """Yield `Done` last, unless the request has to move."""
         async with self._claim("decode") as claim:
             assert claim.member
-            resumable = self._params.prompt_logprobs is None  # Otherwise it starts again.
+            resumable = not self._job.scores_prompt  # Otherwise it starts again.
             job = replace(self._job, stream=resumable, resume=[*self._outputs.values()])
             sent = self._cluster.send(claim.member, replace(job, entries=self._entries))
-            async with aclosing(sent) as events:
-                async for event in events:
+            async with aclosing(sent) as batches:
+                async for events in batches:
                     self._entries = {}
-                    match event:
-                        case wire.Started() if self._started:
-                            continue
-                        case wire.Started():
-                            self._started = True
-                        case wire.Delta(delta):
-                            self._remember(delta)
-                            self._balancer.grow(claim, len(delta.token_ids))
-                        case wire.State():
-                            self._cluster.take_down(claim.member, DRAINING)
-                            self._cluster.counts["moved_requests"] += 1
-                            self._entries = event.entries
-                            if self._cached_tokens is None:
-                                self._cached_tokens = event.cached_tokens
-                            continue
-                        case wire.Done(result) if self._cached_tokens is not None:
-                            # What was handed over is a hit to this engine, and not to the client.
-                            result.num_cached_tokens = self._cached_tokens
-                    yield event
+                    if news := [event for event in events if self._note(event, claim)]:
+                        yield news
+
+    def _note(self, event: wire.Event, claim: Claim) -> bool:
+        """Return whether the event is news to the client."""
+        match event:
+            case wire.Delta(delta):
+                self._remember(delta)
+                self._balancer.grow(claim, len(delta.token_ids))
+            case wire.Started():
+                is_first, self._started = not self._started, True
+                return is_first
+            case wire.State():
+                assert claim.member
+                self._cluster.take_down(claim.member, UNAVAILABLE)
+                self._cluster.counts["moved_requests"] += 1
+                self._entries = event.entries
+                if self._cached_tokens is None:
+                    self._cached_tokens = event.cached_tokens
+                return False
+            case wire.Done() if self._cached_tokens is not None:
+                # What was handed over is a hit to this engine, and not to the client.
+                event.usage.cached_tokens = self._cached_tokens
+        return True
 
     def _remember(self, delta: Output) -> None:
-        output = self._outputs.setdefault(delta.index, Output(delta.index))
+        if (output := self._outputs.get(delta.index)) is None:
+            output = self._outputs[delta.index] = Output(delta.index)
         output.token_ids += delta.token_ids
         output.token_logprobs += delta.token_logprobs
         if delta.top_logprobs:
@@ -154,9 +169,14 @@ class _Journey:
         """Wait for an engine. An earlier stage than decode gets none if none is up for it."""
         assert self._prompt
         granted = asyncio.Event()
-        generated = sum(len(output.token_ids) for output in self._outputs.values())
-        sequences = self._params.n if stage == "decode" else 1
-        claim = Claim(stage, self._prompt, lambda _: granted.set(), sequences, generated)
+        claim = Claim(
+            stage,
+            self._prompt,
+            lambda _: granted.set(),
+            sequences=self._job.n if stage == "decode" else 1,
+            generated=sum(len(output.token_ids) for output in self._outputs.values()),
+            group=self._job.group,
+        )
         self._balancer.claim(claim)
         try:
             last_seen = time.monotonic()
@@ -164,7 +184,7 @@ class _Journey:
                 if self._cluster.healthy:
                     last_seen = time.monotonic()
                 if time.monotonic() > last_seen + OUTAGE_SECONDS:
-                    raise wire.Unavailable(wire.NO_ENGINE)
+                    raise unavailable(wire.NO_ENGINE)
                 if stage != "decode" and not self._balancer.serving(stage):
                     break
                 # Before Python 3.12, `wait_for` loses a cancellation that comes with the grant.

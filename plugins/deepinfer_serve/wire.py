@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 import msgspec
 from msgspec import Struct
 
-from deepinfer_core.api import Output, RequestError, Result
+from deepinfer_core.api import Output, Result
 
 Stage = Literal["encode", "prefill", "decode"]
 Role = Literal["all", Stage]
@@ -16,19 +16,40 @@ Role = Literal["all", Stage]
 BLOCK_TOKENS = 64
 """A router knows prompts in blocks of this many tokens."""
 LENGTH_BYTES = 8
-MAX_DEPTH = 200
 NO_ENGINE = "no engine can take requests"
+PULSES_IN_LIMIT = 60
+"""An engine process that is well says so this many times in the time that it may be silent."""
 
 
 class Job(Struct):
+    """One prompt's work for one engine. Only `prepare` reads its body."""
+
     url: str
     body: bytes
-    """An OpenAI request, as JSON."""
-    task: Literal["measure"] | Stage = "decode"
+    """A chat or a completion request, as JSON."""
+    task: Literal["measure", "tokenize", "detokenize"] | Stage = "decode"
     """`decode` makes the outputs, and first does whatever `entries` do not spare it."""
     stream: bool = False
+    n: int = 1
+    scores_prompt: bool = False
+    seed: int | None = None
+    """For a body that has none."""
+    client: str = ""
+    """Salts the prompt."""
+    group: str = ""
+    """Jobs of one group share the engine as if they were one."""
+    nbytes: int = 0
+    """How much there is to prepare in the whole request. An image counts as much."""
+    images: dict[str, bytes] = {}
+    """What the body's image URLs hold."""
     resume: list[Output] = []
     entries: dict[str, bytes] = {}
+    model_identity: dict[str, str] | None = None
+    """An engine that has another model refuses the job."""
+
+    def engine_bytes(self, prompt_tokens: int) -> int:
+        """About what it holds in an engine: for each output a list of tokens, and some records."""
+        return self.n * (8 * prompt_tokens + 2048)
 
 
 class Info(Struct):
@@ -37,10 +58,15 @@ class Info(Struct):
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_cache_tokens: int
-    architecture: str
-    identity: str | None
-    """Set if the engine takes work from a router."""
+    model_identity: dict[str, str] | None = None
+    """Set, like the next, if the engine takes work from a router."""
+    state_identity: str | None = None
     role: Role = "all"
+
+
+class Ready(Struct, tag=True):
+    info: Info
+    vocabulary: list[bytes]
 
 
 class Started(Struct, tag=True):
@@ -55,12 +81,39 @@ class Alive(Struct, tag=True):
     """The engine has the job. Repeated, it tells a long wait from a lost connection."""
 
 
+class Usage(Struct):
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
+    seed: int | None
+
+
 class Done(Struct, tag=True):
-    result: Result
+    packed: bytes
+    """The result. It can be large, so it is unpacked only where a whole reply is written."""
+    usage: Usage
+
+    @classmethod
+    def of(cls, result: Result) -> Done:
+        usage = Usage(
+            prompt_tokens=len(result.prompt_token_ids),
+            cached_tokens=result.num_cached_tokens,
+            output_tokens=sum(len(output.token_ids) for output in result.outputs),
+            reasoning_tokens=sum(output.num_reasoning_tokens for output in result.outputs),
+            seed=result.seed,
+        )
+        return cls(_ENCODER.encode(result), usage)
+
+    def result(self) -> Result:
+        result = _RESULTS.decode(self.packed)
+        result.num_cached_tokens = self.usage.cached_tokens
+        return result
 
 
 class Refused(Struct, tag=True):
     message: str
+    status: int = 400
 
 
 class Measured(Struct, tag=True):
@@ -68,6 +121,11 @@ class Measured(Struct, tag=True):
     image_tokens: int
     blocks: list[int]
     """A hash chain over the prompt."""
+
+
+class Answered(Struct, tag=True):
+    body: bytes
+    """The token ids or the text, as JSON, for a job that needs only the tokenizer."""
 
 
 class State(Struct, tag=True):
@@ -81,13 +139,15 @@ class Counters(Struct, tag=True):
     values: dict[str, int]
 
 
-Event = Started | Delta | Alive | Done | Refused | Measured | State | Counters
+Event = Started | Delta | Alive | Done | Refused | Measured | Answered | State | Counters
 """Any but the first three is the last of its job."""
 INTERIM = (Started, Delta, Alive)
 
 
 class Run(Struct, tag=True):
     job: Job
+    prepared: bytes | None = None
+    """What a helper process has made of the job, pickled."""
 
 
 class Cancel(Struct, tag=True):
@@ -110,13 +170,23 @@ class Profile(Struct, tag=True):
 Order = Run | Cancel | Move | Count | Profile
 
 
-class Ready(Struct, tag=True):
-    info: Info
-    vocabulary: list[bytes]
+class Start(Struct):
+    """The first thing that an engine process is told."""
+
+    settings: dict[str, Any]
+    clustered: bool
+    hang_seconds: float
 
 
-class Unavailable(Exception):
-    """Nothing is wrong with the request, and it may succeed later or elsewhere."""
+class Hello(Struct, tag=True):
+    """Its answer, unless that is `Refused`."""
+
+    ready: Ready
+    pickled_encoder: bytes | None
+
+
+Hold = Callable[[int], None]
+"""Counts bytes of memory against a request, or raises `Refusal`."""
 
 
 class Backend(Protocol):
@@ -124,28 +194,16 @@ class Backend(Protocol):
 
     ready: Ready
 
-    @property
-    def healthy(self) -> bool: ...
+    def check_health(self) -> None:
+        """Raise a `Refusal` with the cause, if no job can run now."""
 
-    def run(self, job: Job) -> AsyncGenerator[Event, None]:
-        """Raises `RequestError` for a refusal, and `Unavailable`. To close it ends the job."""
+    def run(self, job: Job, hold: Hold) -> AsyncGenerator[list[Event], None]:
+        """Yield all the events that have come since the last time, or raise `Refusal`.
+
+        To close it ends the job.
+        """
 
     async def counters(self) -> dict[str, int]: ...
-
-
-def parse_object(data: bytes) -> dict[str, Any]:
-    try:
-        body = msgspec.json.decode(data)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise RequestError("the body must be a JSON object")
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
-            return body
-    raise RequestError(f"the body is nested more than {MAX_DEPTH} deep")
 
 
 def frame(message: object) -> bytearray:
@@ -160,3 +218,4 @@ async def read_frame(read_exactly: Callable[[int], Awaitable[bytes]]) -> bytes:
 
 
 _ENCODER = msgspec.msgpack.Encoder()
+_RESULTS = msgspec.msgpack.Decoder(Result)

@@ -1,44 +1,46 @@
-"""The engine's own process. One thread reads and tokenises, one steps, and one writes."""
+"""The engine's own process. One thread reads orders, one steps, one writes, and one watches."""
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import os
-import signal
+import pickle
 import socket
-import sys
 import threading
 import time
-from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
 
 import msgspec
 
 from deepinfer_core import LLM
 from deepinfer_core.api import (
     Engine,
+    EngineDeadError,
     Entries,
     Prompt,
-    RequestError,
     SamplingParams,
     StartupError,
     Update,
 )
-from deepinfer_core.api.openai import RequestParser
 from deepinfer_serve import wire
-from deepinfer_serve.images import require_inline
+from deepinfer_serve.child import connect_to_parent, read_frames
+from deepinfer_serve.errors import Refusal
+from deepinfer_serve.prepare import Prepared, prepare
+from deepinfer_serve.watchdog import Watchdog
 
 logger = logging.getLogger("deepinfer")
 
 PREFILL_ONLY = SamplingParams(max_tokens=1, temperature=0)
 IDLE_SECONDS = 0.1
+# While requests pour in, those that run still get a step this often.
+ORDERS_SECONDS = 0.05
+
+News = list[tuple[int, wire.Event]]
 
 
 @dataclass
@@ -50,41 +52,72 @@ class _Running:
 
 
 class Worker:
-    def __init__(self, engine: Engine, channel: socket.socket) -> None:
+    def __init__(self, engine: Engine, channel: socket.socket, hang_seconds: float) -> None:
         self._engine, self._channel = engine, channel
-        self._parser = RequestParser(SamplingParams())
-        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._watchdog = Watchdog(threading.get_ident(), wire.PULSES_IN_LIMIT)
+        self._pulse_seconds = hang_seconds / wire.PULSES_IN_LIMIT
+        self._stopped = threading.Event()
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._writer, self._exporter = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._news: list[tuple[int, wire.Event]] = []
+        self._news: News = []
         self._running: dict[int, _Running] = {}
         self._request_ids: dict[int, int] = {}
         self._profile: tuple[float, Callable[[], None]] | None = None
 
     def serve(self, frames: Iterator[bytes]) -> None:
-        """Return once the server has closed the channel, or has died."""
+        """Return once the server has closed the channel, or the engine has died."""
         threading.Thread(target=self._read, args=(frames,), daemon=True).start()
-        while True:
-            with suppress(Empty):
-                action = self._inbox.get(block=not self._engine.busy, timeout=IDLE_SECONDS)
-                while action:
-                    action()
-                    action = self._inbox.get_nowait()
-                return
-            self._flush()
-            if self._engine.busy:
-                for update in self._engine.step():
-                    self._report(update)
-            if self._profile and time.monotonic() > self._profile[0]:
-                self._profile[1]()
-            self._flush()
+        threading.Thread(target=self._watch, daemon=True).start()
+        try:
+            while not self._stopped.is_set():
+                self._watchdog.rounds += 1
+                self._follow_orders()
+                self._flush()
+                if self._engine.busy:
+                    for update in self._engine.step():
+                        self._report(update)
+                if self._profile and time.monotonic() > self._profile[0]:
+                    self._profile[1]()
+                self._flush()
+        except EngineDeadError as error:
+            self._stop(error)
+        finally:
+            self._stop()
+
+    def _stop(self, cause: Exception | None = None) -> None:
+        """The server learns of it now, and not when the engine has closed, which may hang."""
+        if cause and not self._stopped.is_set():
+            logger.error("%s", cause)
+        self._stopped.set()
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+
+    def _watch(self) -> None:
+        """An empty frame is a pulse. The server takes their absence for a hang."""
+        while not self._stopped.wait(self._pulse_seconds):
+            try:
+                self._engine.check_health()
+            except EngineDeadError as error:
+                self._stop(error)
+            if self._watchdog.has_moved():
+                with suppress(RuntimeError):  # The interpreter is exiting.
+                    self._send([])
+
+    def _follow_orders(self) -> None:
+        with suppress(Empty):
+            action = self._inbox.get(block=not self._engine.busy, timeout=IDLE_SECONDS)
+            deadline = time.monotonic() + ORDERS_SECONDS
+            action()
+            while time.monotonic() < deadline:
+                self._inbox.get_nowait()()
 
     def _read(self, frames: Iterator[bytes]) -> None:
         decode = msgspec.msgpack.Decoder(tuple[int, wire.Order]).decode
         try:
             for number, order in map(decode, frames):
                 match order:
-                    case wire.Run(job):
-                        self._prepare(number, job)
+                    case wire.Run():
+                        self._prepare(number, order)
                     case wire.Cancel() | wire.Move():
                         self._inbox.put(partial(self._end, number, order == wire.Cancel()))
                     case wire.Count():
@@ -92,36 +125,38 @@ class Worker:
                     case wire.Profile():
                         self._inbox.put(partial(self._start_profile, number, order))
         finally:
-            self._inbox.put(None)
+            self._stopped.set()
 
-    def _prepare(self, number: int, job: wire.Job) -> None:
+    def _prepare(self, number: int, order: wire.Run) -> None:
         try:
-            body = wire.parse_object(job.body)
-            request = self._parser.parse(job.url, body)
-            require_inline(body.get("messages") or [])
-            prompt = request.encode(self._engine)
-            if job.task == "measure":
-                self._send([(number, measure(prompt))])
+            if order.prepared:
+                outcome = pickle.loads(order.prepared)
             else:
-                self._inbox.put(partial(self._start, number, job, prompt, request.params))
+                outcome = prepare(self._engine.prompt_encoder, order.job)
         except Exception as error:
-            self._send([(number, _refusal(error))])
+            outcome = _refused(error)
+        if isinstance(outcome, Prepared):
+            self._inbox.put(partial(self._start, number, order.job, outcome))
+        else:
+            self._send([(number, outcome)])
 
-    def _start(self, number: int, job: wire.Job, prompt: Prompt, params: SamplingParams) -> None:
-        prefills = job.task == "prefill"
+    def _start(self, number: int, job: wire.Job, prepared: Prepared) -> None:
+        prompt, prefills = prepared.prompt, job.task == "prefill"
         try:
             if job.task == "encode":
                 self._export(number, self._engine.export_media(prompt))
                 return
             request_id = self._engine.submit(
                 prompt,
-                PREFILL_ONLY if prefills else params,
+                PREFILL_ONLY if prefills else prepared.params,
                 stream=job.stream,
                 resume=job.resume,
                 entries=job.entries,
             )
+        except EngineDeadError:
+            raise
         except Exception as error:
-            self._news.append((number, _refusal(error)))
+            self._news.append((number, _refused(error)))
             return
         self._request_ids[number] = request_id
         self._running[request_id] = _Running(number, prompt, prefills)
@@ -141,14 +176,15 @@ class Worker:
         if result is None:
             return
         del self._running[update.request_id], self._request_ids[running.number]
-        cut_short = any(output.finish_reason == "abort" for output in result.outputs)
+        if running.cancelled:
+            return
         if result.error:
             self._news.append((running.number, wire.Refused(result.error)))
-        elif (running.prefills or cut_short) and not running.cancelled:
+        elif running.prefills or any(each.finish_reason == "abort" for each in result.outputs):
             collect = self._engine.export_state(running.prompt, result.outputs)
             self._export(running.number, collect, result.num_cached_tokens)
         else:
-            self._news.append((running.number, wire.Done(result)))
+            self._news.append((running.number, wire.Done.of(result)))
 
     def _export(self, number: int, collect: Callable[[], Entries], cached_tokens: int = 0) -> None:
         def send() -> None:
@@ -187,36 +223,16 @@ class Worker:
             self._send(self._news)
             self._news = []
 
-    def _send(self, news: list[tuple[int, wire.Event]]) -> None:
+    def _send(self, news: News) -> None:
         self._writer.submit(self._channel.sendall, wire.frame(news))
 
 
-def measure(prompt: Prompt) -> wire.Measured:
-    chain, blocks = hashlib.blake2b(digest_size=8), []
-    for end in range(wire.BLOCK_TOKENS, len(prompt.token_ids) + 1, wire.BLOCK_TOKENS):
-        start = end - wire.BLOCK_TOKENS
-        chain.update(array("q", prompt.token_ids[start:end]))
-        chain.update(b"".join(media.digest for media in prompt.media if start <= media.start < end))
-        blocks.append(int.from_bytes(chain.digest()))
-    image_tokens = sum(media.length for media in prompt.media)
-    return wire.Measured(len(prompt.token_ids), image_tokens, blocks)
+def _refused(error: Exception) -> wire.Refused:
+    refusal = Refusal.of(error)
+    return wire.Refused(refusal.message, refusal.status)
 
 
-def _refusal(error: Exception) -> wire.Refused:
-    message = str(error)
-    if not isinstance(error, RequestError):
-        logger.error("a request failed before it could run", exc_info=error)
-        message = f"the request could not be prepared: {type(error).__name__}"
-    return wire.Refused(message.encode(errors="replace").decode())
-
-
-def _frames(channel: socket.socket) -> Iterator[bytes]:
-    with channel.makefile("rb") as file, suppress(ConnectionError):
-        while length := int.from_bytes(file.read(wire.LENGTH_BYTES)):
-            yield file.read(length)
-
-
-def _describe(engine: Engine, *, clustered: bool) -> wire.Ready:
+def introduce(engine: Engine, *, clustered: bool) -> wire.Hello:
     settings = engine.settings
     per_rank = settings.model_dump(
         include={"max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"}
@@ -224,30 +240,30 @@ def _describe(engine: Engine, *, clustered: bool) -> wire.Ready:
     info = wire.Info(
         **settings.model_dump(include={"model", "max_model_len"}),
         **{name: limit * settings.data_parallel_size for name, limit in per_rank.items()},
-        architecture=type(engine.architecture).__name__,
-        identity=engine.state_identity if clustered else None,
     )
-    return wire.Ready(info, [*map(engine.token_bytes, range(engine.architecture.vocab_size))])
+    if clustered:  # Only then is it worth hashing the weights.
+        info.model_identity, info.state_identity = engine.model_identity, engine.state_identity
+    try:
+        encoder = pickle.dumps(engine.prompt_encoder)
+    except Exception as error:  # A plugin's chat format may hold anything.
+        logger.warning("long prompts will slow the step: their encoder has no pickle (%s)", error)
+        encoder = None
+    vocabulary = [*map(engine.token_bytes, range(engine.architecture.vocab_size))]
+    return wire.Hello(wire.Ready(info, vocabulary), encoder)
 
 
 def main() -> None:
-    # A signal to the whole group is for the server, which needs this process in order to drain.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    logging.basicConfig(format="%(message)s")
-    logger.setLevel(logging.INFO)
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    channel.set_inheritable(False)  # Its end must be this process's end.
-    frames = _frames(channel)
-    settings, clustered = msgspec.msgpack.decode(next(frames), type=tuple[dict[str, Any], bool])
+    channel = connect_to_parent()
+    frames = read_frames(channel)
+    start = msgspec.msgpack.decode(next(frames), type=wire.Start)
     try:
-        llm = LLM(config=os.devnull, **settings)  # The server has read any settings file.
+        llm = LLM(config=os.devnull, **start.settings)  # The server has read any settings file.
     except StartupError as error:
         channel.sendall(wire.frame(wire.Refused(str(error))))
         return
     with llm:
-        channel.sendall(wire.frame(_describe(llm.engine, clustered=clustered)))
-        Worker(llm.engine, channel).serve(frames)
+        channel.sendall(wire.frame(introduce(llm.engine, clustered=start.clustered)))
+        Worker(llm.engine, channel, start.hang_seconds).serve(frames)
 
 
 if __name__ == "__main__":

@@ -12,12 +12,14 @@ import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 API_KEY, CLUSTER_KEY = "for-clients", "for-engines"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 MODEL = "tiny"
 SITE = str(Path(__file__).with_name("site"))
 
@@ -30,7 +32,52 @@ def until(condition, seconds=120):
     return value
 
 
-class Server:
+class Endpoint:
+    """A client's view of whatever listens on `port`."""
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def client(self):
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=API_KEY, max_retries=0, http_client=direct
+        )
+
+    def anthropic(self):
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=API_KEY, max_retries=0, http_client=direct
+        )
+
+    def send(self, path, body=None, *, key=API_KEY, headers=None):
+        """Return the connection, without waiting for the answer."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = ({"authorization": f"Bearer {key}"} if key else {}) | (headers or {})
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, **more):
+        with closing(self.send(path, body, **more)) as connection:
+            response = connection.getresponse()
+            data = response.read()
+        is_json = response.getheader("content-type") == "application/json"
+        return response.status, json.loads(data, parse_constant=int) if is_json else data
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.ask("/metrics")[1].decode())
+        samples = (sample for family in families for sample in family.samples)
+        return {sample.name.removeprefix("deepinfer_"): sample.value for sample in samples}
+
+    def holds_nothing(self):
+        now = self.metrics()
+        idle = now["running"] == now["waiting"] == now["open_requests"] == 0
+        return idle and now.get("free_pages") == now.get("total_pages")
+
+
+class Server(Endpoint):
     """It starts at once, and is waited for at its first use, so that several start together."""
 
     def __init__(self, *arguments, port=0):
@@ -74,43 +121,8 @@ class Server:
         return int(until(listening)[1])
 
     @property
-    def url(self):
-        return f"http://127.0.0.1:{self.port}"
-
-    @property
     def engine_process(self):
         return psutil.Process(self.process.pid).children()[0]
-
-    def client(self):
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=API_KEY, max_retries=0, http_client=direct
-        )
-
-    def send(self, path, body=None, *, key=API_KEY):
-        """Return the connection, without waiting for the answer."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
-        data = json.dumps(body) if isinstance(body, dict) else body
-        headers = {"authorization": f"Bearer {key}"} if key else {}
-        connection.request("GET" if body is None else "POST", path, data, headers)
-        return connection
-
-    def ask(self, path, body=None, **more):
-        with closing(self.send(path, body, **more)) as connection:
-            response = connection.getresponse()
-            data = response.read()
-        is_json = response.getheader("content-type") == "application/json"
-        return response.status, json.loads(data, parse_constant=int) if is_json else data
-
-    def metrics(self):
-        families = text_string_to_metric_families(self.ask("/metrics")[1].decode())
-        samples = (sample for family in families for sample in family.samples)
-        return {sample.name.removeprefix("deepinfer_"): sample.value for sample in samples}
-
-    def holds_nothing(self):
-        now = self.metrics()
-        idle = now["running"] == now["waiting"] == now["open_requests"] == 0
-        return idle and now.get("free_pages") == now.get("total_pages")
 
     @contextmanager
     def held(self):

@@ -104,7 +104,11 @@ def test_a_response_format_is_enforced_or_refused_before_the_stream_begins(clien
     def ask(schema):
         chosen = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
         return client.chat.completions.create(
-            model=MODEL, messages=HELLO, response_format=chosen, stream=True
+            model=MODEL,
+            messages=HELLO,
+            response_format=chosen,
+            stream=True,
+            logit_bias={ord("["): 99},
         )
 
     chunks = ask({"enum": [[1], [2]]})
@@ -124,7 +128,12 @@ BAD = [
     (COMPLETIONS, {"prompt": "a", "temprature": 1}, 400, "did you mean 'temperature'"),
     (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
     (COMPLETIONS, {"prompt": "a", "stream": "yes"}, 400, "stream"),
-    (COMPLETIONS, {"prompt": "a", "stream": True, "stream_options": {"x": 1}}, 400, "options.x"),
+    (
+        COMPLETIONS,
+        {"prompt": "a", "stream": True, "stream_options": {"x": 1}},
+        400,
+        "stream_options",
+    ),
     (COMPLETIONS, {"prompt": ["a", "b"], "stream": True}, 400, "several"),
     (COMPLETIONS, {"prompt": "a", "n": 2000}, 400, "1,024"),
     (COMPLETIONS, {"prompt": "a", "logprobs": -1}, 400, "logprobs"),
@@ -176,25 +185,23 @@ def test_a_large_body_is_refused_whether_or_not_it_states_its_length(server):
 
 
 def test_a_full_queue_is_a_429_and_clients_that_leave_free_it(server, router):
-    def waiting():
-        return server.metrics()["waiting"], router.metrics()["waiting"]
+    def sequences():
+        now = server.metrics()
+        return now["running"] + now["waiting"]
 
     def join(stream, expected):
         connection = router.send(COMPLETIONS, ENDLESS | {"n": 10, "stream": stream})
-        until(lambda: waiting() == expected)
+        until(lambda: sequences() == expected)
         return connection
 
     with server.held():
-        # There are 16 rows: the first runs, the second runs in part, and the third has no engine.
-        first, second, third = join(True, (10, 0)), join(False, (20, 0)), join(True, (20, 10))
+        clients = [join(True, 10), join(False, 20), join(True, 30)]
         server.step(2)
-        assert waiting() == (4, 10) and server.metrics()["cache_usage"] > 0
+        assert server.metrics()["running"] == 16 and server.metrics()["cache_usage"] > 0
         assert router.ask(COMPLETIONS, ENDLESS)[0] == 429
-        third.close()
-        until(lambda: waiting() == (4, 0))
-        second.close()
-        until(lambda: (server.metrics()["running"], waiting()) == (10, (0, 0)))
-        first.close()
+        while clients:
+            clients.pop().close()
+            until(lambda: sequences() == 10 * len(clients))
         until(lambda: router.holds_nothing() and server.holds_nothing())
     assert router.ask(COMPLETIONS, ENDLESS | {"max_tokens": 1})[0] == 200
 

@@ -4,21 +4,21 @@ from hypothesis import strategies as st
 from deepinfer_bench.studies.routing import shares_of_perfect
 from deepinfer_core.api import Media, Prompt
 from deepinfer_serve.balancer import Balancer, Claim, Member
+from deepinfer_serve.prepare import measure
 from deepinfer_serve.wire import Info, Measured
-from deepinfer_serve.worker import measure
 
 
 def cluster(*roles):
     balancer = Balancer()
     for name, role in zip("abcd", roles, strict=False):
-        balancer.add(Member(name, Info("model", 4096, 2, 500, 4096, "", None, role)))
+        balancer.add(Member(name, Info("model", 4096, 2, 500, 4096, role=role)))
     return balancer
 
 
-def place(balancer, stage, prompt):
+def place(balancer, stage, prompt, **more):
     if isinstance(prompt, int):
         prompt = Measured(prompt, prompt, [])
-    balancer.claim(claim := Claim(stage, prompt, lambda _: None))
+    balancer.claim(claim := Claim(stage, prompt, lambda _: None, **more))
     return claim
 
 
@@ -51,6 +51,26 @@ def test_a_prompt_follows_its_prefix_but_not_to_another_image():
         later = [place(balancer, stage, prompt(700, image)) for image in (b"x", b"y")]
         assert names(claims + later) == "abba"
         assert balancer.members["b"].uncached(prompt(700, b"y")) == 700
+
+
+def test_a_prompt_does_not_follow_a_prefix_with_another_salt():
+    balancer, prompt = cluster("all"), Prompt(range(640))
+    place(balancer, "decode", measure(prompt.salted("a")))
+    salted = [prompt.salted("a"), prompt.salted("b"), prompt]
+    assert [balancer.members["a"].uncached(measure(each)) for each in salted] == [0, 640, 640]
+
+
+def test_a_request_with_many_outputs_does_not_fill_an_engine():
+    balancer = cluster("decode")
+    assert names(place(balancer, "decode", 9, sequences=n) for n in (1024, 1, 1)) == "aa-"
+
+
+def test_groups_take_turns():
+    balancer = cluster("decode")
+    claims = [place(balancer, "decode", 9, group=group) for group in "xxxxxy"]
+    for claim in claims[:2]:
+        balancer.release(claim)
+    assert names(claims) == "aaa--a"
 
 
 def test_decoding_goes_by_requests_and_their_length_and_holds_back_prefill():

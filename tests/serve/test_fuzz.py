@@ -5,17 +5,21 @@ from contextlib import suppress
 
 import msgspec
 import pytest
-from fastapi import HTTPException
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from deepinfer_core.api import RequestError, SamplingParams
-from deepinfer_core.api.openai import RequestParser
-from deepinfer_serve.wire import parse_object
+from deepinfer_core.api import RequestError
+from deepinfer_serve.apis.call import PARSER, parse_object, read_call
+from deepinfer_serve.apis.completions import read_chat
+from deepinfer_serve.apis.messages import read_messages
+from deepinfer_serve.apis.responses import read_responses
+from deepinfer_serve.errors import Refusal
+from deepinfer_serve.images import inline
+from deepinfer_serve.served import ServedModel
 from tests.deepseek_v41.test_chat import CHAT as CHAT_FORMAT
-from tests.serve.servers import CHAT, CLUSTER_KEY, COMPLETIONS, MODEL, Server
+from tests.serve.local import serving
+from tests.serve.servers import CHAT, CLUSTER_KEY, COMPLETIONS, MESSAGES, MODEL, RESPONSES
 from tests.serve.test_cluster import DATA_URL
-from tests.serve.test_dialects import MESSAGES, RESPONSES, saying
 from tests.support import bodies
 from tests.support.fuzzing import damaged_bytes, damaged_data, fuzzed
 
@@ -26,6 +30,8 @@ OPENAI = [
     (COMPLETIONS, {"prompt": "a", "max_tokens": 2, "echo": True, **STREAM}),
     (CHAT, bodies.CHAT),
     (CHAT, bodies.CHAT | STREAM),
+    ("/tokenize", {"messages": bodies.CHAT["messages"], "add_special_tokens": False}),
+    ("/detokenize", {"tokens": [5, 256]}),
 ]
 RESUMED = {"index": 0, "token_ids": [5], "token_logprobs": [-1.0], "top_logprobs": [{5: -1.0}]}
 JOB = {
@@ -83,40 +89,40 @@ DIALECTS = [
 ]
 
 
+def check(status, reply):
+    assert status in (200, 400, 404, 409), reply
+    assert "failed in the server" not in str(reply) and "event: error" not in str(reply)
+
+
+def translate(path, body):
+    """As far as the prompt, in a chat format that has images."""
+    reader = {RESPONSES: read_responses, MESSAGES: read_messages, CHAT: read_chat}[path]
+    call = read_call(ServedModel(MODEL, 9, []), reader, json.dumps(body).encode())
+    request = PARSER.parse(CHAT, parse_object(call.jobs[0].body))
+    inline(request.messages, {})
+    CHAT_FORMAT.encode(request.messages, tools=request.tools, options=request.template_options)
+
+
 @pytest.fixture(scope="module")
-def server(tiny_llama):
-    with Server.engine(tiny_llama, "--max-model-len=64", "--set=plugins.enabled=serve") as server:
-        yield server
-
-
-def check(server, status, reply):
-    assert status in (200, 400, 404), reply
-    assert "could not be prepared" not in str(reply) and "event: error" not in str(reply)
-    assert "Traceback" not in server.log
-
-
-def translate(route, body):
-    """The engine's part is only to make the prompt."""
-    (script := saying("hm</think>a")).ask(route, body)
-    for sent in script.bodies:
-        options = sent.get("chat_template_kwargs")
-        CHAT_FORMAT.encode(sent["messages"], tools=sent.get("tools"), options=options)
+def server(start_agent):
+    with start_agent(max_model_len=256, plugins={"enabled": ["agent"]}) as llm, serving(llm) as it:
+        yield it
 
 
 def test_the_samples_are_valid(server):
     assert [server.ask(url, body)[0] for url, body in OPENAI] == [200] * len(OPENAI)
     assert b"Done" in server.ask("/cluster/jobs", pack(JOB), key=CLUSTER_KEY)[1]
-    for route, body in DIALECTS:
-        translate(route, body)
+    for path, body in DIALECTS:
+        translate(path, body)
 
 
-@fuzzed(200)
+@fuzzed(250)
 @given(st.sampled_from(OPENAI), st.data())
-def test_openai_bodies(server, sample, data):
+def test_bodies(server, sample, data):
     url, body = sample
     values = damaged_data(body).map(lambda value: json.dumps(value).encode())
     damaged = data.draw(values | damaged_bytes(json.dumps(body).encode()))
-    check(server, *server.ask(url, damaged))
+    check(*server.ask(url, damaged))
 
 
 def pack(job):
@@ -128,22 +134,12 @@ def pack(job):
 @given(damaged_data(JOB).map(pack).filter(bool) | damaged_bytes(pack(JOB)))
 @example(pack(JOB | {"body": b"{"}))
 def test_jobs_from_a_router(server, job):
-    check(server, *server.ask("/cluster/jobs", job, key=CLUSTER_KEY))
+    check(*server.ask("/cluster/jobs", job, key=CLUSTER_KEY))
 
 
-@fuzzed(150)
-@given(st.sampled_from(DIALECTS), st.data())
-def test_responses_and_messages(sample, data):
-    route, body = sample
-    with suppress(RequestError, HTTPException):
-        translate(route, data.draw(damaged_data(body)))
-
-
-@fuzzed(100)
-@given(damaged_data(bodies.CHAT | {"tool_choice": "auto"}))
-def test_chats_in_deepseeks_format(body):
-    with suppress(RequestError):
-        request = RequestParser(SamplingParams()).parse(
-            CHAT, parse_object(json.dumps(body).encode())
-        )
-        CHAT_FORMAT.encode(request.messages, tools=request.tools, options=request.template_options)
+@fuzzed(250)
+@given(st.sampled_from([*DIALECTS, (CHAT, bodies.CHAT | {"tool_choice": "auto"})]), st.data())
+def test_chats_in_deepseeks_format(sample, data):
+    path, body = sample
+    with suppress(RequestError, Refusal):
+        translate(path, data.draw(damaged_data(body)))

@@ -98,7 +98,7 @@ def throughput(
         limits = MAX_LENGTH, MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, KV_CACHE_TOKENS
         for index in range(count):
             engines[f"{role}{index}"] = kind(size)
-            balancer.add(Member(f"{role}{index}", Info("model", *limits, "", None, role)))
+            balancer.add(Member(f"{role}{index}", Info("model", *limits, role=role)))
     decoders = [engine for engine in engines.values() if isinstance(engine, DecodeEngine)]
 
     def length(median: int) -> int:
