@@ -35,12 +35,13 @@ def deepinfer_command() -> Iterator[Command]:
     from deepinfer_bench.jobs import jobs
     from deepinfer_bench.kernels import kernels
     from deepinfer_bench.report import plot
+    from deepinfer_bench.serve import serve
     from deepinfer_bench.studies.commands import COMMANDS
     from deepinfer_bench.sweep import sweep
     from deepinfer_bench.throughput import throughput
 
     bench = typer.Typer(help="Measure speed.", no_args_is_help=True)
-    for command in (jobs, throughput, sweep, plot, kernels, *COMMANDS):
+    for command in (jobs, throughput, sweep, plot, kernels, serve, *COMMANDS):
         bench.command()(command)
     yield Command("bench", bench)
 
