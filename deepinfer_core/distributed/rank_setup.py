@@ -16,8 +16,8 @@ from deepinfer_core.distributed.context_parallel import PromptSplitter
 from deepinfer_core.distributed.eplb import ExpertLoadBalancer
 from deepinfer_core.distributed.lockstep import Lockstep
 from deepinfer_core.distributed.parallel_state import ParallelState
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device.coordinator import Coordinator
-from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.rank_setup import RankSetup
 from deepinfer_core.engine.startup.resolver import Resolver
 from deepinfer_core.loader.checkpoint import Checkpoint

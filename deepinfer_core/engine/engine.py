@@ -182,8 +182,8 @@ class LocalEngine:
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "queued_tokens": scheduler.backlog(),
-            "free_pages": scheduler.pool.free,
-            "total_pages": scheduler.pool.size,
+            "free_pages": scheduler.kv_cache.pool.free,
+            "total_pages": scheduler.kv_cache.pool.size,
             "graph_replays": graphs.replays,
             "graph_misses": graphs.misses,
         }

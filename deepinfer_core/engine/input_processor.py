@@ -8,7 +8,7 @@ from functools import cached_property
 
 from deepinfer_core.api import Notation, Output, Prompt, RequestError, SamplingParams
 from deepinfer_core.api.params import MAX_LOGPROBS
-from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.text import Encoder, Markup
 
 # Each of a request's sequences holds a copy of the prompt's ids.

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepinfer_core.api import Drafter, Model, Platform, Sampler
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.device.graphs import Graphs, padded_context, padded_prompts, padded_size
 from deepinfer_core.engine.device.inputs import (
@@ -24,7 +25,6 @@ from deepinfer_core.engine.device.logprobs import DrawnToken, LogprobScorer, Pro
 from deepinfer_core.engine.device.media import MediaVectors
 from deepinfer_core.engine.device.sampling import Outputs, TokenSampler
 from deepinfer_core.engine.device.states import SequenceStates
-from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 from deepinfer_core.engine.spec_decode.proposal import Proposal, Verdict
 from deepinfer_core.engine.spec_decode.speculator import Speculator

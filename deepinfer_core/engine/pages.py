@@ -33,15 +33,20 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def acquire(self, count: int, *, found: list[int]) -> list[int] | None:
-        """Hold `found` and further pages, `count` in all. If there are too few, hold none."""
-        missing = count - len(found)
-        if missing + sum(page in self._idle for page in found) > self.free:
-            return None
+    def shortfall(self, count: int, found: list[int]) -> int:
+        """Return how many free pages are lacking for `acquire`."""
+        return max(0, count - len(found) + sum(page in self._idle for page in found) - self.free)
+
+    def held_alone(self, pages: Iterable[int]) -> int:
+        """Return how many of a holder's pages would come free if it let go."""
+        return sum(self._holders[page] == 1 for page in pages)
+
+    def acquire(self, count: int, *, found: list[int]) -> list[int]:
+        """Hold `found` and further pages, `count` in all."""
         for page in found:
             self._idle.pop(page, None)
             self._holders[page] += 1
-        return found + [self.take() for _ in range(missing)]
+        return found + [self.take() for _ in range(count - len(found))]
 
     def take(self) -> int:
         """Hold one free page."""

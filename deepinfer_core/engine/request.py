@@ -88,6 +88,7 @@ class Generation:
             max_length=request.max_length,
             sampling=Sampling(params, stream, banned, _needs(params)),
             media=prompt.media,
+            owner=request.id,
             cache_salt=prompt.cache_salt,
             scores_prompt=index == 0 and params.prompt_logprobs is not None,
         )

@@ -1,55 +1,23 @@
-"""Decides what each step runs, within one budget of tokens and the pages of the cache."""
+"""Decides what each step runs, within one budget of tokens and the pages of the KV cache."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from operator import attrgetter
 
-from deepinfer_core.api import BoundedReplay, PromptChunk
-from deepinfer_core.engine.pages import PagePool
-from deepinfer_core.engine.prefix import Hit, PrefixCache
+from deepinfer_core.api import PromptChunk
+from deepinfer_core.engine.capacity import Capacity
+from deepinfer_core.engine.kv_cache_manager import KVCacheManager
+from deepinfer_core.engine.prefix import Hit
 from deepinfer_core.engine.sequence import Prefill, SchedulerOutput, Sequence
-
-
-@dataclass(frozen=True)
-class Capacity:
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    """At least `max_num_seqs`, so that every running sequence can decode in every step."""
-    max_model_len: int
-    page_size: int
-    num_pages: int
-    num_snapshots: int = 0
-    max_drafts: int = 0
-    lookahead: int = 0
-    """See `Drafter`."""
-    bounded_replay: BoundedReplay | None = None
-
-    @property
-    def max_length(self) -> int:
-        """The longest that a sequence can grow. Its last token takes no place in the cache."""
-        return min(self.max_model_len, self.num_pages * self.page_size + 1)
-
-    @property
-    def num_rows(self) -> int:
-        """Row 0 belongs to padding."""
-        return 1 + self.max_num_seqs
-
-    @property
-    def snapshot_slots(self) -> range:
-        return range(self.num_rows, self.num_rows + self.num_snapshots)
-
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+from deepinfer_core.engine.waiting_queue import SHARES, WaitingQueue
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest sequence gives way and recomputes.
+    """Continuous batching with chunked prefill. A preempted sequence is later computed again.
 
     It plans from what has been launched, not from what has come back, so it can run a step ahead
-    of the device. A row or page may be given away while a queued step still uses it: the device
-    reaches the new owner's work later.
+    of the device.
 
     Once it is full, prompts wait until the share `gather` of the running sequences has ended, and
     are then read together.
@@ -59,42 +27,37 @@ class Scheduler:
         self.capacity = capacity
         self.preemptions = 0
         self.cached_tokens = 0
-        # Ordered sets, so that an abort is quick however long the queue.
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = WaitingQueue(capacity.max_num_seqs)
         self.running: dict[Sequence, None] = {}
+        """Oldest first."""
         self._prefix_caching = prefix_caching
         self._gather = gather
         self.reset()
 
     def reset(self) -> None:
         """Forget all that the device holds, and send the running sequences back to wait."""
-        capacity = self.capacity
-        for sequence in self.running:
+        for sequence in reversed(self.running):
             sequence.row, sequence.pages = 0, []
-        self.waiting, self.running = OrderedDict(self.running) | self.waiting, {}
-        self.pool = PagePool(capacity.num_pages)
-        self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
+            self.waiting.put_back(sequence)
+        self.running = {}
+        self.waiting.running.clear()
+        self.kv_cache = KVCacheManager(self.capacity, prefix_caching=self._prefix_caching)
         self._full_at = 0  # How many were running, if the last try to admit found no room.
-        self.prefixes = None
-        if self._prefix_caching:
-            self.prefixes = PrefixCache(
-                self.pool, capacity.page_size, capacity.snapshot_slots, capacity.bounded_replay
-            )
 
     def add(self, sequence: Sequence) -> None:
         assert len(sequence.tokens) < sequence.max_length <= self.capacity.max_length
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._release(sequence)
         else:
-            self.waiting.pop(sequence, None)
+            self.waiting.discard(sequence)
 
     def record(self, sequence: Sequence) -> None:
         """Take note that the host has appended a step's tokens to a sequence."""
-        if self.prefixes and sequence.row:
-            self.prefixes.share(sequence, len(sequence.tokens) - 1)
+        if sequence.row:
+            self.kv_cache.share(sequence, len(sequence.tokens) - 1)
 
     def take_back(self, unused: Iterable[tuple[Sequence, int]]) -> None:
         """Take note of how far short of its room for drafts each sequence of a step ended."""
@@ -105,98 +68,105 @@ class Scheduler:
         """Return how many tokens are still to be prefilled, less those whose pages are cached."""
         tokens = sum(max(0, each.prefill_end - each.launched) for each in self.running)
         for sequence in self.waiting:
-            pages = self.pool.find(self.prefixes.usable_keys(sequence)) if self.prefixes else ()
-            tokens += len(sequence.tokens) - len(pages) * self.capacity.page_size
+            cached = len(self.kv_cache.cached_pages(sequence)) * self.capacity.page_size
+            tokens += len(sequence.tokens) - cached
         return tokens
 
     def schedule(self) -> SchedulerOutput:
-        plan = SchedulerOutput(saves=self.prefixes.take_snapshots() if self.prefixes else [])
+        output = SchedulerOutput(saves=self.kv_cache.take_snapshots())
         preemptions = self.preemptions
-        prefilling = self._schedule_decodes(plan)
+        if self._full_at:
+            self._make_way()
+        self._schedule_decodes(output)
 
-        budget = self.capacity.max_num_batched_tokens - len(plan.decodes)
-        for sequence in prefilling:
-            if budget and sequence.row:
-                budget -= self._schedule_chunk(sequence, budget, plan)
         # A preempted sequence may have a token on its way, and must not start again without it.
-        while budget and self.preemptions == preemptions and (admitted := self._admit(plan)):
-            budget -= self._schedule_chunk(admitted, budget, plan)
+        may_admit = self.preemptions == preemptions
+        budget = self.capacity.max_num_batched_tokens - len(output.decodes)
+        budget = self._schedule_prefills(budget, output, may_admit=may_admit)
         if self.capacity.max_drafts:
-            plan.rooms = [self._make_room(sequence, plan) for sequence in plan.decodes]
-            plan.spare_tokens = budget
-        return plan
+            output.rooms = [self._room_for_drafts(each, output) for each in output.decodes]
+            output.spare_tokens = budget
+        if not self.waiting:
+            self.waiting.room = self.capacity.max_num_seqs
+        return output
 
-    def _schedule_decodes(self, plan: SchedulerOutput) -> list[Sequence]:
-        """Give a token to each sequence that decodes, and return those that do not yet."""
-        prefilling = []
+    def _schedule_decodes(self, output: SchedulerOutput) -> None:
         page_size = self.capacity.page_size
-        for sequence in list(self.running):
-            if not sequence.row:
-                break  # It was preempted, as were all after it.
-            if sequence.launched < sequence.prefill_end:
-                prefilling.append(sequence)
-            elif sequence.launched + 1 < sequence.max_length and (
-                sequence.launched < len(sequence.pages) * page_size or self._grow(sequence, plan)
-            ):
-                sequence.launched += 1
-                plan.decodes.append(sequence)
-        return prefilling
+        ready = [s for s in self.running if s.prefill_end <= s.launched < s.max_length - 1]
+        for sequence in [s for s in ready if s.launched >= len(s.pages) * page_size]:
+            while sequence.row and not self.kv_cache.pool.free:
+                self.waiting.room = len(self.running)
+                self._preempt(next(iter(self._surplus()), None) or next(reversed(self.running)))
+            if sequence.row:
+                self.kv_cache.append_page(sequence, output)
 
-    def _make_room(self, sequence: Sequence, plan: SchedulerOutput) -> int:
+        output.decodes = [sequence for sequence in ready if sequence.row]
+        for sequence in output.decodes:
+            sequence.launched += 1
+        if self._prefix_caching:
+            # Attention reads a prefix once for the neighbours that share it.
+            output.decodes.sort(key=attrgetter("pages"))
+
+    def _schedule_prefills(self, budget: int, output: SchedulerOutput, *, may_admit: bool) -> int:
+        """Go on with the prompts that have begun, start more, and return the budget left."""
+        begun = [sequence for sequence in self.running if sequence.launched < sequence.prefill_end]
+        if may_admit and any(each.prefill_end - each.launched >= budget for each in begun):
+            # A long prompt would take whole steps, so short ones get a share of each.
+            for_long = budget - budget // SHARES
+            while short := self._admit(output, max_tokens=budget - for_long):
+                budget -= self._schedule_chunk(short, budget, output)
+        for sequence in begun:
+            if budget:
+                budget -= self._schedule_chunk(sequence, budget, output)
+        while budget and may_admit and (admitted := self._admit(output, self.capacity.max_length)):
+            budget -= self._schedule_chunk(admitted, budget, output)
+        return budget
+
+    def _schedule_chunk(self, sequence: Sequence, budget: int, output: SchedulerOutput) -> int:
+        start, scores = sequence.launched, sequence.scores_prompt
+        stop = next((at for at in sequence.snapshot_lengths if at > start), sequence.prefill_end)
+        sequence.launched = end = min(stop, start + budget)
+        if end >= sequence.prompt_length:
+            sequence.scores_prompt = False
+        self.kv_cache.share(sequence, end)
+        horizon, floor = 0 if scores else stop, sequence.replayed.start
+        chunk = PromptChunk(start, end - start, horizon, sequence.prompt_length, floor)
+        output.prefills.append(Prefill(sequence, chunk, end == sequence.prefill_end, scores))
+        return chunk.length
+
+    def _room_for_drafts(self, sequence: Sequence, output: SchedulerOutput) -> int:
         """Set positions aside for a sequence's drafts. They get only pages that nobody wanted."""
         capacity = self.capacity
         # One position is left over, so that the next step need not wait to learn what this made.
         room = min(capacity.max_drafts, sequence.max_length - sequence.launched - 2)
         reach = sequence.launched + capacity.lookahead
         missing = capacity.pages_for(reach) - len(sequence.pages)
-        if room <= 0 or reach >= capacity.max_length or missing > self.pool.free:
+        if room <= 0 or reach >= capacity.max_length or missing > self.kv_cache.pool.free:
             return 0
         for _ in range(missing):
-            self._grow(sequence, plan)
+            self.kv_cache.append_page(sequence, output)
         sequence.launched += room
         return room
 
-    def _grow(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
-        """Add a page, preempting newer sequences for it. False if the sequence itself gave way."""
-        while not self.pool.free:
-            newest = next(reversed(self.running))
-            # Queued before it is released, so that no interrupt can lose it in between.
-            self.waiting[newest] = None
-            self.waiting.move_to_end(newest, last=False)
-            self._release(newest)
-            self.preemptions += 1
-            if newest is sequence:
-                return False
-        page = self.pool.take()
-        plan.new_pages.append((sequence.row, len(sequence.pages), page))
-        sequence.pages.append(page)
-        return True
-
-    def _admit(self, plan: SchedulerOutput) -> Sequence | None:
-        """Start the oldest waiting sequence, if there is room for all the tokens that it has.
-
-        Taking every page at once means that two half-read prompts cannot block each other.
-        """
-        if not self.waiting or self._is_gathering(plan):
+    def _admit(self, output: SchedulerOutput, max_tokens: int) -> Sequence | None:
+        """Start the next waiting sequence, if there is room for it and it is no longer."""
+        sequence = self.waiting.first()
+        if not sequence or len(sequence.tokens) > max_tokens or self._is_gathering(output):
             return None
-        self._full_at = 0 if self._free_rows else len(self.running)
-        if self._full_at:
-            return None
-        sequence = next(iter(self.waiting))
-        hit = self.prefixes.find(sequence) if self.prefixes else Hit()
+        hit = self.kv_cache.find(sequence) if self.kv_cache.has_free_row else Hit()
         if hit is None:
+            self._full_at = 0
             return None
-        pages = self.pool.acquire(self.capacity.pages_for(len(sequence.tokens)), found=hit.pages)
-        if pages is None:
-            self._full_at = len(self.running)
+        if not self.kv_cache.has_free_row or self.kv_cache.pages_short(sequence, hit.pages):
+            self._full_at = self.waiting.room = len(self.running)
+            if self._prefix_caching:
+                self.waiting.group_by_prefix(self.capacity.page_size)
             return None
 
-        del self.waiting[sequence]
         self.running[sequence] = None
-        sequence.row = self._free_rows.pop()
-        sequence.pages = pages
-        sequence.shared_pages = len(hit.pages)
-        sequence.arrived = {}
+        self.waiting.note_start(sequence)
+        self._full_at, self.waiting.room = 0, max(self.waiting.room, len(self.running))
+        self.kv_cache.allocate(sequence, hit, output)
         cached = (len(hit.pages) + len(hit.arrived_pages)) * self.capacity.page_size
         sequence.launched = cached - len(hit.replayed)
         sequence.replayed = hit.replayed
@@ -205,35 +175,46 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             self.cached_tokens += cached
-
-        plan.admitted.append((sequence, sequence.launched))
-        plan.new_pages += [(sequence.row, index, page) for index, page in enumerate(pages)]
-        if hit.snapshot_slot is not None:
-            plan.restores.append((hit.snapshot_slot, sequence.row))
-        if hit.arrived_snapshot is not None:
-            plan.arrived_rows.append((hit.arrived_snapshot, sequence.row))
-        plan.arrived_pages += zip(hit.arrived_pages, pages[len(hit.pages) :], strict=False)
+        output.admitted.append((sequence, sequence.launched))
         return sequence
 
-    def _is_gathering(self, plan: SchedulerOutput) -> bool:
+    def _is_gathering(self, output: SchedulerOutput) -> bool:
         group = min(int(self._full_at * self._gather), len(self.waiting))
-        return group > 1 and not plan.prefills and self._full_at - len(self.running) < group
+        return group > 1 and not output.prefills and self._full_at - len(self.running) < group
 
-    def _schedule_chunk(self, sequence: Sequence, budget: int, plan: SchedulerOutput) -> int:
-        start, scores = sequence.launched, sequence.scores_prompt
-        stop = next((at for at in sequence.snapshot_lengths if at > start), sequence.prefill_end)
-        sequence.launched = end = min(stop, start + budget)
-        if end >= sequence.prompt_length:
-            sequence.scores_prompt = False
-        if self.prefixes:
-            self.prefixes.share(sequence, end)
-        horizon, floor = 0 if scores else stop, sequence.replayed.start
-        chunk = PromptChunk(start, end - start, horizon, sequence.prompt_length, floor)
-        plan.prefills.append(Prefill(sequence, chunk, end == sequence.prefill_end, scores))
-        return chunk.length
+    def _make_way(self) -> None:
+        """Preempt what an owner runs beyond its share, if that lets another's sequence start."""
+        waiting, pool = self.waiting, self.kv_cache.pool
+        sequence = waiting.first()
+        if not sequence or waiting.running[sequence.owner] >= waiting.share:
+            return
+        if not (surplus := self._surplus()):
+            return
+        short = self.kv_cache.pages_short(sequence, self.kv_cache.cached_pages(sequence))
+        if sum(pool.held_alone(each.pages) for each in surplus) < short:
+            return  # Siblings of one long prompt free little, and run best together.
+        for victim in surplus:
+            if short <= 0 and self.kv_cache.has_free_row:
+                break
+            short -= pool.held_alone(victim.pages)
+            self._preempt(victim)
+        self._full_at = 0
+
+    def _surplus(self) -> list[Sequence]:
+        """Return what the largest owner runs beyond its share, newest first."""
+        for owner, count in self.waiting.running.most_common(1):
+            if count > self.waiting.share:
+                own = [sequence for sequence in reversed(self.running) if sequence.owner == owner]
+                return own[: count - self.waiting.share]
+        return []
+
+    def _preempt(self, sequence: Sequence) -> None:
+        # Queued before it is released, so that no interrupt can lose it in between.
+        self.waiting.put_back(sequence)
+        self._release(sequence)
+        self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self.pool.release(sequence.pages)
-        self._free_rows.append(sequence.row)
-        sequence.row, sequence.pages = 0, []
+        self.waiting.note_stop(sequence)
+        self.kv_cache.free(sequence)

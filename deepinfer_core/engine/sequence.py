@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class Sequence:
     max_length: int
     sampling: Sampling
     media: tuple[Media, ...] = ()
+    owner: Hashable = field(default_factory=object, kw_only=True)
+    """The engine is shared fairly among owners."""
     cache_salt: str = field(default="", kw_only=True)
     arrived: Mapping[bytes, memoryview] | None = field(default_factory=dict, kw_only=True)
     """Pages and snapshots from outside, by key, until it is admitted. None while they load."""

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Backends, Batch, PromptChunk, Settings, StateSpec, Target
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device.kv_cache import KVCache
 from deepinfer_core.engine.device.states import SequenceStates
-from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.resolver import Resolver, build_backends
 from deepinfer_core.reference import ReferenceGemm
 

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepinfer_core.api import Media, SamplingNeeds, SamplingParams
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.pages import PagePool
-from deepinfer_core.engine.scheduler import Capacity, Scheduler
+from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sampling, Sequence
 
 PAGE = 4
@@ -95,6 +96,7 @@ class Job:
     aborted_after: int | None
     scores: bool
     image: bytes | None
+    owner: int
 
 
 class Simulation:
@@ -125,7 +127,7 @@ class Simulation:
                 self._record()
             step += 1
             assert step < 5000, "it makes no progress"
-        assert self.scheduler.pool.free == self.capacity.num_pages
+        assert self.scheduler.kv_cache.pool.free == self.capacity.num_pages
         assert not self.scheduler.running and not self.scheduler.waiting
         self.seen.update(preemptions=self.scheduler.preemptions, hits=self.scheduler.cached_tokens)
 
@@ -137,6 +139,7 @@ class Simulation:
                 image = (Media(PAGE + 1, 1, job.image, None),) if job.image else ()
                 length = min(len(prompt) + job.max_tokens, limit)
                 sequence = Sequence(prompt, len(prompt), length, SAMPLING, image, job.scores)
+                sequence.owner = job.owner
                 self.open[sequence] = job
                 self.scheduler.add(sequence)
         for sequence, job in list(self.open.items()):
@@ -147,13 +150,12 @@ class Simulation:
         scheduler, capacity = self.scheduler, self.capacity
         tokens = len(plan.decodes) + sum(each.chunk.length for each in plan.prefills)
         assert tokens <= capacity.max_num_batched_tokens
-        assert [*scheduler.running, *scheduler.waiting] == list(self.open), (
-            "first come, first served"
-        )
+        assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(self.open))
+        assert scheduler.waiting.running == Counter(each.owner for each in scheduler.running)
         rows = {sequence.row for sequence in scheduler.running}
         assert len(rows & set(range(1, capacity.num_rows))) == len(scheduler.running)
         held = {page for sequence in scheduler.running for page in sequence.pages}
-        assert len(held - {0}) + scheduler.pool.free == capacity.num_pages
+        assert len(held - {0}) + scheduler.kv_cache.pool.free == capacity.num_pages
         assert all(slot in capacity.snapshot_slots for _, slot in plan.saves)
         if scheduler.waiting and tokens < capacity.max_num_batched_tokens and not rows:
             assert self.in_flight, "nothing keeps the oldest from running"
@@ -204,8 +206,9 @@ def random_simulation(rng):
             aborted_after=rng.choice([None, None, rng.randint(0, 20)]),
             scores=rng.random() < 0.2,
             image=rng.choice([None, None, None, b"cat", b"dog"]),
+            owner=rng.choice([0, 0, index]),
         )
-        for _ in range(rng.randint(3, 10))
+        for index in range(rng.randint(3, 10))
     ]
     return Simulation(
         capacity,
@@ -261,9 +264,10 @@ def test_the_pool_never_gives_away_a_held_page_or_finds_an_overwritten_one(actio
         keys = [action[:end] for end in range(1, len(action) + 1)]
         found = pool.find(keys)
         assert [content[page] for page in found] == keys[: len(found)]
-        pages = pool.acquire(len(keys), found=found)
-        assert (pages is not None) == (len(held | set(found)) + len(keys) - len(found) <= 6)
-        if pages:
+        lacking = pool.shortfall(len(keys), found)
+        assert lacking == max(0, len(held | set(found)) + len(keys) - len(found) - 6)
+        if not lacking:
+            pages = pool.acquire(len(keys), found=found)
             assert len(set(pages)) == len(keys) and held.isdisjoint(pages[len(found) :])
             holders.append(pages)
             for page, key in zip(pages, keys, strict=True):

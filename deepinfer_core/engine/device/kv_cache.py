@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Platform, StateSpec
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device.upload import upload
-from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.sequence import SchedulerOutput
 
 # State moves in pieces of about this size, which bounds the device's scratch memory.

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Batch, Platform
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device.upload import upload
-from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 
 # Admitted sequences are written this many tokens at a time, which bounds the scratch memory.

@@ -115,7 +115,7 @@ class KVConnector:
 
     def _download(self, sequences: list[Sequence], *, leave_out: abc.Container[bytes]) -> _Download:
         """Start to copy what the prefix cache has of some sequences."""
-        prefixes, cache = self._scheduler.prefixes, self._runner.kv_cache
+        prefixes, cache = self._scheduler.kv_cache.prefixes, self._runner.kv_cache
         pages: dict[bytes, int] = {}
         slots: dict[bytes, int] = {}
         if prefixes:

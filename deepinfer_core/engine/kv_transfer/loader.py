@@ -64,7 +64,7 @@ class KVLoader:
         self._threads = ThreadPoolExecutor(THREADS, "deepinfer-load")
 
     def add(self, sequence: Sequence, handed_over: Entries | None) -> None:
-        if self._scheduler.prefixes and (handed_over or self._store):
+        if self._scheduler.kv_cache.prefixes and (handed_over or self._store):
             self._waiting[sequence], sequence.arrived = handed_over or {}, None
 
     def remove(self, sequence: Sequence) -> None:
@@ -110,7 +110,7 @@ class KVLoader:
                 break
 
     def _start_load(self, sequence: Sequence) -> _Load:
-        prefixes = self._scheduler.prefixes
+        prefixes = self._scheduler.kv_cache.prefixes
         assert prefixes
         pages = prefixes.usable_keys(sequence)
         on_device = ChainMap(*prefixes.locate(sequence))

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 
 from deepinfer_core.api import Settings
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.kv_transfer.identity import Identity, file_hashes
 from deepinfer_core.engine.model_runner import ModelRunner
-from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup import report
 from deepinfer_core.engine.startup.engine_spec import EngineSpec
 from deepinfer_core.engine.startup.model_builder import build_context, build_model

@@ -8,8 +8,9 @@ from dataclasses import replace
 import torch
 
 from deepinfer_core.api import DraftPolicy, Platform, SamplingNeeds, SamplingParams, StartupError
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.model_runner import ModelRunner
-from deepinfer_core.engine.scheduler import Capacity, Scheduler
+from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sampling, Sequence
 
 # The measured steps have short contexts. At long ones a backend may take this much more, to score

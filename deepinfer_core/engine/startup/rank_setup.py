@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from deepinfer_core.api import Backends, BuildContext, Model
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device.coordinator import Coordinator
-from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.resolver import Resolver
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.identity import ModelIdentity

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from deepinfer_core.api import Settings
-from deepinfer_core.engine.scheduler import Capacity
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.startup.engine_spec import EngineSpec
 from deepinfer_core.engine.startup.resolver import Resolver
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from deepinfer_core.api import BuildContext, Drafter, Model, Settings, SettingsError, StartupError
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device import graphs, sampling_table
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.model_runner import ModelRunner
-from deepinfer_core.engine.scheduler import Capacity
 from deepinfer_core.engine.startup.profile_run import step_bytes
 
 SNAPSHOTS_PER_SEQUENCE = 2

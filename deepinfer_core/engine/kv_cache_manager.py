@@ -1,0 +1,76 @@
+"""Gives sequences their rows and their pages of the KV cache, and takes them back.
+
+A row or page may be given away while a queued step still uses it: the device reaches the new
+owner's work later.
+"""
+
+from __future__ import annotations
+
+from deepinfer_core.engine.capacity import Capacity
+from deepinfer_core.engine.pages import PagePool
+from deepinfer_core.engine.prefix import Hit, PrefixCache
+from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
+
+
+class KVCacheManager:
+    """It only keeps the books. What the device must do for them goes into a `SchedulerOutput`."""
+
+    def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
+        self._capacity = capacity
+        self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
+        self.pool = PagePool(capacity.num_pages)
+        self.prefixes = None
+        if prefix_caching:
+            self.prefixes = PrefixCache(
+                self.pool, capacity.page_size, capacity.snapshot_slots, capacity.bounded_replay
+            )
+
+    @property
+    def has_free_row(self) -> bool:
+        return bool(self._free_rows)
+
+    def find(self, sequence: Sequence) -> Hit | None:
+        """Return the longest prefix hit, or None if waiting a step would give a longer one."""
+        return self.prefixes.find(sequence) if self.prefixes else Hit()
+
+    def cached_pages(self, sequence: Sequence) -> list[int]:
+        return self.pool.find(self.prefixes.usable_keys(sequence)) if self.prefixes else []
+
+    def pages_short(self, sequence: Sequence, found: list[int]) -> int:
+        """Return how many more free pages it would take to admit a sequence."""
+        return self.pool.shortfall(self._capacity.pages_for(len(sequence.tokens)), found)
+
+    def allocate(self, sequence: Sequence, hit: Hit, output: SchedulerOutput) -> None:
+        """Give a sequence a row, and pages for all the tokens that it has.
+
+        Taking every page at once means that two half-read prompts cannot block each other.
+        """
+        pages = self.pool.acquire(self._capacity.pages_for(len(sequence.tokens)), found=hit.pages)
+        row = self._free_rows.pop()
+        sequence.row, sequence.pages, sequence.shared_pages = row, pages, len(hit.pages)
+        sequence.arrived = {}
+
+        output.new_pages += [(row, index, page) for index, page in enumerate(pages)]
+        output.arrived_pages += zip(hit.arrived_pages, pages[len(hit.pages) :], strict=False)
+        if hit.snapshot_slot is not None:
+            output.restores.append((hit.snapshot_slot, row))
+        if hit.arrived_snapshot is not None:
+            output.arrived_rows.append((hit.arrived_snapshot, row))
+
+    def append_page(self, sequence: Sequence, output: SchedulerOutput) -> None:
+        page = self.pool.take()
+        output.new_pages.append((sequence.row, len(sequence.pages), page))
+        sequence.pages.append(page)
+
+    def share(self, sequence: Sequence, length: int) -> None:
+        """Let others find a sequence's first `length` positions, whose work has been queued."""
+        if self.prefixes:
+            self.prefixes.share(sequence, length)
+
+    def take_snapshots(self) -> list[tuple[int, int]]:
+        return self.prefixes.take_snapshots() if self.prefixes else []
+
+    def free(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        self._free_rows.append(sequence.row)
+        sequence.row, sequence.pages = 0, []
