@@ -136,7 +136,7 @@ def test_a_table_comes_back_in_its_order_with_every_column(run, kind, output):
     [
         ([], ["id", "text"], {"delimiter": ";", "encoding": "utf-8-sig"}),
         ([], ["id", "text"], {"delimiter": "\t", "encoding": "utf-16"}),
-        ([], ["id", " TEXT "], {"delimiter": "|", "lineterminator": "\n"}),
+        ([], [" id", "TEXT "], {"delimiter": "|", "lineterminator": "\n"}),
         ([["Text"], []], ["id", "Text"], {"quoting": csv.QUOTE_ALL}),
         ([["Survey, May", ""], ["Made by", "us"], ["", ""]], ["id", "text"], {}),
         ([["sep=", ""]], ["id", "text"], {"delimiter": ";"}),
@@ -153,6 +153,12 @@ def test_empty_columns_without_names_are_left_out_and_a_full_one_is_kept(run):
     assert [row[:3] for row in read("out.csv")] == [["", "text", ADDED[0]], ["0", "a", "<Say: a>"]]
 
 
+def test_a_space_after_each_separator_is_no_part_of_a_cell(run):
+    Path("in.csv").write_text('id, text\n1, "a, b"\n2, c\n')
+    run("in.csv", "out.csv", *TEMPLATE)
+    assert [row[1] for row in read("out.csv")] == ["text", "a, b", "c"]
+
+
 def test_a_single_column_may_hold_bare_commas(run):
     Path("in.csv").write_text('text\na, b; c\n"d,\ne"\n')
     run("in.csv", "out.csv", *TEMPLATE)
@@ -167,6 +173,7 @@ def test_a_single_column_may_hold_bare_commas(run):
             TEMPLATE,
             "names 'text', which in.csv lacks; its columns are 'id', 'question'",
         ),
+        (b"word\na\ntext\nb\n", TEMPLATE, "its columns are 'word'"),
         (b"id,text\n1,a\n", [], "no column prompt or messages, so give a --template"),
         (b"id,text\n1,a\n", ["--template", "{text.__class__}"], "names 'text.__class__'"),
         (b"id,text\n1,a\n", ["--template", "{{text}}"], "--template names no column"),
@@ -180,7 +187,7 @@ def test_a_single_column_may_hold_bare_commas(run):
         (b"prompt\na\n", ["-o", "out.pkl"], "out.pkl cannot be written"),
         (b"prompt\n" + b"a" * 40_000, ["-o", "out.xlsx"], "does not fit in Excel"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_table_that_cannot_be_read_names_the_cause(run, parrots, content, flags, cause):
     Path("in.csv").write_bytes(content)

@@ -7,6 +7,7 @@ passes over a title. `csv.Sniffer` lost, since it takes the commas of prose for 
 from __future__ import annotations
 
 import csv
+import logging
 import re
 import warnings
 from abc import abstractmethod
@@ -23,8 +24,11 @@ from deepinfer_core.api.errors import nearest
 
 # The header is looked for among this many of the first rows that are not empty.
 HEAD_ROWS = 20
+TITLE_ROWS = 4
 # With one column there is nothing to separate, and many programs then leave a comma unquoted.
 NO_SEPARATOR = "\uffff"
+
+log = logging.getLogger("deepinfer")
 
 Rows = Iterator[tuple[int, Sequence[Any]]]
 
@@ -49,6 +53,10 @@ class Grid(Shard):
         likeliest = max(rows, key=_width, default=_Header(readings[0], 0, []))
         self._header = self._choose(found) if found else likeliest
         self._names = self._name_columns() if found else dict(enumerate(likeliest.names))
+        if found and (line := self._header.line) > 1:
+            log.info(
+                "%s: the header is %s %d; what is above it is left out", file.name, self.unit, line
+            )
 
     @property
     def columns(self) -> list[str]:
@@ -113,11 +121,18 @@ class Separated(Grid):
         super().__init__(file, wanted, [NO_SEPARATOR, ",", "\t", ";", "|"])
 
     def _choose(self, headers: list[_Header]) -> _Header:
-        return max(headers, key=lambda header: len(header.names))
+        reading, line, names = header = max(headers, key=lambda header: len(header.names))
+        if names[1:] and all(name.startswith(" ") for name in names[1:]):  # Typed as `a, b, c`.
+            return _Header(f"{reading} ", line, [name.lstrip(" ") for name in names])
+        return header
 
     def _rows(self, reading: str, *, strict: bool) -> Rows:
         with self.file.text(newline="") as file:
-            reader, line = csv.reader(self._lines(file), delimiter=reading, strict=strict), 1
+            separator, spaced = reading[0], reading.endswith(" ")
+            reader = csv.reader(
+                self._lines(file), delimiter=separator, skipinitialspace=spaced, strict=strict
+            )
+            line = 1
             try:
                 for cells in reader:
                     # A line break in a cell is the same prompt, whichever system saved it.
@@ -192,17 +207,18 @@ class Workbook(Grid):
 
 
 def _find_header(head: list[_Header], wanted: Columns) -> _Header | None:
-    for index, row in enumerate(head):
-        if not wanted.fit(row.names):
-            continue
-        # A title may spell a column's name, and so may a cell, under a header as wide as its row.
-        if _width(row) == 1 and any(
-            _width(r) > 1 and wanted.fit(r.names) for r in head[index:][:4]
-        ):
-            continue
-        is_cell = index > 0 and 1 < _width(row) <= _width(head[index - 1]) == _width(head[0])
-        return None if is_cell and head[index - 1].line == row.line - 1 else row
-    return None
+    fitting = [index for index, row in enumerate(head) if wanted.fit(row.names)]
+    if not fitting:
+        return None
+    # A title may spell a column's name. The real header is then close below, and wider.
+    near = [index for index in fitting if index < fitting[0] + TITLE_ROWS]
+    index = next((index for index in near if _width(head[index]) > 1), fitting[0])
+    # So may a cell, in a table that lacks the column. The rows above it then look just like it.
+    row, above = head[index], head[:index]
+    like_a_body = all(_width(other) >= _width(row) for other in above)
+    if above and like_a_body and above[-1].line == row.line - 1:
+        return row if _width(row) == 1 == index else None
+    return row
 
 
 def _width(row: _Header) -> int:
