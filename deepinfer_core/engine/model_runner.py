@@ -133,8 +133,6 @@ class ModelRunner:
         The function returned is the only place where the host waits for a step to end.
         """
         drawing, proposal, speculator = step.scheduled.drawing, step.proposal, self.speculator
-        if not drawing:
-            return lambda: ModelRunnerOutput((), step.prompt_logprobs())
         token_ids, scores = self._sampler.draw(drawing, len(drawing) + step.num_drafts, masks)
         receive_draws = self._scorer.report_draws(drawing, step.owners, token_ids, scores)
         if speculator and proposal:

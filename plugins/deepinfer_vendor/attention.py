@@ -57,7 +57,7 @@ class FlashMla(AttentionBackend):
                 "FlashMLA is not used: it has no kernels for this %s", ", ".join(misfits)
             )
             return base
-        invariant = self._target.settings.batch_invariant
+        invariant = self._target.invariant
         selector = indexer.Indexer(spec, self._chip, self.top_k, invariant)
         return _Sparse(spec, self._target, base, selector)
 
@@ -145,7 +145,7 @@ class _Sparse(SparseAttention):
         selector: indexer.Indexer,
     ) -> None:
         self._spec, self._base, self._selector = spec, base, selector
-        self._invariant, self._plain = target.settings.batch_invariant, ReferenceLayerOps(target)
+        self._invariant, self._plain = target.invariant, ReferenceLayerOps(target)
         self._library = import_module("flash_mla")
         self._apply_rotary = import_module("tile_kernels").transform.apply_rotary
         ring = spec.window + spec.rollback

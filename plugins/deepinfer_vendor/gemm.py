@@ -26,7 +26,7 @@ from deepinfer_vendor.probe import Chip
 class DeepGemm(Gemm):
     def __init__(self, target: Target, chip: Chip, base: Gemm) -> None:
         self._chip, self._base, self._library = chip, base, import_module("deep_gemm")
-        if target.settings.batch_invariant:
+        if target.invariant:
             # Otherwise bfloat16 goes to cuBLASLt. The switch is the process's, so it stays on.
             self._library.use_deterministic_algorithms(True)
 

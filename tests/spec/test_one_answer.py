@@ -1,6 +1,7 @@
 """In invariant mode, no drafter changes a token or a bit of a log-probability."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -147,7 +148,9 @@ def test_drafting_and_verification_replay_as_graphs(start, qwen3, drafters, name
     captured, capture = set(), Replaying.capture
 
     def note(platform, work):
-        captured.add(getattr(work, "func", work).__name__)
+        if isinstance(work, partial):  # The first capture only sets memory aside.
+            prompts = getattr(work.args[-1], "unlisted_prompts", False)
+            captured.add("prompts" if prompts else work.func.__name__)
         return capture(platform, work)
 
     monkeypatch.setattr(Replaying, "capture", note)
@@ -155,8 +158,11 @@ def test_drafting_and_verification_replay_as_graphs(start, qwen3, drafters, name
     plugins = trial.foresight(wrong=[4], ragged=True)
     if name != "foresight":
         plugins = {"spec": drafters[name] | {"schedule": "fixed"}}
-    stats = trial.check(plugins, times=2, kv_cache_tokens=None, gpu_memory_utilization=1)
-    assert captured == {"_draft", "forward", "draw"}
+    # With few places, prompts begin while others decode and have drafts.
+    limits = {"max_num_seqs": 3, "max_num_batched_tokens": 32, "gpu_memory_utilization": 1}
+    stats = trial.check(plugins, times=2, kv_cache_tokens=None, **limits)
+    assert captured - {"prompts"} == {"_draft", "_run_model", "_draw", "_verify"}
+    assert ("prompts" in captured) == (name != "foresight")  # That one does not allow it.
     assert stats["graph_replays"] > stats["steps"] and stats["accepted_tokens"] > 0
     if name == "itself":
         assert stats["accepted_tokens"] == stats["drafted_tokens"]

@@ -26,6 +26,8 @@ MAX_PADDED_PROMPTS = 2048
 # Each graph takes a little of the driver's memory. Of each kind of work, the latest are kept.
 MAX_GRAPHS = 128
 MAX_SPARE_BYTES = 256 << 20
+# PyTorch's allocators keep tensors of up to this size in pages of their own.
+SMALL_BYTES = 1 << 20
 
 
 def padded_size(size: int) -> int:
@@ -53,7 +55,7 @@ def padded_context(length: int, limit: int) -> int:
 
 
 def spare_bytes(platform: Platform) -> int:
-    """Return what captures may take beside the block. Small tensors have pages of their own."""
+    """Return what captures may take beside the block, for small tensors above all."""
     return min(MAX_SPARE_BYTES, platform.memory().total // 64) if platform.supports_graphs else 0
 
 
@@ -76,15 +78,20 @@ class Graphs:
         self._spare_bytes = spare_bytes(platform)
 
     def reserve(self, num_bytes: int) -> None:
-        """Set aside the block. Until then nothing is captured."""
+        """Set aside the block, and some of the spare memory. Until then nothing is captured."""
+        if not self.enabled:
+            return
+        small = [SMALL_BYTES] * (self._spare_bytes // 4 // SMALL_BYTES)
+        self._spare_bytes -= sum(small)
 
-        def take() -> None:
-            torch.empty(1 + num_bytes, dtype=torch.uint8, device=self._platform.device)[:1].zero_()
+        def take(sizes: list[int]) -> None:
+            device = self._platform.device
+            tensors = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+            tensors[0][:1].zero_()
 
-        if self.enabled:
-            take()
-            # What a capture has freed stays with the graphs for as long as that graph lives.
-            self._block = self._platform.capture(take)
+        take([1])  # Whatever is captured must have run before.
+        # What a capture has freed stays with the graphs for as long as that graph lives.
+        self._block = self._platform.capture(lambda: take([1 + num_bytes, *small]))
 
     def pad(self, size: int) -> int:
         return padded_size(size) if self.enabled else size

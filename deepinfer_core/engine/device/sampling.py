@@ -99,6 +99,8 @@ class TokenSampler:
         self, drawing: list[Sequence], count: int, masks: NDArray[np.int32] | None
     ) -> tuple[Tensor, Scores]:
         """Draw after the first `count` outputs, and append each token to its row."""
+        if not count:
+            return self.token_ids[:0], self._scores(slice(0, 0), 0)
         shape = self._shape(drawing, count, masked=masks is not None)
         if masks is not None:
             self._masks[:count] = self._states.upload(masks, np.int32)
