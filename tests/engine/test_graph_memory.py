@@ -25,6 +25,12 @@ CONFIG = {
 PARAMS = SamplingParams(max_tokens=3, seed=0, top_p=0.9, presence_penalty=1, logprobs=5)
 
 
+def held_by_graphs():
+    torch.cuda.empty_cache()
+    segments = torch.cuda.memory_snapshot()
+    return sum(each["total_size"] for each in segments if any(each["segment_pool_id"]))
+
+
 @pytest.fixture
 def start(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
@@ -66,12 +72,12 @@ def test_graphs_that_outgrow_their_block_give_it_back(start, monkeypatch, caplog
     params = PARAMS.model_copy(update={"max_tokens": 6})
     with start(kv_cache_tokens=32_768) as llm:
         expected = llm.generate(prompts, params)
+        assert held_by_graphs() > 256 << 20
 
-    reserve = Graphs.reserve
+    before, reserve = held_by_graphs(), Graphs.reserve
     monkeypatch.setattr(Graphs, "reserve", lambda self, _: reserve(self, 0))
     monkeypatch.setattr(graphs, "MAX_SPARE_BYTES", 1 << 20)
     with start(kv_cache_tokens=32_768) as llm:
         assert llm.generate(prompts, params) == expected
         assert not llm.engine._runner.graphs.enabled and "going on without" in caplog.text
-        torch.cuda.empty_cache()
-        assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() < 256 << 20
+        assert held_by_graphs() <= before
