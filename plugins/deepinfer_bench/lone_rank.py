@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import BuildContext, Dispatch, Ranks, Target
+from deepinfer_core.api import Backends, BuildContext, Ranks, Target
 from deepinfer_core.reference import AllToAllDispatch
 
 # Beyond one machine a deployment takes DeepEP, whose kernels are part of the network.
@@ -29,10 +30,15 @@ class LoneRank(Ranks):
         return lambda: rows
 
 
-def lone_exchange(context: BuildContext, features: frozenset[str], ranks: LoneRank) -> Dispatch:
+def lone_backends(context: BuildContext, features: frozenset[str], ranks: LoneRank) -> Backends:
+    """Return the context's backends, with those that heed other ranks made anew for `ranks`."""
+    backends = context.backends
     target = Target(context.settings, context.platform, context.dtype, features, ranks)
     if context.platform.device.type != "cuda":
-        return AllToAllDispatch(target)
+        return replace(backends, dispatch=AllToAllDispatch(target))
     from deepinfer_nvidia.all_to_all import TritonAllToAll
+    from deepinfer_nvidia.gemm import TritonGemm
 
-    return TritonAllToAll(target)
+    if isinstance(backends.gemm, TritonGemm):  # Its experts' tiles depend on the number of ranks.
+        backends = replace(backends, gemm=type(backends.gemm)(target))
+    return replace(backends, dispatch=TritonAllToAll(target))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from deepinfer_bench import options
 from deepinfer_bench.caches import SparseCaches
-from deepinfer_bench.lone_rank import MAX_RANKS, LoneRank, lone_exchange
+from deepinfer_bench.lone_rank import MAX_RANKS, LoneRank, lone_backends
 from deepinfer_bench.recorder import RecordedAttention
 from deepinfer_core.api import (
     Architecture,
@@ -95,11 +95,11 @@ class RankSlice(Architecture):
     def build(self, context: BuildContext) -> Model:
         log.info("one rank of %d, with random weights; the network is left out", self._ranks)
         attention = RecordedAttention(context.backends.attention)
-        inner, ranks = context.backends.dispatch, LoneRank(self._ranks)
+        backends, ranks = context.backends, LoneRank(self._ranks)
         if exchanges := 1 < self._ranks <= MAX_RANKS:
-            inner = lone_exchange(context, self.features, ranks)
-        dispatch = _ScriptedDispatch(inner, self._ranks, exchanges, self._skew)
-        backends = replace(context.backends, attention=attention, dispatch=dispatch)
+            backends = lone_backends(context, self.features, ranks)
+        dispatch = _ScriptedDispatch(backends.dispatch, self._ranks, exchanges, self._skew)
+        backends = replace(backends, attention=attention, dispatch=dispatch)
         weights = _WholeTables(context.weights)
         model = self._whole.build(replace(context, backends=backends, weights=weights))
         [(spec, sparse)] = attention.sparse_made
