@@ -57,11 +57,13 @@ class Engine(PromptEncoder, Protocol):
         stream: bool = False,
         resume: Sequence[Output] = (),
         entries: Entries | None = None,
+        owner: str | None = None,
     ) -> int:
         """Queue a request and return its id, or raise `RequestError`.
 
         `resume` holds the tokens and log-probabilities that the same request has made elsewhere.
         They are part of the result, and are not streamed again. `entries` only save work.
+        The engine is shared fairly among owners, and a request without one is its own.
         """
 
     def export_state(self, prompt: Prompt, outputs: Sequence[Output] = ()) -> Callable[[], Entries]:

@@ -79,6 +79,7 @@ class DistributedEngine:
         stream: bool = False,
         resume: Sequence[Output] = (),
         entries: Entries | None = None,
+        owner: str | None = None,
     ) -> int:
         self.check_health()
         if self._closed:
@@ -87,7 +88,12 @@ class DistributedEngine:
         rank = min(self._loads, key=self._loads.__getitem__) if messages.can_travel(prompt) else 0
         output = min(params.max_tokens or USUAL_OUTPUT_TOKENS, USUAL_OUTPUT_TOKENS)
         request = _Request(rank, len(prompt.token_ids) + params.n * output)
-        how: dict[str, Any] = {"stream": stream, "resume": resume, "entries": entries}
+        how: dict[str, Any] = {
+            "stream": stream,
+            "resume": resume,
+            "entries": entries,
+            "owner": owner,
+        }
         with interrupts_deferred():
             if rank == 0:
                 self._worker.submit(request_id, prompt, params, **how)

@@ -45,6 +45,7 @@ def submit(
     stream: bool,
     resume: Sequence[Output],
     entries: Entries | None,
+    owner: str | None,
 ) -> dict[str, Any]:
     try:
         written = json.dumps(params.model_dump(exclude_unset=True))
@@ -57,6 +58,7 @@ def submit(
         "stream": stream,
         "resume": list(resume),
         "entries": entries and dict(entries),
+        "owner": owner,
     }
 
 
@@ -67,6 +69,7 @@ def read_submit(message: Mapping[str, Any]) -> tuple[int, Prompt, SamplingParams
         "stream": message["stream"],
         "resume": _OUTPUTS.validate_python(message["resume"]),
         "entries": entries and read_entries(entries),
+        "owner": message["owner"],
     }
     params = SamplingParams.model_validate(json.loads(message["params"]))
     return message["submit"], _unpack(*message["prompt"]), params, how

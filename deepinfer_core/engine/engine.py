@@ -107,6 +107,7 @@ class LocalEngine:
         stream: bool = False,
         resume: abc.Sequence[Output] = (),
         entries: Entries | None = None,
+        owner: str | None = None,
     ) -> int:
         if self._closed:
             raise RuntimeError("the engine is closed")
@@ -119,6 +120,7 @@ class LocalEngine:
             stream=stream,
             resume=resume,
             entries=entries,
+            owner=owner,
         )
         try:
             self._requests[request.id] = request

@@ -26,8 +26,9 @@ class Request:
         stream: bool,
         resume: abc.Sequence[Output] = (),
         entries: Entries | None = None,
+        owner: str | None = None,
     ) -> None:
-        self.id = request_id
+        self.id, self.owner = request_id, owner
         self.resume, self.entries = resume, entries
         self.prompt = prompt
         self.params = params
@@ -88,7 +89,7 @@ class Generation:
             max_length=request.max_length,
             sampling=Sampling(params, stream, banned, _needs(params)),
             media=prompt.media,
-            owner=request.id,
+            owner=request.owner or request.id,
             cache_salt=prompt.cache_salt,
             scores_prompt=index == 0 and params.prompt_logprobs is not None,
         )

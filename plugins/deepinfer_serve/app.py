@@ -49,7 +49,8 @@ class App:
     def add_api(self, helpers: Helpers, image_hosts: frozenset[str]) -> None:
         max_bytes = self._limits.max_body_bytes
         images = ImagePolicy(image_hosts, max_bytes)
-        frontend = Frontend(self._backend, helpers, images, self._metrics)
+        several = len(self._access.clients) > 1
+        frontend = Frontend(self._backend, helpers, images, self._metrics, several_clients=several)
         readers: dict[str, Reader] = {
             CHAT: completions.read_chat,
             COMPLETIONS: partial(completions.read_completion, max_bytes),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +14,8 @@ from deepinfer_serve.wire import BLOCK_TOKENS, Info, Measured, Stage
 
 # A prefill engine is given work for this many steps. The rest waits here, for whichever is free.
 QUOTA_STEPS = 2
+# While others wait, an engine lets one owner keep one in so many of its rows.
+SHARES = 4
 
 
 @dataclass(eq=False)
@@ -25,7 +27,8 @@ class Member:
     up: bool = True
     tokens: int = 0
     """By its role: queued image tokens, queued uncached tokens, or the length of all it runs."""
-    requests: int = 0
+    requests: Counter[str] = field(default_factory=Counter)
+    """By owner."""
     sequences: int = 0
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
     """A guess at its prefix cache: the blocks of the prompts that it was last given."""
@@ -33,6 +36,15 @@ class Member:
     @cached_property
     def stage(self) -> Stage:
         return "decode" if self.info.role == "all" else self.info.role
+
+    def has_room_for(self, owner: str) -> bool:
+        """The engine takes rows back from a request with many outputs, and from a large owner."""
+        share = -(-self.info.max_num_seqs // SHARES)
+        kept = (
+            count if other in ("", owner) else min(count, share)
+            for other, count in self.requests.items()
+        )
+        return sum(kept) < self.info.max_num_seqs
 
     def uncached(self, prompt: Measured) -> int:
         # A prompt is forgotten from its end, so the blocks that are known come first.
@@ -57,39 +69,41 @@ class Claim:
     sequences: int = 1
     generated: int = 0
     """How many tokens its outputs had on an earlier engine."""
-    group: str = ""
-    """Groups take turns in a queue."""
+    owner: str = ""
     member: Member | None = None
     tokens: int = 0
 
 
 class _Queue:
-    """Groups take turns, and within a group claims go in order."""
+    """Owners take turns, and each one's claims go in order."""
 
     def __init__(self) -> None:
-        self._groups: OrderedDict[str, OrderedDict[Claim, None]] = OrderedDict()
+        self._lines: OrderedDict[str, OrderedDict[Claim, None]] = OrderedDict()
         self._length = 0
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Claim]:
-        return chain.from_iterable(self._groups.values())
+        return chain.from_iterable(self._lines.values())
+
+    def heads(self) -> Iterator[Claim]:
+        return (next(iter(line)) for line in self._lines.values())
 
     def add(self, claim: Claim) -> None:
-        self._groups.setdefault(claim.group, OrderedDict())[claim] = None
+        self._lines.setdefault(claim.owner, OrderedDict())[claim] = None
         self._length += 1
 
     def take(self, claim: Claim) -> None:
-        self._groups.move_to_end(claim.group)
+        self._lines.move_to_end(claim.owner)
         self.discard(claim)
 
     def discard(self, claim: Claim) -> None:
-        if claim in (group := self._groups.get(claim.group, {})):
-            del group[claim]
+        if claim in (line := self._lines.get(claim.owner, {})):
+            del line[claim]
             self._length -= 1
-            if not group:
-                del self._groups[claim.group]
+            if not line:
+                del self._lines[claim.owner]
 
 
 class Balancer:
@@ -118,7 +132,7 @@ class Balancer:
         self.waiting[claim.stage].discard(claim)
         if claim.member:
             claim.member.tokens -= claim.tokens
-            claim.member.requests -= 1
+            claim.member.requests -= Counter([claim.owner])
             claim.member.sequences -= claim.sequences
         self._dispatch()
 
@@ -141,17 +155,23 @@ class Balancer:
                 return None
             free = [member for member in members if quota_left(member) > 0]
             return max(free, key=lambda m: quota_left(m) - m.uncached(prompt), default=None)
-        # An engine shares its rows among requests, so one with many outputs does not fill it.
-        free = [member for member in members if member.requests < member.info.max_num_seqs]
+        free = [member for member in members if member.has_room_for(claim.owner)]
         return min(free, key=fullness, default=None)
+
+    def _next_match(self, queue: _Queue) -> tuple[Claim, Member] | None:
+        for claim in queue.heads():
+            if member := self.choose(claim):
+                return claim, member
+        return None
 
     def _dispatch(self) -> None:
         for queue in reversed(self.waiting.values()):
-            while queue and (member := self.choose(claim := next(iter(queue)))):
+            while match := self._next_match(queue):
+                claim, member = match
                 queue.take(claim)
                 claim.member, claim.tokens = member, _cost(claim, member)
                 member.tokens += claim.tokens
-                member.requests += 1
+                member.requests[claim.owner] += 1
                 member.sequences += claim.sequences
                 member.remember(claim.prompt)
                 claim.granted(claim)

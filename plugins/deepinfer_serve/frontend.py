@@ -24,8 +24,15 @@ PLAIN_RESULT_SPEEDUP = 16
 
 class Frontend:
     def __init__(
-        self, backend: wire.Backend, helpers: Helpers, images: ImagePolicy, metrics: Metrics
+        self,
+        backend: wire.Backend,
+        helpers: Helpers,
+        images: ImagePolicy,
+        metrics: Metrics,
+        *,
+        several_clients: bool,
     ) -> None:
+        self._several_clients = several_clients
         self._backend, self._helpers = backend, helpers
         self._images, self._metrics = images, metrics
 
@@ -34,13 +41,21 @@ class Frontend:
         call = await self._helpers.run(Load(client, len(data)), read_call, reader, data)
         ticket.hold(max(0, sum(len(job.body) for job in call.jobs) - len(data)))
         images = await self._images.fetch(call.image_urls, ticket.hold)
-        group = client or (uuid.uuid4().hex if len(call.jobs) > 1 else "")
+        owner = self._owner(call, client)
         for job in call.jobs:
-            job.client, job.group, job.images, job.stream = client, group, images, bool(call.stream)
+            job.client, job.owner, job.images, job.stream = client, owner, images, bool(call.stream)
         if call.stream:
             stream = call.stream(self._helpers.model)
             return Answer(EVENTS, self._stream(call.jobs[0], stream, ticket, arrived))
         return Answer(JSON, self._whole(call, ticket, arrived))
+
+    def _owner(self, call: Call, client: str) -> str:
+        """Clients share the engine fairly, or else the one client's requests do."""
+        if not self._several_clients:
+            return uuid.uuid4().hex if len(call.jobs) > 1 else ""
+        # A request that could fill the engine must not hold up its client's other ones either.
+        outputs = sum(job.n for job in call.jobs)
+        return f"{client} bulk" if 4 * outputs > self._backend.ready.info.max_num_seqs else client
 
     async def _whole(
         self, call: Call, ticket: Ticket, arrived: float
@@ -52,7 +67,7 @@ class Frontend:
             for task in tasks:
                 task.cancel()
         nbytes = sum(map(_size, endings)) // (1 if call.with_logprobs else PLAIN_RESULT_SPEEDUP)
-        load = Load(call.jobs[0].client, nbytes)
+        load = Load(call.jobs[0].client, nbytes + call.echo_bytes)
         reply = await self._helpers.run(load, write_reply, call, endings)
         self._metrics.duration.observe(time.monotonic() - arrived)
         yield reply

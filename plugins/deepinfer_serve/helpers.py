@@ -13,22 +13,25 @@ import asyncio
 import os
 import pickle
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 from deepinfer_serve import wire
 from deepinfer_serve.child import Child, connect_to_parent, read_frames
 from deepinfer_serve.errors import Refusal
 from deepinfer_serve.served import ServedModel
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
 SMALL_BYTES = 16 << 10
-"""Work on less than this takes about a millisecond, and is done where it comes up."""
+"""Work on less than this takes about a millisecond, and may be done where it comes up."""
+# Much small work adds up. Beyond this rate, and a burst of this many seconds, it is sent too.
+SMALL_BYTES_PER_SECOND, BURST_SECONDS = 512 << 10, 4
 HEAVY_BYTES = 1 << 20
 """Work on more than this may take seconds, and gets only half of the processes."""
 
@@ -39,10 +42,6 @@ class Load:
 
     client: str
     nbytes: int
-
-    @property
-    def small(self) -> bool:
-        return self.nbytes <= SMALL_BYTES
 
     @property
     def heavy(self) -> bool:
@@ -59,21 +58,29 @@ class Helpers:
         self._free = self._all.copy()
         self._heavy_places = count // 2
         self._lines: dict[tuple[str, bool], deque[asyncio.Future[_Helper]]] = {}
+        self._paid_until = 0.0
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def run(
-        self,
-        load: Load,
-        function: Callable[Concatenate[ServedModel, P], T],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
+    def may_stay(self, load: Load) -> bool:
+        """Return whether some work may be done outside the helpers, and if so count it."""
+        now = time.monotonic()
+        paid_until = max(self._paid_until, now) + load.nbytes / SMALL_BYTES_PER_SECOND
+        if load.nbytes > SMALL_BYTES or paid_until > now + BURST_SECONDS:
+            return False
+        self._paid_until = paid_until
+        return True
+
+    async def run(self, load: Load, function: Callable[[ServedModel, *Args], T], *args: *Args) -> T:
+        if self.may_stay(load):
+            return function(self.model, *args)
+        return await self.send(load, function, *args)
+
+    async def send(
+        self, load: Load, function: Callable[[ServedModel, *Args], T], *args: *Args
     ) -> T:
-        if load.small:
-            return function(self.model, *args, **kwargs)
         helper = await self._turn(load)
         # It goes on if its client leaves: a new process costs more than most work does.
-        task = asyncio.create_task(helper.call((function, args, kwargs), self._timeout))
+        task = asyncio.create_task(helper.call((function, args), self._timeout))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.remove)
         task.add_done_callback(lambda _: self._release(helper, load))
@@ -160,8 +167,8 @@ def _work(channel: socket.socket) -> None:
     channel.sendall(_frame(pickle.dumps(None)))
     for frame in frames:
         try:
-            function, args, kwargs = pickle.loads(frame)
-            outcome = pickle.dumps(function(model, *args, **kwargs))
+            function, args = pickle.loads(frame)
+            outcome = pickle.dumps(function(model, *args))
         except Exception as error:
             outcome = pickle.dumps(Refusal.of(error))
         channel.sendall(_frame(outcome))

@@ -15,6 +15,7 @@ from deepinfer_serve.wire import Hold
 
 FETCH_SECONDS = 30
 MAX_FETCHED_IMAGES = 1_024
+MAX_URL_LENGTH = 8_192
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ def to_fetch(sources: Iterable[str]) -> list[str]:
     urls = [source for source in dict.fromkeys(sources) if not source.startswith("data:")]
     if len(urls) > MAX_FETCHED_IMAGES:
         raise RequestError(f"a request may name at most {MAX_FETCHED_IMAGES:,} image URLs")
+    if any(len(url) > MAX_URL_LENGTH for url in urls):
+        raise RequestError(f"an image's URL may have at most {MAX_URL_LENGTH:,} characters")
     return urls
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from deepinfer_core.api import Prompt, PromptCodec, RequestError, SamplingParams
+from deepinfer_core.api import Prompt, PromptCodec, SamplingParams
 from deepinfer_serve import wire
 from deepinfer_serve.apis.call import PARSER, parse_object
 from deepinfer_serve.images import inline
@@ -49,12 +49,7 @@ def prepare_in_helper(model: ServedModel, job: wire.Job) -> Pickled | wire.Measu
     outcome = prepare(model.encoder, job)
     if not isinstance(outcome, Prepared):
         return outcome
-    length = len(outcome.prompt.token_ids)
-    if length > model.max_model_len:  # Even to unpickle it would hold up the step.
-        raise RequestError(
-            f"the prompt is too long: it has {length:,} tokens, "
-            f"and max_model_len is {model.max_model_len:,}"
-        )
+    model.check_length(length := len(outcome.prompt.token_ids))
     return Pickled(pickle.dumps(outcome), length)
 
 

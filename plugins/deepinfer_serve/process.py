@@ -91,9 +91,10 @@ class EngineProcess:
         if routed:
             # So the router can tell a job that has killed this engine from one that came too late.
             yield [wire.Alive()]
-        if self.helpers.model.pickled_encoder and not (load := Load(job.client, job.nbytes)).small:
+        load = Load(job.client, job.nbytes)
+        if self.helpers.model.pickled_encoder and not self.helpers.may_stay(load):
             bare = replace(job, resume=[], entries={})
-            preparing = asyncio.create_task(self.helpers.run(load, prepare_in_helper, bare))
+            preparing = asyncio.create_task(self.helpers.send(load, prepare_in_helper, bare))
             try:
                 while not (await asyncio.wait([preparing], timeout=HEARTBEAT_SECONDS))[0]:
                     if routed:

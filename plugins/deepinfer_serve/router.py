@@ -175,7 +175,7 @@ class _Journey:
             lambda _: granted.set(),
             sequences=self._job.n if stage == "decode" else 1,
             generated=sum(len(output.token_ids) for output in self._outputs.values()),
-            group=self._job.group,
+            owner=self._job.owner,
         )
         self._balancer.claim(claim)
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
-from deepinfer_core.api import PromptCodec
+from deepinfer_core.api import PromptCodec, RequestError
 from deepinfer_core.api.openai import Responder
 from deepinfer_serve.errors import Refusal
 
@@ -33,6 +33,14 @@ class ServedModel:
     def check_name(self, name: object) -> None:
         if name not in (None, self.name):
             raise Refusal(404, f"this server has only the model {self.name!r}")
+
+    def check_length(self, prompt_tokens: int) -> None:
+        """The engine checks this too, but even to pass it such a prompt would hold up others."""
+        if prompt_tokens > self.max_model_len:
+            raise RequestError(
+                f"the prompt is too long: it has {prompt_tokens:,} tokens, "
+                f"and max_model_len is {self.max_model_len:,}"
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ServedModel, (self.name, self.max_model_len, self.vocabulary, self.pickled_encoder)

@@ -36,8 +36,8 @@ class Job(Struct):
     """For a body that has none."""
     client: str = ""
     """Salts the prompt."""
-    group: str = ""
-    """Jobs of one group share the engine as if they were one."""
+    owner: str = ""
+    """Engines are shared fairly among owners. A job without one is its own."""
     nbytes: int = 0
     """How much there is to prepare in the whole request. An image counts as much."""
     images: dict[str, bytes] = {}

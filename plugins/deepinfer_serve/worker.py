@@ -39,6 +39,7 @@ PREFILL_ONLY = SamplingParams(max_tokens=1, temperature=0)
 IDLE_SECONDS = 0.1
 # While requests pour in, those that run still get a step this often.
 ORDERS_SECONDS = 0.05
+COUNTING_SHARE = 0.05
 
 News = list[tuple[int, wire.Event]]
 
@@ -62,6 +63,8 @@ class Worker:
         self._news: News = []
         self._running: dict[int, _Running] = {}
         self._request_ids: dict[int, int] = {}
+        self._counting: list[int] = []
+        self._next_count = 0.0
         self._profile: tuple[float, Callable[[], None]] | None = None
 
     def serve(self, frames: Iterator[bytes]) -> None:
@@ -72,6 +75,7 @@ class Worker:
             while not self._stopped.is_set():
                 self._watchdog.rounds += 1
                 self._follow_orders()
+                self._answer_counts()
                 self._flush()
                 if self._engine.busy:
                     for update in self._engine.step():
@@ -104,8 +108,9 @@ class Worker:
                     self._send([])
 
     def _follow_orders(self) -> None:
+        patience = max(0, self._next_count - time.monotonic()) if self._counting else IDLE_SECONDS
         with suppress(Empty):
-            action = self._inbox.get(block=not self._engine.busy, timeout=IDLE_SECONDS)
+            action = self._inbox.get(block=not self._engine.busy, timeout=patience)
             deadline = time.monotonic() + ORDERS_SECONDS
             action()
             while time.monotonic() < deadline:
@@ -152,6 +157,7 @@ class Worker:
                 stream=job.stream,
                 resume=job.resume,
                 entries=job.entries,
+                owner=job.owner or None,
             )
         except EngineDeadError:
             raise
@@ -199,7 +205,15 @@ class Worker:
         self._exporter.submit(send)
 
     def _count(self, number: int) -> None:
-        self._news.append((number, wire.Counters(self._engine.stats())))
+        self._counting.append(number)
+
+    def _answer_counts(self) -> None:
+        """Anyone may ask for metrics, and counting a long queue takes time from the steps."""
+        if self._counting and time.monotonic() >= self._next_count:
+            began, counters = time.thread_time(), wire.Counters(self._engine.stats())
+            self._next_count = time.monotonic() + (time.thread_time() - began) / COUNTING_SHARE
+            self._news += [(number, counters) for number in self._counting]
+            self._counting = []
 
     def _start_profile(self, number: int, order: wire.Profile) -> None:
         import torch

@@ -65,12 +65,17 @@ def test_a_request_with_many_outputs_does_not_fill_an_engine():
     assert names(place(balancer, "decode", 9, sequences=n) for n in (1024, 1, 1)) == "aa-"
 
 
-def test_groups_take_turns():
-    balancer = cluster("decode")
-    claims = [place(balancer, "decode", 9, group=group) for group in "xxxxxy"]
+def test_owners_take_turns():
+    balancer = cluster("prefill")
+    claims = [place(balancer, "prefill", 500, owner=owner) for owner in "xxxxxy"]
     for claim in claims[:2]:
         balancer.release(claim)
     assert names(claims) == "aaa--a"
+
+
+def test_an_owner_beyond_its_share_leaves_room_for_others():
+    balancer = cluster("decode")
+    assert names(place(balancer, "decode", 9, owner=owner) for owner in "xxxyy") == "aa-a-"
 
 
 def test_decoding_goes_by_requests_and_their_length_and_holds_back_prefill():

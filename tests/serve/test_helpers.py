@@ -2,6 +2,7 @@ import asyncio
 import os
 from contextlib import aclosing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -42,6 +43,14 @@ def test_work_that_fails_takes_too_long_or_kills_its_process_fails_alone(run):
         assert await helpers.run(load, chores.pid) != first
 
     run(scene, timeout=2)
+
+
+def test_a_flood_of_small_work_goes_to_the_helpers_too(monkeypatch):
+    monkeypatch.setattr("deepinfer_serve.helpers.time", clock := SimpleNamespace(monotonic=int))
+    helpers, load = Helpers(ServedModel("m", 1, []), 1), Load("a", SMALL_BYTES)
+    assert sum(helpers.may_stay(load) for _ in range(1000)) == 128
+    clock.monotonic = lambda: 1
+    assert sum(helpers.may_stay(load) for _ in range(1000)) == 32
 
 
 def test_heavy_work_leaves_a_process_free_and_its_clients_take_turns(run, tmp_path):

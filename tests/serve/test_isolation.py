@@ -255,7 +255,7 @@ def test_slow_intake_is_left_to_helpers_and_holds_up_nobody(llm):
     assert helpers() == others
 
 
-@pytest.mark.parametrize("greedy", [{"prompt": "a", "n": 1024}, {"prompt": ["a"] * 1024}])
+@pytest.mark.parametrize("greedy", [{"prompt": "a", "n": 1024}, {"prompt": ["a"] * 40}])
 def test_a_small_request_starts_soon_after_one_with_many_outputs(llm, greedy):
     with serving(llm) as server, routing([server]) as router:
         for endpoint in (server, router):
@@ -264,3 +264,16 @@ def test_a_small_request_starts_soon_after_one_with_many_outputs(llm, greedy):
                 assert endpoint.ask(COMPLETIONS, TINY | {"max_tokens": 2})[0] == 200
                 assert endpoint.metrics()["open_requests"] == 1
             until(server.holds_nothing)
+
+
+def test_one_keys_many_requests_do_not_hold_up_another_key(llm):
+    keys = Access(["a", "b"])
+    with serving(llm, keys) as server, ExitStack() as clients:
+        for _ in range(20):
+            endless = server.send(COMPLETIONS, {"prompt": "a", "ignore_eos": True}, key="a")
+            clients.enter_context(closing(endless))
+        until(lambda: server.metrics()["waiting"] == 12)
+        assert server.ask(COMPLETIONS, TINY, key="b")[0] == 200
+        assert server.metrics()["prompt_tokens_total"] == 21
+        now = server.metrics()
+        assert now["running"] + now["waiting"] == 20, "none of them has had to end"

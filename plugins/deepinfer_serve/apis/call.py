@@ -51,6 +51,8 @@ class Call:
     """Set if the reply is to be streamed instead."""
     image_urls: list[str] = field(default_factory=list)
     with_logprobs: bool = False
+    echo_bytes: int = 0
+    """At most this much of the jobs' bodies is repeated in the reply."""
 
 
 Reader = Callable[[ServedModel, Json], Call]

@@ -55,6 +55,8 @@ def read_completion(max_body_bytes: int, model: ServedModel, body: Json) -> Call
     first, request, _ = make_job(COMPLETIONS, body | {"prompt": prompts[0]})
     if len(prompts) * first.n > MAX_OUTPUTS:
         raise RequestError(f"a request may ask for at most {MAX_OUTPUTS:,} outputs")
+    if isinstance(request.prompt, list):
+        model.check_length(len(request.prompt))
     if len(prompts) == 1:
         return _call([first], request, streaming, [])
     if streaming.stream:
@@ -107,9 +109,11 @@ def _call(
         if params.prompt_logprobs is not None or request.score_only:
             raise RequestError("stream does not go with scoring a prompt")
         with_usage = bool(streaming.stream_options and streaming.stream_options.include_usage)
-        stream = partial(_Chunks, outline, jobs[0], with_usage)
+        first = replace(outline, prompt=request.prompt) if request.echo else outline
+        stream = partial(_Chunks, first, with_usage)
     scored = params.logprobs is not None or params.prompt_logprobs is not None
-    return Call(jobs, partial(_whole, outline), stream, image_urls, with_logprobs=scored)
+    echo_bytes = sum(job.n * len(job.body) for job in jobs) if request.echo else 0
+    return Call(jobs, partial(_whole, outline), stream, image_urls, scored, echo_bytes)
 
 
 def _with_echo(outline: Request, job: wire.Job) -> Request:
@@ -144,10 +148,9 @@ def _add(total: Json, usage: Json) -> None:
 
 
 class _Chunks(Stream):
-    def __init__(
-        self, outline: Request, job: wire.Job, with_usage: bool, model: ServedModel
-    ) -> None:
-        self._outline, self._job, self._with_usage = outline, job, with_usage
+    def __init__(self, outline: Request, with_usage: bool, model: ServedModel) -> None:
+        self._first, self._later = outline, replace(outline, echo=False)
+        self._with_usage, self._prompt = with_usage, Result()
         self._responder, self._chat = model.responder, outline.messages is not None
         self._head: Json = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -162,8 +165,6 @@ class _Chunks(Stream):
 
     def start(self, prompt_token_ids: list[int]) -> None:
         self._prompt = Result(prompt_token_ids)
-        self._first = _with_echo(self._outline, self._job)
-        self._later = replace(self._outline, echo=False)
 
     def add(self, delta: Output) -> bytes:
         if delta.index not in self._offsets:
@@ -221,6 +222,6 @@ class _Chunks(Stream):
         chunk = self._head | {"choices": [choice]}
         if self._chat:
             choice["delta"] = choice.pop("message")
-        if self._outline.token_ids:
+        if self._first.token_ids:
             (chunk if self._chat else choice)["prompt_token_ids"] = self._prompt.prompt_token_ids
         return server_event(chunk)
