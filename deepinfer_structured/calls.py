@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from deepinfer_core.api import RequestError
@@ -44,6 +45,8 @@ class CallReader:
         self._max_whitespace, self._recursive = max_whitespace, recursive
         self._reserved = tuple((ord(each), ord(each)) for each in stand_ins.values())
         self._any_text = repeat(chars(outside(self._reserved)))
+        # Each state of a bare string takes a pass over the vocabulary, so the tools share them.
+        self._shared_tags = cache(self._tags)
 
     def read(self, data: Any) -> Term:
         match data:
@@ -58,7 +61,7 @@ class CallReader:
                 shared = inner if isinstance(part, str) else Rule("a repeated part", inner)
                 return repeat(shared, least, most)
             case ["object", schema, strict, label, tags]:
-                return self._object(schema, strict, label, tags and self._tags(*tags))
+                return self._object(schema, strict, label, tags and self._shared_tags(*tags))
             case ["prose", without, at_start]:
                 return Rule("text", plain(self._prose(without, at_start)))
         return self._without_markers(self._answer)
@@ -106,12 +109,17 @@ class CallReader:
                 return repeat(chars(outside([*self._reserved, *ends])), values.least, values.most)
             return plain(both(values, prose))
 
+        @cache
+        def string(values: Term) -> Term:
+            return Rule("a string", sequence(bare(values), self.read(end)))
+
+        @cache
         def name(names: Term) -> Term:
             label = sequence(ANYTHING, one_of(string_label[0] + json_label[0] + "\n"), ANYTHING)
-            return plain(both(names, self._any_text, complement(label)))
+            return Rule("a name", plain(both(names, self._any_text, complement(label))))
 
         read = self.read
-        return Tags(read(start), read(string_label), read(json_label), read(end), name, bare)
+        return Tags(read(start), read(string_label), read(json_label), read(end), name, string)
 
     def _without_markers(self, root: Term) -> Term:
         """A pattern's `.` would otherwise let a marker token through, as one character."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import secrets
 from collections import abc
+from dataclasses import replace
 
 from deepinfer_core.api import Entries, Output, Prompt, Result, SamplingNeeds, SamplingParams
 from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.sequence import Sampling, Sequence
-from deepinfer_core.text import Reply, ReplyParser, StopStrings
+from deepinfer_core.text import Part, Reply, ReplyParser, StopStrings
 
 # Any JSON reader can hold a drawn seed exactly.
 SEED_BITS = 53
@@ -30,7 +31,7 @@ class Request:
     ) -> None:
         self.id, self.owner = request_id, owner
         self.resume, self.entries = resume, entries
-        self.prompt = prompt
+        self.prompt = prompt = _as_constrained(prompt, params, inputs)
         self.params = params
         self.stream = stream
         self.seed = secrets.randbits(SEED_BITS) if params.seed is None else params.seed
@@ -40,6 +41,9 @@ class Request:
         """A grammar governs the answer: the request's own, or that of its tool calls."""
         self.end_tokens = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not self.constrained else inputs.end_tokens
+        )
+        self.special_stops = (
+            self.markup.special_tokens_in(params.stop) if self.markup and params.stop else {}
         )
         self.max_length = inputs.max_length(prompt, params)
         self.prompt_logprobs: list[dict[int, float] | None] | None = (
@@ -97,7 +101,7 @@ class Generation:
         """Its text and reasoning are filled in when it ends."""
         self._end_tokens = request.end_tokens
         self._parser = request.parser()
-        self._stops = StopStrings(params.stop) if params.stop else None
+        self._stops = StopStrings(params.stop, request.special_stops) if params.stop else None
         self._unreported = Reply()
         self._texts: list[str] = []
         self._thoughts: list[str] = []
@@ -159,7 +163,11 @@ class Generation:
         if token_ids and token_ids[-1] in self._end_tokens:
             token_ids.pop()
         reply = self._parser.feed(token_ids, finish_reason)
-        if self._stops is not None and (reply.text or finish_reason):
+        if self._stops is None:
+            return reply
+        if self._stops.ghosts and token_ids and self._parser.part in (Part.OPENING, Part.ANSWER):
+            reply.text += self._stops.ghosts.get(token_ids[-1], "")
+        if reply.text or finish_reason:
             may_stop = len(drawn) >= self.request.params.min_tokens
             reply.text = self._stops.feed(reply.text, may_stop=may_stop, last=bool(finish_reason))
         return reply
@@ -172,6 +180,18 @@ class Generation:
             finish_reason = "stop"  # It lay in text that the parser had held back.
         calls = finish_reason == "stop" and output.tool_calls
         output.finish_reason = "tool_calls" if calls else finish_reason
+
+
+def _as_constrained(prompt: Prompt, params: SamplingParams, inputs: InputProcessor) -> Prompt:
+    """A constraint that spells out the reasoning's tag describes the whole reply, as text."""
+    reply = prompt.reply
+    if reply is None or reply.start != "either" or inputs.markup is None:
+        return prompt
+    tags = inputs.markup.notation.reasoning_tags
+    sources = params.regex or "", params.ebnf or "", *(params.choice or ())
+    if tags and any(tags[0] in source for source in sources):
+        return replace(prompt, reply=replace(reply, start="answer"))
+    return prompt
 
 
 def _noise_stream(seed: int, index: int) -> int:

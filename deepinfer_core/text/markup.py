@@ -78,6 +78,11 @@ class Markup:
     def pieces(self, block: str) -> list[str]:
         return [self.spelled(piece) for piece in self._marker.split(block)]
 
+    def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
+        """Return the tokens that some texts spell and that decoding would leave out."""
+        joined = "\0".join(texts)
+        return {token_id: spelling for token_id, spelling in self._silent if spelling in joined}
+
     def tokens_beginning(self, text: str) -> list[int]:
         """Return the tokens that spell a beginning of the reasoning's opener or of the gap."""
         return [token_id for token_id, piece in self._tag_pieces if text.startswith(piece)]
@@ -105,6 +110,11 @@ class Markup:
         for spelling, mark in self._mark_of.items():
             tag = tag.replace(spelling, mark)
         return tag
+
+    @cached_property
+    def _silent(self) -> list[tuple[int, str]]:
+        added = self.tokenizer.backend.get_added_tokens_decoder().items()
+        return [(i, token.content) for i, token in added if token.special and i not in self._marks]
 
     @cached_property
     def _tag_pieces(self) -> list[tuple[int, str]]:

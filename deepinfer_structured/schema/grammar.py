@@ -85,7 +85,7 @@ class Tags(NamedTuple):
     name: Callable[[Term], Term]
     """From names that the schema leaves open to those that can be written."""
     string: Callable[[Term], Term]
-    """Likewise for a string's values."""
+    """Likewise for a string's values, with `end` after them."""
 
 
 def read_object(text: str, tags: Tags | None, *, max_whitespace: int, recursive: bool) -> Term:
@@ -252,12 +252,12 @@ class _Translator:
         values = self._string_values(goal)
         if tags.string_label is tags.json_label:
             values = both(values, complement(either(*(_LOOKS_LIKE[kind] for kind in kinds))))
-        strings = Rule("a string", sequence(tags.string(values), tags.end))
+        strings = tags.string(values)
         others = Rule("a value", self._body(goal, kinds))
         value = either(
             sequence(tags.string_label, strings), sequence(tags.json_label, others, tags.end)
         )
-        key = literal(name) if isinstance(name, str) else Rule("a name", tags.name(name))
+        key = literal(name) if isinstance(name, str) else tags.name(name)
         return sequence(tags.start, key, value)
 
     def _members(self, case: Case, write: _Member, first: Term, comma: Term, close: Term) -> Term:

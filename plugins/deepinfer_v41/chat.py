@@ -75,10 +75,12 @@ class DeepseekChat(ChatFormat):
                 )
             turns[-1]["prefix"] = True
         recipe = self._recipe
-        body = {"messages": turns, "tools": tools and [*map(without_labels, tools)]}
+        body = {"messages": turns, "tools": tools and [*map(_tool, tools)]}
         request = recipe.convert(body | _option_fields(checked))
         text, urls = recipe.render(request)
         check_length(text)
+        if not sources:
+            return Prompt(recipe.encode(request), reply=recipe.reply_format(request))
         self._check_images(sources)
 
         # Tool results may have been put in the order of their calls, and their images with them.
@@ -106,7 +108,7 @@ class DeepseekChat(ChatFormat):
 
     def _check_images(self, sources: list[object]) -> None:
         """Read only their headers, so that nothing is decoded for a request that is refused."""
-        if sources and self._vision is None:
+        if self._vision is None:
             raise RequestError("this checkpoint has no vision encoder, and takes only text")
         if len(sources) > MAX_IMAGES:
             raise RequestError(f"the conversation has more than {MAX_IMAGES} images")
@@ -186,6 +188,14 @@ def _part(part: object, images: list[object]) -> object:
         case {"type": "text"}:
             return part
     raise RequestError('a part of a message must have the type "text", "image_url" or "image"')
+
+
+def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """The package would rewrite or refuse a strict tool's schema, which we enforce as it is."""
+    fields = without_labels(tool)
+    if isinstance(function := fields.get("function"), Mapping):
+        fields["function"] = {key: value for key, value in function.items() if key != "strict"}
+    return fields
 
 
 def _call(call: object) -> object:

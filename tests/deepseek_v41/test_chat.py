@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from tokenizers import Tokenizer
 
-from deepinfer_core import SamplingParams
+from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import ReplyFormat, RequestError, Settings
 from deepinfer_core.text import Encoder, Markup, Reply, ReplyParser
 from deepinfer_core.text import Tokenizer as OurTokenizer
@@ -173,6 +173,18 @@ def test_a_call_in_the_reasoning_counts_only_if_the_model_ends_with_it():
     assert parse(prompt, ids("So" + CALLS), finish_reason="length").reasoning == "So" + CALLS
     reply = parse(prompt, ids("So" + CALLS), ids("</think>No."))
     assert (reply.reasoning, reply.text, reply.tool_calls) == ("So" + CALLS, "No.", [])
+
+
+def test_a_strict_call_is_forced_after_the_reasoning():
+    schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    params = SamplingParams(seed=0, max_tokens=150, logit_bias={ids("</think>")[0]: 100})
+    with LLM(TINY, accelerator="cpu", dtype="float32", plugins={"enabled": ["structured"]}) as llm:
+        how = {"tool_choice": "required", "parallel_tool_calls": False}
+        (output,) = llm.chat([user("Hi")], params, tools=tools, **how)[0].outputs
+    (call,) = output.tool_calls
+    assert call["function"]["arguments"] in ('{"unit": "C"}', '{"unit": "F"}')
+    assert (output.text, output.num_reasoning_tokens) == ("", 1)
 
 
 def test_a_prompt_may_open_the_calls():

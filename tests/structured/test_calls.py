@@ -12,6 +12,7 @@ import pytest
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Prompt, ReplyFormat, RequestError, Vocabulary
+from deepinfer_core.cli import main
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.request import Request
 from deepinfer_core.text import Markup, Tokenizer
@@ -238,6 +239,8 @@ def test_a_choice_follows_reasoning_that_the_model_opens_itself(scripted, tags, 
             0
         ].outputs
         assert output.reasoning is None and output.text in params.choice
+        [output] = llm.chat(QUESTION, SamplingParams(regex="<think>a</think>b"))[0].outputs
+        assert (output.reasoning, output.text) == (None, "<think>a</think>b")
 
 
 def test_random_weights_make_valid_calls_and_the_same_with_speculation(tmp_path):
@@ -255,3 +258,18 @@ def test_random_weights_make_valid_calls_and_the_same_with_speculation(tmp_path)
     finished = [output for output in plain if output.finish_reason != "length"]
     assert len(finished) > 2 and all(map(valid_calls, finished))
     assert any(output.reasoning for output in finished)
+
+
+def test_a_batch_file_forces_a_call(tmp_path, bare_environment):
+    (model := tmp_path / "model").mkdir()
+    add_tags(write_checkpoint(model, "LlamaForCausalLM"), "granite3", "special")
+    choice = {"type": "function", "function": {"name": "g"}}
+    row = {"messages": QUESTION, "tools": TOOLS, "tool_choice": choice, "reasoning_effort": "none"}
+    (tmp_path / "in.jsonl").write_text(json.dumps(row))
+    assert not main(["batch", "-m", str(model), "-i", "in.jsonl", "-o", "out.jsonl"])
+    [answer] = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["choices"]
+    [call] = answer["message"]["tool_calls"]
+    assert (call["function"], answer["finish_reason"]) == (
+        {"name": "g", "arguments": "{}"},
+        "tool_calls",
+    )

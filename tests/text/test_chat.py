@@ -9,6 +9,7 @@ from deepinfer_core.api import RequestError
 from deepinfer_core.api.openai import CHAT, RequestParser, Responder
 from deepinfer_core.text import ReplyParser
 from tests.support.chatting import QUESTION, add_chat, tool
+from tests.support.checkpoints import TURN
 from tests.support.driving import stream_to_the_end
 
 CALL = ["<tool_call>", '\n{"name": "f", ', '"arguments": {"a": "Question:"}}', "\n", "</tool_call>"]
@@ -51,6 +52,14 @@ def test_a_stop_string_does_not_cut_a_call(say):
 def test_a_stop_string_is_found_in_text_that_was_held_back(say):
     output = say(["So.", "\n\n", "More"], [tool()], stop="\n\n", max_tokens=2)
     assert (output.text, output.finish_reason) == ("So.", "stop")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [("<|turn|>", "a\n"), ("\n<|turn|>b", "a"), ("<|turn|>c", "a\nb")]
+)
+def test_a_stop_string_may_spell_a_special_token(say, stop, text):
+    output = say(["<think>", "h", TURN, "</think>", "a", "\n", TURN, "b"], stop=stop)
+    assert (output.text, output.stop_reason) == (text, None if "c" in stop else stop)
 
 
 def test_without_tools_a_call_is_text(say):
