@@ -74,8 +74,8 @@ def _part(part: object, where: str) -> dict[str, Any]:
                 if key not in _LABELS and value is not None and not _is_empty(value):
                     raise RequestError(f"{where} has the field {key!r:.40}, which is not supported")
             return {"type": "text", "text": text}
-        case {"type": str(kind), **others} if kind not in ("text", "refusal"):
-            return without_labels({"type": kind, **others})
+        case {"type": str(kind)} if isinstance(part, Mapping) and kind not in ("text", "refusal"):
+            return without_labels(part)
     raise RequestError(f'{where} must be {{"type": "text", "text": "..."}}')
 
 

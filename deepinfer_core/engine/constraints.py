@@ -89,14 +89,15 @@ class _Guide:
         place, ends = self._place, token_id in self._request.end_tokens
         parser = place.parser
         assert parser is not None
-        if parser.part is Part.REASONING:
+        before = parser.part
+        if before is Part.REASONING:
             if ends or token_id < 0:
                 return False
             parser.feed([token_id])
             place.matcher = None if parser.part is Part.REASONING else self._new_matcher()
             return True
         is_markup = not ends and token_id in parser.markup_tokens()
-        in_gap = is_markup and parser.part is Part.GAP
+        in_gap = is_markup and before is Part.GAP
         if not in_gap and not self._match(token_id):
             if not is_markup:
                 return False

@@ -27,13 +27,13 @@ class InputProcessor:
     @cached_property
     def markup(self) -> Markup | None:
         """How a chat's reply is read."""
-        tokenizer, chat_format = self.encoder.tokenizer, self.encoder.chat_format
-        return tokenizer and Markup(tokenizer, chat_format.notation if chat_format else Notation())
+        chat_format = self.encoder.chat_format
+        return self._markup(chat_format.notation if chat_format else Notation())
 
     @cached_property
     def no_markup(self) -> Markup | None:
         """How a raw prompt's continuation is read."""
-        return self.encoder.tokenizer and Markup(self.encoder.tokenizer, Notation())
+        return self._markup(Notation())
 
     def check(self, prompt: Prompt, params: SamplingParams, resume: Sequence[Output]) -> None:
         length, capacity = len(prompt.token_ids), self.capacity
@@ -84,6 +84,9 @@ class InputProcessor:
             f"logprobs and n ask for {each:,} values at each of up to {tokens:,} tokens, and the "
             f"limit is {MAX_LOGPROBS:,} in all; lower one of them, or max_tokens"
         )
+
+    def _markup(self, notation: Notation) -> Markup | None:
+        return Markup(self.encoder.tokenizer, notation) if self.encoder.tokenizer else None
 
     def _listed(self, count: int | None) -> int:
         return self.vocab_size if count == -1 else min(count or 0, self.vocab_size)

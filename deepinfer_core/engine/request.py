@@ -54,7 +54,9 @@ class Request:
 
     def parser(self) -> ReplyParser | None:
         """Return a parser at the start of an output, unless the model has no tokenizer."""
-        return self.markup and ReplyParser(
+        if self.markup is None:
+            return None
+        return ReplyParser(
             self.markup, self.prompt, constrained=self.constrained, verbatim=self.verbatim
         )
 
@@ -175,7 +177,7 @@ class Generation:
     def _finish(self, finish_reason: str) -> None:
         output = self.output
         output.text, output.reasoning = "".join(self._texts), "".join(self._thoughts) or None
-        output.stop_reason = self._stops and self._stops.found
+        output.stop_reason = self._stops.found if self._stops else None
         if output.stop_reason is not None and finish_reason == "length":
             finish_reason = "stop"  # It lay in text that the parser had held back.
         calls = finish_reason == "stop" and output.tool_calls

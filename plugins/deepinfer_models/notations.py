@@ -32,7 +32,7 @@ class Hermes(Notation):
     def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
         line_break = Repeated("\n", 0, 1)
         call = "<tool_call>", line_break, _any_call(tools, "arguments"), line_break, "</tool_call>"
-        return call, Repeated((line_break, call), 0, None if parallel else 0)
+        return Repeated((call, line_break), 1, None if parallel else 1)
 
 
 class Llama3(Notation):

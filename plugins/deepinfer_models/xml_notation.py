@@ -65,7 +65,7 @@ class Qwen3Coder(Notation):
             for tool in tools
         )
         call = "<tool_call>\n<function=", OneOf(functions), "</function>\n</tool_call>"
-        return call, Repeated(("\n", call), 0, None if parallel else 0)
+        return Repeated((call, Repeated("\n", 0, 1)), 1, None if parallel else 1)
 
 
 def _value(text: str, types: frozenset[type]) -> Any:

@@ -179,7 +179,8 @@ def test_a_strict_call_is_forced_after_the_reasoning():
     schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
     params = SamplingParams(seed=0, max_tokens=150, logit_bias={ids("</think>")[0]: 100})
-    with LLM(TINY, accelerator="cpu", dtype="float32", plugins={"enabled": ["structured"]}) as llm:
+    plugins = {"enabled": ["structured"], "structured": {"engine": "outlines"}}
+    with LLM(TINY, accelerator="cpu", dtype="float32", plugins=plugins) as llm:
         how = {"tool_choice": "required", "parallel_tool_calls": False}
         (output,) = llm.chat([user("Hi")], params, tools=tools, **how)[0].outputs
     (call,) = output.tool_calls

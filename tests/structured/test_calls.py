@@ -266,6 +266,7 @@ def test_a_batch_file_forces_a_call(tmp_path, bare_environment):
     choice = {"type": "function", "function": {"name": "g"}}
     row = {"messages": QUESTION, "tools": TOOLS, "tool_choice": choice, "reasoning_effort": "none"}
     (tmp_path / "in.jsonl").write_text(json.dumps(row))
+    (tmp_path / "deepinfer.toml").write_text('plugins.structured.engine = "outlines"')
     assert not main(["batch", "-m", str(model), "-i", "in.jsonl", "-o", "out.jsonl"])
     [answer] = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["choices"]
     [call] = answer["message"]["tool_calls"]
