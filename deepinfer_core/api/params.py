@@ -78,6 +78,8 @@ class SamplingParams(Options):
     """Report this many of the likeliest tokens at each output position. -1 reports all."""
     prompt_logprobs: int | None = Field(None, ge=-1)
     """Score each prompt token, and report this many of the likeliest beside it. -1 reports all."""
+    prompt_logprobs_from: NonNegativeInt = 0
+    """Score only the prompt's tokens from this position on. Those before it may be cached."""
     regex: str | None = None
     """The output matches this regular expression."""
     json_schema: dict[str, Any] | bool | str | None = None
@@ -118,10 +120,17 @@ class SamplingParams(Options):
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
+        if self.prompt_logprobs_from and self.prompt_logprobs is None:
+            raise ValueError("prompt_logprobs_from needs prompt_logprobs")
         given = [kind for kind in CONSTRAINT_KINDS if getattr(self, kind) is not None]
         if len(given) > 1:
             raise ValueError(f"give only one of {' and '.join(given)}")
         return self
+
+    @property
+    def first_scored(self) -> int:
+        """Where `prompt_logprobs` begin. Nothing predicts a prompt's first token."""
+        return max(1, self.prompt_logprobs_from)
 
     @property
     def constrained(self) -> bool:

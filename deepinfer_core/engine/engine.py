@@ -322,5 +322,5 @@ class LocalEngine:
         if torn and torn.id in self._requests:
             self._refuse(torn, "the engine was interrupted while it was adding to this output")
         for request in self._requests.values():
-            if request.prompt_logprobs and None in request.prompt_logprobs[1:]:
+            if request.lacks_prompt_logprobs:
                 request.generations[0].sequence.scores_prompt = True

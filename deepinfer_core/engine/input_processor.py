@@ -39,7 +39,7 @@ class InputProcessor:
         length, capacity = len(prompt.token_ids), self.capacity
         if length == 0:
             raise RequestError("the prompt is empty")
-        if length >= capacity.max_length:
+        if length >= self._longest(params):
             limit = f"max_model_len is {capacity.max_model_len:,}"
             if capacity.max_length > capacity.num_pages * capacity.page_size:
                 limit = f"the cache holds {capacity.max_length - 1:,} (kv_cache_tokens)"
@@ -65,14 +65,14 @@ class InputProcessor:
     def max_length(self, prompt: Prompt, params: SamplingParams) -> int:
         """Return the most tokens that the prompt and one output may have together."""
         length = len(prompt.token_ids)
-        tokens = min(
-            params.max_tokens or self.capacity.max_length, self.capacity.max_length - length
-        )
+        longest = self._longest(params)
+        tokens = min(params.max_tokens or longest, longest - length)
         each = self._listed(params.prompt_logprobs)
-        spare = MAX_LOGPROBS - length * each
+        scored = max(0, length - params.prompt_logprobs_from)
+        spare = MAX_LOGPROBS - scored * each
         if spare < 0:
             raise RequestError(
-                f"prompt_logprobs asks for {each:,} values at each of {length:,} tokens, "
+                f"prompt_logprobs asks for {each:,} values at each of {scored:,} tokens, "
                 f"and the limit is {MAX_LOGPROBS:,} in all"
             )
         each = self._listed(params.logprobs) * params.n
@@ -87,6 +87,14 @@ class InputProcessor:
 
     def _markup(self, notation: Notation) -> Markup | None:
         return Markup(self.encoder.tokenizer, notation) if self.encoder.tokenizer else None
+
+    def _longest(self, params: SamplingParams) -> int:
+        """A request that only scores may fill the context, since its one output is never run."""
+        capacity = self.capacity
+        only_scores = params.prompt_logprobs is not None and params.max_tokens == 1
+        return min(
+            capacity.max_model_len + only_scores, capacity.num_pages * capacity.page_size + 1
+        )
 
     def _listed(self, count: int | None) -> int:
         return self.vocab_size if count == -1 else min(count or 0, self.vocab_size)

@@ -90,7 +90,9 @@ class PrefixCache:
         reach = (len(sequence.tokens) - 1) // self._page_size
         if self._replay:
             reach = max(0, sequence.prompt_length - self._replay.suffix) // self._page_size
-        return [] if sequence.scores_prompt else self._keys(sequence, reach)[:reach]
+        if sequence.scores_prompt:  # What a replay leaves is only near the true state.
+            reach = 0 if self._replay else min(reach, sequence.scores_from // self._page_size)
+        return self._keys(sequence, reach)[:reach]
 
     def locate(self, sequence: Sequence) -> tuple[dict[bytes, int], dict[bytes, int]]:
         """Return the pages and the snapshot slots that hold a sequence's beginning, by key."""

@@ -52,6 +52,10 @@ class Request:
         self.generations = [Generation(self, index) for index in range(params.n)]
         self.unfinished = params.n
 
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        return None in (self.prompt_logprobs or ())[self.params.first_scored :]
+
     def parser(self) -> ReplyParser | None:
         """Return a parser at the start of an output, unless the model has no tokenizer."""
         if self.markup is None:
@@ -97,7 +101,7 @@ class Generation:
             media=prompt.media,
             owner=request.owner or request.id,
             cache_salt=prompt.cache_salt,
-            scores_prompt=index == 0 and params.prompt_logprobs is not None,
+            scores_prompt=index == 0 and request.lacks_prompt_logprobs,
         )
         self.output = Output(index, top_logprobs=None if params.logprobs is None else [])
         """Its text and reasoning are filled in when it ends."""

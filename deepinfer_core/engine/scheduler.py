@@ -45,7 +45,7 @@ class Scheduler:
         self._full_at = 0  # How many were running, if the last try to admit found no room.
 
     def add(self, sequence: Sequence) -> None:
-        assert len(sequence.tokens) < sequence.max_length <= self.capacity.max_length
+        assert len(sequence.tokens) < sequence.max_length <= self.capacity.max_length + 1
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -131,7 +131,8 @@ class Scheduler:
         self.kv_cache.share(sequence, end)
         horizon, floor = 0 if scores else stop, sequence.replayed.start
         chunk = PromptChunk(start, end - start, horizon, sequence.prompt_length, floor)
-        output.prefills.append(Prefill(sequence, chunk, end == sequence.prefill_end, scores))
+        scored = max(0, end - max(start, sequence.scores_from)) if scores else 0
+        output.prefills.append(Prefill(sequence, chunk, end == sequence.prefill_end, scored))
         return chunk.length
 
     def _room_for_drafts(self, sequence: Sequence, output: SchedulerOutput) -> int:

@@ -56,6 +56,11 @@ class Sequence:
     snapshot_lengths: list[int] = field(default_factory=list)
     """Where its prefill stops for a snapshot, in rising order."""
 
+    @property
+    def scores_from(self) -> int:
+        """The first position whose output scores a token of the prompt: the one after it."""
+        return self.sampling.params.first_scored - 1
+
 
 def needs_of(sequences: list[Sequence]) -> SamplingNeeds:
     needs = {sequence.sampling.needs for sequence in sequences}
@@ -67,13 +72,13 @@ class Prefill(NamedTuple):
     chunk: PromptChunk
     draws: bool
     """It ends the prefill, so a token is drawn after it."""
-    scores: bool
-    """The log-probabilities of its tokens are wanted."""
+    scores: int
+    """The log-probabilities that follow so many of its last tokens are wanted."""
 
     @property
     def num_outputs(self) -> int:
         """How many of its last tokens' final hidden states are used."""
-        return self.chunk.length if self.scores else self.draws
+        return self.scores or self.draws
 
 
 @dataclass

@@ -78,9 +78,9 @@ class LogprobScorer:
         picked: dict[int, list[int]] = defaultdict(list)
         for prefill in scheduled.prefills:
             # The output at each position predicts the token at the next.
-            sequence, start = prefill.sequence, prefill.chunk.start + 1
-            end = min(start + prefill.chunk.length, sequence.prompt_length)
-            if prefill.scores and start < end:
+            sequence, stop = prefill.sequence, prefill.chunk.start + prefill.chunk.length + 1
+            start, end = stop - prefill.scores, min(stop, sequence.prompt_length)
+            if start < end:
                 top_k = sequence.sampling.params.prompt_logprobs or 0
                 spans[top_k].append((sequence, start, end))
                 picked[top_k] += range(offset, offset + end - start)

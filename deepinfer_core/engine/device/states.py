@@ -28,7 +28,8 @@ class SequenceStates:
     def __init__(self, platform: Platform, capacity: Capacity, state: Mapping[str, Tensor]) -> None:
         zeros = partial(torch.zeros, device=platform.device)
         rows, pages = capacity.num_rows, capacity.pages_for(capacity.max_length)
-        self.history = zeros(rows, capacity.max_length, dtype=torch.int32)
+        # A scored prompt may fill the context, and a token is still drawn after it.
+        self.history = zeros(rows, capacity.max_length + 1, dtype=torch.int32)
         self.lengths = zeros(rows, dtype=torch.int64)
         """How many of a row's tokens the model has run."""
         self.page_table = zeros(rows, pages, dtype=torch.int32)
