@@ -42,7 +42,7 @@ class Renderer:
 
         # Each way of adapting a conversation is used only where the plain form fails.
         self._wants_parts = self._wants_json_text = self._wants_short_ids = False
-        self._joins_system = self._writes_calls = False
+        self._joins_system = self._writes_calls = self._inserts_content = False
         user = {"role": "user", "content": "?"}
         system = {"role": "system", "content": "?"}
         if self._fails([user]):
@@ -55,6 +55,10 @@ class Renderer:
             self._writes_calls = not self._wants_json_text and "tool_calls" not in template.words
         elif self._fails(_calling(2 * _SHORT_ID)):
             self._wants_short_ids = True
+        if notation.call_openers and self._fails(_calling(_SHORT_ID, "?")):
+            self._inserts_content = not self._fails(_calling(_SHORT_ID))
+        if self._reasoning_keys and self._drops_reasoning():
+            self._reasoning_keys = []
 
     def render(self, variables: Json) -> str:
         """`variables` are the result of `template_variables`."""
@@ -109,7 +113,26 @@ class Renderer:
 
     def _render(self, variables: Json) -> str:
         messages = [self._adapt(message) for message in self._joined(variables["messages"])]
+        if self._inserts_content:
+            return self._render_with_content(variables | {"messages": messages})
         return self._template.render(variables | {"messages": messages})
+
+    def _render_with_content(self, variables: Json) -> str:
+        """Put what a message says before its calls, whose place a tracer in a name shows."""
+        messages, contents = [], {}
+        for message in variables["messages"]:
+            if "tool_calls" in message and (content := message["content"]):
+                first, *others = message["tool_calls"]
+                contents[place := f"{_TRACER}x{len(contents):07}"] = content
+                first = _with_name(first, place + first["function"]["name"])
+                message = message | {"content": "", "tool_calls": [first, *others]}
+            messages.append(message)
+        rendered = self._template.render(variables | {"messages": messages})
+        for place, content in contents.items():
+            before, found, after = rendered.partition(place)
+            if found and (start := max(map(before.rfind, self._notation.call_openers))) >= 0:
+                rendered = before[:start] + content + before[start:] + after.replace(place, "")
+        return rendered
 
     def _render_open(self, variables: Json) -> str:
         """Render up to the end of the last message's text, for the model to go on from there."""
@@ -179,6 +202,18 @@ class Renderer:
         tags = self._notation.reasoning_tags
         rendered = self._render({"messages": [{"role": "user", "content": "?"}], "tools": None})
         return tags is not None and rendered.rstrip().endswith(tags[0])
+
+    def _drops_reasoning(self) -> bool:
+        """It may mention a reasoning field's name for another purpose."""
+        user, calling = _calling(_SHORT_ID)
+        fields = dict.fromkeys(self._reasoning_keys, _TRACER)
+        result = {"role": "tool", "content": "?", "tool_call_id": _SHORT_ID}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+        variables = {"messages": [user, calling | fields, result], "tools": tools}
+        try:
+            return _TRACER not in self._render(variables | dict.fromkeys(self._switches, True))
+        except RequestError:
+            return False
 
     def _fails(self, messages: list[Json]) -> bool:
         try:
@@ -252,11 +287,11 @@ def _system_in_user(messages: list[Json]) -> list[Json]:
     return [messages[count] | {"content": content}, *messages[count + 1 :]]
 
 
-def _calling(call_id: str) -> list[Json]:
+def _calling(call_id: str, content: str = "") -> list[Json]:
     call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {}}}
     return [
         {"role": "user", "content": "?"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "assistant", "content": content, "tool_calls": [call]},
     ]
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from deepinfer_models.xml_notation import Qwen3Coder
 THINK_TAGS = "<think>", "</think>"
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _SPACE = Repeated(" ", 0, 1)
+_MISTRAL_HEAD = re.compile(r"\s*\[TOOL_CALLS\]([^\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 
 
 class Hermes(Notation):
@@ -81,6 +84,27 @@ class Mistral(_Listed):
     call_openers = markers = ("[TOOL_CALLS]",)
 
 
+class MistralArgs(Notation):
+    """`[TOOL_CALLS]name[ARGS]{...}`, once for each call. Some models put an id after the name."""
+
+    call_openers = ("[TOOL_CALLS]",)
+    markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+
+    def read_calls(self, pieces: Sequence[str], tools: Sequence[Tool]) -> list[Call]:
+        block, calls, position = "".join(pieces).rstrip(), [], 0
+        while position < len(block):
+            if not (head := _MISTRAL_HEAD.match(block, position)):
+                raise ValueError("a call is a name and its arguments")
+            arguments, position = json.JSONDecoder(strict=False).raw_decode(block, head.end())
+            calls.append(_call({"name": head[1], "arguments": arguments}))
+        return calls
+
+    def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
+        call_id = "[CALL_ID]", Repeated(OneOf(tuple(string.ascii_letters + string.digits)), 9, 9)
+        named = ((tool.name, Repeated(call_id, 0, 1), "[ARGS]", tool.arguments) for tool in tools)
+        return Repeated(("[TOOL_CALLS]", OneOf(tuple(named))), 1, None if parallel else 1)
+
+
 def notations(template: str) -> dict[str, tuple[type[Notation], bool]]:
     """Return each notation by name, and whether a template has it."""
     tagged = "<tool_call>" in template and "</tool_call>" in template
@@ -92,12 +116,14 @@ def notations(template: str) -> dict[str, tuple[type[Notation], bool]]:
         "granite3": (Granite3, "<|tool_call|>" in template),
         "llama3": (Llama3, '"parameters": ' in template and "ipython" in template),
         "mistral": (Mistral, "[TOOL_CALLS]" in template and "[ARGS]" not in template),
+        "mistral_args": (MistralArgs, "[TOOL_CALLS]" in template and "[ARGS]" in template),
         "think": (Notation, reasoning_tags(template) is not None),
     }
 
 
 def reasoning_tags(template: str) -> tuple[str, str] | None:
-    return THINK_TAGS if any(tag in template for tag in THINK_TAGS) else None
+    known = THINK_TAGS, ("[THINK]", "[/THINK]")
+    return next((tags for tags in known if any(tag in template for tag in tags)), None)
 
 
 def _any_call(tools: Sequence[Tool], key: str) -> Grammar:

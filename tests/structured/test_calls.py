@@ -185,6 +185,7 @@ WRITTEN = {
     "qwen3_coder": "<tool_call>\n<function=g>\n</function>\n</tool_call>",
     "granite3": '<|tool_call|>[{"name": "g", "arguments": {}}]',
     "mistral": '[TOOL_CALLS] [{"name": "g", "arguments": {}}]',
+    "mistral_args": "[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{}",
     "llama3": '{"name": "g", "parameters": {}}',
     "dsml": f'\n\n<{DSML} calls>\n<{DSML} invoke name="g">\n\n</{DSML} invoke>\n</{DSML} calls>',
 }

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from tests.support.checkpoints import FIRST_WORD, write_tokenizer
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"]
-TAGS += ["[TOOL_CALLS]"]
+TAGS += ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
 HINTS = {
     "hermes": "<tool_call></tool_call>",
     "qwen3_coder": "<tool_call><function=f><parameter=p></tool_call>",

@@ -213,6 +213,20 @@ THOUGHT = [*user("Q"), said("assistant", "A", reasoning="hm"), said("tool", "R")
             [said("assistant", reasoning_content="hm")],
             "[assistant:hm]",
         ),
+        (
+            each_message(
+                "{{ m.content if not m.tool_calls }}"
+                + CALLS
+                + "[TOOL_CALLS]{{ c.function.name }}{% endfor %}"
+            ),
+            [*user("Q"), said("assistant", "So.", tool_calls=[ADD, ADD])],
+            "[user:Q][assistant:So.[TOOL_CALLS]add[TOOL_CALLS]add]",
+        ),
+        (
+            "{{ '' if 'thinking' }}{# [THINK] #}" + PLAIN,
+            THOUGHT,
+            "[user:Q][assistant:[THINK]\nhm\n[/THINK]\n\nA][tool:R]",
+        ),
         (SWITCH, THOUGHT, "[user:Q][assistant:<think>\nhm\n</think>\n\nA][tool:R]"),
         (PLAIN, THOUGHT[:2] + user("R"), "[user:Q][assistant:A][user:R]"),
         (
