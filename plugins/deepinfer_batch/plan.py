@@ -13,7 +13,7 @@ from typing import Any
 
 from deepinfer_batch.inputs.source import Source
 from deepinfer_batch.outputs.results import Outcome, Results
-from deepinfer_batch.provenance import Facts, Provenance, compare
+from deepinfer_batch.provenance import Facts, Provenance, compare, room
 from deepinfer_batch.rows import Label, Row, RowParser, read_rows
 from deepinfer_core.api import Engine, RequestError, StartupError
 from deepinfer_core.api.openai import Request
@@ -69,9 +69,7 @@ class Plan:
         if engine:
             self._provenance.started(engine)
             self._check_engines()
-            settings = engine.settings
-            assert settings.max_model_len and settings.kv_cache_tokens
-            self._reopen_cut_rows(min(settings.max_model_len, settings.kv_cache_tokens + 1))
+            self._reopen_cut_rows(room(engine))
         self._source.check_unchanged()
         self._results.begin(line for [line] in self._ledger.execute(_OUTDATED))
         counts = self._ledger.execute("SELECT outcome, count(*) FROM answers GROUP BY outcome")
@@ -177,11 +175,11 @@ class Plan:
         for line, facts in self._engines.values():
             self._refuse_any(line, self._provenance.differences(facts))
 
-    def _reopen_cut_rows(self, room: int) -> None:
+    def _reopen_cut_rows(self, limit: int) -> None:
         cut, execute = "FROM answers WHERE cut_at < ?", self._ledger.execute
-        execute(f"UPDATE rows SET answered = 0 WHERE id IN (SELECT id {cut})", [room])
-        execute(f"INSERT INTO outdated SELECT line {cut}", [room])
-        if count := execute(f"DELETE {cut}", [room]).rowcount:
+        execute(f"UPDATE rows SET answered = 0 WHERE id IN (SELECT id {cut})", [limit])
+        execute(f"INSERT INTO outdated SELECT line {cut}", [limit])
+        if count := execute(f"DELETE {cut}", [limit]).rowcount:
             log.info("%d rows ran out of room before, and run again with more", count)
             self.left += count
 

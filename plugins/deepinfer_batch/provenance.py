@@ -69,6 +69,13 @@ def identify_model(settings: Settings) -> dict[str, str]:
     return identify_model(settings)
 
 
+def room(engine: Engine) -> int:
+    """Return the most tokens that a prompt and its output can have in this run."""
+    settings = engine.settings
+    assert settings.max_model_len and settings.kv_cache_tokens
+    return min(settings.max_model_len, settings.kv_cache_tokens + 1)
+
+
 class Provenance:
     """What this run was asked for. `started` adds what its engine made of that."""
 
@@ -94,7 +101,7 @@ class Provenance:
         length = prompt + max(len(output.token_ids) for output in result.outputs)
         record = record | {"request": self.of_request(request), "length": length}
         if (
-            length < self._engine.architecture.max_positions
+            room(self._engine) <= length < self._engine.architecture.max_positions
             and length - prompt != max_tokens
             and any(output.finish_reason == "length" for output in result.outputs)
         ):

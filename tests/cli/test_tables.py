@@ -291,6 +291,19 @@ def test_a_shells_pattern_gives_several_inputs_and_an_error_names_its_file(run):
     assert second[-1].startswith("b.csv, line 2: there is no prompt")
 
 
+def test_an_output_may_lie_among_the_shards_and_a_late_shard_is_noticed(run, monkeypatch):
+    write_csv("a.csv", [["text"], ["a"]])
+    run(".", "out.csv", *TEMPLATE)
+    write_csv("b.csv", [["text"], ["b"]])
+    step = parrot.Parrot.step
+    with monkeypatch.context() as patch:
+        late = [["text"], ["c"]]
+        patch.setattr(parrot.Parrot, "step", lambda it: write_csv("c.csv", late) and step(it))
+        assert "gained a shard" in run("*", "out.csv", *TEMPLATE, status=2).err
+    run("*", "out.csv", *TEMPLATE)
+    assert [row[0] for row in read("out.csv")] == ["text", "a", "b", "c"]
+
+
 def test_a_table_may_go_to_standard_output_and_results_may_be_compressed(run):
     lines = run(write_input("csv"), "-", *TEMPLATE).out.splitlines()
     assert [[*json.loads(line).values()][:3] for line in lines] == ANSWERS

@@ -65,14 +65,19 @@ class File:
 def expand(path: Path) -> list[Path]:
     """Return the files of a folder or of a pattern, in the order of their numbers."""
     if not path.exists():
-        return sorted(map(Path, glob.glob(str(path))), key=_natural) or [path]  # noqa: PTH207
+        matches = sorted(map(Path, glob.glob(str(path))), key=_natural)  # noqa: PTH207
+        return [f for match in matches if match.suffix != ".job" for f in _within(match)] or [path]
+    return _within(path)
+
+
+def _within(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     if (path / "dataset_dict.json").exists():
         splits = sorted(str(state.parent) for state in path.glob("*/state.json"))
         if len(splits) != 1:
             raise StartupError(f"{path} holds several splits; choose from: {', '.join(splits)}")
-        return expand(Path(splits[0]))
+        return _within(Path(splits[0]))
     if (path / "state.json").exists() and (path / "dataset_info.json").exists():
         # `Dataset.save_to_disk` wrote it. Any other Arrow file there is a cache of `map`.
         shards = list(path.glob("data-*.arrow")) or list(path.glob("dataset.arrow"))

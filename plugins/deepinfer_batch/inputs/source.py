@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from deepinfer_batch.columns import Columns
@@ -35,7 +35,10 @@ class ReadOptions:
 
 
 class Source:
-    def __init__(self, files: list[File], options: ReadOptions) -> None:
+    def __init__(
+        self, files: list[File], options: ReadOptions, find: Callable[[], list[Path]]
+    ) -> None:
+        self._find, self._found = find, find()
         self._stamps = {file: _stamp(file.path) for file in files}
         self.name = files[0].name + (f" and {len(files) - 1} more" if files[1:] else "")
         self.shards = [_open_shard(file, options) for file in files]
@@ -55,7 +58,7 @@ class Source:
         for shard in self.shards:
             place = f"{shard.file.name}, {shard.unit}" if self.shards[1:] else shard.unit
             maker = self._requests.get(shard)
-            for record in shard.records(maker and maker.needed):
+            for record in shard.records(maker.needed if maker else None):
                 if maker and isinstance(record.value, dict):
                     record = Record(record.line, *maker.request(record.value))
                 yield place, record
@@ -64,22 +67,28 @@ class Source:
         for file, stamp in self._stamps.items():
             if _stamp(file.path) != stamp:
                 raise StartupError(f"{file.name} changed while the job ran; run it again")
+        if self._find() != self._found:
+            raise StartupError("the input gained a shard while the job ran; run it again")
 
 
 @contextmanager
 def open_source(paths: list[Path], output: Path, options: ReadOptions) -> Iterator[Source]:
     """`-` is standard input. A pipe is copied, because it is read more than once."""
+    find = partial(_find, paths, output)
     with ExitStack() as stack:
-        files = []
-        for given in paths:
-            for path in [given] if str(given) == "-" else expand(given):
-                if not _is_same(path, output):
-                    files.append(_file(path, options.encoding, stack))
-                elif path == given:  # One that lies among its shards is only passed over.
-                    raise StartupError(f"{output} is the input file too; choose another output")
-        if not files:
-            raise StartupError(f"{output} is the only input file; choose another output")
-        yield Source(files, options)
+        yield Source([_file(path, options.encoding, stack) for path in find()], options, find)
+
+
+def _find(paths: list[Path], output: Path) -> list[Path]:
+    """An output that lies among the shards of a folder or a pattern is passed over."""
+    try:
+        found = [file for path in paths for file in ([path] if str(path) == "-" else expand(path))]
+        others = [file for file in found if not _is_same(file, output)]
+        if not others or any(_is_same(path, output) for path in paths):
+            raise StartupError(f"{output} is the input file too; choose another output file")
+    except OSError as error:
+        raise StartupError(f"{error.filename}: {error.strerror}") from None
+    return others
 
 
 def _file(path: Path, encoding: str | None, stack: ExitStack) -> File:
@@ -113,9 +122,7 @@ def _open_shard(file: File, options: ReadOptions) -> Shard:
 
 
 def _is_same(path: Path, output: Path) -> bool:
-    if str(output) == "-" or not (os.path.isfile(output) and os.path.exists(path)):  # noqa: PTH110, PTH113
-        return False
-    return path.samefile(output)
+    return str(output) != "-" and output.is_file() and path.exists() and path.samefile(output)
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

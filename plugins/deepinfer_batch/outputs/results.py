@@ -163,6 +163,7 @@ def _parse(text: bytes) -> Answer | None:
         row = json.loads(text)
     except (ValueError, RecursionError):
         return None
+    error: str | None
     match row:
         case {"error": {"message": str() as error}}:
             body = provenance = None

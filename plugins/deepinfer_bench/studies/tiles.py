@@ -26,7 +26,7 @@ from deepinfer_nvidia.kernels.launch import Tile
 POOL_VALUES = 2**30
 LAUNCHES = 8
 
-Case = tuple[str, str, Callable[..., Tensor]]
+Case = tuple[str, str, Callable[..., Any]]
 """A shape, a tile, and the work, which takes the number of its turn."""
 
 PRODUCTS: dict[str, tuple[int, int, dict[str, Any]]] = {  # out, in, options
