@@ -41,6 +41,7 @@ NOT_RUN = {
     "deepinfer route": "the same",
     "deepinfer bench": "its sizes are for a GPU; tests/bench runs each command with small ones",
     "deepinfer plugins --check": "tests/test_self_check.py runs it",
+    "--tasks gsm8k": "it downloads data sets; tests/eval runs that task on local files",
     "deepinfer verify": "it starts five engines; tests/cli/test_verify.py runs it",
     "[build-system]": "it is no settings file; tests/test_tutorials.py installs it",
     "[plugins.example]": "it needs that plugin; tests/test_tutorials.py runs with it",

@@ -64,8 +64,9 @@ def test_masks_are_timed_alone_and_in_an_engine(study, tiny_llama, tmp_path):
 
 
 def test_a_missing_package_is_named(study, monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    assert "pip install lm-eval" in study("gsm8k", status=2)
+    monkeypatch.delattr("deepinfer_bench.studies.routing", raising=False)
+    monkeypatch.setitem(sys.modules, "deepinfer_bench.studies.routing", None)
+    assert 'pip install ".[serve]"' in study("routing", status=2)
 
 
 @pytest.mark.parametrize("command", ["tiles", "v41-kernels"])

@@ -39,23 +39,6 @@ def experts(
     expert_balance.run(settings, texts, ranks)
 
 
-def gsm8k(
-    settings: Settings,
-    rows: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="In the Hub's place: the questions, then the examples."),
-    ] = None,
-    questions: Count = 50,
-    shots: Annotated[int, typer.Option(min=0, help="The examples before each question.")] = 2,
-    batch: Annotated[int, typer.Option(min=1, help="Questions that run together.")] = 17,
-) -> None:
-    """Compare answers to lm-eval's GSM8K with transformers'."""
-    with _needs("lm-eval accelerate"):
-        from deepinfer_bench.studies import gsm8k
-
-    gsm8k.run(gsm8k.Comparison(settings, rows, questions, shots, batch))
-
-
 def routing() -> None:
     """Simulate 64 saturated engines behind the router."""
     with _needs('".[serve]"'):
@@ -183,7 +166,6 @@ def v41_kernels(
 
 COMMANDS = (
     experts,
-    gsm8k,
     routing,
     store,
     ngram,
