@@ -112,6 +112,10 @@ class NpuPlatform(Platform):
     def synchronize(self) -> None:
         self._npu.synchronize(self._index)
 
+    def release_memory(self) -> None:
+        self.close()
+        self._graph_pool = self._npu.graph_pool_handle()
+
     def close(self) -> None:
         gc.collect()
         self._npu.empty_cache()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
@@ -20,6 +20,7 @@ from deepinfer_core.api import (
     SamplingParams,
     Update,
 )
+from deepinfer_core.api.engine import NewWeights
 from deepinfer_core.api.prompt import ToolChoice
 from deepinfer_core.config import load_settings
 from deepinfer_core.progress import progress_bar
@@ -150,6 +151,25 @@ class LLM:
         """Forget the prefixes that are cached on the device. It always succeeds, and says so."""
         self._engine.reset_prefix_cache()
         return True
+
+    def update_weights(self, source: NewWeights, *, final: bool = True) -> None:
+        """Take new weights: a checkpoint's folder, a state dict, or pairs of name and tensor.
+
+        Tensors that are not given keep their values. With `final=False`, the next call goes on
+        with the same update. Until one has completed, the engine refuses to generate.
+        """
+        self._engine.update_weights(source, final=final)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the device's memory. Level 1 keeps the weights on the host, and 2 drops them."""
+        self._engine.sleep(level)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Take back the memory of the `weights`, of the `kv_cache`, or by default of both."""
+        self._engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
 
     def stats(self) -> dict[str, int]:
         """Return the counters since start-up, and the present use of the cache."""

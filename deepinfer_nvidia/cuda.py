@@ -103,6 +103,12 @@ class CudaPlatform(Platform):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
+    def release_memory(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        # PyTorch cannot capture into a pool again once its last graph has gone.
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
     def close(self) -> None:
         gc.unfreeze()
         gc.collect()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -34,6 +35,9 @@ class Qwen3DSparkDrafter(ConfidentDrafter):
     @property
     def lookahead(self) -> int:
         return self._config.block_size
+
+    def device_tensors(self) -> Sequence[Tensor]:
+        return self._model.device_tensors()
 
     def observe(self, batch: Batch, hidden: Hidden) -> None:
         self._model.store_context(hidden.taps, batch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -34,6 +35,9 @@ class SmallModelDrafter(ConfidentDrafter):
         self.captures_prompts = self._model.captures_prompts
         self._sampler = context.build.backends.sampler
         self._vocab_size, self._target_vocab_size = vocab_size, target_vocab_size
+
+    def device_tensors(self) -> Sequence[Tensor]:
+        return self._model.device_tensors()
 
     def observe(self, batch: Batch, hidden: Hidden) -> None:
         self._run(replace(batch, media_tokens=None, media_vectors=None))

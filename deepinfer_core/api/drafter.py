@@ -7,7 +7,7 @@ here can change an output: a drafter and its policy decide only how fast it come
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -116,6 +116,10 @@ class Drafter(ABC):
     def lookahead(self) -> int:
         """How many positions after the newest token `draft` may write paged state for."""
         return self.max_drafts
+
+    def device_tensors(self) -> Sequence[Tensor]:
+        """As for a `Model`, if it has weights apart from the model's."""
+        return ()
 
     def observe(self, batch: Batch, hidden: Hidden) -> None:  # noqa: B027
         """Follow every step of the model, be it prefill or decode, drafted or not.

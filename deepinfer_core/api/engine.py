@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 from deepinfer_core.api.model import Architecture
 from deepinfer_core.api.params import SamplingParams
@@ -12,6 +13,9 @@ from deepinfer_core.api.prompt import Prompt, PromptCodec, PromptEncoder
 from deepinfer_core.api.results import Output, Update
 from deepinfer_core.api.settings import Settings
 from deepinfer_core.api.store import Entries
+
+NewWeights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
+"""A checkpoint's folder or Hub name, or tensors by name."""
 
 
 class Engine(PromptEncoder, Protocol):
@@ -30,6 +34,9 @@ class Engine(PromptEncoder, Protocol):
     @property
     def busy(self) -> bool:
         """Whether `step` has anything left to do or to report."""
+
+    @property
+    def is_sleeping(self) -> bool: ...
 
     @property
     def has_chat_format(self) -> bool: ...
@@ -83,6 +90,21 @@ class Engine(PromptEncoder, Protocol):
 
     def reset_prefix_cache(self) -> None:
         """Forget the prefixes on the device, but not a store's. Open requests are recomputed."""
+
+    def update_weights(self, source: NewWeights, *, final: bool = True) -> None:
+        """Write new weights, and forget all state of the old. See `LLM.update_weights`."""
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the device's memory. Open requests wait, and are recomputed after `wake_up`."""
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Take back the memory of the `weights`, of the `kv_cache`, or by default of both."""
+
+    def check_ready(self) -> None:
+        """Raise `RuntimeError` if it is closed or asleep, or its weights are incomplete.
+
+        `submit` then raises the same, and so does `step` while a request is open.
+        """
 
     def check_health(self) -> None:
         """Raise `EngineDeadError` if a rank has died or hung, in a step or while idle.

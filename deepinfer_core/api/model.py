@@ -90,6 +90,10 @@ class Model(ABC):
         """
         raise lacks(self, "context parallelism")
 
+    def device_tensors(self) -> Sequence[Tensor]:
+        """Return the tensors that hold the weights, whose memory `sleep` frees for a while."""
+        return ()
+
     def draft_stages(self) -> DraftStages | None:
         """Load the checkpoint's own drafting layers, if it has any. Call it once, at start-up."""
         return None

@@ -26,6 +26,7 @@ MAX_STOP_LENGTH = 4_096
 MAX_LOGPROBS = 5_000_000
 
 CONSTRAINT_KINDS = ("regex", "json_schema", "ebnf", "choice")
+_TAKE_BOOLEANS = ("ignore_eos", "json_schema", "allow_weight_updates")
 
 
 def _plain(value: Any) -> Any:
@@ -88,6 +89,8 @@ class SamplingParams(Options):
     """The output is a sentence of this grammar."""
     choice: tuple[str, ...] | None = None
     """The output is one of these strings."""
+    allow_weight_updates: bool = False
+    """The weights may change while the request is open. It then goes on with the new ones."""
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
@@ -105,7 +108,7 @@ class SamplingParams(Options):
     @field_validator("*", mode="before")
     @classmethod
     def _unwrap(cls, value: Any, info: ValidationInfo) -> Any:
-        return value if info.field_name in ("ignore_eos", "json_schema") else _plain(value)
+        return value if info.field_name in _TAKE_BOOLEANS else _plain(value)
 
     @field_validator("json_schema", mode="before")
     @classmethod

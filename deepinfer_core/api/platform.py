@@ -39,6 +39,8 @@ class Platform(ABC):
     default_kv_cache_tokens: int | None = None
     """None: the device's memory is the engine's to fill."""
     supports_graphs: bool = False
+    has_own_memory: bool = True
+    """False if to move a tensor to the host would free nothing."""
 
     @abstractmethod
     def memory(self) -> Memory: ...
@@ -91,6 +93,9 @@ class Platform(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all queued work."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Hand cached memory back to the system, once every graph has been dropped."""
 
     def close(self) -> None:  # noqa: B027
         """Hand cached memory back to the system."""

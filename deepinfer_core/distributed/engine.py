@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import os
+import secrets
 import weakref
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from deepinfer_core.api import (
@@ -19,10 +22,12 @@ from deepinfer_core.api import (
     SamplingParams,
     Update,
 )
+from deepinfer_core.api.engine import NewWeights
 from deepinfer_core.distributed import messages
 from deepinfer_core.distributed.executor import Executor
 from deepinfer_core.distributed.interrupts import interrupts_deferred
 from deepinfer_core.distributed.worker import Worker
+from deepinfer_core.loader.given import named_tensors
 
 # What an output counts as, in the choice of a rank, if it has no lower limit.
 USUAL_OUTPUT_TOKENS = 1024
@@ -32,6 +37,8 @@ USUAL_OUTPUT_TOKENS = 1024
 class _Request:
     rank: int
     load: int
+    params: SamplingParams
+    aborted: bool = False
 
 
 class DistributedEngine:
@@ -64,6 +71,10 @@ class DistributedEngine:
         return bool(self._open or self._updates)
 
     @property
+    def is_sleeping(self) -> bool:
+        return self._worker.engine.is_sleeping
+
+    @property
     def model_identity(self) -> dict[str, str]:
         return self._worker.engine.model_identity
 
@@ -82,12 +93,11 @@ class DistributedEngine:
         owner: str | None = None,
     ) -> int:
         self.check_health()
-        if self._closed:
-            raise RuntimeError("the engine is closed")
+        self.check_ready()
         request_id = next(self._ids)
         rank = min(self._loads, key=self._loads.__getitem__) if messages.can_travel(prompt) else 0
         output = min(params.max_tokens or USUAL_OUTPUT_TOKENS, USUAL_OUTPUT_TOKENS)
-        request = _Request(rank, len(prompt.token_ids) + params.n * output)
+        request = _Request(rank, len(prompt.token_ids) + params.n * output, params)
         how: dict[str, Any] = {
             "stream": stream,
             "resume": resume,
@@ -106,6 +116,7 @@ class DistributedEngine:
 
     def abort(self, request_id: int) -> None:
         if request := self._open.get(request_id):
+            request.aborted = True
             if request.rank == 0:
                 self._worker.abort(request_id)
             else:
@@ -122,6 +133,8 @@ class DistributedEngine:
 
     def step(self) -> list[Update]:
         if self._monitor.failure or (self._open and not self._closed):
+            if not all(request.aborted for request in self._open.values()):
+                self.check_ready()
             with interrupts_deferred():
                 self._step()
         updates, self._updates = self._updates, []
@@ -132,6 +145,42 @@ class DistributedEngine:
             self._worker.engine.reset_prefix_cache()
             for rank in self._executor.worker_ranks:
                 self._unsent[rank].append({"reset_prefix_cache": True})
+
+    def update_weights(self, source: NewWeights, *, final: bool = True) -> None:
+        """Each rank reads a folder itself. Tensors go to all of them, by way of the host."""
+        requests = (request.params for request in self._open.values() if not request.aborted)
+        self._worker.engine.check_updatable(requests)
+        try:
+            if isinstance(source, str | os.PathLike):
+                self._load(os.fspath(source))
+                return
+            write = partial(self._control, "write", version=secrets.token_hex())
+            for bucket in messages.buckets(named_tensors(source)):
+                write(bucket=bucket, final=False)
+            if final:
+                write(bucket=None, final=True)
+        except BaseException:
+            with suppress(EngineDeadError):
+                self._control("abandon")
+            raise
+
+    def sleep(self, level: int = 1) -> None:
+        self._worker.engine.check_can_sleep(level)
+        self._control("sleep", level=level)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        if self._closed or not self.is_sleeping:
+            self._worker.engine.wake_up(tags)
+            return
+        try:
+            self._control("wake_up", tags=list(tags or ()))
+        except Exception:
+            with suppress(EngineDeadError):  # Ranks are all awake, or none is.
+                self._control("sleep", level=1)
+            raise
+
+    def check_ready(self) -> None:
+        self._worker.engine.check_ready()
 
     def check_health(self) -> None:
         self._monitor.check()
@@ -159,6 +208,40 @@ class DistributedEngine:
                     self._step()  # For what the aborted requests had produced.
             self._last_stats, self._closed = self.rank_stats(), True
             self._end()
+
+    def _load(self, name: str) -> None:
+        folder = Path(name).expanduser()
+        self._control("load", folder=str(folder.absolute()) if folder.is_dir() else name)
+        if not self._worker.parallel.world.on_one_machine:  # Each may have a copy of its own.
+            commands = {r: {"identify": True, "step": []} for r in self._executor.worker_ranks}
+            with interrupts_deferred():
+                ours, theirs = self._executor.call(commands, lambda: self.model_identity)
+            if any(identity != ours for identity in theirs):
+                raise ValueError(f"{name} does not hold the same weights on every machine")
+
+    def _control(self, action: str, **arguments: Any) -> None:
+        """Have every rank act, after the submits and aborts that it has not yet been sent."""
+        command, errors = {"control": action, **arguments}, []
+
+        def ours() -> bool:
+            try:
+                return self._worker.control(command)
+            except Exception as error:  # In the midst of a talk, it would end the engine.
+                errors.append(error)
+                return False
+
+        commands = {r: command | {"step": self._unsent[r]} for r in self._executor.worker_ranks}
+        with interrupts_deferred():
+            dropped, answers = self._executor.call(commands, ours)
+            self._unsent.clear()
+        for rank, answer in zip(commands, answers, strict=True):
+            if "error" in answer:
+                errors.append(RuntimeError(f"rank {rank}: {answer['error']}"))
+        if errors:
+            raise errors[0]
+        # A captured exchange must meet the same capture on every rank.
+        if any(answer["dropped_graphs"] != dropped for answer in answers):
+            self._control("drop_graphs")
 
     def _step(self) -> None:
         commands = {rank: {"step": self._unsent[rank]} for rank in self._executor.worker_ranks}

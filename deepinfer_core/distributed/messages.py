@@ -1,12 +1,13 @@
 """Rank 0's commands and the workers' answers. They are JSON data and bytes, and never a pickle.
 
-The commands are `step`, with the latest submits and aborts, `export`, `ping` and `shutdown`.
+The commands are `step`, with the latest submits and aborts, `export`, `control` (a weight update,
+sleep or waking), `ping` and `shutdown`.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,7 @@ from deepinfer_core.api import (
 
 PING = {"ping": True}
 SHUTDOWN = {"shutdown": True}
+BUCKET_BYTES = 256 << 20
 
 _REPLY: TypeAdapter[ReplyFormat | None] = TypeAdapter(ReplyFormat | None)
 _OUTPUTS = TypeAdapter(list[Output])
@@ -83,6 +85,23 @@ def export(prompt: Prompt, outputs: Sequence[Output]) -> dict[str, Any]:
 
 def read_export(message: Mapping[str, Any]) -> tuple[Prompt, list[Output]]:
     return _unpack(*message["export"]), _OUTPUTS.validate_python(message["outputs"])
+
+
+def buckets(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[bytes]:
+    """Pack a trainer's tensors as safetensors, so few at a time that no rank holds them all."""
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if size >= BUCKET_BYTES or name in bucket:
+            yield safetensors.torch.save(bucket)
+            bucket, size = {}, 0
+        bucket[name] = tensor.to("cpu", copy=True).contiguous()
+        size += tensor.nbytes
+    yield safetensors.torch.save(bucket)
+
+
+def read_bucket(bucket: bytes | memoryview) -> dict[str, Tensor]:
+    return safetensors.torch.load(bytes(bucket))
 
 
 def read_entries(entries: Mapping[str, memoryview]) -> Entries:

@@ -38,6 +38,26 @@ class Worker:
                 del self._local_ids[self._request_ids.pop(update.request_id)]
         return updates
 
+    def control(self, command: Mapping[str, Any]) -> bool:
+        """Do this rank's part in an update, a sleep or a waking. True: it dropped its graphs."""
+        engine, drops = self.engine, self.engine.graph_drops
+        match command:
+            case {"control": "load", "folder": folder}:
+                engine.update_weights(folder)
+            case {"control": "write", "bucket": bucket, "final": final, "version": version}:
+                tensors = messages.read_bucket(bucket) if bucket else {}
+                engine.update_weights(tensors, final=final, version=version)
+            case {"control": "abandon"}:
+                engine.weights.abandon_update()
+                engine.drop_graphs()
+            case {"control": "drop_graphs"}:
+                engine.drop_graphs()
+            case {"control": "sleep", "level": level}:
+                engine.sleep(level)
+            case {"control": "wake_up", "tags": tags}:
+                engine.wake_up(tags)
+        return engine.graph_drops > drops
+
     def stats(self) -> dict[str, int]:
         return self.engine.stats() | self._setup.stats()
 
@@ -66,6 +86,13 @@ class Worker:
             return self.engine.export_state(*messages.read_export(command))()
         for change in command["step"]:
             self._apply(change)
+        if "control" in command:
+            try:
+                return {"dropped_graphs": self.control(command)}
+            except Exception as error:  # No collective is under way, so the engine lives on.
+                return {"error": f"{type(error).__name__}: {error}"}
+        if "identify" in command:
+            return self.engine.model_identity
         return {"updates": self.step(), "stats": self.stats()}
 
     def _apply(self, change: Mapping[str, Any]) -> None:

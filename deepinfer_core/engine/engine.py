@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
+import secrets
 from collections import Counter, abc
 
 import torch
@@ -19,6 +21,7 @@ from deepinfer_core.api import (
     Settings,
     Update,
 )
+from deepinfer_core.api.engine import NewWeights
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.kv_transfer.connector import KVConnector
@@ -27,6 +30,8 @@ from deepinfer_core.engine.model_runner import ModelRunner, ModelRunnerOutput
 from deepinfer_core.engine.request import Generation, Request
 from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sampling, Sequence
+from deepinfer_core.engine.weights.manager import WeightManager, require_consent
+from deepinfer_core.loader.checkpoint import Checkpoint
 
 COUNTERS = (
     "steps",
@@ -51,6 +56,7 @@ class LocalEngine:
         architecture: Architecture,
         input_processor: InputProcessor,
         runner: ModelRunner,
+        weights: WeightManager,
         constraints: Constraints,
         identity: Identity,
         store: CacheStore | None,
@@ -61,7 +67,7 @@ class LocalEngine:
         self.input_processor = input_processor
         self.prompt_encoder = encoder = input_processor.encoder
         self.encode, self.encode_chat = encoder.encode, encoder.encode_chat
-        self._runner = runner
+        self._runner, self.weights = runner, weights
         self._constraints = constraints
         gathers = runner.graphs.enabled and not runner.captures_prompts
         self._scheduler = Scheduler(
@@ -77,11 +83,17 @@ class LocalEngine:
         self._recording: Request | None = None
         self._updates: list[Update] = []
         self._counts = Counter(dict.fromkeys(COUNTERS, 0))
-        self._closed = False
+        self._closed = self._runner_sleeps = False
+        self.graph_drops = 0
+        """How often an update has replaced an operation that graphs may have held."""
 
     @property
     def busy(self) -> bool:
         return bool(self._requests or self._updates)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._runner_sleeps or self.weights.asleep
 
     @property
     def has_chat_format(self) -> bool:
@@ -109,8 +121,7 @@ class LocalEngine:
         entries: Entries | None = None,
         owner: str | None = None,
     ) -> int:
-        if self._closed:
-            raise RuntimeError("the engine is closed")
+        self.check_ready()
         self.input_processor.check(prompt, params, resume)
         request = Request(
             next(self._ids),
@@ -144,6 +155,8 @@ class LocalEngine:
     def export_state(
         self, prompt: Prompt, outputs: abc.Sequence[Output] = ()
     ) -> abc.Callable[[], Entries]:
+        if self._runner_sleeps:
+            return dict
         idle = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds())
         texts = [[*prompt.token_ids, *output.token_ids] for output in outputs or [Output()]]
         sequences = [
@@ -154,12 +167,15 @@ class LocalEngine:
             return self._connector.export(sequences)
 
     def export_media(self, prompt: Prompt) -> abc.Callable[[], Entries]:
+        self.check_ready()
         with self.platform.activate(), torch.inference_mode():
             return self._connector.export_media(prompt.media)
 
     def step(self) -> list[Update]:
+        if self._requests:
+            self.check_ready()
         try:
-            if not self._closed:  # Otherwise only the aborts are left to report.
+            if not self._why_not_ready():  # Otherwise only the aborts are left to report.
                 with self.platform.activate(), torch.inference_mode():
                     self._step()
         except BaseException:
@@ -170,6 +186,62 @@ class LocalEngine:
 
     def reset_prefix_cache(self) -> None:
         self._start_over()
+
+    def update_weights(
+        self, source: NewWeights, *, final: bool = True, version: str | None = None
+    ) -> None:
+        """Ranks give one `version`, which stands for a trainer's tensors in the identity."""
+        self.check_updatable(request.params for request in self._requests.values())
+        version = version or secrets.token_hex()
+        self._forget_old_weights(version)
+        try:
+            if isinstance(source, str | os.PathLike):
+                self._forget_old_weights(self.weights.load_folder(os.fspath(source)))
+            else:
+                self.weights.load_tensors(source, final=final)
+        finally:
+            if self.weights.take_stale_graphs():
+                self.drop_graphs()
+
+    def drop_graphs(self) -> None:
+        self._runner.graphs.clear()
+        self.graph_drops += 1
+
+    def sleep(self, level: int = 1) -> None:
+        self.check_can_sleep(level)
+        self._runner_sleeps = True
+        self._start_over()
+        with self.platform.activate(), torch.inference_mode():
+            self._runner.sleep()
+            self.weights.sleep(level)
+            self.platform.release_memory()
+
+    def wake_up(self, tags: abc.Collection[str] | None = None) -> None:
+        self._check_open()
+        if unknown := set(tags or ()) - {"weights", "kv_cache"}:
+            raise ValueError(f"the tags are 'weights' and 'kv_cache', not {min(unknown)!r}")
+        if not tags or "weights" in tags:
+            self.weights.wake_up()
+        if self._runner_sleeps and (not tags or "kv_cache" in tags):
+            with self.platform.activate(), torch.inference_mode():
+                self._runner.wake_up()
+            self._runner_sleeps = False
+
+    def check_updatable(self, open_requests: abc.Iterable[SamplingParams]) -> None:
+        self._check_open()
+        self.weights.check_updatable()
+        require_consent(open_requests)
+
+    def check_can_sleep(self, level: int) -> None:
+        self._check_open()
+        if level not in (1, 2):
+            raise ValueError(f"level must be 1 or 2, not {level!r}")
+        if level == 2:
+            self.weights.check_updatable()
+
+    def check_ready(self) -> None:
+        if cause := self._why_not_ready():
+            raise RuntimeError(cause)
 
     def check_health(self) -> None:
         """It has no other process to lose."""
@@ -201,7 +273,27 @@ class LocalEngine:
         self._connector.close()
         with self.platform.activate():  # A backend's destructor may launch work.
             self._runner.close()
+            self.weights.close()
         self.platform.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the engine is closed")
+
+    def _why_not_ready(self) -> str | None:
+        if self._closed:
+            return "the engine is closed"
+        if self.is_sleeping:
+            return "the engine is asleep: call wake_up"
+        return self.weights.unfit and f"the engine cannot generate: {self.weights.unfit}"
+
+    def _forget_old_weights(self, new: Checkpoint | str) -> None:
+        """Drop all that was computed with them. Open requests will be recomputed."""
+        self._start_over()
+        self._runner.media.clear()
+        for sequence, generation in self._generations.items():
+            sequence.media = generation.request.prompt.media  # Without vectors that were loaded.
+        self._connector.rename(self._connector.identity.with_weights(new))
 
     def _step(self) -> None:
         idle = not (self._scheduler.running or self._scheduler.waiting)

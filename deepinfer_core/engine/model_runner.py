@@ -84,19 +84,11 @@ class ModelRunner:
         self._max_draws = padded_size(capacity.max_num_seqs * (1 + capacity.max_drafts))
         self.captures_prompts = model.captures_prompts and coordinator.captures_prompts
 
-        self.kv_cache = KVCache(platform, capacity, model.state)
-        self.states = states = SequenceStates(platform, capacity, self.kv_cache.tensors)
+        self._platform, self._backend, self._drafter = platform, sampler, drafter
+        self._vocab_size = vocab_size
         self.media = MediaVectors(model, platform)
         self.graphs = Graphs(platform, enabled=graphs)
-        max_tokens = min(capacity.max_num_batched_tokens, states.history.numel())
-        self._inputs = BatchInputs(states, self._max_sequences, max(max_tokens, self._max_draws))
-        self._sampler = TokenSampler(
-            model, sampler, platform, states, self.graphs, vocab_size, self._max_draws
-        )
-        self._scorer = LogprobScorer(model, self._sampler, platform, states)
-        self.speculator = drafter and Speculator(
-            drafter, self._sampler, platform, states, self.graphs, coordinator
-        )
+        self._allocate()
 
     def execute_model(self, scheduled: SchedulerOutput) -> Step | None:
         """Queue the forward pass. Return None if this rank has nothing to sample."""
@@ -148,11 +140,41 @@ class ModelRunner:
 
         return wait
 
+    def sleep(self) -> None:
+        """Let go of the cache, the graphs and all their buffers."""
+        self.graphs.release()
+        self.media.clear()
+        for part in ("kv_cache", "states", "speculator", "_inputs", "_sampler", "_scorer"):
+            vars(self).pop(part, None)
+
+    def wake_up(self) -> None:
+        """Make them anew, and empty. If the device has no room, it stays asleep."""
+        try:
+            self._allocate()
+            self.graphs.reserve(self.graphs.block_bytes)
+        except BaseException:
+            self.sleep()
+            raise
+
     def close(self) -> None:
-        """Let go of the weights, the cache and the graphs, whoever still holds the engine."""
-        self.graphs.close()
-        del self._model, self.kv_cache, self.states, self.media, self.speculator
-        del self._inputs, self._sampler, self._scorer, self._coordinator
+        """Let go of the weights too, whoever still holds the engine."""
+        self.sleep()
+        del self._model, self.media, self._drafter, self._backend, self._coordinator
+
+    def _allocate(self) -> None:
+        model, platform, capacity = self._model, self._platform, self._capacity
+        drafter = self._drafter
+        self.kv_cache = KVCache(platform, capacity, model.state)
+        self.states = states = SequenceStates(platform, capacity, self.kv_cache.tensors)
+        max_tokens = min(capacity.max_num_batched_tokens, states.history.numel())
+        self._inputs = BatchInputs(states, self._max_sequences, max(max_tokens, self._max_draws))
+        self._sampler = TokenSampler(
+            model, self._backend, platform, states, self.graphs, self._vocab_size, self._max_draws
+        )
+        self._scorer = LogprobScorer(model, self._sampler, platform, states)
+        self.speculator = drafter and Speculator(
+            drafter, self._sampler, platform, states, self.graphs, self._coordinator
+        )
 
     def _graph_shape(self, step: Step) -> BatchShape | None:
         """Return the padded shape of the graph that can run a step, or None if there is none."""

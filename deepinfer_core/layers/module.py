@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -42,7 +42,11 @@ class Module:
         A backend may have kept a copy of what `bind` gave it, so by default that is run again.
         """
         self.bind(context)
-        return type(self).bind is Module.bind
+        return not self.binds
+
+    def own_device_tensors(self) -> Iterable[Tensor]:
+        """Return the tensors in which this module itself keeps its weights, once it is bound."""
+        return ()
 
     def cost(self, work: Work, rows: int) -> Cost:
         """Count the least that it takes to give so many rows of output."""
@@ -76,6 +80,28 @@ class Module:
         modules = self.modules(deferred=False)
         return {name: spec for module in modules for name, spec in module.own_state().items()}
 
+    @property
+    def binds(self) -> bool:
+        """If not, it is its parent that reads its tensors."""
+        return type(self).bind is not Module.bind
+
+    def reads(self) -> set[str]:
+        """Return the names of the tensors that `bind` reads."""
+        passive = (child for child in self.children() if not child.binds)
+        return set(self.own_tensors()).union(*(child.reads() for child in passive))
+
+    def loaded(self) -> list[Module]:
+        return [module for module in self.modules() if module._bound]
+
+    def device_tensors(self) -> list[Tensor]:
+        return [tensor for module in self.loaded() for tensor in module.own_device_tensors()]
+
+    def unload(self) -> None:
+        """Let go of the backend's operations, until `reload` makes them anew."""
+        for module in self.loaded():
+            if isinstance(module, Operation):
+                module._keep(_unloaded)
+
     def load(self, context: BuildContext) -> None:
         for module in self.modules(deferred=False):
             if not module._bound:
@@ -90,7 +116,7 @@ class Module:
         """
         if context.backends.dispatch.placed:
             raise RuntimeError("experts that eplb_interval moves cannot be given new weights")
-        in_place = [module.rebind(context) for module in self.modules() if module._bound]
+        in_place = [module.rebind(context) for module in self.loaded()]
         return all(in_place)
 
 
@@ -117,6 +143,9 @@ class Parameter(Module):
 
     def own_tensors(self) -> Mapping[str, TensorSpec]:
         return dict.fromkeys(self.names, self.spec)
+
+    def own_device_tensors(self) -> Iterable[Tensor]:
+        return () if self.spec.on_host else (self.data,)
 
     def read(self, context: BuildContext) -> Tensor:
         if self.spec.on_host:
@@ -152,6 +181,14 @@ class Operation(Module, ABC):
         self._keep(new)
         return False
 
+    def own_device_tensors(self) -> Iterable[Tensor]:
+        kept = self._operation.tensors if isinstance(self._operation, Rewritable) else ()
+        return [tensor for tensor in kept if tensor is not None]
+
     def _keep(self, operation: Callable[..., Tensor]) -> None:
         self._operation = operation
         self.run = operation.run if isinstance(operation, Rewritable) else operation
+
+
+def _unloaded(*_: Tensor) -> Tensor:
+    raise AssertionError("the weights were dropped")

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     import torch
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# A trainer changes these keys of config.json, and they have no bearing on a forward pass.
+_FOR_TRAINING = re.compile(r"token_id|drop|initializer|loss|coef|cache|output_|checkpointing")
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,17 @@ class Checkpoint:
             tokenizer = lora.folder
         return cls(base, lora, tokenizer, config, overrides, end_token_ids)
 
+    def successor(self, name: str) -> Checkpoint:
+        """Open another checkpoint for its weights, which must be those of the same model."""
+        other = Checkpoint.open(name, overrides=self.overrides)
+        ours, theirs = _numbers(self.config), _numbers(other.config)
+        for key in sorted(ours.keys() & theirs.keys()):
+            if ours[key] != theirs[key]:
+                raise StartupError(
+                    f"{name} is another model: its {key} is {theirs[key]}, not {ours[key]}"
+                )
+        return other
+
     @property
     def folder(self) -> Path:
         return self.base.path
@@ -112,12 +125,14 @@ class Checkpoint:
         platform: Platform,
         dtype: torch.dtype,
         dummy: bool,
+        replacing: bool = False,
         held: Callable[[int], Sized] = range,
         ignores: Callable[[str], bool] = lambda name: True,
     ) -> Weights:
         """Check that the tensors would fit, download them, and check them against `specs`.
 
-        Any other tensor of the checkpoint is refused, unless `ignores` it.
+        Any other tensor of the checkpoint is refused, unless `ignores` it. Weights that are
+        `replacing` those of a loaded model need no room of their own.
         """
         from deepinfer_core.loader.dummy import DummyWeights
         from deepinfer_core.loader.weights import StoredWeights
@@ -142,7 +157,8 @@ class Checkpoint:
             self.shards, specs, replaced, lambda n: ignores(n) or is_cut_off(n, self.overrides)
         )
         files = locator.needed_files()
-        check_room(files)
+        if not replacing:
+            check_room(files)
         self.base.fetch(files)
         self.base.pin_all()
         return StoredWeights(specs, locator.locate(files), platform.device, dtype, updates)
@@ -200,6 +216,18 @@ def _base_and_adapter(model: Folder, named: str | None) -> tuple[Folder, Adapter
     if adapter and base.has(ADAPTER_CONFIG) and not base.path.samefile(adapter.folder.path):
         raise StartupError(f"the base of {adapter.folder.name} has an adapter of its own")
     return base, adapter
+
+
+def _numbers(config: Mapping[str, Any]) -> dict[str, float]:
+    """Return a config's numbers and switches, with RoPE's wherever transformers has put them."""
+    tables = [config.get(key) for key in ("text_config", "rope_scaling", "rope_parameters")]
+    return {
+        key: value
+        for table in (config, *tables)
+        if isinstance(table, dict)
+        for key, value in table.items()
+        if isinstance(value, int | float) and not _FOR_TRAINING.search(key)
+    }
 
 
 def _open_tokenizer(name: str) -> Folder:

@@ -5,6 +5,7 @@ Batch outputs record these, so a change here stops every unfinished job from res
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -43,7 +44,8 @@ class ModelIdentity:
     """The small files are read at once. The weights are hashed only if someone asks."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self._checkpoint, self._dummy = checkpoint, settings.load_format == "dummy"
+        self._weights: Checkpoint | str = checkpoint
+        self._dummy = settings.load_format == "dummy"
         folder = checkpoint.tokenizer_folder
         files = folder.small_files
         options = _without(read_json(folder.path / TOKENIZER_CONFIG), _PROVENANCE)
@@ -56,9 +58,17 @@ class ModelIdentity:
             "generation_config": digest(sorted(checkpoint.end_token_ids)),
         }
 
+    def with_weights(self, weights: Checkpoint | str) -> ModelIdentity:
+        """Text stands for a trainer's tensors, which would take longer to hash than to load."""
+        other = copy.copy(self)
+        other._weights, other._dummy = weights, False
+        return other
+
     def parts(self) -> dict[str, str]:
-        weights = digest("dummy") if self._dummy else self._checkpoint.shards.content()
-        adapter = self._checkpoint.adapter
+        if isinstance(source := self._weights, str):
+            return {"weights": digest([source]), **self._small_parts, "adapter": digest(None)}
+        weights = digest("dummy") if self._dummy else source.shards.content()
+        adapter = source.adapter
         changes = adapter.content() if adapter else digest(None)
         return {"weights": weights, **self._small_parts, "adapter": changes}
 

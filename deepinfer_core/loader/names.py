@@ -12,7 +12,7 @@ from deepinfer_core.api import TensorPart, TensorSpec
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^(?:module\.)+"
 )
-_BODY = "model."
+BODY = "model."
 # RoPE tables that follow from the config, a layer's bookkeeping, and TRL's value head.
 _INERT = re.compile(r"rotary_emb\.\w*(?:inv_freq|_cached)$|\._extra_state$|^v_head\.")
 
@@ -23,6 +23,10 @@ def unwrap(name: str) -> str:
     return name
 
 
+def is_inert(name: str) -> bool:
+    return bool(_INERT.search(unwrap(name)))
+
+
 def find(specs: Mapping[str, TensorSpec], stored: Collection[str]) -> dict[str, TensorPart]:
     """Return where among the `stored` names each listed tensor is, for those that are there."""
     by_plain_name = {unwrap(name): name for name in stored} | {name: name for name in stored}
@@ -30,9 +34,7 @@ def find(specs: Mapping[str, TensorSpec], stored: Collection[str]) -> dict[str, 
     for name, spec in specs.items():
         for part in (TensorPart(name, spec.shape), *spec.also):
             # A model without its head is saved without this prefix.
-            source = by_plain_name.get(part.name) or by_plain_name.get(
-                part.name.removeprefix(_BODY)
-            )
+            source = by_plain_name.get(part.name) or by_plain_name.get(part.name.removeprefix(BODY))
             if source:
                 found[name] = replace(part, name=source)
                 break
@@ -52,4 +54,4 @@ def tie(specs: Mapping[str, TensorSpec], found: Mapping[str, TensorPart]) -> dic
 def unused(stored: Iterable[str], found: Mapping[str, TensorPart]) -> list[str]:
     """Return the stored tensors that were not found a use, and that might change an answer."""
     used = {part.name for part in found.values()}
-    return [name for name in stored if name not in used and not _INERT.search(unwrap(name))]
+    return [name for name in stored if name not in used and not is_inert(name)]

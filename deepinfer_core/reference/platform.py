@@ -18,6 +18,7 @@ class CpuPlatform(Platform):
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 1024
     default_kv_cache_tokens = 16_384
+    has_own_memory = False
 
     def __init__(self, settings: Settings) -> None:
         self.device = torch.device("cpu")

@@ -102,7 +102,7 @@ def _overwrite(old, new):
 
 
 class Replaying(CpuPlatform):
-    supports_graphs = True
+    supports_graphs = has_own_memory = True
     # Like a GPU, it has the engine measure its largest steps.
     default_kv_cache_tokens = None
     tapes, ranks, captures, capturing = True, None, 0, False

@@ -75,12 +75,13 @@ class Graphs:
         # Ranks replay some kinds of work together, and so must also drop the same graphs of those.
         self._kinds: dict[type, OrderedDict[Hashable, Work | None]] = defaultdict(OrderedDict)
         self._block: Work | None = None
-        self._spare_bytes = spare_bytes(platform)
+        self._spare_bytes = self.block_bytes = 0
 
     def reserve(self, num_bytes: int) -> None:
         """Set aside the block, and some of the spare memory. Until then nothing is captured."""
         if not self.enabled:
             return
+        self.block_bytes, self._spare_bytes = num_bytes, spare_bytes(self._platform)
         small = [SMALL_BYTES] * (self._spare_bytes // 4 // SMALL_BYTES)
         self._spare_bytes -= sum(small)
 
@@ -117,10 +118,19 @@ class Graphs:
             logger.warning("graphs need more memory than was kept for them; going on without")
             self.close()
 
-    def close(self) -> None:
+    def clear(self) -> None:
+        """Drop every graph, and keep the block for those that will take their place."""
         self._platform.synchronize()
-        self.enabled, self._block = False, None
         self._kinds.clear()
+
+    def release(self) -> None:
+        """Drop the block too, until `reserve` is called again."""
+        self.clear()
+        self._block = None
+
+    def close(self) -> None:
+        self.release()
+        self.enabled = False
 
     def _capture(self, work: Work) -> Work | None:
         before = self._platform.reserved_memory()

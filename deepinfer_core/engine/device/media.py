@@ -18,6 +18,9 @@ class MediaVectors:
         # What the last step used: a chunk that ended inside a span goes on in the next.
         self._encoded: dict[bytes, Tensor] = {}
 
+    def clear(self) -> None:
+        self._encoded = {}
+
     def encode(self, media: Media) -> Tensor:
         if media.vectors is None:
             return self._model.encode_media(media)

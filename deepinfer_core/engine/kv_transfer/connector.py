@@ -62,6 +62,14 @@ class KVConnector:
     def counts(self) -> dict[str, int]:
         return {"loaded_entries": self._loader.loaded_entries, "saved_entries": self._saved_entries}
 
+    def rename(self, identity: Identity) -> None:
+        """The weights have changed. Entries on their way out keep the names of the old ones."""
+        self.identity = identity
+        self._loader.clear()
+        if self._store:
+            self._store.known_keys.clear()
+            _ = identity.digest  # A trainer may soon overwrite the files.
+
     def expect(self, sequence: Sequence, entries: Entries | None) -> None:
         """Keep a new sequence waiting until any state for it has been looked for."""
         self._loader.add(sequence, entries)
@@ -125,11 +133,12 @@ class KVConnector:
                     wanted.update((key, at) for key, at in held.items() if key not in leave_out)
         wait_for_pages = cache.paged.read([*pages.values()])
         wait_for_snapshots = cache.per_sequence.read([*slots.values()])
-        keys = [*pages, *slots]
+        keys, identity = [*pages, *slots], self.identity
 
         def collect() -> Entries:
             payloads = wait_for_pages() + wait_for_snapshots()
-            named = zip(map(self._name_of, keys), payloads, strict=True)
+            names = (entry_name(identity.digest, key) for key in keys)
+            named = zip(names, payloads, strict=True)
             return {name: pack_entry(name, payload) for name, payload in named}
 
         nbytes = len(pages) * cache.paged.item_bytes + len(slots) * cache.per_sequence.item_bytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path, PurePath
@@ -48,9 +49,20 @@ class Identity:
             checkpoint.base.pin_all()
         self.model = ModelIdentity(checkpoints[0], settings)
         self._dummy = settings.load_format == "dummy"
+        self._updated = False
+
+    def with_weights(self, weights: Checkpoint | str) -> Identity:
+        """Return the identity after an update. See `ModelIdentity.with_weights`."""
+        other = copy.copy(self)
+        vars(other).pop("digest", None)
+        other.model, other._updated = self.model.with_weights(weights), True
+        return other
 
     @cached_property
     def digest(self) -> str:
+        if self._updated:
+            drafters = [list(file_hashes(each).values()) for each in self._checkpoints[1:]]
+            return digest([self._facts, self.model.parts(), drafters])
         hashes: dict[Path, str] = {}
         for checkpoint in self._checkpoints:
             hashes |= file_hashes(checkpoint)

@@ -71,6 +71,13 @@ class KVLoader:
         self._waiting.pop(sequence, None)
         self._loads.pop(sequence, None)
 
+    def clear(self) -> None:
+        """Forget all that has come, or is coming, for the sequences that wait."""
+        self._waiting.clear()
+        self._loads.clear()
+        for sequence in self._scheduler.waiting:
+            sequence.arrived = {}
+
     def poll(self) -> None:
         """Start loads near the head of the queue, and deliver those that have ended."""
         if not self._waiting:

@@ -15,7 +15,7 @@ class DraftedModel(Model):
     def __init__(self, model: Model, drafter: Drafter) -> None:
         if clashes := sorted(model.state.keys() & drafter.state.keys()):
             raise StartupError(f"the drafter and the model both name their state {clashes[0]!r}")
-        self._model, self._drafter = model, drafter
+        self.target, self._drafter = model, drafter
         self.page_size = model.page_size
         self.bounded_replay = model.bounded_replay
         self.capturable = model.capturable
@@ -24,18 +24,18 @@ class DraftedModel(Model):
 
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:
         assert not taps
-        hidden = self._model.forward(batch, taps=self._drafter.taps)
+        hidden = self.target.forward(batch, taps=self._drafter.taps)
         self._drafter.observe(batch, hidden)
         return Hidden(hidden.final)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self._model.embed(token_ids)
+        return self.target.embed(token_ids)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._model.logits(hidden)
+        return self.target.logits(hidden)
 
     def encode_media(self, media: Media) -> Tensor:
-        return self._model.encode_media(media)
+        return self.target.encode_media(media)
 
     def splittable(self, chunk: PromptChunk) -> int:
-        return self._model.splittable(chunk)
+        return self.target.splittable(chunk)

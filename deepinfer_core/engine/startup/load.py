@@ -20,6 +20,7 @@ from deepinfer_core.engine.startup.rank_setup import RankSetup
 from deepinfer_core.engine.startup.resolver import Resolver, build_if_offered
 from deepinfer_core.engine.startup.self_check import self_check
 from deepinfer_core.engine.startup.sizing import size_engine
+from deepinfer_core.engine.weights.manager import WeightManager
 from deepinfer_core.text import Encoder
 
 
@@ -64,8 +65,9 @@ def load_engine(settings: Settings, setup: RankSetup | None = None) -> LocalEngi
     identity = Identity(resolver.choices, checkpoints, context, model)
     store = build_if_offered(spec.cache_store)
     setup.confirm(spec.checkpoint, identity.model)
+    weights = WeightManager(model, drafter, context, architecture, spec.checkpoint)
     return LocalEngine(
-        resolved, platform, architecture, inputs, runner, constraints, identity, store
+        resolved, platform, architecture, inputs, runner, weights, constraints, identity, store
     )
 
 
