@@ -119,7 +119,8 @@ class Renderer:
 
     def _render_with_content(self, variables: Json) -> str:
         """Put what a message says before its calls, whose place a tracer in a name shows."""
-        messages, contents = [], {}
+        messages = []
+        contents: dict[str, str] = {}
         for message in variables["messages"]:
             if "tool_calls" in message and (content := message["content"]):
                 first, *others = message["tool_calls"]
