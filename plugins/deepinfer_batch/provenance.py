@@ -141,7 +141,9 @@ class Provenance:
 
     @cached_property
     def _left_open(self) -> set[str]:
-        return {name for name, value in self.settings if value in (None, "auto")}
+        """A plugin may fill in its settings from the checkpoint, whatever their defaults say."""
+        unset = self.settings.declared.keys() - self.settings.model_fields_set
+        return unset | {name for name, value in self.settings if value in (None, "auto")}
 
     @cached_property
     def _model(self) -> dict[str, str]:
@@ -189,9 +191,16 @@ def compare(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def _setting_facts(settings: Settings) -> Facts:
+    def is_like_the_default(name: str, value: Any) -> bool:
+        """A field may list the values that all give one answer."""
+        field = type(settings).model_fields.get(name)
+        extra: Any = field.json_schema_extra if field else None
+        alike = extra.get("same_answer", ()) if isinstance(extra, dict) else ()
+        return field is not None and value in alike and field.default in alike
+
     def leaves(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in table.items():
-            if (name := prefix + key) in SAME_ANSWER:
+            if (name := prefix + key) in SAME_ANSWER or is_like_the_default(name, value):
                 continue
             if isinstance(value, dict):
                 yield from leaves(value, f"{name}.")

@@ -24,15 +24,16 @@ class Transformers:
         self._platform = engine.platform
         settings = engine.settings
         loader: Any = transformers.AutoModelForCausalLM
-        options = {"dtype": getattr(torch, settings.dtype), "trust_remote_code": False}
+        source = {"revision": settings.revision or "main", "trust_remote_code": False}
+        dtype = getattr(torch, settings.dtype)
         if settings.load_format == "dummy":
-            config = transformers.AutoConfig.from_pretrained(
-                settings.model, trust_remote_code=False
-            )
+            config = transformers.AutoConfig.from_pretrained(settings.model, **source)
             with self._platform.device:
-                model = loader.from_config(config, **options)
+                model = loader.from_config(config, dtype=dtype, trust_remote_code=False)
         else:
-            model = loader.from_pretrained(settings.model, use_safetensors=True, **options)
+            model = loader.from_pretrained(
+                settings.model, use_safetensors=True, dtype=dtype, **source
+            )
         self._model = model.to(self._platform.device).eval()
         # Greedy, and with no end token, whatever the checkpoint recommends.
         self._model.generation_config.update(

@@ -23,6 +23,7 @@ from deepinfer_core.api import RequestError, Settings, SettingsError
 Outputs = list[list[int]]
 Contender = Callable[[Sequence[Job]], tuple[float, Outputs]]
 OURS = "deepinfer"
+CHANGE_THE_MODEL = ("adapter", "hf_overrides", "quantization")
 
 
 def throughput(
@@ -55,6 +56,9 @@ def throughput(
     texts = workloads.read_texts(prompts, field, fewest=max(sizes), most=needed) if prompts else []
     if transformers and not importlib.util.find_spec("transformers"):
         raise SettingsError("--transformers needs the transformers package")
+    for name in CHANGE_THE_MODEL if transformers else ():
+        if getattr(settings, name, None):
+            raise SettingsError(f"--transformers would time another model: it cannot take {name}")
 
     limits = {"max_num_seqs": max(sizes)}
     if not texts:

@@ -109,6 +109,7 @@ def test_transformers_gets_the_same_work_and_gives_the_same_tokens(bench, tmp_pa
         ("throughput --prompts one.jsonl --batch 1", "line 1: no text under 'prompt'"),
         ("throughput --prompts one.jsonl --field text --batch 2", "too few for a batch of 2"),
         ("throughput --batch 1 --input-tokens 8 --max-model-len 12", "cut an output short"),
+        ("throughput --transformers --adapter lora", "it cannot take adapter"),
         ("sweep --out . --concurrency none --prefill none", "cannot both be none"),
         ("sweep --out . --context 8 --concurrency 3 --max-num-seqs 2", "did not all keep decoding"),
         ("sweep --out . --context 8 --concurrency 2 --max-model-len 20", "did not all keep"),

@@ -46,6 +46,7 @@ def assert_refused(batch, rows, flags, cause):
         ("--dtype bfloat16", "", 'dtype "bfloat16", which is now "float32"'),
         ("--batch-invariant", "", "batch_invariant (--batch-invariant) true"),
         ("", "--swa-replay bounded", "swa_replay"),
+        ("--swa-replay bounded", "", "swa_replay"),
         ("", "--set backends.gemm=other", "backends.gemm"),
         ("--regex a", "--regex a --set plugins.structured.max_whitespace=0", "max_whitespace"),
         ("", "--set plugins.unknown.key=secret", "plugins.unknown.key"),
@@ -61,7 +62,7 @@ def test_a_rerun_that_would_mix_two_kinds_of_answer_is_refused(
     assert batch(ROWS[:2], *first.split()).status == 0
     assert_refused(batch, ROWS[:2] + rest, second.split(), cause)
     # Only what a setting's automatic value is has to wait for the model.
-    assert len(parrots) == 1 or (not second and first.startswith(("--dtype", "--batch-inv")))
+    assert len(parrots) == 1 or (not second and first.startswith(("--dtype", "--batch", "--swa")))
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,7 @@ def test_a_rerun_that_would_mix_two_kinds_of_answer_is_refused(
         ("-m here/model", "-m there/model"),
         ("", "--dtype float32 --temperature 1 --swa-replay exact"),
         ("--dtype float32", ""),
+        ("--swa-replay off", ""),
         ("--max-model-len 100", "--max-model-len 50 --kv-cache-tokens 64"),
         ("--top-k 5", "--top-k 6"),  # Each row has its own.
         ("", "--set plugins.spec.method=ngram --set plugins.structured.max_whitespace=0"),
@@ -84,6 +86,19 @@ def test_a_rerun_that_cannot_change_an_answer_resumes(batch, parrots, first, sec
     kept = OUT.read_bytes()
     assert len(batch(rows, *second.split()).bodies) == 4
     assert OUT.read_bytes().startswith(kept) and parrots[1].submitted == 2
+
+
+def test_a_setting_that_follows_the_checkpoint_is_compared_once_it_is_known(
+    batch, parrots, monkeypatch
+):
+    def load_engine(settings):
+        return parrot.Parrot(settings.model_copy(update={"quantize_attention_output": False}))
+
+    monkeypatch.setattr(sys.modules[parrot.STARTUP], "load_engine", load_engine)
+    assert batch(ROWS[:1]).status == 0
+    assert batch(ROWS[:2], "--no-quantize-attention-output").status == 0
+    assert batch(ROWS[:3]).status == 0
+    assert_refused(batch, ROWS, ["--quantize-attention-output"], "quantize_attention_output")
 
 
 def test_a_plugins_options_are_recorded_only_as_digests(batch, parrots):
