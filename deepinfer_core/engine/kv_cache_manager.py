@@ -11,6 +11,9 @@ from deepinfer_core.engine.pages import PagePool
 from deepinfer_core.engine.prefix import Hit, PrefixCache
 from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 
+# For fewer tokens, a copy of their page is not worth a step's delay.
+MIN_COPIED_TOKENS = 12
+
 
 class KVCacheManager:
     """It only keeps the books. What the device must do for them goes into a `SchedulerOutput`."""
@@ -18,6 +21,7 @@ class KVCacheManager:
     def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
         self._capacity = capacity
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
+        self._page_copies: list[tuple[int, int]] = []
         self.pool = PagePool(capacity.num_pages)
         self.prefixes = None
         if prefix_caching:
@@ -67,8 +71,33 @@ class KVCacheManager:
         if self.prefixes:
             self.prefixes.share(sequence, length)
 
-    def take_snapshots(self) -> list[tuple[int, int]]:
-        return self.prefixes.take_snapshots() if self.prefixes else []
+    def copy_common_tokens(self, sequence: Sequence, leader: Sequence) -> int:
+        """Return how many tokens a new sequence can skip, because this step reads them for another.
+
+        The prefix cache shares whole pages. Where the two part within a page, as the outputs of
+        one request do, that page is copied at the start of the next step.
+        """
+        size, start = self._capacity.page_size, sequence.launched
+        index = start // size
+        # Per-sequence state exists only at snapshots.
+        if not self.prefixes or self._capacity.num_snapshots or sequence.media or leader.media:
+            return 0
+        same_pages = sequence.pages[:index] == leader.pages[:index]
+        if not (same_pages and sequence.cache_salt == leader.cache_salt):
+            return 0
+        last = sequence.scores_from if sequence.scores_prompt else len(sequence.tokens) - 1
+        end = min(last, leader.launched, start + size - 1)
+        differences = (at for at in range(start, end) if sequence.tokens[at] != leader.tokens[at])
+        common = next(differences, end) - start
+        if common < MIN_COPIED_TOKENS:
+            return 0
+        self._page_copies.append((leader.pages[index], sequence.pages[index]))
+        return common
+
+    def begin_step(self) -> SchedulerOutput:
+        """Return a step with the copies that had to wait for the last one's work."""
+        copies, self._page_copies = self._page_copies, []
+        return SchedulerOutput(copies, self.prefixes.take_snapshots() if self.prefixes else [])
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)

@@ -73,7 +73,7 @@ class Scheduler:
         return tokens
 
     def schedule(self) -> SchedulerOutput:
-        output = SchedulerOutput(saves=self.kv_cache.take_snapshots())
+        output = self.kv_cache.begin_step()
         preemptions = self.preemptions
         if self._full_at:
             self._make_way()
@@ -114,13 +114,24 @@ class Scheduler:
             # A long prompt would take whole steps, so short ones get a share of each.
             for_long = budget - budget // SHARES
             while short := self._admit(output, max_tokens=budget - for_long):
-                budget -= self._schedule_chunk(short, budget, output)
+                budget -= self._start(short, budget, output)
         for sequence in begun:
             if budget:
                 budget -= self._schedule_chunk(sequence, budget, output)
         while budget and may_admit and (admitted := self._admit(output, self.capacity.max_length)):
-            budget -= self._schedule_chunk(admitted, budget, output)
+            budget -= self._start(admitted, budget, output)
         return budget
+
+    def _start(self, sequence: Sequence, budget: int, output: SchedulerOutput) -> int:
+        """Schedule the first chunk of a sequence that was just admitted, and return its cost."""
+        leader = output.prefills[-1].sequence if output.prefills else None
+        copied = self.kv_cache.copy_common_tokens(sequence, leader) if leader else 0
+        sequence.launched += copied
+        output.admitted.append((sequence, sequence.launched))
+        if not copied:
+            return self._schedule_chunk(sequence, budget, output)
+        # It runs in the next step. Counting it now keeps more from starting than fit in that one.
+        return min(budget, sequence.prefill_end - sequence.launched)
 
     def _schedule_chunk(self, sequence: Sequence, budget: int, output: SchedulerOutput) -> int:
         start, scores = sequence.launched, sequence.scores_prompt
@@ -176,7 +187,6 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             self.cached_tokens += cached
-        output.admitted.append((sequence, sequence.launched))
         return sequence
 
     def _is_gathering(self, output: SchedulerOutput) -> bool:

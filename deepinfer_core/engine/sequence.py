@@ -85,6 +85,8 @@ class Prefill(NamedTuple):
 class SchedulerOutput:
     """One step's work, in the order in which the device does it."""
 
+    page_copies: list[tuple[int, int]] = field(default_factory=list)
+    """Pages to copy, each to a sequence that begins like the page's holder."""
     saves: list[tuple[int, int]] = field(default_factory=list)
     """Per-sequence state to copy from a row to a snapshot slot."""
     restores: list[tuple[int, int]] = field(default_factory=list)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepinfer_core.api import Media, SamplingNeeds, SamplingParams
+from deepinfer_core.engine import kv_cache_manager
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.pages import PagePool
 from deepinfer_core.engine.scheduler import Scheduler
@@ -42,6 +43,8 @@ class Device:
 
     def run(self, plan):
         """Return each drawing sequence's token."""
+        for source, target in plan.page_copies:
+            self.entries.update({(target, i): self.entries.get((source, i)) for i in range(PAGE)})
         for copies in (plan.saves, plan.restores):
             self.rings.update({target: dict(self.rings[source]) for source, target in copies})
         for sequence, start in plan.admitted:
@@ -162,6 +165,7 @@ class Simulation:
         for each in plan.prefills:
             if each.scores:
                 self.scored[each.sequence].update(range(each.chunk.start, each.sequence.launched))
+        self.seen.update(copies=len(plan.page_copies))
         self.seen.update(restores=len(plan.restores), gathering=scheduler._is_gathering(plan))
 
     def _record(self):
@@ -210,6 +214,7 @@ def random_simulation(rng):
         )
         for index in range(rng.randint(3, 10))
     ]
+    jobs += rng.choices(jobs, k=rng.choice([0, 3, 6]))  # As the outputs of one request are.
     return Simulation(
         capacity,
         jobs,
@@ -220,7 +225,8 @@ def random_simulation(rng):
     )
 
 
-def test_every_sequence_ends_having_read_only_its_own_prefix():
+def test_every_sequence_ends_having_read_only_its_own_prefix(monkeypatch):
+    monkeypatch.setattr(kv_cache_manager, "MIN_COPIED_TOKENS", 1)
     seen = Counter()
 
     # Strategies for the parts would favour small and equal jobs, which seldom collide.
@@ -232,7 +238,7 @@ def test_every_sequence_ends_having_read_only_its_own_prefix():
         seen.update(name for name, count in simulation.seen.items() if count)
 
     check()
-    assert min(seen[name] for name in ("preemptions", "hits", "restores")) >= 60, seen
+    assert min(seen[name] for name in ("preemptions", "hits", "restores", "copies")) >= 60, seen
     assert seen["gathering"] >= 60, seen
 
 

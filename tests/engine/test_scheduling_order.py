@@ -134,3 +134,16 @@ def test_the_engine_counts_a_requests_outputs_as_one_owner(tiny_llama):
         small = engine.submit(engine.encode([3]), params(max_tokens=2))
         ended = [update.request_id for _ in range(6) for update in engine.step() if update.result]
         assert ended == [small] and engine.stats()["preemptions"] == 1
+
+
+def test_outputs_of_one_request_read_their_prompt_once_to_the_token(tiny_llama, monkeypatch):
+    prompt, params = list(range(1, 47)), SamplingParams(n=4, seed=1, max_tokens=5, ignore_eos=True)
+    with LLM(str(tiny_llama), batch_invariant=True, enable_prefix_caching=False) as llm:
+        [expected] = llm.generate([prompt], params)
+
+    steps, schedule = [], Scheduler.schedule
+    with LLM(str(tiny_llama), batch_invariant=True) as llm:
+        monkeypatch.setattr(Scheduler, "schedule", lambda s: steps.append(schedule(s)) or steps[-1])
+        [result] = llm.generate([prompt], params)
+    assert result.outputs == expected.outputs
+    assert [prefill.chunk.length for step in steps for prefill in step.prefills] == [46, 1, 1, 1]

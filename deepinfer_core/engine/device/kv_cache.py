@@ -37,12 +37,10 @@ class KVCache:
         )
 
     def update(self, scheduled: SchedulerOutput) -> None:
-        """Save and restore snapshots, and write what has arrived from outside the device."""
-        for copies in (scheduled.saves, scheduled.restores):
-            if copies:
-                sources, targets = upload(self._platform, np.transpose(copies))
-                for tensor in self.per_sequence.tensors:
-                    tensor[targets] = tensor[sources]
+        """Copy pages and snapshots, and write what has arrived from outside the device."""
+        self.paged.copy(scheduled.page_copies)
+        self.per_sequence.copy(scheduled.saves)
+        self.per_sequence.copy(scheduled.restores)
         self.per_sequence.write(scheduled.arrived_rows)
         self.paged.write(scheduled.arrived_pages)
 
@@ -56,6 +54,14 @@ class StateItems:
         self._widths = [tensor[0].nbytes for tensor in tensors]
         self.item_bytes = sum(self._widths)
         self._piece = max(1, PIECE_BYTES // max(1, self.item_bytes))
+
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Queue copies from each first item to its second. No item is both."""
+        if pairs:
+            piece = max(1, PIECE_BYTES // max(self._widths))
+            for sources, targets in upload(self._platform, np.transpose(pairs)).split(piece, dim=1):
+                for tensor in self.tensors:
+                    tensor[targets] = tensor[sources]
 
     def read(self, items: Sequence[int]) -> Callable[[], list[memoryview]]:
         """Queue copies to the host. Any thread may call the result, which waits for them."""
