@@ -214,7 +214,7 @@ def random_simulation(rng):
         )
         for index in range(rng.randint(3, 10))
     ]
-    jobs += rng.choices(jobs, k=rng.choice([0, 3, 6]))  # As the outputs of one request are.
+    jobs += rng.choices(jobs, k=rng.choice([0, 3, 6, 9]))  # As the outputs of one request are.
     return Simulation(
         capacity,
         jobs,
