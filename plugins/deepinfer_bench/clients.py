@@ -104,7 +104,8 @@ class _Run:
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body["return_token_ids"] = True  # Or a token that spells nothing would have no chunk.
-        pieces, arrivals = [], list[float]()
+        pieces: list[bytes] = []
+        arrivals: list[float] = []
         async with self._session.post(self._url, json=body) as response:
             async for piece in response.content.iter_any():
                 if not pieces and (unstarted := self._unstarted - 1) >= 0:

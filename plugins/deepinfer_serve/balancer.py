@@ -99,7 +99,7 @@ class _Queue:
         self.discard(claim)
 
     def discard(self, claim: Claim) -> None:
-        if claim in (line := self._lines.get(claim.owner, {})):
+        if (line := self._lines.get(claim.owner)) and claim in line:
             del line[claim]
             self._length -= 1
             if not line:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -31,6 +32,9 @@ logger = logging.getLogger("deepinfer")
 POLL_SECONDS = 0.05
 # After a drain, the last answers get this long to leave.
 CLOSE_SECONDS = 1
+# Each token makes several objects that last for one step. By default, looking for cycles among
+# them takes a quarter of a busy server's time.
+OBJECTS_PER_COLLECTION = 50_000
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,8 @@ class Service:
         backend.add_done_callback(lambda _: signals.put_nowait(None))
         with self._refusals():
             listener.listen()
+        gc.freeze()
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
         async with listening(listener, app, self.limits):
             host, port, *_ = listener.getsockname()
             logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)

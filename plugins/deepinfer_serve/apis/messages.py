@@ -44,7 +44,7 @@ class _Events(BlockStream):
     def begun(self) -> Iterator[Json]:
         # How much of the prompt was cached is told at the end.
         usage = {"input_tokens": self.prompt_tokens, "output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._message | empty}
 
     def opened(self, block: Block) -> Iterator[Json]:

@@ -55,7 +55,7 @@ class _Events(BlockStream):
         super().__init__()
         self._id, self._namespaces = uuid.uuid4().hex, namespaces
         self._numbers = itertools.count()
-        self._response = {
+        self._response: Json = {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
