@@ -162,7 +162,7 @@ class Registry:
         message = f"no plugin offers the {label} {name!r}; {nearest(name, passed_over)}"
         if broken := [status for status in self.plugins if status.state == "broken"]:
             message += f" ({_describe_broken(broken)})"
-        return StartupError(message)
+        return StartupError(message + (other_models() if kind == "model" else ""))
 
 
 def settings_schema(plugins: PluginSettings) -> type[Settings]:
@@ -198,6 +198,12 @@ def how_to_install(name: str) -> str | None:
     if name not in extras or entry_points(group=GROUP, name=name):
         return None
     return f'in a clone of deepinfer, run pip install ".[{name}]"'
+
+
+def other_models() -> str:
+    """Return the line that follows the refusal of a model that no plugin offers, if one is due."""
+    advice = how_to_install("transformers")
+    return f"\nMost other decoders run through transformers: {advice}" if advice else ""
 
 
 def _installed() -> dict[str, EntryPoint]:

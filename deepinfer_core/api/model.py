@@ -108,6 +108,8 @@ class Architecture(ABC):
     """What the backends must provide, such as dense_attention or experts."""
     native_dtype: Literal["bfloat16"] | None = None
     """Set if rounding is part of the model, so that `dtype = "auto"` keeps it on every platform."""
+    batch_invariant: bool = True
+    """False if the model's own code can give a token other bits in another batch."""
     draft_block_size: int = 0
     """The `block_size` of `Model.draft_stages`, or 0 if there are none."""
 

@@ -38,6 +38,8 @@ class TensorSpec:
     """Where other ways of saving the model put it, if it is not under its own name."""
     tied_to: str | None = field(default=None, compare=False)
     """If the checkpoint holds only one of this tensor and that one, it serves as both."""
+    transposed: bool = field(default=False, compare=False)
+    """It is a matrix that is stored as [in, out], which an adapter's update must follow."""
 
 
 class Weights(Protocol):

@@ -94,7 +94,7 @@ class LowRankUpdate:
     scale: float
     experts: int
     transposed: bool
-    """An embedding's update is (B A) transposed."""
+    """The update of an embedding, or of a matrix stored as [in, out], is (B A) transposed."""
     first_row: int
 
     def stacks(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -213,7 +213,7 @@ class Adapter:
         targeted = any(f".{target.name}".endswith(f".{p}") for p in self.config.target_parameters)
         key = target.name if targeted else target.name.removesuffix(".weight")
         rank, scale = self.config.rank_and_scale(key)
-        experts, transposed = math.prod(stack), a.endswith("embedding_A")
+        experts, transposed = math.prod(stack), spec.transposed or a.endswith("embedding_A")
         inputs, outputs = (rows, columns) if transposed else (columns, rows)
         for name, shape in ((a, (rank * experts, inputs)), (b, (outputs, rank * experts))):
             if wrong := mismatch(self._tensors[name], shape):

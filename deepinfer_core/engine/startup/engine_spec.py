@@ -33,6 +33,8 @@ class EngineSpec:
     def choose(cls, resolver: Resolver) -> EngineSpec:
         checkpoint = Checkpoint.of(resolver.settings, resolver.registry.known_models())
         architecture = resolver.architecture(checkpoint.config)
+        if not architecture.batch_invariant:
+            resolver.rule_out_invariance()
         target = resolver.target(architecture.features, architecture.native_dtype)
         tokenizer, size = Tokenizer.load(checkpoint.tokenizer_folder.path), architecture.vocab_size
         named = checkpoint.end_token_ids | {tokenizer.end_token_id if tokenizer else None}

@@ -24,7 +24,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.engine.startup.fallback import CORE_FEATURES, FEATURES, combine, provided
 from deepinfer_core.loader.checkpoint import Checkpoint
-from deepinfer_core.registry import Choice, Registry, with_declared
+from deepinfer_core.registry import Choice, Registry, other_models, with_declared
 
 
 class Resolver:
@@ -95,7 +95,9 @@ class Resolver:
         for candidate in filter(None, (offered.chosen, *offered.passed_over)):
             if _spells(candidate, model_type, "ForCausalLM"):
                 return choose(name=candidate)
-        raise StartupError(f"no plugin offers a model for the model_type {model_type!r}")
+        raise StartupError(
+            f"no plugin offers a model for the model_type {model_type!r}{other_models()}"
+        )
 
     def drafter(self, architecture: Architecture, config: Mapping[str, Any]) -> Choice:
         return self.choose(
@@ -120,6 +122,14 @@ class Resolver:
         if choice.offer and not self.settings.enable_prefix_caching:
             raise SettingsError("a cache store needs enable_prefix_caching")
         return choice
+
+    def rule_out_invariance(self) -> None:
+        """Take note that no backend can give the model one answer."""
+        if self.settings.batch_invariant:
+            raise SettingsError(
+                "batch_invariant is set, but this model's own code is not batch-invariant"
+            )
+        self.settings = self.settings.model_copy(update={"batch_invariant": False})
 
     def target(self, features: frozenset[str], native_dtype: str | None = None) -> Target:
         """Settle the type and the mode that the backends are to run in."""
