@@ -35,6 +35,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOT_RUN = {
     "data_parallel_size=4": "eight ranks are too heavy; tests/parallel runs two to four",
     "--data-parallel-size": "the same",
+    "policy.state_dict()": "transformers cannot load the stand-in; tests/engine does the same",
     "import ray": "it asks for eight GPUs; tests/parallel/test_ray_data.py runs it on the CPU",
     "directory.path=/mnt/ssd": "that path is not the test's; tests/kvstore runs such a store",
     "deepinfer serve": "it takes a fixed port and does not end; tests/serve starts it",

@@ -33,6 +33,7 @@ EXPORTS = {
         Attention CausalLM Decoder DecoderConfig DecoderLayer Embedding ExpertMatrices LMHead
         LayeredArchitecture Linear MAX_EXPERTS MAX_LAYERS MLP Matrix MoE MoEConfig Module Operation
         Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding RoutedExperts
+        RoutingRecorder
         SelfAttention Size StackedMatrices UnfusedMLP expert_matrices gated_mlp
     """,
     "deepinfer_core.loader": "identify_model",

@@ -45,6 +45,8 @@ class Hidden:
     """[tokens of `tapped`, d] The input of each layer that was asked for."""
     tapped: Batch | None = None
     """The batch, less any tokens that replay skipped."""
+    routed_experts: Tensor | None = None
+    """[outputs, layers with experts, k] int16, if the batch asks for it."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Model(ABC):
     """False if, as it turned out at loading, a step has to wait for the device after all."""
     captures_prompts: bool = False
     """It needs no `Batch.chunks`, so a step that reads prompts can be a graph too."""
+    reports_routing: bool = False
+    """It has routed experts, and can give `Hidden.routed_experts`."""
 
     @abstractmethod
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:

@@ -26,7 +26,7 @@ MAX_STOP_LENGTH = 4_096
 MAX_LOGPROBS = 5_000_000
 
 CONSTRAINT_KINDS = ("regex", "json_schema", "ebnf", "choice")
-_TAKE_BOOLEANS = ("ignore_eos", "json_schema", "allow_weight_updates")
+_TAKE_BOOLEANS = ("ignore_eos", "json_schema", "return_routed_experts", "allow_weight_updates")
 
 
 def _plain(value: Any) -> Any:
@@ -89,6 +89,8 @@ class SamplingParams(Options):
     """The output is a sentence of this grammar."""
     choice: tuple[str, ...] | None = None
     """The output is one of these strings."""
+    return_routed_experts: bool = False
+    """Report the experts that each token of the prompt and the output was routed to."""
     allow_weight_updates: bool = False
     """The weights may change while the request is open. It then goes on with the new ones."""
 

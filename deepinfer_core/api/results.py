@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from deepinfer_core.api.prompt import ToolCall
 
@@ -11,7 +12,7 @@ from deepinfer_core.api.prompt import ToolCall
 class Output:
     """One continuation of a prompt or, in a stream, what is new in it.
 
-    Log-probabilities are the model's own, before temperature, penalties and masks.
+    Log-probabilities are the model's own, unless the setting `logprobs_mode` says otherwise.
     """
 
     index: int = 0
@@ -30,6 +31,9 @@ class Output:
     """The stop string that ended it, if one did."""
     num_reasoning_tokens: int = 0
     """How many of `token_ids` are reasoning, with its tags."""
+    routed_experts: Any = field(default=None, compare=False)
+    """If asked for, a NumPy array [tokens, layers with experts, k] of int16, for the prompt and
+    all but the last of `token_ids`. A stream has it, whole, in its last delta."""
 
 
 @dataclass

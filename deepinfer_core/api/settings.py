@@ -23,6 +23,8 @@ JsonObject = Annotated[
     BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value),
 ]
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
 OptionsT = TypeVar("OptionsT", bound=Options)
 
 
@@ -81,6 +83,9 @@ class Settings(Options):
     batch_invariant: bool | None = None
     """Give a request the same bits however it is batched, cached or speculated. Default: on where
     the backends say that this costs next to nothing."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """Whether outputs report log-probabilities or logits, and the model's own or those that the
+    draw was made from, after penalties, constraints, temperature and truncation."""
     async_scheduling: bool = True
     """Prepare the next step while the device runs this one."""
     enable_prefix_caching: bool = True

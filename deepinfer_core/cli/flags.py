@@ -20,6 +20,8 @@ from deepinfer_core.config import assignment, load_settings, merge, read_text
 
 MAX_GRAMMAR_BYTES = 16 << 20
 
+_ONLY_FOR_TRAINERS = ("return_routed_experts", "allow_weight_updates")
+
 
 class _Flag(NamedTuple):
     """Values reach the record as text, so that it alone decides what is valid."""
@@ -70,7 +72,8 @@ def with_flags(
 
 def _flags(record: type[Options]) -> Iterator[_Flag]:
     for name, field in record.model_fields.items():
-        if not isinstance(field.default, Options):  # Tables are reached with --set.
+        # Tables are reached with --set.
+        if not (isinstance(field.default, Options) or name in _ONLY_FOR_TRAINERS):
             yield _flag(name, field)
     if issubclass(record, Settings):
         yield _Flag("config", "A settings file. Default: ./deepinfer.toml, if it exists.", "FILE")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroupGloo, Store  # type: ignore[attr-defined]
@@ -17,7 +18,7 @@ from torch.distributed import ProcessGroupGloo, Store  # type: ignore[attr-defin
 from deepinfer_core.api import Ranks
 
 FOREVER = timedelta(days=3650)
-_BYTES = "$bytes"
+_BYTES, _ARRAY = "$bytes", "$array"
 
 
 def gloo(store: Store, rank: int, size: int, timeout: timedelta, *, loopback: bool) -> Any:
@@ -94,7 +95,7 @@ class HostGroup:
         return tensor
 
     def send(self, messages: Mapping[int, Any], timeout: timedelta | None = None) -> None:
-        """Send each of some ranks its message: JSON data, dataclasses and bytes."""
+        """Send each of some ranks its message: JSON data, dataclasses, bytes and arrays."""
         works = []
         for rank, message in messages.items():
             parts = _encode(message)
@@ -121,6 +122,8 @@ def _encode(message: Any) -> tuple[bytes, bytearray]:
     attached = bytearray()
 
     def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return {_ARRAY: [value.tobytes(), value.dtype.name, value.shape]}
         if not isinstance(value, bytes | bytearray | memoryview):
             return vars(value)
         start = len(attached)
@@ -132,6 +135,9 @@ def _encode(message: Any) -> tuple[bytes, bytearray]:
 
 def _decode(text: bytearray, attached: memoryview) -> Any:
     def restore(table: dict[str, Any]) -> Any:
+        if _ARRAY in table:
+            data, dtype, shape = table[_ARRAY]
+            return np.frombuffer(data, dtype).reshape(shape).copy()
         return attached[slice(*table[_BYTES])] if _BYTES in table else table
 
     return json.loads(text, object_hook=restore if attached else None)

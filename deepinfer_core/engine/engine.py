@@ -332,6 +332,12 @@ class LocalEngine:
             generation = self._generations.get(sequence)
             if generation and generation.request.prompt_logprobs:
                 generation.request.prompt_logprobs[start : start + len(scores)] = scores
+        for sequence, start, routes in output.prompt_routes:
+            if generation := self._generations.get(sequence):
+                generation.request.add_prompt_routes(start, routes)
+        for sequence, routes in output.routes.items():
+            if generation := self._generations.get(sequence):
+                generation.add_routes(routes)
 
         recorded = 0
         for sequence, token_id, logprob, top in output.tokens:
@@ -414,5 +420,5 @@ class LocalEngine:
         if torn and torn.id in self._requests:
             self._refuse(torn, "the engine was interrupted while it was adding to this output")
         for request in self._requests.values():
-            if request.lacks_prompt_logprobs:
+            if request.needs_scoring:
                 request.generations[0].sequence.scores_prompt = True

@@ -23,6 +23,7 @@ class InputProcessor:
     end_tokens: frozenset[int]
     vocab_size: int
     capacity: Capacity
+    reports_routing: bool = False
 
     @cached_property
     def markup(self) -> Markup | None:
@@ -60,6 +61,10 @@ class InputProcessor:
             self.encoder.require_tokenizer("a stop string")
         if params.constrained:
             self.encoder.require_tokenizer("structured output")
+        if params.return_routed_experts and not self.reports_routing:
+            raise RequestError("return_routed_experts needs a model with routed experts")
+        if params.return_routed_experts and resume:
+            raise RequestError("a resumed request cannot return its routed experts")
         self._check_resumed(resume, params)
 
     def max_length(self, prompt: Prompt, params: SamplingParams) -> int:

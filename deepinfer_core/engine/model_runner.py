@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deepinfer_core.api import Drafter, Model, Platform, Sampler
+from deepinfer_core.api.settings import LogprobsMode
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.device.graphs import Graphs, padded_context, padded_prompts, padded_size
@@ -23,11 +24,15 @@ from deepinfer_core.engine.device.inputs import (
 from deepinfer_core.engine.device.kv_cache import KVCache
 from deepinfer_core.engine.device.logprobs import DrawnToken, LogprobScorer, PromptLogprobs
 from deepinfer_core.engine.device.media import MediaVectors
+from deepinfer_core.engine.device.routing import PromptRoutes, Routes, RoutingReporter
 from deepinfer_core.engine.device.sampling import Outputs, TokenSampler
 from deepinfer_core.engine.device.states import SequenceStates
 from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 from deepinfer_core.engine.spec_decode.proposal import Proposal, Verdict
 from deepinfer_core.engine.spec_decode.speculator import Speculator
+
+# The parts that `_allocate` makes, and that sleep drops.
+_ON_DEVICE = ("kv_cache", "states", "speculator", "_inputs", "_sampler", "_scorer", "_routing")
 
 
 @dataclass
@@ -38,6 +43,8 @@ class Step:
     proposal: Proposal | None
     """The drafts. None if there is no drafter, or nothing decodes."""
     prompt_logprobs: Callable[[], list[PromptLogprobs]] = list
+    reports_routing: bool = False
+    prompt_routes: Callable[[], list[PromptRoutes]] = list
 
     @property
     def num_drafts(self) -> int:
@@ -61,7 +68,10 @@ class ModelRunnerOutput:
     tokens: Iterable[DrawnToken]
     """In order, less those that came after a refused draft."""
     prompt_logprobs: list[PromptLogprobs]
-    verdict: Verdict | None = None
+    verdict: Verdict | None
+    prompt_routes: list[PromptRoutes]
+    routes: dict[Sequence, Routes]
+    """For each sequence that asks, a row for each of its `tokens`."""
 
 
 class ModelRunner:
@@ -78,6 +88,7 @@ class ModelRunner:
         graphs: bool,
         drafter: Drafter | None,
         coordinator: Coordinator,
+        logprobs_mode: LogprobsMode,
     ) -> None:
         self._model, self._capacity, self._coordinator = model, capacity, coordinator
         self._max_sequences = padded_size(capacity.max_num_seqs)
@@ -85,7 +96,7 @@ class ModelRunner:
         self.captures_prompts = model.captures_prompts and coordinator.captures_prompts
 
         self._platform, self._backend, self._drafter = platform, sampler, drafter
-        self._vocab_size = vocab_size
+        self._vocab_size, self._logprobs_mode = vocab_size, logprobs_mode
         self.media = MediaVectors(model, platform)
         self.graphs = Graphs(platform, enabled=graphs)
         self._allocate()
@@ -101,9 +112,11 @@ class ModelRunner:
         # Ranks that exchange tokens run a pass if any has work, and replay the same graph or none.
         padded = self._graph_shape(step)
         sizes = (padded.sequences, padded.tokens, padded.context) if padded else (0, 0, 0)
-        decodes, prompts, eager, *largest = self._coordinator.most(
-            len(scheduled.decodes), len(scheduled.prefills), padded is None, *sizes
+        routing = self._routing.is_wanted(scheduled)
+        decodes, prompts, eager, routing_anywhere, *largest = self._coordinator.most(
+            len(scheduled.decodes), len(scheduled.prefills), padded is None, routing, *sizes
         )
+        step.reports_routing = bool(routing_anywhere)
         if not (decodes or prompts):
             return None
         if eager:
@@ -127,16 +140,22 @@ class ModelRunner:
         drawing, proposal, speculator = step.scheduled.drawing, step.proposal, self.speculator
         token_ids, scores = self._sampler.draw(drawing, len(drawing) + step.num_drafts, masks)
         receive_draws = self._scorer.report_draws(drawing, step.owners, token_ids, scores)
+        receive_routes = None
+        if step.reports_routing and drawing:
+            receive_routes = self._routing.report_draws(len(token_ids))
         if speculator and proposal:
             speculator.verify(proposal)
 
         def wait() -> ModelRunnerOutput:
-            tokens = receive_draws()
-            if not (speculator and proposal):
-                return ModelRunnerOutput(tokens, step.prompt_logprobs())
-            verdict = speculator.settle(proposal)
-            stands = verdict.stands + [True] * len(step.scheduled.prefills)
-            return ModelRunnerOutput(compress(tokens, stands), step.prompt_logprobs(), verdict)
+            tokens, verdict, stands = receive_draws(), None, None
+            if speculator and proposal:
+                verdict = speculator.settle(proposal)
+                stands = verdict.stands + [True] * len(step.scheduled.prefills)
+                tokens = compress(tokens, stands)
+            routes = receive_routes(step.owners(), stands or repeat(True)) if receive_routes else {}
+            return ModelRunnerOutput(
+                tokens, step.prompt_logprobs(), verdict, step.prompt_routes(), routes
+            )
 
         return wait
 
@@ -144,7 +163,7 @@ class ModelRunner:
         """Let go of the cache, the graphs and all their buffers."""
         self.graphs.release()
         self.media.clear()
-        for part in ("kv_cache", "states", "speculator", "_inputs", "_sampler", "_scorer"):
+        for part in _ON_DEVICE:
             vars(self).pop(part, None)
 
     def wake_up(self) -> None:
@@ -169,9 +188,17 @@ class ModelRunner:
         max_tokens = min(capacity.max_num_batched_tokens, states.history.numel())
         self._inputs = BatchInputs(states, self._max_sequences, max(max_tokens, self._max_draws))
         self._sampler = TokenSampler(
-            model, self._backend, platform, states, self.graphs, self._vocab_size, self._max_draws
+            model,
+            self._backend,
+            platform,
+            states,
+            self.graphs,
+            self._vocab_size,
+            self._max_draws,
+            self._logprobs_mode,
         )
         self._scorer = LogprobScorer(model, self._sampler, platform, states)
+        self._routing = RoutingReporter(platform, self._max_draws)
         self.speculator = drafter and Speculator(
             drafter, self._sampler, platform, states, self.graphs, self._coordinator
         )
@@ -200,6 +227,8 @@ class ModelRunner:
 
     def _forward(self, step: Step, padded: BatchShape | None) -> None:
         shape = padded or BatchShape.exact(step.scheduled, step.num_drafts)
+        if step.reports_routing:
+            shape = shape._replace(reports_routing=True)
         self._inputs.write(step.scheduled, step.num_drafts, shape)
         if self.speculator and step.proposal:
             self.speculator.add_drafts(step.proposal, self._inputs.counts(shape))
@@ -220,12 +249,18 @@ class ModelRunner:
             hidden = self._model.forward(batch)
         self.states.advance(batch)
 
-        outputs = Outputs.of(batch, hidden)
+        outputs, routes = Outputs.of(batch, hidden), hidden.routed_experts
         if shape.chunks and any(prefill.scores for prefill in scheduled.prefills):
             offset = shape.decode_tokens
             step.prompt_logprobs = self._scorer.score_prompts(scheduled, outputs, offset)
-            outputs = outputs.pick(self.states.upload(drawing_outputs(scheduled, offset)))
+            drawing = self.states.upload(drawing_outputs(scheduled, offset))
+            outputs = outputs.pick(drawing)
+            if routes is not None:
+                step.prompt_routes = self._routing.report_prompts(scheduled, routes, offset)
+                routes = routes[drawing]
         self._sampler.write_outputs(outputs)
+        if routes is not None:
+            self._routing.write(routes)
 
     def _run_padding(self) -> None:
         self._forward(Step(SchedulerOutput(), None), None)

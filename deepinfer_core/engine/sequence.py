@@ -37,7 +37,7 @@ class Sequence:
 
     # Only the scheduler changes the rest.
     scores_prompt: bool = False
-    """Its prompt's log-probabilities are still to be computed."""
+    """Its prompt's log-probabilities, or its routed experts, are still to be computed."""
     cached_tokens: int | None = None
     """The length of its prefix hit when it first ran."""
     row: int = 0
@@ -59,7 +59,8 @@ class Sequence:
     @property
     def scores_from(self) -> int:
         """The first position whose output scores a token of the prompt: the one after it."""
-        return self.sampling.params.first_scored - 1
+        params = self.sampling.params
+        return 0 if params.return_routed_experts else params.first_scored - 1
 
 
 def needs_of(sequences: list[Sequence]) -> SamplingNeeds:

@@ -17,6 +17,7 @@ from deepinfer_core.layers.moe import MoE, RoutedExperts, expert_matrices
 from deepinfer_core.layers.norm import RMSNorm
 from deepinfer_core.layers.residual import ResidualStream
 from deepinfer_core.layers.rope import RopeParameters, RotaryEmbedding
+from deepinfer_core.layers.routing import RoutingRecorder
 
 __all__ = [
     "MAX_EXPERTS",
@@ -44,6 +45,7 @@ __all__ = [
     "RopeParameters",
     "RotaryEmbedding",
     "RoutedExperts",
+    "RoutingRecorder",
     "SelfAttention",
     "Size",
     "StackedMatrices",

@@ -21,8 +21,10 @@ from deepinfer_core.layers.config import DecoderConfig
 from deepinfer_core.layers.embedding import Embedding, LMHead
 from deepinfer_core.layers.model import CausalLM
 from deepinfer_core.layers.module import Module
+from deepinfer_core.layers.moe import RoutedExperts
 from deepinfer_core.layers.norm import RMSNorm
 from deepinfer_core.layers.residual import ResidualStream
+from deepinfer_core.layers.routing import RoutingRecorder
 
 
 class DecoderLayer(Module, ABC):
@@ -54,6 +56,7 @@ class Decoder(CausalLM):
         self._attentions = [module for module in self.modules() if isinstance(module, Attention)]
         [self.page_size] = {attention.page_size for attention in self._attentions}
         self.captures_prompts = all(attention.captures_prompts for attention in self._attentions)
+        self.reports_routing = any(isinstance(module, RoutedExperts) for module in self.modules())
 
     def rebind(self, context: BuildContext) -> bool:
         return True
@@ -61,14 +64,18 @@ class Decoder(CausalLM):
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:
         plans = {attention: attention.plan(batch) for attention in self._attentions}
         stream = ResidualStream(self.embed(batch.token_ids), batch, plans)
-        for index, layer in enumerate(self.layers):
-            if index in taps:
-                stream.tap()
-            stream.in_last_layer = layer is self.layers[-1]
-            layer.forward(stream)
+        with RoutingRecorder(batch) as routing:
+            for index, layer in enumerate(self.layers):
+                if index in taps:
+                    stream.tap()
+                stream.in_last_layer = last = layer is self.layers[-1]
+                layer.forward(stream)
+                routing.end_layer(None if last else batch.outputs)
         final = stream.norm(self.norm)
         tapped = dict(zip(sorted(set(taps)), stream.tapped, strict=True))
-        return Hidden(final, tuple(tapped[index] for index in taps), batch)
+        return Hidden(
+            final, tuple(tapped[index] for index in taps), batch, routing.routed_experts()
+        )
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embed_tokens(token_ids)

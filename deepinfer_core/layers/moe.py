@@ -20,6 +20,7 @@ from deepinfer_core.layers.linear import Linear
 from deepinfer_core.layers.matrix import ExpertMatrices
 from deepinfer_core.layers.mlp import MLP, PROJECTIONS
 from deepinfer_core.layers.module import Module, Operation
+from deepinfer_core.layers.routing import note_picks
 
 
 class RoutedExperts(Operation):
@@ -57,6 +58,7 @@ class RoutedExperts(Operation):
         return routed + self.shared.cost(work, rows) if self.shared else routed
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        note_picks(expert_ids)
         return self.run(x, expert_ids, weights)
 
 

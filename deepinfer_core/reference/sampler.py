@@ -15,12 +15,7 @@ RANKED_ROWS = 128
 
 class ReferenceSampler(Sampler):
     def draw(self, logits: Tensor, draws: Draws) -> Tensor:
-        if draws.needs.penalties:
-            logits = _penalize(logits, draws)
-        if draws.needs.bias:
-            logits = _bias(logits, draws)
-        if draws.masks is not None:
-            logits = _mask(logits, draws.masks)
+        logits = _adjust(logits, draws)
         if not draws.needs.noise:
             return logits.argmax(dim=-1)
 
@@ -44,6 +39,31 @@ class ReferenceSampler(Sampler):
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         peak = logits.amax(dim=-1)
         return peak + torch.log(torch.exp(logits - peak[:, None]).sum(dim=-1))
+
+
+def processed_logits(logits: Tensor, draws: Draws, token_ids: Tensor) -> Tensor:
+    """Return the logits that tokens were drawn from. A greedy draw has no temperature or cut."""
+    logits = _adjust(logits, draws)
+    if not draws.needs.noise:
+        return logits
+    temperature = draws.table.temperature[draws.rows, None]
+    greedy = temperature == 0
+    temperature = temperature.masked_fill(greedy, 1)
+    scaled = (logits / temperature).clamp(max=torch.finfo(logits.dtype).max)
+    if not draws.needs.truncation:
+        return scaled
+    kept = _truncate((logits - logits.amax(dim=-1, keepdim=True)) / temperature, draws) > -torch.inf
+    # At the very edge of the cut, another backend may have rounded the other way.
+    kept.scatter_(1, token_ids[:, None], True)
+    return scaled.masked_fill(~(kept | greedy), -torch.inf)
+
+
+def _adjust(logits: Tensor, draws: Draws) -> Tensor:
+    if draws.needs.penalties:
+        logits = _penalize(logits, draws)
+    if draws.needs.bias:
+        logits = _bias(logits, draws)
+    return logits if draws.masks is None else _mask(logits, draws.masks)
 
 
 def _penalize(logits: Tensor, draws: Draws) -> Tensor:

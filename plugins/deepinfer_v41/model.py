@@ -17,7 +17,7 @@ from deepinfer_core.api import (
     PromptChunk,
     Work,
 )
-from deepinfer_core.layers import CausalLM, Embedding, LMHead, RMSNorm
+from deepinfer_core.layers import CausalLM, Embedding, LMHead, RMSNorm, RoutingRecorder
 from deepinfer_v41.config import Config
 from deepinfer_v41.dspark import DSpark
 from deepinfer_v41.engram import engrams
@@ -31,6 +31,8 @@ from deepinfer_v41.vision import VisionEncoder
 
 
 class Transformer(CausalLM):
+    reports_routing = True
+
     def __init__(self, config: Config, settings: V41Settings) -> None:
         self.text = text = config.text
         words, d = text.vocab_size, text.hidden_size
@@ -72,18 +74,21 @@ class Transformer(CausalLM):
         step.streams, step.engram_rows = Streams(vectors, self.text.hc_mult), engram_rows
 
         nothing = vectors.new_empty(0, self.text.hidden_size)
-        for layer in self.layers:
-            layer.forward(step)
-            if step.is_empty:
-                self._idle(self.layers[layer.index :], nothing, step)
-                return Hidden(nothing, (nothing,) * len(taps), step.batch)
+        with RoutingRecorder(batch) as routing:
+            for layer in self.layers:
+                layer.forward(step)
+                if step.is_empty:
+                    self._idle(self.layers[layer.index :], nothing, step)
+                    return Hidden(nothing, (nothing,) * len(taps), step.batch)
+                routing.end_layer(step.batch.outputs)
 
         final, wanted = nothing, step.batch.outputs
         if wanted is not None:
             step.streams.keep(wanted)
         if wanted is None or len(wanted):
             final = self.norm(step.streams.collapse(self.layers[-1].to_experts))
-        return Hidden(final, tuple(step.taps[index] for index in taps), step.batch)
+        tapped = tuple(step.taps[index] for index in taps)
+        return Hidden(final, tapped, step.batch, routing.routed_experts())
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding(token_ids)

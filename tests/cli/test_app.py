@@ -45,6 +45,7 @@ def test_help_does_not_import_torch(args):
 def test_every_field_is_a_flag(cli, command):
     words = cli(command, "--help").out.split()
     fields = {*Settings.model_fields, *SamplingParams.model_fields} - {"plugins", "backends"}
+    fields -= {"return_routed_experts", "allow_weight_updates"}  # Only a trainer can use them.
     assert {f"--{field.replace('_', '-')}" for field in fields} <= set(words)
 
 

@@ -1,5 +1,6 @@
-"""Updates and sleep reach every rank."""
+"""Updates and sleep reach every rank, and routed experts come back from each."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,6 +10,15 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.rollouts import PARAMS, PROMPTS, answers, drain, start, tensors_of
 
 
+def routes_of(llm):
+    """The last prompt asks for none, and its rank must still keep in step."""
+    routed = PARAMS.model_copy(update={"return_routed_experts": True})
+    longer = PARAMS.model_copy(update={"max_tokens": 12})
+    results = llm.generate(PROMPTS, [routed, routed, longer])
+    assert all(len(result.outputs[0].routed_experts) == 76 for result in results[:2])
+    return [result.outputs[0].routed_experts for result in results]
+
+
 def test_two_ranks_that_share_the_experts(tiny_moe, tmp_path, install_plugin, monkeypatch):
     install_plugin("replaying", "tests.support.graphs")
     monkeypatch.setattr(messages, "BUCKET_BYTES", 50_000)
@@ -16,13 +26,14 @@ def test_two_ranks_that_share_the_experts(tiny_moe, tmp_path, install_plugin, mo
     settings, expected = {"accelerator": "replaying", "dtype": "bfloat16"}, {}
     for folder in (tiny_moe, other):
         with start(folder, **settings) as llm:
-            expected[folder] = answers(llm)
+            expected[folder], routes = answers(llm), routes_of(llm)
 
     with start(tiny_moe, data_parallel_size=2, **settings) as llm:
         engine = llm.engine
         assert answers(llm) == expected[tiny_moe]
         llm.update_weights(tensors_of(other))
         assert answers(llm) == expected[other]
+        assert all(map(np.array_equal, routes_of(llm), routes))
 
         with pytest.raises(ValueError, match="has shape"):
             llm.update_weights(tensors_of(tiny_moe) | {"model.norm.weight": torch.ones(3)})

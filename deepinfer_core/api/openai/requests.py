@@ -34,6 +34,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "functions": [],
     "modalities": ["text"],
     "moderation": None,
+    "return_routed_experts": False,
     "store": False,
     "stream": False,
     "stream_options": None,

@@ -29,6 +29,7 @@ class BatchShape(NamedTuple):
     """How many tokens' final hidden states are wanted. None: all."""
     chunks: tuple[PromptChunk, ...] = ()
     unlisted_prompts: bool = False
+    reports_routing: bool = False
 
     @classmethod
     def exact(cls, scheduled: SchedulerOutput, drafts: int) -> BatchShape:
@@ -95,6 +96,7 @@ class BatchInputs:
             chunks=shape.chunks,
             max_seq_len=shape.context,
             unlisted_prompts=shape.unlisted_prompts,
+            reports_routing=shape.reports_routing,
             outputs=None if shape.outputs is None else self._buffer[2 * size :][: shape.outputs],
         )
 

@@ -5,6 +5,7 @@ Each method queues its work and the copies, and returns a function that waits fo
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice, repeat
@@ -66,6 +67,8 @@ class LogprobScorer:
             ]
             for index, (logprob, top_ids, values) in (long_lists() if long_lists else {}).items():
                 logprobs[index], likeliest[index] = logprob, dict(zip(top_ids, values, strict=True))
+            if self._sampler.processes:
+                likeliest = [listed and _possible(listed) for listed in likeliest]
             return zip(sequences, ids, logprobs, likeliest, strict=True)
 
         return receive
@@ -79,11 +82,11 @@ class LogprobScorer:
         for prefill in scheduled.prefills:
             # The output at each position predicts the token at the next.
             sequence, stop = prefill.sequence, prefill.chunk.start + prefill.chunk.length + 1
-            start, end = stop - prefill.scores, min(stop, sequence.prompt_length)
-            if start < end:
-                top_k = sequence.sampling.params.prompt_logprobs or 0
+            params, first = sequence.sampling.params, stop - prefill.scores
+            start, end = max(first, params.first_scored), min(stop, sequence.prompt_length)
+            if start < end and (top_k := params.prompt_logprobs) is not None:
                 spans[top_k].append((sequence, start, end))
-                picked[top_k] += range(offset, offset + end - start)
+                picked[top_k] += range(offset + start - first, offset + end - first)
             offset += prefill.num_outputs
         waits = {top_k: self._score(outputs, picked[top_k], top_k) for top_k in spans}
 
@@ -108,14 +111,16 @@ class LogprobScorer:
             if is_long(top_k := sequence.sampling.params.logprobs or 0):
                 picked[top_k].append(index)
         outputs = self._sampler.outputs(len(owners))
-        waits = {top_k: self._score(outputs, picked[top_k], top_k) for top_k in picked}
+        waits = {top_k: self._score(outputs, picked[top_k], top_k, drawn=True) for top_k in picked}
         return lambda: {
             index: scored
             for top_k, wait in waits.items()
             for index, scored in zip(picked[top_k], wait(), strict=True)
         }
 
-    def _score(self, outputs: Outputs, picked: list[int], top_k: int) -> Callable[[], list[Scored]]:
+    def _score(
+        self, outputs: Outputs, picked: list[int], top_k: int, *, drawn: bool = False
+    ) -> Callable[[], list[Scored]]:
         """Score the tokens that follow some outputs in the history, a slice of logits at a time."""
         sampler, downloads = self._sampler, []
         rows = sampler.logit_rows // (LONG_LIST_COST if is_long(top_k) else 1)
@@ -123,7 +128,8 @@ class LogprobScorer:
         for part in self._states.upload(picked).split(rows):
             hidden, owners, positions = outputs.pick(part)
             token_ids = unmarked(self._states.history[owners, positions].long())
-            scores = sampler.backend.score(self._model.logits(hidden), token_ids, top_k)
+            draws = sampler.last_draws(part) if drawn and sampler.processes else None
+            scores = sampler.score(self._model.logits(hidden), token_ids, top_k, draws)
             downloads.append(self._platform.download([scores.chosen, scores.top_ids, scores.top]))
         return lambda: [
             scored
@@ -136,3 +142,7 @@ def _with_own(token_id: int, logprob: float, top_ids: list[int], top: list[float
     logprobs = {token_id: logprob}
     logprobs.update(zip(top_ids, top, strict=True))
     return logprobs
+
+
+def _possible(logprobs: Logprobs) -> Logprobs:
+    return {token_id: value for token_id, value in logprobs.items() if value > -math.inf}

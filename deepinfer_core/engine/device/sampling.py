@@ -15,16 +15,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deepinfer_core.api import Batch, Draws, Hidden, Model, Platform, Sampler, SamplingNeeds, Scores
+from deepinfer_core.api.settings import LogprobsMode
 from deepinfer_core.engine.device.graphs import GraphBuffer, Graphs
 from deepinfer_core.engine.device.sampling_table import SamplingTableWriter
 from deepinfer_core.engine.device.states import SequenceStates
 from deepinfer_core.engine.sequence import Sequence, needs_of
+from deepinfer_core.reference.sampler import processed_logits
 
 # Up to this many likeliest tokens are found for every draw of a step, if any sequence wants them.
 MAX_SHORT_TOP = 32
 # Logits are made for so many rows at a time as fit in this share of the device's memory.
 LOGITS_SHARE = 0.01
 MIN_LOGIT_ROWS, MAX_LOGIT_ROWS = 128, 2048
+# To process logits again sorts them, which takes about this many times the memory of a draw.
+PROCESSING_COST = 4
 
 
 class Outputs(NamedTuple):
@@ -70,9 +74,13 @@ class TokenSampler:
         graphs: Graphs,
         vocab_size: int,
         max_draws: int,
+        logprobs_mode: LogprobsMode,
     ) -> None:
         self.backend, self.vocab_size = backend, vocab_size
-        self.logit_rows = logit_rows(platform, vocab_size)
+        self.processes = logprobs_mode.startswith("processed")
+        self._reports_logits = logprobs_mode.endswith("logits")
+        cost = PROCESSING_COST if self.processes else 1
+        self.logit_rows = logit_rows(platform, vocab_size) // cost
         self.parameters = SamplingTableWriter(platform, len(states.lengths), vocab_size)
         self._model, self._states, self._graphs = model, states, graphs
 
@@ -101,13 +109,27 @@ class TokenSampler:
         """Draw after the first `count` outputs, and append each token to its row."""
         if not count:
             return self.token_ids[:0], self._scores(slice(0, 0), 0)
-        shape = self._shape(drawing, count, masked=masks is not None)
+        self._last_shape = shape = self._shape(drawing, count, masked=masks is not None)
         if masks is not None:
             self._masks[:count] = self._states.upload(masks, np.int32)
         if shape.draws > count:
             self._rows[count : shape.draws].zero_()
         self._graphs.run(shape, partial(self._draw, shape))
         return self.token_ids[:count], self._scores(slice(0, count), shape.top_k)
+
+    def last_draws(self, which: Tensor) -> Draws:
+        """Describe again some of the draws that were just made."""
+        return self._draws(self._last_shape, self.outputs(self._last_shape.draws), which)
+
+    def score(self, logits: Tensor, token_ids: Tensor, top_k: int, draws: Draws | None) -> Scores:
+        """Return what `logprobs_mode` asks for. A prompt's tokens have no `draws`."""
+        if draws and self.processes:
+            logits = processed_logits(logits, draws, token_ids)
+        scores = self.backend.score(logits, token_ids, top_k)
+        if not self._reports_logits:
+            return scores
+        chosen = logits.gather(1, token_ids[:, None])[:, 0]
+        return Scores(chosen, scores.top_ids, logits.gather(1, scores.top_ids))
 
     def _shape(self, drawing: list[Sequence], count: int, *, masked: bool) -> SamplingShape:
         needs, context = needs_of(drawing), self._states.history.shape[1]
@@ -125,15 +147,16 @@ class TokenSampler:
         # Only now, since a draw replaces a draft that the next draw's penalties count.
         self._states.append(outputs.rows, outputs.positions, self.token_ids[: shape.draws])
 
-    def _draw_part(self, shape: SamplingShape, outputs: Outputs, part: slice) -> None:
-        hidden, rows, positions = outputs.pick(part)
+    def _draws(self, shape: SamplingShape, outputs: Outputs, which: Tensor | slice) -> Draws:
+        rows, positions = outputs.rows[which], outputs.positions[which]
         history = self._states.history[:, : shape.context]
-        masks = self._masks[part] if shape.masked else None
-        draws = Draws(rows, positions, self.parameters.table, history, shape.needs, masks)
+        masks = self._masks[which] if shape.masked else None
+        return Draws(rows, positions, self.parameters.table, history, shape.needs, masks)
 
-        logits = self._model.logits(hidden)
+    def _draw_part(self, shape: SamplingShape, outputs: Outputs, part: slice) -> None:
+        draws, logits = self._draws(shape, outputs, part), self._model.logits(outputs.hidden[part])
         token_ids = self.backend.draw(logits, draws)
-        scores = self.backend.score(logits, token_ids, shape.top_k)
+        scores = self.score(logits, token_ids, shape.top_k, draws)
 
         kept = self._scores(part, shape.top_k)
         self.token_ids[part] = token_ids

@@ -18,7 +18,7 @@ class DraftedModel(Model):
         self.target, self._drafter = model, drafter
         self.page_size = model.page_size
         self.bounded_replay = model.bounded_replay
-        self.capturable = model.capturable
+        self.capturable, self.reports_routing = model.capturable, model.reports_routing
         self.captures_prompts = model.captures_prompts and drafter.captures_prompts
         self.state = {**model.state, **drafter.state}
 
@@ -26,7 +26,7 @@ class DraftedModel(Model):
         assert not taps
         hidden = self.target.forward(batch, taps=self._drafter.taps)
         self._drafter.observe(batch, hidden)
-        return Hidden(hidden.final)
+        return Hidden(hidden.final, routed_experts=hidden.routed_experts)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.target.embed(token_ids)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from deepinfer_core.api import Settings
+from deepinfer_core.api import Model, Settings
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.engine import LocalEngine
@@ -51,13 +51,14 @@ def load_engine(settings: Settings, setup: RankSetup | None = None) -> LocalEngi
             graphs=graphs,
             drafter=drafter,
             coordinator=coordinator,
+            logprobs_mode=context.settings.logprobs_mode,
         )
         check.run()  # Any ranks have met, and the cache has not yet taken the memory.
         capacity, step_bytes = size_engine(context, model, drafter, coordinator, make_runner)
         runner = make_runner(capacity := setup.agree_on_capacity(capacity))
         runner.graphs.reserve(step_bytes)
 
-    inputs = _input_processor(spec, capacity)
+    inputs = _input_processor(spec, capacity, model)
     constraints = Constraints(build_if_offered(spec.constraint_engine), inputs.vocab_size)
     resolved = report.resolved_settings(spec, context.settings, capacity, graphs=graphs)
     report.introduce(spec, resolved)
@@ -71,7 +72,7 @@ def load_engine(settings: Settings, setup: RankSetup | None = None) -> LocalEngi
     )
 
 
-def _input_processor(spec: EngineSpec, capacity: Capacity) -> InputProcessor:
+def _input_processor(spec: EngineSpec, capacity: Capacity, model: Model) -> InputProcessor:
     encoder = Encoder(spec.tokenizer, spec.chat_format, capacity.max_model_len)
     vocab_size = spec.architecture.vocab_size
-    return InputProcessor(encoder, spec.end_tokens, vocab_size, capacity)
+    return InputProcessor(encoder, spec.end_tokens, vocab_size, capacity, model.reports_routing)
