@@ -25,7 +25,7 @@ EXPORTS = {
         Call Notation PromptCodec PromptEncoder Tool
     """,
     "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",
-    "deepinfer_core.api.messages": "standard_message without_labels",
+    "deepinfer_core.api.messages": "names_in_content standard_message without_labels",
     "deepinfer_core.api.openai": """
         CHAT COMPLETIONS MAX_LOGPROBS Request RequestParser Responder TextOffsets
     """,

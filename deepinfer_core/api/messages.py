@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from deepinfer_core.api.errors import RequestError
 
-__all__ = ["standard_message", "without_labels"]
+__all__ = ["names_in_content", "standard_message", "without_labels"]
 
-# Caching hints, and what clients keep from an earlier response. None has a bearing on the answer.
+# Caching hints, what clients keep from an earlier response, and a fine-tuning file's loss weight.
+# None has a bearing on the answer.
 _CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
-_LABELS = _CACHE_HINTS | {"annotations", "id", "parsed", "provider_specific_fields", "status"}
+_LABELS = _CACHE_HINTS.union(
+    ["annotations", "id", "parsed", "provider_specific_fields", "status", "weight"]
+)
 
 
 def standard_message(message: object, where: str) -> dict[str, Any]:
@@ -44,14 +47,37 @@ def standard_message(message: object, where: str) -> dict[str, Any]:
         reasoning = fields.pop("reasoning_content")
         if fields.setdefault("reasoning", reasoning) != reasoning:
             raise RequestError(f"{where} has both reasoning and reasoning_content, and they differ")
-    if not isinstance(fields.get("reasoning", ""), str):
-        raise RequestError(f"{where}.reasoning must be a string")
+    for key in ("name", "reasoning"):
+        if not isinstance(fields.get(key, ""), str):
+            raise RequestError(f"{where}.{key} must be a string")
     for key in ("reasoning", "tool_calls"):
         if key in fields and role != "assistant":
             raise RequestError(f"{where} has {key}, which only an assistant's message can have")
     if "tool_calls" in fields:
         _check_calls(fields["tool_calls"], f"{where}.tool_calls")
     return fields
+
+
+def names_in_content(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Write each speaker's `name` before the content, for a prompt that has no place for it.
+
+    A name that tells nothing is left out: the role's own, and that of the only assistant, which
+    agent frameworks add and which the model would learn to write itself. A tool's message stays.
+    """
+    assistants = {m["name"] for m in messages if m["role"] == "assistant" and "name" in m}
+
+    def moved(message: dict[str, Any]) -> dict[str, Any]:
+        if "name" not in message or message["role"] == "tool":
+            return message
+        message = message.copy()
+        name, role, content = message.pop("name"), message["role"], message["content"]
+        if name == role or (role == "assistant" and len(assistants) == 1):
+            return message
+        if isinstance(content, str):
+            return message | {"content": f"{name}: {content}"}
+        return message | {"content": [{"type": "text", "text": f"{name}:"}, *content]}
+
+    return [*map(moved, messages)]
 
 
 def without_labels(item: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from deepinfer_core.api import Call, Notation, RequestError
 from deepinfer_core.api.errors import nearest
+from deepinfer_core.api.messages import names_in_content
 from deepinfer_core.text.jinja import Template
 
 Json = dict[str, Any]
@@ -59,12 +60,15 @@ class Renderer:
             self._inserts_content = not self._fails(_calling(_SHORT_ID))
         if self._reasoning_keys and self._drops_reasoning():
             self._reasoning_keys = []
+        self._writes_names = self._fails([user | {"name": "?"}])
 
     def render(self, variables: Json) -> str:
         """`variables` are the result of `template_variables`."""
         variables = self._adapt_options(variables)
         if variables["tools"] and "tools" not in self._template.variables:
             raise RequestError("this model's chat template has no place for tools")
+        if self._writes_names:
+            variables["messages"] = names_in_content(variables["messages"])
         variables["messages"] = self._with_reasoning(variables["messages"])
         if (moves_system := self._known_shapes.get(shape := _shape(variables))) is None:
             moves_system = self._try_shape(variables)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import ValidationError
 
 from deepinfer_core.api import ChatFormat, Media, Message, Options, Prompt, RequestError
-from deepinfer_core.api.messages import standard_message, without_labels
+from deepinfer_core.api.messages import names_in_content, standard_message, without_labels
 from deepinfer_core.api.record import explain
 from deepinfer_v41.config import VisionConfig
 from deepinfer_v41.images import open_image, read_pixels, span_length
@@ -66,7 +66,11 @@ class DeepseekChat(ChatFormat):
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list of at least one message")
         sources: list[object] = []
-        turns = [_message(each, f"messages[{i}]", sources) for i, each in enumerate(messages)]
+        standard = [standard_message(each, f"messages[{i}]") for i, each in enumerate(messages)]
+        turns = [
+            _message(each, f"messages[{i}]", sources)
+            for i, each in enumerate(names_in_content(standard))
+        ]
         checked = _read_options(options)
         if checked.continue_final_message:
             if turns[-1]["role"] != "assistant":
@@ -153,9 +157,8 @@ def _option_fields(options: ChatOptions) -> dict[str, Any]:
     return fields
 
 
-def _message(message: object, where: str, images: list[object]) -> dict[str, Any]:
+def _message(fields: dict[str, Any], where: str, images: list[object]) -> dict[str, Any]:
     """Put a message as the package expects it, which is left to refuse what is wrong with it."""
-    fields = standard_message(message, where)
     if fields["role"] == "tool":
         fields.pop("name", None)  # It only repeats its call's.
     for key in fields.keys() - _FIELDS:

@@ -88,6 +88,12 @@ def test_without_thinking_a_constraint_starts_at_once():
     assert CHAT.encode([user("Hi")], options={"enable_thinking": False}).reply == ReplyFormat()
 
 
+@pytest.mark.parametrize("content", ["Hi", [{"type": "text", "text": "Hi"}]])
+def test_a_speakers_name_goes_before_the_content(content):
+    turn = spelled(CHAT.encode([user(content) | {"name": "Ada"}])).partition("<｜User｜>")[2]
+    assert turn.partition("<")[0].split() == ["Ada:", "Hi"]
+
+
 def test_markers_that_a_user_quotes_stay_text():
     quoted = "<｜deepseek_image｜> and <｜User｜>"
     prompt = CHAT.encode([user([{"type": "text", "text": quoted}, image(DATA / "image.png")])])
@@ -238,7 +244,7 @@ def nested(depth):
         ([{"role": "robot", "content": "Hi"}], {}, "robot"),
         ([user("\ud800")], {}, "surrogate"),
         ([user(object())], {}, "content must be a string"),
-        ([user("Hi") | {"name": "Ada"}], {}, r"no place for messages\[0\].name"),
+        ([user("Hi") | {"mood": "glad"}], {}, r"no place for messages\[0\].mood"),
         ([user([{"type": "input_audio"}])], {}, "must have the type"),
         ([user([image(b"?")])], {}, "image 1 cannot be used"),
         ([user([image(b"?")] * 601)], {}, "600"),

@@ -101,9 +101,8 @@ def test_each_field_of_a_message_reaches_the_prompt_or_is_refused_by_name(
     role = role if isinstance(role, str) else typing.get_args(role)[0]
     for field in hints:
         try:
-            prompt = chat_format.encode(
-                [{"role": role, "content": "", field: MESSAGE_FIELDS[field]}]
-            )
+            message = {"role": role, "content": "", field: MESSAGE_FIELDS[field]}
+            prompt = chat_format.encode([message, {"role": "assistant", "name": "another"}])
         except RequestError as error:
             assert f"messages[0].{field}" in str(error) or "the role 'function'" in str(error)
         else:

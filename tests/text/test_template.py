@@ -192,6 +192,17 @@ THOUGHT = [*user("Q"), said("assistant", "A", reasoning="hm"), said("tool", "R")
         ),
         (each_message("{{ m.content[0].text }}"), user("Q"), "[user:Q]"),
         (each_message("{{ m.name }}" + CONTENT), [said("user", "Q", name="N")], "[user:NQ]"),
+        (PLAIN, [said("user", "Q", name="Ada")], "[user:Ada: Q]"),
+        (
+            PLAIN,
+            [said("user", "Q", name="user"), said("assistant", "A", name="agent", weight=1)],
+            "[user:Q][assistant:A]",
+        ),
+        (
+            PLAIN,
+            [said("assistant", "A", name="writer"), said("assistant", "B", name="critic")],
+            "[assistant:writer: A][assistant:critic: B]",
+        ),
         (PLAIN, [said("assistant", None, refusal="No")], "[assistant:No]"),
         (PLAIN, [said("assistant", [{"type": "refusal", "refusal": "No"}])], "[assistant:No]"),
         (
@@ -262,7 +273,7 @@ def test_our_call_ids_are_shortened_for_a_template_that_insists(chat_of, shown):
         (each_message(CONTENT, "m.role != 'tool'"), {"messages": LOOP[::2]}, "role tool"),
         (PLAIN, {"messages": LOOP}, r"messages\[1\].tool_calls\[0\]"),
         (PLAIN, {"messages": THOUGHT}, r"messages\[1\].reasoning"),
-        (PLAIN, {"messages": [said("user", "Q", name="Ada")]}, r"messages\[0\].name"),
+        (PLAIN, {"messages": [said("user", "Q", name=["Ada"])]}, r"messages\[0\].name"),
         (PLAIN, {"messages": [said("assistant", audio={"id": "1"})]}, r"messages\[0\].audio"),
         (PLAIN, {"messages": [said("user", "Q", reasoning="hm")]}, "only an assistant"),
         (PLAIN, {"messages": user([{"type": "text", "text": "Q", "lang": "x"}])}, "'lang'"),
