@@ -30,11 +30,11 @@ EXPORTS = {
         CHAT COMPLETIONS MAX_LOGPROBS Request RequestParser Responder TextOffsets
     """,
     "deepinfer_core.layers": """
-        Attention CausalLM Decoder DecoderConfig DecoderLayer Embedding ExpertMatrices LMHead
-        LayeredArchitecture Linear MAX_EXPERTS MAX_LAYERS MLP Matrix MoE MoEConfig Module Operation
-        Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding RoutedExperts
-        RoutingRecorder
-        SelfAttention Size StackedMatrices UnfusedMLP expert_matrices gated_mlp
+        Attention CausalLM Decoder DecoderConfig DecoderLayer Embedding ExpertCount ExpertMatrices
+        LMHead LayeredArchitecture Linear MAX_EXPERTS MAX_LAYERS MLP Matrix MoE MoEConfig Module
+        Operation Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding
+        RoutedExperts RoutingRecorder SelfAttention Size StackedMatrices UnfusedMLP expert_matrices
+        gated_mlp
     """,
     "deepinfer_core.loader": "identify_model",
     "deepinfer_core.ray_data": "Generate",

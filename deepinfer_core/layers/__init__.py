@@ -5,7 +5,14 @@ code that loads a weight or calls a backend. See docs/plugins.md.
 """
 
 from deepinfer_core.layers.attention import Attention, SelfAttention
-from deepinfer_core.layers.config import MAX_EXPERTS, MAX_LAYERS, DecoderConfig, MoEConfig, Size
+from deepinfer_core.layers.config import (
+    MAX_EXPERTS,
+    MAX_LAYERS,
+    DecoderConfig,
+    ExpertCount,
+    MoEConfig,
+    Size,
+)
 from deepinfer_core.layers.decoder import Decoder, DecoderLayer
 from deepinfer_core.layers.embedding import Embedding, LMHead
 from deepinfer_core.layers.linear import Linear
@@ -29,6 +36,7 @@ __all__ = [
     "DecoderConfig",
     "DecoderLayer",
     "Embedding",
+    "ExpertCount",
     "ExpertMatrices",
     "LMHead",
     "LayeredArchitecture",

@@ -23,6 +23,10 @@ from deepinfer_core.layers.rope import RopeParameters
 # Far above any real model. Past these, start-up would overflow, or list tensors without end.
 MAX_LAYERS, MAX_EXPERTS = 1 << 10, 1 << 13
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
+ExpertCount = Annotated[
+    int,
+    Field(ge=0, le=MAX_EXPERTS, validation_alias=AliasChoices("num_experts", "num_local_experts")),
+]
 
 # Other values of these keys change the maths in a way that no layer implements.
 _ONLY: dict[str, tuple[object, ...]] = {
@@ -122,7 +126,5 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
 
 class MoEConfig(DecoderConfig, frozen=True):
-    num_experts: int = Field(
-        ge=0, le=MAX_EXPERTS, validation_alias=AliasChoices("num_experts", "num_local_experts")
-    )
+    num_experts: ExpertCount = 8
     num_experts_per_tok: int = 2

@@ -13,8 +13,14 @@ _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^(?:module\.)+"
 )
 BODY = "model."
-# RoPE tables that follow from the config, a layer's bookkeeping, and TRL's value head.
-_INERT = re.compile(r"rotary_emb\.\w*(?:inv_freq|_cached)$|\._extra_state$|^v_head\.")
+# No score of a text depends on these.
+_INERT = re.compile(
+    r"rotary_emb\.\w*(?:inv_freq|_cached)$"  # Tables that follow from the config.
+    r"|\._extra_state$"  # A layer's bookkeeping.
+    r"|^(?:v_head|value_head|reward_head|score|classifier)\."  # Heads that training adds.
+    r"|^(?:model\.)?(?:mtp|mtp_layers|medusa_head)\."  # Heads that draft further tokens.
+    r"|^(?:model\.)?(?:vision_tower|mm_projector|multi_modal_projector)\."  # What reads images.
+)
 
 
 def unwrap(name: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from deepinfer_core.layers import (
     Attention,
     Decoder,
+    ExpertCount,
     MoE,
     MoEConfig,
     RoutedExperts,
@@ -17,6 +18,7 @@ from deepinfer_models.qwen3 import Qwen3Config, Qwen3Layer
 class Qwen3MoeConfig(Qwen3Config, MoEConfig, frozen=True):
     head_dim: Size | None = None
     num_key_value_heads: Size | None = 4
+    num_experts: ExpertCount = 128
     num_experts_per_tok: int = 8
     moe_intermediate_size: Size = 768
     norm_topk_prob: bool = False

@@ -216,6 +216,14 @@ def test_a_tensor_that_no_config_key_announces_is_refused(name, tmp_path):
         start(tmp_path)
 
 
+def test_parts_that_no_score_of_a_text_depends_on_are_passed_over(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    parts = ["score", "value_head.summary", "mtp.fc", "model.mtp_layers.0", "model.mm_projector.0"]
+    extra = {f"{part}.weight": torch.ones(2, 2) for part in parts}
+    save_file(load_file(tmp_path / WEIGHTS) | extra, tmp_path / WEIGHTS)
+    assert_same_scores(tmp_path, reload(tmp_path))
+
+
 def test_shards_that_were_saved_over_a_single_file_are_not_passed_over(tmp_path):
     tiny(seed=1).save_pretrained(tmp_path)
     os.utime(tmp_path / WEIGHTS, (0, 0))

@@ -33,8 +33,7 @@ NO_MATHS = {
 
 def read(name, settings=None, **keys):
     config = f"deepinfer_models.{MODEL_TYPES[name]}:{name.removesuffix('ForCausalLM')}Config"
-    experts = {} if "num_local_experts" in keys else {"num_experts": 8}
-    return resolve_name(config).read(SIZES | experts | keys, settings or Settings())
+    return resolve_name(config).read(SIZES | keys, settings or Settings())
 
 
 @pytest.mark.parametrize("name", MODEL_TYPES)
@@ -50,6 +49,7 @@ def test_every_key_that_transformers_declares_is_read_with_its_default(name):
     assert spec.head_dim == (getattr(theirs, "head_dim", None) or 16)
     assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
     assert ours.window == getattr(theirs, "sliding_window", None)
+    assert getattr(ours, "num_experts", None) == getattr(theirs, "num_local_experts", None)
     derived = {"num_key_value_heads", "head_dim", "rope_parameters", "sliding_window"}
     for key in keys - derived - {"layer_types", "mlp_only_layers"}:
         assert getattr(ours, key) == getattr(theirs, key), key
