@@ -60,7 +60,10 @@ class Constraint(ABC):
 class ConstraintEngine(ABC):
     @abstractmethod
     def compile(self, params: SamplingParams) -> Future[Constraint]:
-        """Return at once. The future fails with `RequestError` if the constraint is refused."""
+        """Return at once. The future fails with `RequestError` if the constraint is refused.
+
+        It is cancelled once no request waits for it, and must then not be returned again.
+        """
 
     def compile_calls(
         self, grammar: Grammar, markers: Mapping[str, int], params: SamplingParams

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections import abc
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deepinfer_core.api import Constraint, ConstraintEngine, Matcher, RequestError
+from deepinfer_core.engine.compile_queue import CompileQueue
 from deepinfer_core.engine.request import Request
 from deepinfer_core.engine.sequence import Sequence
 from deepinfer_core.text import Part, ReplyParser
-
-# How long an engine with nothing else to do waits for a compiler before it returns to its caller.
-IDLE_WAIT_SECONDS = 0.01
 
 
 @dataclass
@@ -157,7 +154,7 @@ class Constraints:
     def __init__(self, engine: ConstraintEngine | None, vocab_size: int) -> None:
         self._engine = engine
         self._mask_words = -(-vocab_size // 32)
-        self._compiling: dict[Request, Future[Constraint]] = {}
+        self._compiling = CompileQueue()
         self.guides: dict[Sequence, _Guide] = {}
 
     def compile(self, request: Request) -> None:
@@ -175,20 +172,17 @@ class Constraints:
                 f"{what} needs an end token, and the model has none; give stop_token_ids"
             )
         if not (reply and reply.tools and markup):
-            self._compiling[request] = self._engine.compile(params)
+            self._compiling.add(request, partial(self._engine.compile, params))
         elif reply.start == "calls":
             raise RequestError(f"{what} cannot follow a prompt that opens a tool call")
         else:
             grammar = markup.grammar(reply, constrained=params.constrained)
-            future = self._engine.compile_calls(grammar, markup.call_markers, params)
-            self._compiling[request] = future
+            start = partial(self._engine.compile_calls, grammar, markup.call_markers, params)
+            self._compiling.add(request, start)
 
     def compiled(self, *, idle: bool) -> abc.Iterator[tuple[Request, str | None]]:
         """Yield each request whose compilation has ended, with the error if it failed."""
-        if idle and self._compiling:
-            wait(set(self._compiling.values()), IDLE_WAIT_SECONDS, FIRST_COMPLETED)
-        for request in [request for request, future in self._compiling.items() if future.done()]:
-            future = self._compiling.pop(request)
+        for request, future in self._compiling.ended(idle=idle):
             if (error := future.exception()) is None:
                 for generation in request.generations:
                     self.guides[generation.sequence] = _Guide(future.result(), request)
@@ -228,7 +222,7 @@ class Constraints:
         )
 
     def forget(self, request: Request, sequence: Sequence) -> None:
-        self._compiling.pop(request, None)
+        self._compiling.discard(request)
         self.guides.pop(sequence, None)
 
     def close(self) -> None:
