@@ -10,6 +10,7 @@ from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
+from deepinfer_core import from_vllm
 from deepinfer_core.api import (
     Engine,
     Message,
@@ -19,6 +20,7 @@ from deepinfer_core.api import (
     Result,
     SamplingParams,
     Update,
+    vllm_names,
 )
 from deepinfer_core.api.engine import NewWeights
 from deepinfer_core.api.prompt import ToolChoice
@@ -29,7 +31,7 @@ from deepinfer_core.start import start_engine
 if TYPE_CHECKING:
     from deepinfer_core.text.script_tokenizer import ScriptTokenizer
 
-PromptInput = str | Sequence[int]
+PromptInput = str | Sequence[int] | Mapping[str, Any]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None
 
 # A step takes at least this many times as long to read a prompt as the host takes to submit it.
@@ -51,7 +53,7 @@ class LLM:
     ) -> None:
         if model is not None:
             settings["model"] = os.fspath(model)
-        loaded = load_settings(config, settings)
+        loaded = load_settings(config, from_vllm.our_settings(settings))
         self._engine = start_engine(loaded)
         self._streams: dict[int, deque[Update]] = {}
         self._stepping = False
@@ -64,26 +66,31 @@ class LLM:
 
     def generate(
         self,
-        prompts: PromptInput | Iterable[PromptInput],
+        prompts: PromptInput | Iterable[PromptInput] | None = None,
         params: ParamsInput = None,
         *,
         use_tqdm: bool = True,
+        **others: Any,
     ) -> list[Result]:
         """Continue one prompt or many, each text or token ids. Results come in their order.
 
-        `use_tqdm` shows a progress bar, on a terminal or in a notebook.
+        `use_tqdm` shows a progress bar, on a terminal or in a notebook. As in vLLM, `params` may be
+        spelt `sampling_params`, and a prompt may be a dict with `prompt` or `prompt_token_ids`.
         """
-        if isinstance(prompts, bytes | bytearray | Mapping):
+        params = from_vllm.one_of(params, others, "sampling_params")
+        from_vllm.refuse(others)
+        if prompts is None or isinstance(prompts, bytes | bytearray):
             raise TypeError("a prompt must be text or a list of token ids")
         given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-        many: list[Any] = [given] if isinstance(given, str) else list(given)
+        many: list[Any] = [given] if isinstance(given, str | Mapping) else list(given)
         if many and isinstance(many[0], Integral):
             many = [many]
+        many = list(map(from_vllm.plain_prompt, many))
         return self._run(self._engine.encode, many, params, use_tqdm)
 
     def chat(
         self,
-        conversations: Sequence[Message] | Iterable[Sequence[Message]],
+        conversations: Sequence[Message] | Iterable[Sequence[Message]] | None = None,
         params: ParamsInput = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -91,9 +98,16 @@ class LLM:
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
+        **others: Any,
     ) -> list[Result]:
-        """Reply to one conversation or many, each a list of OpenAI-style messages."""
-        if isinstance(conversations, str | Mapping):
+        """Reply to one conversation or many, each a list of OpenAI-style messages.
+
+        As in vLLM, the first two arguments may be spelt `messages` and `sampling_params`.
+        """
+        conversations = from_vllm.one_of(conversations, others, "messages")
+        params = from_vllm.one_of(params, others, "sampling_params")
+        from_vllm.refuse(others)
+        if conversations is None or isinstance(conversations, str | Mapping):
             raise TypeError("a conversation is a list of messages, each with a role and a content")
         many: list[Any] = list(conversations)
         if many and isinstance(many[0], Mapping):
@@ -108,7 +122,7 @@ class LLM:
         return self._run(encode, many, params, use_tqdm)
 
     def stream(
-        self, prompt: PromptInput | Sequence[Message], params: SamplingParams | None = None
+        self, prompt: str | Sequence[int] | Sequence[Message], params: SamplingParams | None = None
     ) -> Iterator[Output]:
         """Yield what is new in the outputs of one prompt or conversation, as it is made.
 
@@ -185,6 +199,11 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise vllm_names.no_attribute(self, name, vllm_names.LLM)
+
     def _run(
         self, encode: Callable[[Any], Prompt], inputs: list[Any], params: ParamsInput, bar: bool
     ) -> list[Result]:
@@ -218,7 +237,7 @@ class LLM:
         finally:
             for request_id in index_of:
                 self._engine.abort(request_id)
-        return [results[index] for index in range(len(inputs))]
+        return [from_vllm.complete(results[index], given) for index, given in enumerate(inputs)]
 
     def _step(self) -> list[Update]:
         """Step the engine, keeping the updates of any open stream for it."""

@@ -16,7 +16,15 @@ from typing import Any, Literal, TypeVar
 import pluggy
 from pydantic import create_model
 
-from deepinfer_core.api import Command, KnownModel, Offer, Settings, SettingsError, StartupError
+from deepinfer_core.api import (
+    Command,
+    KnownModel,
+    Offer,
+    Settings,
+    SettingsError,
+    StartupError,
+    vllm_names,
+)
 from deepinfer_core.api.errors import nearest
 from deepinfer_core.api.hooks import HookSpecs
 from deepinfer_core.api.record import Options
@@ -185,7 +193,8 @@ def with_declared(settings: Settings) -> Settings:
 def refuse_unknown(keys: Iterable[str], schema: type[Settings], *, source: str = "") -> None:
     for key in keys:
         if key not in schema.model_fields:
-            problem = f"unknown key {key!r}; {nearest(str(key), schema.model_fields)}"
+            advice = vllm_names.advice(key, vllm_names.SETTINGS)
+            problem = advice or f"unknown key {key!r}; {nearest(str(key), schema.model_fields)}"
             raise SettingsError(f"{source}: {problem}" if source else problem)
 
 

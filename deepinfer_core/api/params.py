@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from deepinfer_core.api import vllm_names
 from deepinfer_core.api.record import Options
 
 MAX_CHOICES = 16_384
@@ -119,6 +120,14 @@ class SamplingParams(Options):
             return value.model_json_schema()
         return value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_vllm_names(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if advice := vllm_names.advice(key, vllm_names.SAMPLING):
+                raise ValueError(advice)
+        return values
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -131,6 +140,11 @@ class SamplingParams(Options):
         if len(given) > 1:
             raise ValueError(f"give only one of {' and '.join(given)}")
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise ValueError(
+            f"SamplingParams is frozen: use params.model_copy(update={{{name!r}: {value!r}}})"
+        )
 
     @property
     def first_scored(self) -> int:

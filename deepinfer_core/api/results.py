@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from deepinfer_core.api import vllm_names
 from deepinfer_core.api.prompt import ToolCall
 
 
@@ -35,6 +36,11 @@ class Output:
     """If asked for, a NumPy array [tokens, layers with experts, k] of int16, for the prompt and
     all but the last of `token_ids`. A stream has it, whole, in its last delta."""
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise vllm_names.no_attribute(self, name, vllm_names.OUTPUT)
+
 
 @dataclass
 class Result:
@@ -48,6 +54,13 @@ class Result:
     """Why the request was refused. It then has no outputs."""
     prompt_offsets: list[int] | None = None
     """`Prompt.offsets`."""
+    prompt: str | None = field(default=None, compare=False)
+    """The text that `LLM.generate` was given, if it was given text."""
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise vllm_names.no_attribute(self, name, vllm_names.RESULT)
 
 
 @dataclass(frozen=True)

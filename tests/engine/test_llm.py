@@ -95,7 +95,7 @@ def test_a_full_engine_reads_its_queue_in_groups_if_only_decodes_are_graphs(
 
 
 def test_a_mistake_in_the_call_itself_raises(llm):
-    for prompts in (b"Hi", {"prompt": "Hi"}, None):
+    for prompts in (b"Hi", {"text": "Hi"}, None):
         with pytest.raises(TypeError):
             llm.generate(prompts)
     with pytest.raises(TypeError, match="SamplingParams"):
