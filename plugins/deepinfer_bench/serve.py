@@ -74,6 +74,9 @@ def serve(
     sizes = [] if rate else common.counts("--concurrency", concurrency)
     loads: list[Point] = [{"rate": each} for each in rate or ()]
     loads += [{"clients": size} for size in sizes]
+    if sizes and "max_num_seqs" not in settings.model_fields_set:
+        given = settings.model_dump(exclude_unset=True)
+        settings = Settings.model_validate(given | {"max_num_seqs": max(sizes)})
     work, points = Workload(input_tokens, output_tokens, turns, long_prompt), []
     with ExitStack() as stack:
         server = None
@@ -183,10 +186,11 @@ def _spread(seconds: list[float]) -> dict[str, float]:
 
 
 def _beside_offline(settings: Settings, work: Workload, point: Point) -> Point:
-    """As many sequences run at once as there were clients."""
+    """As many sequences run at once as did in the server."""
     from deepinfer_bench.clients import random_prompt
 
-    given = settings.model_dump(exclude_unset=True) | {"max_num_seqs": point["clients"]}
+    at_once = min(point["clients"], settings.max_num_seqs or point["clients"])
+    given = settings.model_dump(exclude_unset=True) | {"max_num_seqs": at_once}
     with LLM(config=os.devnull, **given) as llm:
         for count in (point["clients"], point["requests"]):  # The first is the warm-up.
             prompts = [random_prompt(work.input_tokens) for _ in range(count)]
