@@ -24,6 +24,12 @@ class TestReferenceGemm(testing.GemmSuite):
     invariance = (True,)
 
 
+class TestPacked(testing.PackedSuite):
+    settings = CPU
+    invariance = (True,)
+    rewrites = True
+
+
 class TestAttention(testing.DenseAttentionSuite):
     settings = CPU
 

@@ -21,7 +21,7 @@ EXPORTS = {
         SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorPart
         TensorSpec Update
         Vocabulary Weight Weights WindowLayer Work hookimpl
-        KnownModel Quantization Rewritable WeightFormat
+        KnownModel MatrixKind Quantization Rewritable WeightFormat
         Call Notation PromptCodec PromptEncoder Tool
     """,
     "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",
@@ -44,7 +44,7 @@ EXPORTS = {
     """,
     "deepinfer_core.testing": """
         DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite
-        SparseAttentionSuite
+        PackedSuite SparseAttentionSuite
     """,
 }
 # Helpers for error messages, and EPLB's planner. Plugins are released apart from the core, so these

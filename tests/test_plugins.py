@@ -187,5 +187,6 @@ def test_enabling_a_plugin_enables_those_that_it_depends_on(chip):
         "vendor",
         "batch",
         "models",
+        "quant",
         "v41",
     }

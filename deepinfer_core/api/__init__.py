@@ -61,6 +61,7 @@ from deepinfer_core.api.v41.sparse_attention import (
     WindowLayer,
 )
 from deepinfer_core.api.weights import (
+    MatrixKind,
     MlpWeights,
     Quantization,
     TensorPart,
@@ -111,6 +112,7 @@ __all__ = [
     "Layer",
     "LayerOps",
     "Matcher",
+    "MatrixKind",
     "Media",
     "Memory",
     "Message",

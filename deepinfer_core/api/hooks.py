@@ -60,7 +60,7 @@ class Offer(Generic[T_co]):
     """False if this backend has never been run on the present chip."""
     features: frozenset[str] | None = None
     """What this backend provides, of a `Target`'s features. The operations of any other go to the
-    next backend that has it. None: all that the interfaces define."""
+    next backend that has it. None: all that the interfaces define, but `packed_weights`."""
     partial: bool = False
     """This backend does only some of the work. `build` is given another to leave the rest to: the
     best of the usable offers that are not partial."""
@@ -137,7 +137,10 @@ class HookSpecs:
     def deepinfer_weight_format(
         self, settings: Settings, config: Mapping[str, Any]
     ) -> Iterable[Offer[Quantization]]:
-        """Offer formats, named as in the `quant_method` of the config's `quantization_config`."""
+        """Offer formats, named as in the `quant_method` of the config's `quantization_config`.
+
+        If the config has none, offer the ways to quantise on load, which `quantization` names.
+        """
 
     @hookspec
     def deepinfer_chat_notation(self, template: str) -> Iterable[Offer[Notation]]:

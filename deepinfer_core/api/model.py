@@ -140,7 +140,7 @@ class Architecture(ABC):
     def build(self, context: BuildContext) -> Model: ...
 
     def quantize(self, find: Callable[[], Quantization]) -> None:  # noqa: B027
-        """Called first, if config.json has a `quantization_config`.
+        """Called first, if config.json has a `quantization_config` or `quantization` is set.
 
         `find` asks the weight-format hook, and raises if no plugin reads that method. An
         architecture that is not made of layers must honour or refuse the key by itself.

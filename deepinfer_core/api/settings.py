@@ -79,7 +79,9 @@ class Settings(Options):
     accelerator: str = "auto"
     """auto, cpu, nvidia, ascend, or the name of another plugin's platform."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type of weights and activations. float32 also turns off all quantisation."""
+    """The type of weights and activations. float32 also unpacks quantised weights."""
+    quantization: str | None = Field(None, min_length=1)
+    """fp8 quantises a checkpoint's weights as they are loaded. Default: as they are stored."""
     batch_invariant: bool | None = None
     """Give a request the same bits however it is batched, cached or speculated. Default: on where
     the backends say that this costs next to nothing."""

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+Codes = Literal["plain", "fp8", "fp4", "e4m3", "e2m1", "int4"]
+MatrixKind = Literal["linear", "router", "head", "stack"]
+"""A stack holds all of a layer's experts in one tensor. Any other expert's matrix is `linear`."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,12 @@ class TensorSpec:
     """If the checkpoint holds only one of this tensor and that one, it serves as both."""
     transposed: bool = field(default=False, compare=False)
     """It is a matrix that is stored as [in, out], which an adapter's update must follow."""
+    other_shapes: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
+    """Shapes that the same elements may be stored in."""
+    bits: int | None = field(default=None, compare=False)
+    """If it gives a packed matrix its values, the size of each on the device, but in float32."""
+    dummy: float | tuple[int, ...] | None = field(default=None, compare=False)
+    """What made-up weights have in every element, or in each, where random values would not do."""
 
 
 class Weights(Protocol):
@@ -66,13 +76,47 @@ class Weight:
     - fp4: E2M1 data [out, in / 2], the even column in the low nibble, and scales [out, in / 32].
 
     A product with either takes bfloat16, and first quantises it as `LayerOps.quantize(x, "fp8")`.
+
+    Three come with `packed_weights`, and their products take the input as it is. `data` is uint8:
+    [out, in] for e4m3, and [out, in / 2], the even column in the low nibble, for e2m1 and int4. A
+    value is its code, less its group's zero point if int4, times its group's scale, rounded to the
+    input's type. `scales` is [out, ceil(in / group_size)]: floats, E4M3 as uint8, or None for 1.
     """
 
     data: Tensor
-    format: Literal["plain", "fp8", "fp4"] = "plain"
+    format: Codes = "plain"
     scales: Tensor | None = None
     borrowed: bool = False
     """The model goes on using `data`, so a backend must not change it, and should not copy it."""
+    group_size: int = 0
+    zeros: Tensor | None = None
+    """uint8, in the shape of `scales`. None: 8."""
+    row_scales: Tensor | None = None
+    """[out] float32. Each multiplies its row's float32 sum, before any bias."""
+    order: Tensor | None = None
+    """[in] int32, for act-order. Column j of `data` takes column `order[j]` of the input."""
+
+    @property
+    def packed(self) -> bool:
+        return self.format in ("e4m3", "e2m1", "int4")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of one matrix."""
+        rows, width = self.data.shape[-2:]
+        return rows, 2 * width if self.format in ("fp4", "e2m1", "int4") else width
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that it has, by field. In a stack, each has a row for each matrix."""
+        names = "data", "scales", "zeros", "row_scales", "order"
+        return {name: tensor for name in names if (tensor := getattr(self, name)) is not None}
+
+    def with_tensors(self, tensors: Mapping[str, Any]) -> Weight:
+        return replace(self, **tensors)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Weight:
+        return self.with_tensors({name: change(tensor) for name, tensor in self.tensors.items()})
 
 
 @dataclass(frozen=True)
@@ -105,11 +149,22 @@ class WeightFormat(ABC):
     def load(self, names: Sequence[str], weights: Weights, dtype: torch.dtype) -> Weight:
         """Read matrices, joined along their first axis, for an engine that computes in `dtype`."""
 
+    def load_stack(
+        self, experts: Sequence[Sequence[str]], weights: Weights, dtype: torch.dtype
+    ) -> Weight:
+        """Like `load`, for the matrices of each of several experts."""
+        joined = self.load([name for names in experts for name in names], weights, dtype)
+        return joined.map(lambda tensor: tensor.unflatten(0, (len(experts), -1)))
+
+    def ignores(self, tensor: str) -> bool:
+        """As `Architecture.ignores`, for what this format's writers store beside the weights."""
+        return False
+
     @abstractmethod
     def nbytes(self, rows: int, columns: int, element_bytes: int) -> float:
         """Return the size of a loaded matrix, given that of an element of the engine's dtype."""
 
 
 class Quantization(Protocol):
-    def __call__(self, name: str) -> WeightFormat | None:
+    def __call__(self, name: str, kind: MatrixKind) -> WeightFormat | None:
         """Return the format of one of a checkpoint's matrices. None: it is not quantised."""

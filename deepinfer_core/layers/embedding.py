@@ -39,25 +39,29 @@ class LMHead(Operation):
         stored: str | None = None,
     ) -> None:
         format = Plain(stored, tied_to=tied.names[0] if tied else None)
-        self.weight = Matrix(width, {name: vocab_size}, format)
+        self.weight = Matrix(width, {name: vocab_size}, format, "head")
         self._tied, self._shares = tied, False
 
     def make(self, context: BuildContext) -> Layer:
         weight = self.weight.read(context)
-        self._shares = self._tied is not None and torch.equal(weight.data, self._tied.data)
+        self._shares = self._is_the_embedding(weight)
         if self._tied and self._shares:
             weight = Weight(self._tied.data, borrowed=True)
         return context.backends.gemm.linear(weight, out_dtype=torch.float32)
 
     def rebind(self, context: BuildContext) -> bool:
-        if self._shares and self._tied:
-            if torch.equal(self.weight.read(context).data, self._tied.data):
+        if self._shares:
+            if self._is_the_embedding(self.weight.read(context)):
                 return super().rebind(context)
             self.bind(context)  # To write in place would be to overwrite the embedding.
             return False
         in_place = super().rebind(context)
         self._shares &= not in_place
         return in_place
+
+    def _is_the_embedding(self, weight: Weight) -> bool:
+        plain = weight.format == "plain"
+        return plain and self._tied is not None and torch.equal(weight.data, self._tied.data)
 
     def cost(self, work: Work, rows: int) -> Cost:
         return self.weight.cost(work, rows)

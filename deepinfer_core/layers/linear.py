@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import BuildContext, Layer, TensorSpec, WeightFormat
+from deepinfer_core.api import BuildContext, Layer, MatrixKind, TensorSpec, WeightFormat
 from deepinfer_core.layers.matrix import Matrix, Plain
 from deepinfer_core.layers.module import Operation
 
@@ -28,8 +28,9 @@ class Linear(Operation):
         out_dtype: torch.dtype | None = None,
         stored: str | None = None,
         format: WeightFormat | None = None,
+        kind: MatrixKind = "linear",
     ) -> None:
-        self.weight = Matrix(in_features, outputs, format or Plain(stored))
+        self.weight = Matrix(in_features, outputs, format or Plain(stored), kind)
         biased = outputs if bias else {}
         self._biases = {f"{name}.bias": TensorSpec((n,), stored) for name, n in biased.items()}
         self.widths, self.out_dtype = list(outputs.values()), out_dtype

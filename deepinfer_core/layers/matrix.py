@@ -11,6 +11,7 @@ from torch import Tensor
 from deepinfer_core.api import (
     BuildContext,
     Cost,
+    MatrixKind,
     Quantization,
     StartupError,
     TensorPart,
@@ -46,17 +47,21 @@ class Matrix(Module):
     """Matrices with one input, joined by rows. `parts` gives the name and the rows of each."""
 
     def __init__(
-        self, columns: int, parts: Mapping[str, int], format: WeightFormat | None = None
+        self,
+        columns: int,
+        parts: Mapping[str, int],
+        format: WeightFormat | None = None,
+        kind: MatrixKind = "linear",
     ) -> None:
         self.columns, self.parts, self.rows = columns, parts, sum(parts.values())
-        self.format = format or Plain()
+        self.format, self.kind = format or Plain(), kind
         self.features = self.format.features
 
     def names(self) -> Iterable[str]:
         return self.parts
 
     def quantize(self, quantization: Quantization) -> None:
-        (first, format), *others = ((name, quantization(name)) for name in self.names())
+        (first, format), *others = ((n, quantization(n, self.kind)) for n in self.names())
         if odd := next((name for name, other in others if other != format), None):
             raise StartupError(f"{first} and {odd} are loaded as one, but differ in their format")
         self.format = format or self.format
@@ -97,7 +102,7 @@ class ExpertMatrices(Matrix):
 
     def own_tensors(self) -> Mapping[str, TensorSpec]:
         one = {n: replace(s, of_experts=self.count) for n, s in super().own_tensors().items()}
-        tensors = {name.format(e): spec for e in range(self.count) for name, spec in one.items()}
+        tensors = {n.format(e): _of_expert(s, e) for e in range(self.count) for n, s in one.items()}
         if self.stacked and isinstance(self.format, Plain):
             shape, start = (self.count, self.rows, self.columns), 0
             for name, spec in tensors.items():
@@ -107,13 +112,16 @@ class ExpertMatrices(Matrix):
 
     def read_experts(self, context: BuildContext, experts: Sequence[int]) -> Weight:
         """Return a stack of these experts alone."""
-        joined = self.format.load(self._names(experts), context.weights, context.dtype)
-        stack = len(experts), -1
-        scales = None if joined.scales is None else joined.scales.unflatten(0, stack)
-        return replace(joined, data=joined.data.unflatten(0, stack), scales=scales)
+        names = [self._names([expert]) for expert in experts]
+        return self.format.load_stack(names, context.weights, context.dtype)
 
     def _names(self, experts: Iterable[int]) -> list[str]:
         return [name.format(expert) for expert in experts for name in self.parts]
+
+
+def _of_expert(spec: TensorSpec, expert: int) -> TensorSpec:
+    also = tuple(replace(part, name=part.name.format(expert)) for part in spec.also)
+    return replace(spec, also=also) if also else spec
 
 
 class StackedMatrices(ExpertMatrices):
@@ -121,7 +129,7 @@ class StackedMatrices(ExpertMatrices):
 
     def __init__(self, name: str, count: int, columns: int, rows: int) -> None:
         super().__init__(count, columns, {name: rows})
-        self.name = name
+        self.name, self.kind = name, "stack"
 
     def names(self) -> Iterable[str]:
         return [self.name]

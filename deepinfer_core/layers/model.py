@@ -50,6 +50,9 @@ class LayeredArchitecture(Architecture):
                 tensors[name] = replace(spec, also=(*spec.also, *more))
         return tensors
 
+    def ignores(self, tensor: str) -> bool:
+        return any(format.ignores(tensor) for format in self._formats)
+
     def cost(self, work: Work) -> Cost:
         return self.layers.cost(work, work.rows)
 
@@ -63,6 +66,8 @@ class LayeredArchitecture(Architecture):
         self.layers = layers = self._new_model()
         self.vocab_size, self.max_positions = layers.vocab_size, layers.max_positions
         self.features = frozenset(name for module in layers.modules() for name in module.features)
+        formats = (module.format for module in layers.modules() if isinstance(module, Matrix))
+        self._formats = list({type(format): format for format in formats}.values())
 
     def _new_model(self) -> CausalLM:
         model = self._construct()

@@ -91,7 +91,7 @@ class MoE(Module):
 
     def __init__(self, router: str, experts: RoutedExperts, *, renormalize: bool) -> None:
         width = experts.gate_up.columns
-        self.router = Linear(width, {router: experts.count}, out_dtype=torch.float32)
+        self.router = Linear(width, {router: experts.count}, out_dtype=torch.float32, kind="router")
         self.experts, self.renormalize = experts, renormalize
 
     def bind(self, context: BuildContext) -> None:

@@ -20,10 +20,15 @@ def _device_bytes(
 ) -> float:
     widths = ITEM_BYTES | _DEQUANTISED_BYTES if float_bytes == 4 else ITEM_BYTES
     share = cache(lambda experts: len(held(experts)) / experts if experts else 1)
+
+    def element_bytes(spec: TensorSpec) -> float:
+        if spec.bits is None:
+            return widths[spec.dtype] if spec.dtype else float_bytes
+        values = 8 * ITEM_BYTES[spec.dtype] / spec.bits if spec.dtype else 1
+        return values * (4 if float_bytes == 4 else spec.bits / 8)
+
     return sum(
-        math.prod(spec.shape)
-        * (widths[spec.dtype] if spec.dtype else float_bytes)
-        * share(spec.of_experts)
+        math.prod(spec.shape) * element_bytes(spec) * share(spec.of_experts)
         for spec in specs
         if not (spec.on_host or spec.tied_to)
     )

@@ -20,6 +20,7 @@ from deepinfer_core.loader.folder import (
     CONFIG,
     GENERATION_CONFIG,
     INDEX,
+    MODELOPT_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
     Folder,
@@ -84,7 +85,7 @@ class Checkpoint:
         base, lora = _base_and_adapter(open_folder(model, revision), adapter)
         if not base.has(CONFIG):
             raise StartupError(f"{base.name!r} has no config.json")
-        saved = read_json(base.path / CONFIG)
+        saved = _saved_config(base)
         overrides = {**(lora.overrides(saved) if lora else {}), **(overrides or {})}
         config = apply_overrides(saved, overrides)
         generation = base.path / GENERATION_CONFIG
@@ -193,6 +194,17 @@ def open_folder(name: str, revision: str | None = None) -> Folder:
     from deepinfer_core.loader.hub import HubFolder  # Slow to import.
 
     return HubFolder(name, revision)
+
+
+def _saved_config(folder: Folder) -> dict[str, Any]:
+    """Earlier versions of ModelOpt describe their quantisation only in a file of its own."""
+    config = read_json(folder.path / CONFIG)
+    described = config.get("quantization_config")
+    if not (isinstance(described, dict) and "quant_method" in described):
+        beside = read_json(folder.path / MODELOPT_CONFIG).get("quantization")
+        if isinstance(beside, dict) and beside.get("quant_algo"):
+            config["quantization_config"] = {**beside, "quant_method": "modelopt"}
+    return config
 
 
 def _base_and_adapter(model: Folder, named: str | None) -> tuple[Folder, Adapter | None]:

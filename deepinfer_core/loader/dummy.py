@@ -42,6 +42,9 @@ class DummyWeights(WeightSource):
         return values.as_strided(spec.shape, [1] * len(spec.shape))
 
     def _fill(self, name: str, out: Tensor) -> None:
+        if (given := self._specs[name].dummy) is not None:
+            out.copy_(torch.tensor(given, device="cpu"))
+            return
         name = self._specs[name].tied_to or name
         key = self._kind(name), out.device
         if key not in self._pools:
@@ -56,6 +59,8 @@ class DummyWeights(WeightSource):
         spec = self._specs[name]
         if spec.dtype is None or spec.dtype in FLOATS:
             return "gain" if len(spec.shape) == 1 and "norm" in name else "float"
+        if spec.bits == 4:
+            return "words" if spec.dtype == "I32" else "bytes"
         if spec.dtype == "F8_E8M0":
             scaled = self._specs.get(name.rpartition(".")[0] + ".weight")
             return "fp4 scale" if scaled and scaled.dtype == "I8" else "fp8 scale"
@@ -84,6 +89,10 @@ def _draw(kind: str) -> Tensor:
             return uniform(127 - 12, 127 - 11)
         case "fp4":
             return uniform(-128, 127, torch.int8)
+        case "bytes":
+            return uniform(0, 255)
+        case "words":
+            return uniform(-(1 << 31), (1 << 31) - 1, torch.int32)
         case "fp4 scale":
             return uniform(127 - 8, 127 - 7)
         case _:

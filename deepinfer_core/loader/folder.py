@@ -19,6 +19,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 CHAT_TEMPLATES = (
     "chat_template.jinja",
     "chat_template.json",
@@ -33,6 +34,7 @@ SMALL_FILES = (
     TOKENIZER_CONFIG,
     SPECIAL_TOKENS,
     ADDED_TOKENS,
+    MODELOPT_CONFIG,
     *CHAT_TEMPLATES,
 )
 

@@ -16,12 +16,18 @@ from huggingface_hub.utils.tqdm import tqdm
 from deepinfer_core.api import StartupError
 from deepinfer_core.loader import partial_files
 from deepinfer_core.loader.files import read_json
-from deepinfer_core.loader.folder import ADDED_TOKENS, SMALL_FILES, TOKENIZER_CONFIG, Folder
+from deepinfer_core.loader.folder import (
+    ADDED_TOKENS,
+    MODELOPT_CONFIG,
+    SMALL_FILES,
+    TOKENIZER_CONFIG,
+    Folder,
+)
 from deepinfer_core.loader.hashes import PinnedFile
 from deepinfer_core.loader.lock import exclusive
 
-# Few models need the other, and without it their cached copies would count as incomplete.
-_ALWAYS_FETCHED = [file for file in SMALL_FILES if file != ADDED_TOKENS]
+# Few models need the others, and without them their cached copies would count as incomplete.
+_ALWAYS_FETCHED = [file for file in SMALL_FILES if file not in (ADDED_TOKENS, MODELOPT_CONFIG)]
 _OUT_OF_REACH = "the Hub is out of reach (or HF_HUB_OFFLINE is set) and the files are not cached"
 
 
@@ -39,6 +45,7 @@ class HubFolder(Folder):
         self._listing = _listing(self.path)
         if "added_tokens_decoder" not in read_json(self.path / TOKENIZER_CONFIG):
             self._download(self._absent({ADDED_TOKENS} & self._listing.keys()))
+        self._download(self._absent({MODELOPT_CONFIG} & self._listing.keys()))
         super().__init__(self.path)
         self.name = name
 

@@ -46,6 +46,9 @@ class ModelIdentity:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self._weights: Checkpoint | str = checkpoint
         self._dummy = settings.load_format == "dummy"
+        self.quantized_on_load = (
+            None if checkpoint.config.get("quantization_config") else settings.quantization
+        )
         folder = checkpoint.tokenizer_folder
         files = folder.small_files
         options = _without(read_json(folder.path / TOKENIZER_CONFIG), _PROVENANCE)
@@ -65,6 +68,12 @@ class ModelIdentity:
         return other
 
     def parts(self) -> dict[str, str]:
+        parts = self._stored_parts()
+        if self.quantized_on_load:
+            parts["weights"] = digest([parts["weights"], self.quantized_on_load])
+        return parts
+
+    def _stored_parts(self) -> dict[str, str]:
         if isinstance(source := self._weights, str):
             return {"weights": digest([source]), **self._small_parts, "adapter": digest(None)}
         weights = digest("dummy") if self._dummy else source.shards.content()

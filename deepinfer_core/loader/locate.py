@@ -44,7 +44,9 @@ class Locator:
         for name, part in found.items():
             if name not in located:
                 stored = tensors[part.name]
-                if wrong := mismatch(stored, part.shape, self.specs[name].dtype):
+                spec = self.specs[name]
+                shape = next((s for s in spec.other_shapes if list(s) == stored.shape), part.shape)
+                if wrong := mismatch(stored, shape, spec.dtype):
                     problems.append(f"tensor {part.name} in {stored.file.path.name} {wrong}")
                 else:
                     located[name] = stored.skip(part.start)

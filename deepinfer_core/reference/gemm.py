@@ -32,11 +32,19 @@ class ReferenceGemm(Gemm):
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:
         def run(x: Tensor) -> Tensor:
-            inputs = x if weight.format == "plain" else round_to(x, "fp8")
-            y = matmul(inputs, weight_values(weight), invariant=self.invariant)
+            if weight.packed:
+                y = self._packed_product(x, weight)
+            else:
+                inputs = x if weight.format == "plain" else round_to(x, "fp8")
+                y = matmul(inputs, weight_values(weight), invariant=self.invariant)
             return (y if bias is None else y + bias).to(out_dtype or x.dtype)
 
-        return Rewritable(run, (weight.data, weight.scales, bias))
+        return Rewritable(run, (*weight.tensors.values(), bias), (weight.format, weight.group_size))
+
+    def _packed_product(self, x: Tensor, weight: Weight) -> Tensor:
+        values = weight_values(replace(weight, row_scales=None)).to(x.dtype)
+        y = matmul(x, values, invariant=self.invariant)
+        return y if weight.row_scales is None else y * weight.row_scales
 
     def mlp(self, weights: MlpWeights) -> Layer:
         mlp = _Mlp(self, weights)
@@ -75,12 +83,11 @@ class ReferenceGemm(Gemm):
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             return experts(x, expert_ids, weights)
 
-        tensors = [t for stack in stacks for t in (stack.data, stack.scales) if t is not None]
+        tensors = [tensor for stack in stacks for tensor in stack.tensors.values()]
         return MovableExperts(run, tensors, refresh)
 
     def block_diagonal(self, weight: Weight, groups: int) -> Layer:
-        scales = None if weight.scales is None else weight.scales.unflatten(0, (groups, -1))
-        stack = replace(weight, data=weight.data.unflatten(0, (groups, -1)), scales=scales)
+        stack = weight.map(lambda tensor: tensor.unflatten(0, (groups, -1)))
         blocks = [self.linear(_pick(stack, group)) for group in range(groups)]
 
         def run(x: Tensor) -> Tensor:
@@ -115,5 +122,4 @@ def _one_expert(stacks: MlpWeights, index: int) -> MlpWeights:
 
 
 def _pick(stack: Weight, index: int) -> Weight:
-    scales = None if stack.scales is None else stack.scales[index]
-    return replace(stack, data=stack.data[index], scales=scales)
+    return stack.map(lambda tensor: tensor[index])

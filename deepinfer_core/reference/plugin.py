@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -32,6 +33,10 @@ from deepinfer_core.reference.platform import CpuPlatform
 
 T = TypeVar("T")
 
+GEMM_FEATURES = frozenset(
+    {"experts", "block_diagonal", "quantized_weights", "packed_weights", "swiglu_limit"}
+)
+
 
 def _reference(target: Target, build: Callable[[], T], *, capturable: bool = False) -> Offer[T]:
     # On an accelerator, PyTorch picks how to split a reduction by the size of the batch.
@@ -51,12 +56,13 @@ def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
 
 @hookimpl
 def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
-    yield _reference(target, partial(ReferenceGemm, target))
+    yield replace(_reference(target, partial(ReferenceGemm, target)), features=GEMM_FEATURES)
     yield Offer(
         "onednn",
         partial(onednn.OneDnnGemm, target),
         priority=1,
         unsupported=onednn.why_unsupported(target),
+        features=GEMM_FEATURES,
         batch_invariant=True,
     )
     yield Offer(
@@ -64,6 +70,7 @@ def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
         partial(fbgemm.FbgemmGemm, target),
         priority=1,  # Of equals, the first by name is taken.
         unsupported=fbgemm.why_unsupported(target),
+        features=GEMM_FEATURES,
     )
 
 

@@ -48,11 +48,29 @@ def weight_values(weight: Weight) -> Tensor:
     """Return a matrix, or a stack of them, as float32."""
     if weight.format == "plain":
         return weight.data.float()
+    if weight.packed:
+        return _unpack(weight)
     scales = weight.scales
     assert scales is not None
     if weight.format == "fp8":
         scales = scales.repeat_interleave(RUN["fp8"], -2)[..., : weight.data.shape[-2], :]
     return dequantize(weight.data, scales, weight.format)
+
+
+def _unpack(weight: Weight) -> Tensor:
+    def by_column(groups: Tensor) -> Tensor:
+        return groups.repeat_interleave(weight.group_size, -1)[..., : weight.shape[1]]
+
+    values = _decode(weight.data, weight.format).view(*weight.data.shape[:-1], -1)
+    if weight.format == "int4":
+        values -= 8 if weight.zeros is None else by_column(weight.zeros)
+    if (scales := weight.scales) is not None:
+        values *= by_column(_decode(scales, "e4m3") if scales.dtype == torch.uint8 else scales)
+    if weight.row_scales is not None:
+        values *= weight.row_scales[..., None]
+    if weight.order is not None:
+        values = values.gather(-1, weight.order.argsort()[..., None, :].expand_as(values))
+    return values
 
 
 def _e8m0_above(x: Tensor) -> Tensor:
@@ -84,6 +102,8 @@ def _decode(data: Tensor, kind: str) -> Tensor:
 @cache
 def _byte_values(kind: str, device: torch.device) -> Tensor:
     byte = torch.arange(256)
+    if kind == "int4":
+        return torch.stack([byte % 16, byte // 16], -1).float().to(device)
     if kind == "e2m1":
         nibble = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
         return torch.stack([nibble[byte % 16], nibble[byte // 16]], -1).to(device)

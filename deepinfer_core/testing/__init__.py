@@ -17,6 +17,7 @@ if pytest := sys.modules.get("pytest"):
 from deepinfer_core.testing.attention import DenseAttentionSuite
 from deepinfer_core.testing.gemm import GemmSuite
 from deepinfer_core.testing.layer_ops import LayerOpsSuite
+from deepinfer_core.testing.packed import PackedSuite
 from deepinfer_core.testing.quantized import QuantizedSuite
 from deepinfer_core.testing.sampler import SamplerSuite
 from deepinfer_core.testing.v41.residual import ResidualSuite
@@ -26,6 +27,7 @@ __all__ = [
     "DenseAttentionSuite",
     "GemmSuite",
     "LayerOpsSuite",
+    "PackedSuite",
     "QuantizedSuite",
     "ResidualSuite",
     "SamplerSuite",

@@ -34,8 +34,7 @@ def held_experts(weights: MlpWeights, experts: Sequence[int]) -> MlpWeights:
         return weights
 
     def pick(stack: Weight) -> Weight:
-        scales = None if stack.scales is None else stack.scales[list(experts)]
-        return replace(stack, data=stack.data[list(experts)], scales=scales)
+        return stack.map(lambda tensor: tensor[list(experts)])
 
     return replace(weights, gate_up=pick(weights.gate_up), down=pick(weights.down))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -43,8 +42,7 @@ def _weight(kit: Kit, format: _Format, *shape: int) -> Weight:
 
 def _copy(weight: Weight) -> Weight:
     """A backend may repack its own in place."""
-    scales = None if weight.scales is None else weight.scales.clone()
-    return replace(weight, data=weight.data.clone(), scales=scales)
+    return weight.map(Tensor.clone)
 
 
 def _activations(kit: Kit, rows: int, width: int) -> Tensor:

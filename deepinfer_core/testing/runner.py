@@ -66,8 +66,14 @@ def run_suites(settings: Settings, *, with_model: bool) -> Iterator[Outcome]:
         if model is None:
             native = None if "float32" in suite.dtypes else "bfloat16"
             yield _run_suite(suite, settings, suite.features, native)
-        elif suite.features & model.features:
+        elif _concerns(suite, model.features):
             yield _run_suite(suite, settings, model.features, model.native_dtype)
+
+
+def _concerns(suite: type[Suite], features: frozenset[str]) -> bool:
+    if "packed_weights" in suite.features:  # Its experts are no reason to try it.
+        return "packed_weights" in features
+    return bool(suite.features & features)
 
 
 def _run_suite(

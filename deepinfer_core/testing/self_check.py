@@ -27,12 +27,14 @@ from deepinfer_core.testing import (
     DenseAttentionSuite,
     GemmSuite,
     LayerOpsSuite,
+    PackedSuite,
     QuantizedSuite,
     ResidualSuite,
     SamplerSuite,
     SparseAttentionSuite,
 )
 from deepinfer_core.testing.kit import Kit
+from deepinfer_core.testing.packed import Layout
 from deepinfer_core.testing.runner import Case
 from deepinfer_core.testing.v41.sparse_attention import shape_of
 
@@ -152,18 +154,20 @@ class SelfCheck:
                 self._add("attention", test, shape_of(spec, ratio))
 
     def _linear(self, weight: Weight, **_: Any) -> None:
-        out, width = _size(weight)
+        out, width = weight.shape
         if out > MAX_OUTPUTS:
             out = MAX_OUTPUTS // 2 + out % (MAX_OUTPUTS // 2)  # An odd size stays odd.
         if weight.format == "plain":
             self._add("gemm", GemmSuite.test_linear, (ROWS, out, width))
+        elif weight.packed:
+            self._add("gemm", PackedSuite.test_packed_linear, (ROWS, out, width, Layout.of(weight)))
         else:
             shape = ROWS, out, width, weight.format
             self._add("gemm", QuantizedSuite.test_quantised_linear, shape)
 
     def _block_diagonal(self, weight: Weight, groups: int) -> None:
         if "quantized_weights" in self._target.features:
-            out, width = _size(weight)
+            out, width = weight.shape
             shape = ROWS, groups, out // groups, width
             self._add("gemm", QuantizedSuite.test_block_diagonal, shape)
 
@@ -171,13 +175,15 @@ class SelfCheck:
         self._block_diagonal(grouped, groups)
         self._linear(joined)
         if grouped.format == joined.format == "fp8":  # A backend may fuse the two.
-            out, width = _size(grouped)
-            shape = ROWS, groups, out // groups, width, _size(joined)[0]
+            out, width = grouped.shape
+            shape = ROWS, groups, out // groups, width, joined.shape[0]
             self._add("gemm", QuantizedSuite.test_attention_output, shape)
 
     def _mlp(self, weights: MlpWeights) -> None:
         d, width = self._norms(weights)
-        if weights.down.format == "plain":  # A quantised one is tried with the experts.
+        if layouts := _packed_layouts(weights):
+            self._add("gemm", PackedSuite.test_packed_mlp, (ROWS, d, width, layouts))
+        elif weights.down.format == "plain":  # A quantised one is tried with the experts.
             self._add("gemm", GemmSuite.test_mlp, (ROWS, d, width))
 
     def _experts(self, count: int, weights: MlpWeights) -> None:
@@ -188,7 +194,9 @@ class SelfCheck:
         else:
             self._add("layer_ops", LayerOpsSuite.test_route, (ROWS, count, k))
         shape = ROWS, d, width, max(3, k, min(count, -(-MAX_EXPERTS // ranks) * ranks)), k
-        if (format := weights.down.format) == "plain":
+        if layouts := _packed_layouts(weights):
+            self._add("gemm dispatch", PackedSuite.test_packed_experts, (*shape, layouts))
+        elif (format := weights.down.format) == "plain":
             self._add("gemm dispatch", GemmSuite.test_mixture_of_experts, (*shape, False))
         else:
             self._add("gemm dispatch", QuantizedSuite.test_quantised_experts, (*shape, format))
@@ -196,7 +204,7 @@ class SelfCheck:
 
     def _norms(self, weights: MlpWeights) -> tuple[int, int]:
         """A feed-forward layer shows the width of the norms. Return that, and its own."""
-        d, width = _size(weights.down)
+        d, width = weights.down.shape
         self._check_norms(d)
         return d, width
 
@@ -227,6 +235,6 @@ def _shadowed(backend: object, name: str, shadow: Callable[..., Any]) -> Iterato
             vars(backend)[name] = own
 
 
-def _size(weight: Weight) -> tuple[int, int]:
-    out, columns = weight.data.shape[-2:]
-    return out, 2 * columns if weight.format == "fp4" else columns
+def _packed_layouts(weights: MlpWeights) -> tuple[Layout, Layout] | None:
+    packed = weights.gate_up.packed or weights.down.packed
+    return (Layout.of(weights.gate_up), Layout.of(weights.down)) if packed else None

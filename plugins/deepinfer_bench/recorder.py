@@ -78,13 +78,12 @@ class RecordedGemm(Gemm):
 def _describe(kind: str, *weights: Weight) -> Product:
     """The first weight gives the name, and the last one takes the input."""
     first, last = weights[0], weights[-1]
-    per_element = 2 if first.format == "fp4" else 1
-    rows, columns = first.data.shape[-2:]
-    stored = [t for weight in weights for t in (weight.data, weight.scales) if t is not None]
+    rows, columns = first.shape
+    stored = [tensor for weight in weights for tensor in weight.tensors.values()]
     return Product(
-        name=f"{kind} {rows} x {columns * per_element} {first.format}".removesuffix(" plain"),
-        inputs=last.data.shape[-1] * per_element,
-        values=sum(weight.data.numel() for weight in weights) * per_element,
+        name=f"{kind} {rows} x {columns} {first.format}".removesuffix(" plain"),
+        inputs=last.shape[1],
+        values=sum(weight.data.shape[:-1].numel() * weight.shape[1] for weight in weights),
         bytes=sum(tensor.nbytes for tensor in stored),
     )
 

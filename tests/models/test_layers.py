@@ -43,7 +43,7 @@ class Int8(WeightFormat):
 @hookimpl
 def deepinfer_weight_format(config):
     skipped = tuple(config["quantization_config"].get("skipped", ()))
-    yield Offer("int8", lambda: lambda name: None if name.endswith(skipped) else Int8())
+    yield Offer("int8", lambda: lambda name, kind: None if name.endswith(skipped) else Int8())
 
 
 def quantize(folder, copy, skipped):
@@ -85,7 +85,7 @@ def test_a_format_from_a_plugin_serves_every_family(family, tmp_path, install_pl
 def test_matrices_that_are_joined_must_share_a_format():
     matrix = Matrix(8, {"q_proj": 8, "k_proj": 8})
     with pytest.raises(StartupError, match=r"q_proj and k_proj .* differ"):
-        matrix.quantize(lambda name: Int8() if name == "k_proj" else None)
+        matrix.quantize(lambda name, kind: Int8() if name == "k_proj" else None)
 
 
 def test_a_prefix_that_sequences_share_is_counted_once():

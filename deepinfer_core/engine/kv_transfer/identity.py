@@ -48,6 +48,8 @@ class Identity:
         for checkpoint in self._checkpoints:
             checkpoint.base.pin_all()
         self.model = ModelIdentity(checkpoints[0], settings)
+        if self.model.quantized_on_load:
+            self._facts.append({"quantization": self.model.quantized_on_load})
         self._dummy = settings.load_format == "dummy"
         self._updated = False
 

@@ -33,13 +33,16 @@ METHODS: Mapping[str, Mapping[str, str]] = {
 }
 FEATURES: Mapping[str, frozenset[str]] = {
     **{kind: frozenset(methods.values()) for kind, methods in METHODS.items()},
-    "gemm": frozenset({"experts", "block_diagonal", "quantized_weights", "swiglu_limit"}),
+    "gemm": frozenset(
+        {"experts", "block_diagonal", "quantized_weights", "packed_weights", "swiglu_limit"}
+    ),
 }
 CORE_FEATURES = frozenset().union(*FEATURES.values())
 
 
 def provided(offer: Offer[Any]) -> frozenset[str]:
-    return CORE_FEATURES if offer.features is None else offer.features
+    """A backend that knows nothing of packed weights would take their codes for values."""
+    return CORE_FEATURES - {"packed_weights"} if offer.features is None else offer.features
 
 
 def combine(kind: str, backends: Sequence[tuple[frozenset[str], Any]]) -> Any:
@@ -100,8 +103,9 @@ class _CombinedGemm(_Combined, Gemm):
 
     def _gemm(self, weights: Weight | MlpWeights, *features: str) -> Gemm:
         matrices = [weights] if isinstance(weights, Weight) else [weights.gate_up, weights.down]
-        if any(matrix.format != "plain" for matrix in matrices):
-            features += ("quantized_weights",)
+        for matrix in matrices:
+            if matrix.format != "plain":
+                features += ("packed_weights" if matrix.packed else "quantized_weights",)
         if isinstance(weights, MlpWeights) and weights.limit is not None:
             features += ("swiglu_limit",)
         gemm: Gemm = self._having(*features)

@@ -43,10 +43,18 @@ class Resolver:
         self.choices.append(self.registry.choose(kind, **arguments))
         return self.choices[-1]
 
-    def architecture(self, config: Mapping[str, Any]) -> Architecture:
-        choice = self._choose_model(self.settings, config)
+    def architecture(self, config: Mapping[str, Any], *, drafts: bool = False) -> Architecture:
+        """A model that only `drafts` is not quantised on load."""
+        settings = self.settings
+        if drafts:
+            settings = settings.model_copy(update={"quantization": None})
+        choice = self._choose_model(settings, config)
         self.choices.append(replace(choice, passed_over={}))
-        return self._build_architecture(choice, self.settings, config)
+        architecture = self._build_architecture(choice, settings, config)
+        on_load = settings.quantization and not config.get("quantization_config")
+        if on_load and not any(choice.kind == "weight_format" for choice in self.choices):
+            raise SettingsError(f"quantization: {choice.chosen} cannot be quantised on load")
+        return architecture
 
     def _find_model(self, settings: Settings, config: Mapping[str, Any]) -> Architecture:
         return self._build_architecture(self._choose_model(settings, config), settings, config)
@@ -55,13 +63,32 @@ class Resolver:
         self, choice: Choice, settings: Settings, config: Mapping[str, Any]
     ) -> Architecture:
         architecture: Architecture = build(choice)
-        if config.get("quantization_config"):
-            architecture.quantize(partial(self._quantization, settings, config))
+        if described := config.get("quantization_config"):
+            method = described.get("quant_method") if isinstance(described, dict) else None
+            if settings.quantization not in (None, method):
+                raise SettingsError(
+                    f"quantization is {settings.quantization!r}, but the checkpoint is quantised"
+                    f" already, with {method!r}: leave the setting out"
+                )
+            architecture.quantize(partial(self._stored_format, method, settings, config))
+        elif settings.quantization:
+            architecture.quantize(partial(self._format_on_load, settings, config))
         return architecture
 
-    def _quantization(self, settings: Settings, config: Mapping[str, Any]) -> Quantization:
-        described = config["quantization_config"]
-        method = described.get("quant_method") if isinstance(described, dict) else None
+    def _format_on_load(self, settings: Settings, config: Mapping[str, Any]) -> Quantization:
+        name = settings.quantization
+        try:
+            choice = self.choose("weight_format", name=name, settings=settings, config=config)
+        except StartupError as error:
+            raise SettingsError(
+                f"quantization: weights cannot be turned into {name!r} on load ({error})"
+            ) from None
+        quantization: Quantization = build(choice)
+        return quantization
+
+    def _stored_format(
+        self, method: object, settings: Settings, config: Mapping[str, Any]
+    ) -> Quantization:
         if not isinstance(method, str):
             raise StartupError("config.json: quantization_config names no quant_method")
         try:
@@ -162,7 +189,7 @@ class Resolver:
         if choice.offer and choice.offer.partial:
             base = self._with_fallbacks(_base(choice, choose), choose, target.features)
             self.choices.append(replace(base, passed_over={}))
-            choice = _stack(choice, base)
+            choice = _stack(choice, base, target.features)
         elif choice.offer:
             choice = self._with_fallbacks(choice, choose, target.features)
         self.choices.append(choice)
@@ -223,13 +250,21 @@ def _base(top: Choice, choose: Callable[..., Choice]) -> Choice:
     )
 
 
-def _stack(top: Choice, base: Choice) -> Choice:
+def _stack(top: Choice, base: Choice, features: frozenset[str]) -> Choice:
     """Return the two as one backend, which promises only what both do."""
     upper, lower = top.offer, base.offer
     assert upper and lower
+
+    def build_both() -> Any:
+        both = upper.build(below := build(base))
+        if top.kind == "gemm" and "packed_weights" in features - provided(upper):
+            rest = CORE_FEATURES - {"packed_weights"}
+            return combine(top.kind, [(rest, both), (CORE_FEATURES, below)])
+        return both
+
     offer = replace(
         upper,
-        build=lambda: upper.build(build(base)),
+        build=build_both,
         capturable=upper.capturable and lower.capturable,
         proven=upper.proven and lower.proven,
         partial=False,

@@ -1,0 +1,1 @@
+"""How the makers' libraries store a quantised matrix."""
