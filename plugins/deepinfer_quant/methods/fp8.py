@@ -11,7 +11,7 @@ from deepinfer_quant.methods.method import Method, Modules, Size
 
 
 class Fp8Method(Method, frozen=True):
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     weight_block_size: tuple[Size, Size] | None = None

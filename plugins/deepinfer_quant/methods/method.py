@@ -10,7 +10,6 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
 from deepinfer_core.api import MatrixKind, StartupError, WeightFormat
-from deepinfer_core.api.record import explain
 
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
 
@@ -41,11 +40,12 @@ class Method(Section, frozen=True):
         try:
             return cls.model_validate(raw)
         except ValidationError as error:
-            given = error.errors()[0]["input"]
-            found = f" (it is {given!r})" if isinstance(given, str | int) else ""
+            first = error.errors()[0]  # A list of modules may repeat it thousands of times.
+            key = ".".join(map(str, ("quantization_config", *first["loc"])))
+            given = f" = {first['input']!r}" if isinstance(first["input"], str | int) else ""
+            reason = first["msg"].removeprefix("Value error, ")
             raise StartupError(
-                f"this variant of {name} is not supported:"
-                f" {explain(error, under='quantization_config')}{found}"
+                f"this variant of {name} is not supported: {key}{given}: {reason}"
             ) from None
 
     @abstractmethod
