@@ -64,6 +64,8 @@ class Matrix(Module):
         (first, format), *others = ((n, quantization(n, self.kind)) for n in self.names())
         if odd := next((name for name, other in others if other != format), None):
             raise StartupError(f"{first} and {odd} are loaded as one, but differ in their format")
+        if format and type(self.format) is not Plain:
+            raise StartupError(f"{first} has a format of its model's own, and cannot be quantised")
         self.format = format or self.format
         self.features = self.format.features
 
