@@ -26,6 +26,7 @@ from deepinfer_serve.limits import Limits
 from deepinfer_serve.process import start_engine
 from deepinfer_serve.router import Router
 from deepinfer_serve.served import ServedModel
+from deepinfer_serve.trainer_routes import add_trainer_routes
 
 logger = logging.getLogger("deepinfer")
 
@@ -52,6 +53,7 @@ class Service:
         name: str | None,
         role: wire.Role,
         cluster_key: str | None,
+        trainer_key: str | None,
         profile_dir: Path | None,
     ) -> bool:
         """Return whether the engine lived until it was asked to stop."""
@@ -64,6 +66,8 @@ class Service:
                     app.add_api(engine.helpers, self.image_hosts)
                 if cluster_key:
                     app.add_cluster_routes(engine, cluster_key)
+                if trainer_key:
+                    add_trainer_routes(app, engine, trainer_key, self.limits)
                 if profile_dir:
                     app.add_profiler(engine, profile_dir)
                 await self._run(listener, app, engine.move_routed_jobs, engine.listener)

@@ -74,9 +74,15 @@ def serve(
         Path | None,
         Option(exists=True, file_okay=False, writable=True, help="Turn /profile on, for traces."),
     ] = None,
+    trainer_key: Annotated[
+        str | None,
+        Option(envvar="SERVE_TRAINER_KEY", help="Turn on the routes that change the weights."),
+    ] = None,
 ) -> int:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
-    _check_keys(api_key, cluster_key)
+    _check_keys(api_key, cluster_key, trainer_key)
+    if trainer_key and cluster_key:  # A router would go on taking it for the model that it was.
+        raise SettingsError("an engine behind a router cannot change its weights (--trainer-key)")
     if role != Role.ALL and not cluster_key:
         raise SettingsError(f"--role {role} takes work from a router, and needs --cluster-key")
     if role in (Role.PREFILL, Role.DECODE) and not settings.enable_prefix_caching:
@@ -90,6 +96,7 @@ def serve(
         name=served_model_name,
         role=role.value,
         cluster_key=cluster_key,
+        trainer_key=trainer_key,
         profile_dir=profile_dir and profile_dir.absolute(),
     )
     if _run(serving):
@@ -126,15 +133,19 @@ def deepinfer_command() -> Iterator[Command]:
     yield Command("route", route)
 
 
-def _check_keys(api_keys: list[str] | None, cluster_key: str | None) -> None:
+def _check_keys(
+    api_keys: list[str] | None, cluster_key: str | None, trainer_key: str | None = None
+) -> None:
     keys = [("--api-key", key) for key in api_keys or ()]
     if not api_keys and os.environ.get("SERVE_API_KEY"):  # Spaces separate keys there.
         keys.append(("SERVE_API_KEY", ""))
-    for flag, key in [*keys, ("--cluster-key", cluster_key)]:
+    for flag, key in [*keys, ("--cluster-key", cluster_key), ("--trainer-key", trainer_key)]:
         if key is not None and not (key and all("!" <= character <= "~" for character in key)):
             raise SettingsError(f"{flag} must be printable ASCII without spaces, and not empty")
     if cluster_key in (api_keys or ()):
         raise SettingsError("--cluster-key must differ from --api-key: it can write to the cache")
+    if trainer_key in (api_keys or ()):
+        raise SettingsError("--trainer-key must differ from --api-key: it can replace the model")
 
 
 def _engine_url(text: str) -> str:

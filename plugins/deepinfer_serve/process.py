@@ -133,6 +133,9 @@ class EngineProcess:
     async def profile(self, seconds: float, path: str) -> None:
         await self._ask(wire.Profile(seconds, path))
 
+    async def train(self, order: wire.Train) -> dict[str, int]:
+        return await self._ask(order)
+
     def move_routed_jobs(self) -> None:
         for number, task in self._routed.items():
             if task == "decode":
@@ -163,7 +166,7 @@ class EngineProcess:
         with suppress(Refusal):
             self._counters = await self._ask(wire.Count())
 
-    async def _ask(self, order: wire.Count | wire.Profile) -> dict[str, int]:
+    async def _ask(self, order: wire.Count | wire.Profile | wire.Train) -> dict[str, int]:
         [event] = await self._inboxes[self._open(order)].take()
         if isinstance(event, wire.Refused):
             raise Refusal(event.status, event.message)

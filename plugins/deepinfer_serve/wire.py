@@ -12,6 +12,9 @@ from deepinfer_core.api import Output, Result
 
 Stage = Literal["encode", "prefill", "decode"]
 Role = Literal["all", Stage]
+TrainerAction = Literal[
+    "pause", "resume", "update_weights", "sleep", "wake_up", "reset_prefix_cache", "report"
+]
 
 BLOCK_TOKENS = 64
 """A router knows prompts in blocks of this many tokens."""
@@ -167,7 +170,20 @@ class Profile(Struct, tag=True):
     path: str
 
 
-Order = Run | Cancel | Move | Count | Profile
+class Train(Struct, tag=True):
+    """A trainer's order. The answer is `Counters`: whether the engine is paused, and asleep."""
+
+    action: TrainerAction
+    mode: Literal["wait", "abort"] = "wait"
+    level: int = 1
+    tags: list[str] = []
+    folder: str | None = None
+    tensors: bytes | None = None
+    """A safetensors file."""
+    final: bool = True
+
+
+Order = Run | Cancel | Move | Count | Profile | Train
 
 
 class Start(Struct):

@@ -31,6 +31,7 @@ from deepinfer_serve import wire
 from deepinfer_serve.child import connect_to_parent, read_frames
 from deepinfer_serve.errors import Refusal
 from deepinfer_serve.prepare import Prepared, prepare
+from deepinfer_serve.trainer_orders import TrainerOrders
 from deepinfer_serve.watchdog import Watchdog
 
 logger = logging.getLogger("deepinfer")
@@ -49,6 +50,7 @@ class _Running:
     number: int
     prompt: Prompt
     prefills: bool
+    allows_updates: bool
     cancelled: bool = False
 
 
@@ -63,6 +65,9 @@ class Worker:
         self._news: News = []
         self._running: dict[int, _Running] = {}
         self._request_ids: dict[int, int] = {}
+        self._trainer = TrainerOrders(engine)
+        self._held: dict[int, tuple[wire.Job, Prepared]] = {}
+        """The jobs that have come while a trainer had the engine."""
         self._counting: list[int] = []
         self._next_count = 0.0
         self._profile: tuple[float, Callable[[], None]] | None = None
@@ -75,9 +80,10 @@ class Worker:
             while not self._stopped.is_set():
                 self._watchdog.rounds += 1
                 self._follow_orders()
+                self._follow_trainer()
                 self._answer_counts()
                 self._flush()
-                if self._engine.busy:
+                if self._steps:
                     for update in self._engine.step():
                         self._report(update)
                 if self._profile and time.monotonic() > self._profile[0]:
@@ -87,6 +93,10 @@ class Worker:
             self._stop(error)
         finally:
             self._stop()
+
+    @property
+    def _steps(self) -> bool:
+        return self._engine.busy and not self._trainer.holds_steps
 
     def _stop(self, cause: Exception | None = None) -> None:
         """The server learns of it now, and not when the engine has closed, which may hang."""
@@ -110,11 +120,29 @@ class Worker:
     def _follow_orders(self) -> None:
         patience = max(0, self._next_count - time.monotonic()) if self._counting else IDLE_SECONDS
         with suppress(Empty):
-            action = self._inbox.get(block=not self._engine.busy, timeout=patience)
+            action = self._inbox.get(block=not self._steps, timeout=patience)
             deadline = time.monotonic() + ORDERS_SECONDS
             action()
             while time.monotonic() < deadline:
                 self._inbox.get_nowait()()
+
+    def _follow_trainer(self) -> None:
+        if self._trainer.queue:
+            quiet = all(running.allows_updates for running in self._running.values())
+            self._news += self._trainer.follow(quiet=quiet)
+        if self._held and not self._trainer.holds_new_requests:
+            for number in list(self._held):
+                self._start(number, *self._held.pop(number))
+
+    def _take_trainers_order(self, number: int, order: wire.Train) -> None:
+        if order.action == "report":
+            self._news.append((number, self._trainer.report()))
+            return
+        self._trainer.queue.append((number, order))
+        for running in self._running.values() if order.mode == "abort" else ():
+            if not running.allows_updates:
+                self._end(running.number, cancelled=True)
+                self._news.append((running.number, wire.Refused("a trainer has aborted it", 503)))
 
     def _read(self, frames: Iterator[bytes]) -> None:
         decode = msgspec.msgpack.Decoder(tuple[int, wire.Order]).decode
@@ -129,6 +157,8 @@ class Worker:
                         self._inbox.put(partial(self._count, number))
                     case wire.Profile():
                         self._inbox.put(partial(self._start_profile, number, order))
+                    case wire.Train():
+                        self._inbox.put(partial(self._take_trainers_order, number, order))
         finally:
             self._stopped.set()
 
@@ -147,6 +177,12 @@ class Worker:
 
     def _start(self, number: int, job: wire.Job, prepared: Prepared) -> None:
         prompt, prefills = prepared.prompt, job.task == "prefill"
+        if self._trainer.holds_new_requests:
+            self._held[number] = job, prepared
+            return
+        if self._trainer.unready:
+            self._news.append((number, wire.Refused(self._trainer.unready, 503)))
+            return
         try:
             if job.task == "encode":
                 self._export(number, self._engine.export_media(prompt))
@@ -165,11 +201,13 @@ class Worker:
             self._news.append((number, _refused(error)))
             return
         self._request_ids[number] = request_id
-        self._running[request_id] = _Running(number, prompt, prefills)
+        allows_updates = prepared.params.allow_weight_updates
+        self._running[request_id] = _Running(number, prompt, prefills, allows_updates)
         if job.stream:
             self._news.append((number, wire.Started(list(prompt.token_ids))))
 
     def _end(self, number: int, cancelled: bool) -> None:
+        self._held.pop(number, None)
         if (request_id := self._request_ids.get(number)) is not None:
             self._running[request_id].cancelled |= cancelled
             self._engine.abort(request_id)

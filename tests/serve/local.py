@@ -16,6 +16,7 @@ from deepinfer_serve.limits import Limits
 from deepinfer_serve.process import EngineProcess
 from deepinfer_serve.router import Router
 from deepinfer_serve.served import ServedModel
+from deepinfer_serve.trainer_routes import add_trainer_routes
 from deepinfer_serve.worker import Worker, introduce
 from tests.serve.servers import API_KEY, CLUSTER_KEY, MODEL, Endpoint
 
@@ -52,7 +53,7 @@ class Local(Endpoint):
 
 
 @contextmanager
-def serving(llm, access=KEYED, *, port=0, **limits):
+def serving(llm, access=KEYED, *, port=0, trainer_key=None, **limits):
     limits, (ours, theirs) = Limits(**limits), socket.socketpair()
     hello = introduce(llm.engine, clustered=True)
     hello.ready.info.model = MODEL
@@ -69,6 +70,8 @@ def serving(llm, access=KEYED, *, port=0, **limits):
         app = App(engine, access, limits)
         app.add_api(engine.helpers, frozenset())
         app.add_cluster_routes(engine, CLUSTER_KEY)
+        if trainer_key:
+            add_trainer_routes(app, engine, trainer_key, limits)
         return app
 
     (stepper := threading.Thread(target=step, daemon=True)).start()
