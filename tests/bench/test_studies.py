@@ -74,3 +74,9 @@ def test_the_studies_of_kernels_say_what_they_need(study, command, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "did you mean 'experts'?" in study(command, "expert", status=2)
     assert "needs an NVIDIA GPU" in study(command, status=2)
+
+
+def test_rl(study, tiny_llama):
+    line = json.loads(study("rl --accelerator cpu --batch-invariant --repeats 2 -m", tiny_llama))
+    assert len(line["update_s"]) == len(line["sleep_to_first_token_s"]) == 2
+    assert line["freed_by_sleep"] is None

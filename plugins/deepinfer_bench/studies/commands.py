@@ -59,6 +59,13 @@ def store(
     store.run(settings, input_tokens, repeats)
 
 
+def rl(settings: Settings, repeats: common.Repeats = 3) -> None:
+    """Time sleep, waking and an update of the weights, and measure the memory that sleep frees."""
+    from deepinfer_bench.studies import rl
+
+    rl.run(settings, repeats)
+
+
 def ngram(settings: Settings, output_tokens: Tokens = 128, repeats: common.Repeats = 3) -> None:
     """Time single requests with and without n-gram drafts."""
     from deepinfer_bench.studies import speculation
@@ -168,6 +175,7 @@ COMMANDS = (
     experts,
     routing,
     store,
+    rl,
     ngram,
     acceptance,
     draft_schedule,
