@@ -70,7 +70,8 @@ class Engine(PromptEncoder, Protocol):
 
         `resume` holds the tokens and log-probabilities that the same request has made elsewhere.
         They are part of the result, and are not streamed again. `entries` only save work.
-        The engine is shared fairly among owners, and a request without one is its own.
+        The engine is shared fairly among owners, and a request without one is its own if it has
+        more than 64 outputs. Smaller ones then start in their order.
         """
 
     def export_state(self, prompt: Prompt, outputs: Sequence[Output] = ()) -> Callable[[], Entries]:

@@ -17,6 +17,9 @@ from deepinfer_core.text import Part, Reply, ReplyParser, StopStrings
 
 # Any JSON reader can hold a drawn seed exactly.
 SEED_BITS = 53
+# Up to so many outputs of a request without an owner start together, like a rollout's. Making
+# them stand aside for the next request would fill the cache with prompts instead of siblings.
+FEW_OUTPUTS = 64
 
 
 class Request:
@@ -119,7 +122,7 @@ class Generation:
             max_length=request.max_length,
             sampling=Sampling(params, stream, banned, _needs(params)),
             media=prompt.media,
-            owner=request.owner or request.id,
+            owner=request.owner or (request.id if params.n > FEW_OUTPUTS else object()),
             cache_salt=prompt.cache_salt,
             scores_prompt=index == 0 and request.needs_scoring,
         )

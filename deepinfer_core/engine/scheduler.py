@@ -110,9 +110,11 @@ class Scheduler:
     def _schedule_prefills(self, budget: int, output: SchedulerOutput, *, may_admit: bool) -> int:
         """Go on with the prompts that have begun, start more, and return the budget left."""
         begun = [sequence for sequence in self.running if sequence.launched < sequence.prefill_end]
-        if may_admit and any(each.prefill_end - each.launched >= budget for each in begun):
+        long = next((each for each in begun if each.prefill_end - each.launched >= budget), None)
+        if may_admit and long:
             # A long prompt would take whole steps, so short ones get a share of each.
             for_long = budget - budget // SHARES
+            self.waiting.let_pass(long, budget - for_long)
             while short := self._admit(output, max_tokens=budget - for_long):
                 budget -= self._start(short, budget, output)
         for sequence in begun:
@@ -173,11 +175,28 @@ class Scheduler:
             self._full_at = self.waiting.room = len(self.running)
             if self._prefix_caching:
                 self.waiting.group_by_prefix(self.capacity.page_size)
-            return None
+            return self._admit_in_place_of(sequence, output, max_tokens)
+        self._full_at = 0
+        return self._place(sequence, hit, output)
 
+    def _admit_in_place_of(
+        self, blocked: Sequence, output: SchedulerOutput, max_tokens: int
+    ) -> Sequence | None:
+        """Go on with an earlier request's siblings, which need few pages, rather than idle."""
+        if not self.kv_cache.has_free_row:
+            return None
+        for sequence in self.waiting.stood_aside_for(blocked):
+            hit = self.kv_cache.find(sequence) if len(sequence.tokens) <= max_tokens else None
+            if hit is None or 2 * len(hit.pages) < self.capacity.pages_for(sequence.prompt_length):
+                continue
+            if not self.kv_cache.pages_short(sequence, hit.pages):
+                return self._place(sequence, hit, output)
+        return None
+
+    def _place(self, sequence: Sequence, hit: Hit, output: SchedulerOutput) -> Sequence:
         self.running[sequence] = None
         self.waiting.note_start(sequence)
-        self._full_at, self.waiting.room = 0, max(self.waiting.room, len(self.running))
+        self.waiting.room = max(self.waiting.room, len(self.running))
         self.kv_cache.allocate(sequence, hit, output)
         cached = (len(hit.pages) + len(hit.arrived_pages)) * self.capacity.page_size
         sequence.launched = cached - len(hit.replayed)

@@ -40,6 +40,8 @@ class Sequence:
     """Its prompt's log-probabilities, or its routed experts, are still to be computed."""
     cached_tokens: int | None = None
     """The length of its prefix hit when it first ran."""
+    arrival: int = 0
+    """How many sequences were queued before it."""
     row: int = 0
     """0 while it waits."""
     pages: list[int] = field(default_factory=list)

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from itertools import cycle
 
 from deepinfer_serve import wire
 from deepinfer_serve.apis.call import Call, Reader, Stream, read_call, write_reply
@@ -20,6 +21,8 @@ from deepinfer_serve.metrics import Metrics
 PIECE_BYTES = 64 << 10
 # A result's bytes take this many times less to write if they are not log-probabilities.
 PLAIN_RESULT_SPEEDUP = 16
+# The large requests of a server's only client count as this many owners in all.
+BULK_LANES = 3
 
 
 class Frontend:
@@ -33,6 +36,7 @@ class Frontend:
         several_clients: bool,
     ) -> None:
         self._several_clients = several_clients
+        self._bulk_lanes = cycle(range(BULK_LANES))
         self._backend, self._helpers = backend, helpers
         self._images, self._metrics = images, metrics
 
@@ -51,11 +55,13 @@ class Frontend:
 
     def _owner(self, call: Call, client: str) -> str:
         """Clients share the engine fairly, or else the one client's requests do."""
-        if not self._several_clients:
-            return uuid.uuid4().hex if len(call.jobs) > 1 else ""
-        # A request that could fill the engine must not hold up its client's other ones either.
-        outputs = sum(job.n for job in call.jobs)
-        return f"{client} bulk" if 4 * outputs > self._backend.ready.info.max_num_seqs else client
+        # Requests that could fill the engine, however many, must not hold up a client's others.
+        bulk = 4 * sum(job.n for job in call.jobs) > self._backend.ready.info.max_num_seqs
+        if self._several_clients:
+            return f"{client} bulk" if bulk else client
+        if bulk:
+            return f"bulk {next(self._bulk_lanes)}"
+        return uuid.uuid4().hex if len(call.jobs) > 1 else ""
 
     async def _whole(
         self, call: Call, ticket: Ticket, arrived: float

@@ -22,8 +22,8 @@ class Driver:
         capacity = Capacity(rows, budget, max_model_len=9999, page_size=PAGE, num_pages=pages)
         self.scheduler, self.started = Scheduler(capacity, prefix_caching=True), []
 
-    def submit(self, prompt, *, n=1, max_tokens=2):
-        owner, size = object(), len(prompt)
+    def submit(self, prompt, *, n=1, max_tokens=2, owner=None):
+        owner, size = owner or object(), len(prompt)
         new = [
             Sequence(list(prompt), size, size + max_tokens, SAMPLING, owner=owner) for _ in range(n)
         ]
@@ -59,6 +59,42 @@ def test_a_small_request_does_not_wait_for_large_ones(rows, pages, hogs):
     assert all(any(each.row for each in request) for request in large)
     assert driver.steps_until_done(driver.submit([9] * 9)) <= 8
     assert driver.scheduler.preemptions
+
+
+@pytest.mark.parametrize("hogs", [4, 8, 15])
+def test_nor_for_many_owners_that_could_each_fill_the_engine(hogs):
+    driver = Driver(rows=64)
+    large = [driver.submit([hog] * 5, n=100, max_tokens=100) for hog in range(hogs)]
+    driver.step(), driver.step()
+    assert len(driver.scheduler.running) == 64
+    assert driver.steps_until_done(driver.submit([99] * 9)) <= 8
+    assert all(any(each.row for each in request) for request in large)
+
+
+@pytest.mark.parametrize(("owner", "length", "steps"), [(None, 10, 2), ("a", 10, 2), ("a", 50, 12)])
+def test_nor_for_a_run_of_long_prompts(owner, length, steps):
+    driver = Driver(rows=64, budget=64)
+    long = [driver.submit([index] * 640, owner=owner)[0] for index in range(8)]
+    driver.step()
+    assert driver.steps_until_done(driver.submit([99] * length)) <= steps
+    driver.steps_until_done(long)
+    assert [each for each in driver.started if each in long] == long
+
+
+def test_siblings_go_on_while_the_next_request_does_not_fit():
+    driver = Driver(rows=64, pages=400)
+    requests = [driver.submit([index] * 1000, n=32, max_tokens=8) for index in range(3)]
+    assert driver.steps_until_done([each for request in requests for each in request]) <= 40
+
+
+def test_but_only_those_that_came_before_it():
+    driver = Driver(rows=64, pages=100)
+    driver.submit([0] * 80, n=40, max_tokens=8, owner="a")
+    [large] = driver.submit([1] * 390)
+    for _ in range(60):
+        driver.submit([0] * 80, n=20, max_tokens=8, owner="a")
+        driver.step()
+    assert large in driver.started
 
 
 def test_a_large_request_is_not_starved_by_a_stream_of_small_ones():
@@ -147,3 +183,11 @@ def test_outputs_of_one_request_read_their_prompt_once_to_the_token(tiny_llama, 
         [result] = llm.generate([prompt], params)
     assert result.outputs == expected.outputs
     assert [prefill.chunk.length for step in steps for prefill in step.prefills] == [46, 1, 1, 1]
+
+
+def test_rollouts_start_in_their_order(tiny_llama):
+    with LLM(str(tiny_llama), max_num_seqs=8) as llm:
+        engine, params = llm.engine, SamplingParams(n=8, max_tokens=4, ignore_eos=True)
+        first, _ = (engine.submit(engine.encode([token]), params) for token in (1, 2))
+        ended = [update.request_id for _ in range(6) for update in engine.step() if update.result]
+        assert ended == [first] and not engine.stats()["preemptions"]

@@ -266,6 +266,17 @@ def test_a_small_request_starts_soon_after_one_with_many_outputs(llm, greedy):
             until(server.holds_nothing)
 
 
+def test_or_after_any_number_of_them(llm):
+    with serving(llm) as server, ExitStack() as clients:
+        for _ in range(20):
+            endless = server.send(COMPLETIONS, {"prompt": "a", "n": 8, "ignore_eos": True})
+            clients.enter_context(closing(endless))
+        until(lambda: server.metrics()["waiting"] == 19 * 8)
+        assert server.ask(COMPLETIONS, TINY)[0] == 200
+        now = server.metrics()
+        assert now["running"] + now["waiting"] == 20 * 8, "none of them has had to end"
+
+
 def test_one_keys_many_requests_do_not_hold_up_another_key(llm):
     keys = Access(["a", "b"])
     with serving(llm, keys) as server, ExitStack() as clients:
