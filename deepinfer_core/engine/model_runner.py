@@ -173,6 +173,7 @@ class ModelRunner:
             self.graphs.reserve(self.graphs.block_bytes)
         except BaseException:
             self.sleep()
+            self._platform.release_memory()
             raise
 
     def close(self) -> None:

@@ -65,12 +65,12 @@ class TrainerOrders:
             case "resume":
                 engine.check_ready()
                 self.paused = False
-            case "update_weights" if order.folder is None:
-                engine.update_weights(_unpack(order.tensors or b""), final=order.final)
-            case "update_weights":
+            case "update_weights" if order.folder is not None:
                 if not Path(order.folder).is_dir():  # A name would be fetched from the Hub.
                     raise ValueError(f"{order.folder} is not a folder on the server's machine")
                 engine.update_weights(order.folder)
+            case "update_weights":
+                engine.update_weights(_unpack(order.tensors or b""), final=order.final)
             case "sleep":
                 engine.sleep(order.level)
             case "wake_up":

@@ -64,11 +64,11 @@ class KVConnector:
 
     def rename(self, identity: Identity) -> None:
         """The weights have changed. Entries on their way out keep the names of the old ones."""
-        self.identity = identity
         self._loader.clear()
         if self._store:
             self._store.known_keys.clear()
             _ = identity.digest  # A trainer may soon overwrite the files.
+        self.identity = identity
 
     def expect(self, sequence: Sequence, entries: Entries | None) -> None:
         """Keep a new sequence waiting until any state for it has been looked for."""
