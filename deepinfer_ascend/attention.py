@@ -31,6 +31,7 @@ PAGE_SIZE = 128  # The least that the operator takes with a prompt.
 # A `sparse_mode`: the last query sees the last key. It comes with a mask of one fixed size.
 CAUSAL = 3
 CAUSAL_MASK_SIZE = 2048
+MAX_CACHE_VALUES = 1 << 31  # By the operator's manual, for one layer.
 
 
 class NpuAttention(AttentionBackend):
@@ -82,7 +83,8 @@ class NpuDenseAttention(DenseAttention):
 
     def __init__(self, spec: DenseAttentionSpec) -> None:
         self._spec = spec
-        self.cache = StateSpec((2, PAGE_SIZE, spec.num_kv_heads * spec.head_dim), torch.bfloat16)
+        page = (2, PAGE_SIZE, spec.num_kv_heads * spec.head_dim)
+        self.cache = StateSpec(page, torch.bfloat16, max_values=MAX_CACHE_VALUES)
 
     def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
         heads, kv_heads = self._spec.num_heads, self._spec.num_kv_heads

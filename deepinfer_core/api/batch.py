@@ -26,6 +26,8 @@ class StateSpec:
     shape: tuple[int, ...]
     dtype: torch.dtype
     paged: bool = True
+    max_values: int | None = None
+    """The most values that a kernel can address in a paged tensor. It limits the KV cache."""
 
 
 @dataclass(frozen=True)

@@ -112,3 +112,12 @@ def test_a_head_size_that_the_operator_lacks_is_refused():
     attention = Kit(OnAscend.settings, frozenset()).backends.attention
     with pytest.raises(StartupError, match="multiple of 16"):
         attention.dense(DenseAttentionSpec(4, 2, 24, scale=1))
+
+
+def test_a_layers_cache_stays_within_what_the_operator_can_address(tiny_llama, monkeypatch):
+    values_per_page = 2 * 128 * 2 * 32
+    monkeypatch.setattr("deepinfer_ascend.attention.MAX_CACHE_VALUES", 7 * values_per_page)
+    with start(tiny_llama) as llm:
+        assert llm.stats()["total_pages"] == 6
+    with pytest.raises(StartupError, match="can address a cache of 768 tokens"):
+        start(tiny_llama, kv_cache_tokens=769)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -62,7 +63,12 @@ def size_engine(
         if not settings.kv_cache_tokens:
             wanted, room = useful, room - (1 - settings.gpu_memory_utilization) * memory.total
 
-    pages = min(wanted, max(0, int(room - fixed_bytes) // page_bytes - 1))
+    if required > (addressable := _addressable_pages(model)):
+        raise StartupError(
+            f"the attention backend can address a cache of {addressable * model.page_size:,} "
+            "tokens at most; lower kv_cache_tokens or max_model_len"
+        )
+    pages = min(wanted, addressable, max(0, int(room - fixed_bytes) // page_bytes - 1))
     if pages < required:
         by_utilization = not (settings.kv_cache_tokens or default)
         raise StartupError(
@@ -110,6 +116,13 @@ def _step_limits(
 def _state_bytes(model: Model, *, paged: bool) -> int:
     specs = [spec for spec in model.state.values() if spec.paged == paged]
     return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+
+
+def _addressable_pages(model: Model) -> int:
+    """One page of each tensor belongs to padding."""
+    specs = model.state.values()
+    limits = (spec.max_values // math.prod(spec.shape) for spec in specs if spec.max_values)
+    return min(limits, default=sys.maxsize) - 1
 
 
 def _row_bytes(model: Model, max_model_len: int) -> int:
