@@ -45,7 +45,6 @@ SETTINGS = {
     "max_loras": _ADAPTER,
     "num_gpu_blocks_override": "use kv_cache_tokens",
     "pipeline_parallel_size": _RANKS,
-    "quantization": "leave it out: the checkpoint's config.json names its format",
     "rope_scaling": 'use hf_overrides={"rope_scaling": ...}',
     "runner": _GENERATES,
     "seed": "use SamplingParams(seed=...), with another seed for each prompt that is to differ",

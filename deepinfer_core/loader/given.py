@@ -63,7 +63,7 @@ class GivenWeights(WeightSource):
 
         first, whole = parts[0]
         spec = self._specs[first]
-        if tensor.shape != whole.shape:
+        if tuple(tensor.shape) not in (whole.shape, *spec.other_shapes):
             raise ValueError(
                 f"tensor {name} has shape {list(tensor.shape)}, not {list(whole.shape)}"
             )

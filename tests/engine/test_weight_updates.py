@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from deepinfer_core.api import Settings
 from deepinfer_core.loader import identify_model
 from tests.deepseek_v41.support import TINY as V41
+from tests.quant.writers import VARIANTS, write_pair
 from tests.support.checkpoints import write_checkpoint
 from tests.support.rollouts import PARAMS, PROMPTS, answers, drain, start, tensors_of
 
@@ -96,6 +97,22 @@ def test_deepseek_v41_with_its_draft_stages(tmp_path, accelerator):
         llm.update_weights(tensors_of(other))
         llm.wake_up()
         assert answers(llm, PROMPTS[:1]) == expected
+
+
+def test_float_tensors_are_quantised_as_on_load(folders):
+    with start(folders(0, "experts"), quantization="fp8") as llm:
+        llm.update_weights(tensors_of(folders(1, "experts")))
+        assert answers(llm) == fresh(folders(1, "experts"), quantization="fp8")
+        assert answers(llm) != fresh(folders(1, "experts"))
+
+
+def test_a_quantised_checkpoint_takes_its_own_tensors(tmp_path):
+    variant = VARIANTS["modelopt fp8 blocks"]  # Its scales have axes of length 1.
+    old, new = (write_pair(tmp_path / name, variant)[0] for name in ("a", "bb"))
+    with start(old) as llm:
+        assert answers(llm) != fresh(new)
+        llm.update_weights(tensors_of(new))
+        assert answers(llm) == fresh(new)
 
 
 @pytest.mark.parametrize("platform", ["replaying", pytest.param("nvidia", marks=pytest.mark.gpu)])
