@@ -1,7 +1,7 @@
 """The README and the manual: their examples run, their settings are valid, and their links hold.
 
 A model's name is first looked for as a folder. So the examples run as they are written, in a
-directory where each name is a tiny checkpoint.
+directory where each name is a tiny checkpoint. So do those of version 0.1.0, where they differ.
 """
 
 import functools
@@ -29,6 +29,9 @@ from tests.support.checkpoints import CHAT_TEMPLATE
 ROOT = Path(__file__).parent.parent
 V41 = ROOT / "tests" / "data" / "deepseek_v41"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = sorted(ROOT.glob("tests/data/release_0_1/examples/*.md"))
+# Released examples that hold this text do not work today, and the changelog says what does.
+WITHDRAWN = "python benchmarks/"
 
 # An example that holds one of these texts is not run. Python is still compiled, and a command
 # still goes through its parser.
@@ -75,17 +78,32 @@ def blocks(language, pages=PAGES):
     ]
 
 
-def commands():
+def commands(pages):
     return [
         Example(page, line.removesuffix(" &"))
-        for page, text in blocks("sh")
+        for page, text in blocks("sh", pages)
         for line in text.replace("\\\n", " ").splitlines()
         if not line.startswith("#")
     ]
 
 
-def each(examples):
-    ids = [f"{page.name}: {text.splitlines()[0][:40]}" for page, text in examples]
+def programs(pages):
+    """A page's Python is one program, since later blocks use the names of earlier ones."""
+    texts = {page: "".join(text for _, text in blocks("python", [page])) for page in pages}
+    return [Example(page, text) for page, text in texts.items() if text]
+
+
+def each(find):
+    """Run a test on what `find` finds in today's pages, and on what only released ones have."""
+    present = find(PAGES)
+    shown = {text for _, text in present}
+    examples = present + [
+        old for old in find(RELEASED) if old.text not in shown and WITHDRAWN not in old.text
+    ]
+    ids = [
+        f"{'0.1.0 ' * (page in RELEASED)}{page.name}: {text.splitlines()[0][:40]}"
+        for page, text in examples
+    ]
     return pytest.mark.parametrize("example", examples, ids=ids)
 
 
@@ -137,32 +155,30 @@ def parse(monkeypatch):
     return parse
 
 
-@pytest.mark.parametrize(
-    "page", sorted({example.page for example in blocks("python")}), ids=lambda page: page.name
-)
-def test_a_pages_python_runs_from_top_to_bottom(page, scripted):
+@each(programs)
+def test_a_pages_python_runs_from_top_to_bottom(example, scripted):
     # Random weights could use up max_tokens inside a JSON string. This model closes what it can.
     terse = scripted(logits={ord(mark): 10 * rank for rank, mark in enumerate('7{:,}"')})
     (terse / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     link("HuggingFaceTB/SmolLM2-360M-Instruct", terse)
 
     names = {"__name__": "example"}
-    for example in blocks("python", [page]):
-        code = compile(example.text, page.name, "exec")
-        if example.runs:
+    for block in blocks("python", [example.page]):
+        code = compile(block.text, block.page.name, "exec")
+        if block.runs:
             exec(code, names)
             # An engine refuses a request without raising, and an example may not look.
             assert not getattr(names.get("result"), "error", None)
 
 
-def test_the_command_of_a_plugin_gets_the_settings_flags(install_plugin, capsys):
-    [example] = blocks("python", [ROOT / "docs" / "configuration.md"])
+@each(lambda pages: [block for block in blocks("python", pages) if '"describe"' in block.text])
+def test_the_command_of_a_plugin_gets_the_settings_flags(example, install_plugin, capsys):
     install_plugin("describing", "describing", example.text)
     assert main(["describe", "--max-num-seqs", "3"]) == 0
     assert "'max_num_seqs': 3" in capsys.readouterr().out
 
 
-@each(blocks("toml"))
+@each(functools.partial(blocks, "toml"))
 def test_settings_are_valid(example):
     assert tomllib.loads(example.text)
     if example.runs:
@@ -170,14 +186,14 @@ def test_settings_are_valid(example):
         Registry(load_settings(None, {}).plugins)  # It checks each table, and opens no store.
 
 
-def test_the_batch_rows_are_answered():
-    rows, _ = blocks("json", [ROOT / "docs" / "batch.md"])
-    Path("in.jsonl").write_text(rows.text)
+@each(lambda pages: blocks("json", [page for page in pages if page.name == "batch.md"])[:1])
+def test_the_batch_rows_are_answered(example):
+    Path("in.jsonl").write_text(example.text)
     assert main(["batch", "--model", SMOLLM2, "-i", "in.jsonl", "-o", "out.jsonl"]) == 0
-    assert len(Path("out.jsonl").read_text().splitlines()) == len(rows.text.splitlines())
+    assert len(Path("out.jsonl").read_text().splitlines()) == len(example.text.splitlines())
 
 
-@each(commands())
+@each(commands)
 def test_a_command_works(example, parse):
     words = shlex.split(example.text, comments=True)
     while re.match(r"[A-Z_]+=", words[0]):

@@ -93,8 +93,8 @@ class Batch:
     """Prompts count as decoding, and `chunks` is empty. Only with `Model.captures_prompts`."""
     outputs: Tensor | None = None
     """The tokens whose final hidden states are wanted, in their order. None: all."""
-    reports_routing: bool = False
-    """`Hidden.routed_experts` is wanted. Only with `Model.reports_routing`."""
     media_tokens: Tensor | None = None
     """The tokens whose embeddings are replaced by `media_vectors`."""
     media_vectors: Tensor | None = None
+    reports_routing: bool = False
+    """`Hidden.routed_experts` is wanted. Only with `Model.reports_routing`."""
