@@ -16,7 +16,7 @@ from rich.table import Column, Table
 from deepinfer_core.api import Settings, StartupError
 
 if TYPE_CHECKING:
-    from deepinfer_core.testing.runner import Outcome
+    from deepinfer_core.testing.runner import SuiteReport
 
 # A report is for pasting, so it leaves out the plugins' tables, which may hold keys.
 SHAPE_THE_CHECK = {"model", "accelerator", "dtype", "batch_invariant", "backends"}
@@ -103,7 +103,7 @@ def _check(settings: Settings, *, with_model: bool, as_json: bool) -> bool:
     return passed
 
 
-def _describe(outcome: Outcome) -> str:
+def _describe(outcome: SuiteReport) -> str:
     state = "FAILED" if outcome.failed else "passed" if outcome.passed else "skipped"
     line = f"{outcome.suite}: {state}"
     if outcome.backends:

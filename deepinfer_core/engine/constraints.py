@@ -18,7 +18,7 @@ from deepinfer_core.text import Part, ReplyParser
 
 
 @dataclass
-class _Place:
+class _Cursor:
     """How far an output has come."""
 
     parser: ReplyParser | None
@@ -42,20 +42,20 @@ class _Guide:
         self.error: str | None = None
 
     @cached_property
-    def _place(self) -> _Place:
+    def _cursor(self) -> _Cursor:
         parser = self._request.parser()
         if parser is None or parser.part >= Part.ANSWER:
-            return _Place(None, self._new_matcher())
-        return _Place(parser, self._new_matcher() if parser.part is Part.OPENING else None)
+            return _Cursor(None, self._new_matcher())
+        return _Cursor(parser, self._new_matcher() if parser.part is Part.OPENING else None)
 
     def fill_masks(self, masks: NDArray[np.int32], draft: abc.Sequence[int]) -> None:
         """Fill a row for the next token and for the one after each draft token, and stay put.
 
         No row is needed past a token that is not allowed, since the model cannot draw that.
         """
-        place = self._place
+        cursor = self._cursor
         if draft:
-            self._place, self._advanced = replace(place, parser=copy.copy(place.parser)), []
+            self._cursor, self._advanced = replace(cursor, parser=copy.copy(cursor.parser)), []
         try:
             self._fill_mask(masks[0])
             for index, token_id in enumerate(draft, 1):
@@ -67,47 +67,47 @@ class _Guide:
         finally:
             for matcher in self._advanced or ():
                 matcher.rollback(1)
-            self._place, self._advanced = place, None
+            self._cursor, self._advanced = cursor, None
 
     def advance(self, token_id: int) -> bool:
         if self.error is not None:
             return False
-        place = self._place
+        cursor = self._cursor
         try:
-            allowed = self._match(token_id) if place.parser is None else self._lead_in(token_id)
+            allowed = self._match(token_id) if cursor.parser is None else self._lead_in(token_id)
         except RequestError as error:
             self.error = str(error)
             return False
-        place.length += allowed
+        cursor.length += allowed
         return allowed
 
     def _lead_in(self, token_id: int) -> bool:
         """Follow a token that may come before the answer."""
-        place, ends = self._place, token_id in self._request.end_tokens
-        parser = place.parser
+        cursor, ends = self._cursor, token_id in self._request.end_tokens
+        parser = cursor.parser
         assert parser is not None
         before = parser.part
         if before is Part.REASONING:
             if ends or token_id < 0:
                 return False
             parser.feed([token_id])
-            place.matcher = None if parser.part is Part.REASONING else self._new_matcher()
+            cursor.matcher = None if parser.part is Part.REASONING else self._new_matcher()
             return True
         is_markup = not ends and token_id in parser.markup_tokens()
         in_gap = is_markup and before is Part.GAP
         if not in_gap and not self._match(token_id):
             if not is_markup:
                 return False
-            place.matcher = None
+            cursor.matcher = None
         parser.feed([token_id])
         if ends or parser.part >= Part.ANSWER:
-            place.parser = None
+            cursor.parser = None
         elif parser.part is Part.REASONING:
-            place.matcher = None
+            cursor.matcher = None
         return True
 
     def _match(self, token_id: int) -> bool:
-        matcher = self._place.matcher
+        matcher = self._cursor.matcher
         if matcher is None or not matcher.advance(token_id):
             return False
         if self._advanced is not None:
@@ -118,17 +118,17 @@ class _Guide:
         return self._constraint.matcher(self._request.end_tokens)
 
     def _fill_mask(self, mask: NDArray[np.int32]) -> None:
-        place, ends, params = self._place, self._request.end_tokens, self._request.params
-        if place.parser and place.parser.part is Part.REASONING:
+        cursor, ends, params = self._cursor, self._request.end_tokens, self._request.params
+        if cursor.parser and cursor.parser.part is Part.REASONING:
             _forbid(mask, ends)  # To end while reasoning would leave the text empty.
             return
-        if place.matcher:
-            place.matcher.fill_mask(mask)
+        if cursor.matcher:
+            cursor.matcher.fill_mask(mask)
         else:
             mask[:] = 0
-        if place.parser:
-            _allow(mask, set(place.parser.markup_tokens()) - ends)
-        early = place.length < params.min_tokens
+        if cursor.parser:
+            _allow(mask, set(cursor.parser.markup_tokens()) - ends)
+        early = cursor.length < params.min_tokens
         if early or params.ignore_eos:
             # These put off the end only for as long as the constraint allows anything else.
             longer = mask.copy()

@@ -20,7 +20,7 @@ from deepinfer_core.testing.kit import TOLERANCE, Kit, Suite
 SUITES: list[type[Suite]] = [getattr(testing, name) for name in testing.__all__]
 
 
-class Case(NamedTuple):
+class Check(NamedTuple):
     test: Callable[..., None]
     """A suite's method."""
     shape: Any = None
@@ -45,7 +45,7 @@ class Case(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class SuiteReport:
     suite: str
     dtype: str | None = None
     backends: dict[str, str] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Outcome:
     tolerance: float | None = None
 
 
-def run_suites(settings: Settings, *, with_model: bool) -> Iterator[Outcome]:
+def run_suites(settings: Settings, *, with_model: bool) -> Iterator[SuiteReport]:
     """Try what the settings choose: for their model, or else for each suite's own features."""
     resolver, model = Resolver(settings), None
     if with_model:
@@ -78,11 +78,11 @@ def _concerns(suite: type[Suite], features: frozenset[str]) -> bool:
 
 def _run_suite(
     suite: type[Suite], settings: Settings, features: frozenset[str], native_dtype: str | None
-) -> Outcome:
+) -> SuiteReport:
     resolver = Resolver(settings)
     target = resolver.target(features, native_dtype)
     dtype = str(target.dtype).removeprefix("torch.")
-    outcome = Outcome(suite.__name__, dtype, tolerance=TOLERANCE[target.dtype])
+    outcome = SuiteReport(suite.__name__, dtype, tolerance=TOLERANCE[target.dtype])
     try:
         if dtype == "float32" and dtype not in suite.dtypes:
             raise StartupError("float32 turns off quantisation")
@@ -112,8 +112,8 @@ def _run_suite(
     return outcome
 
 
-def _cases(suite: type[Suite], *, real_sizes: bool) -> Iterator[Case]:
+def _cases(suite: type[Suite], *, real_sizes: bool) -> Iterator[Check]:
     for name, test in vars(suite).items():
         if name.startswith("test_"):
             small, real = getattr(test, "shapes", ([None], []))
-            yield from (Case(test, shape) for shape in [*small, *(real if real_sizes else ())])
+            yield from (Check(test, shape) for shape in [*small, *(real if real_sizes else ())])

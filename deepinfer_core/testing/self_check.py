@@ -35,7 +35,7 @@ from deepinfer_core.testing import (
 )
 from deepinfer_core.testing.kit import Kit
 from deepinfer_core.testing.packed import Layout
-from deepinfer_core.testing.runner import Case
+from deepinfer_core.testing.runner import Check
 from deepinfer_core.testing.v41.sparse_attention import shape_of
 
 logger = logging.getLogger("deepinfer")
@@ -58,7 +58,7 @@ class SelfCheck:
         text = config.get("text_config", config)
         # The router is told this only in a step.
         self._top_k: int = text.get("num_experts_per_tok") or 8
-        self._cases: dict[Case, str] = {}
+        self._cases: dict[Check, str] = {}
         """Each with the backends that it would blame."""
         if isinstance(width := text.get("hidden_size"), int):
             self._check_norms(width)
@@ -116,7 +116,7 @@ class SelfCheck:
 
     def _add(self, kinds: str, test: Callable[..., None], shape: Any = None) -> None:
         if suspects := [self._names[kind] for kind in kinds.split() if kind in self._names]:
-            self._cases[Case(test, shape)] = " or ".join(suspects)
+            self._cases[Check(test, shape)] = " or ".join(suspects)
 
     def _watch(
         self, method: Callable[..., Any], watcher: Callable[..., None], *args: Any, **options: Any

@@ -39,7 +39,7 @@ class Case:
         return cls(name, prompt, params, result)
 
     def difference(self, result: Result) -> str | None:
-        """Describe the first place at which a result is not the expected one."""
+        """Describe the first position at which a result is not the expected one."""
         return next((f"the {self.name} request, {each}" for each in self._faults(result)), None)
 
     def _faults(self, result: Result) -> Iterator[str]:
@@ -47,9 +47,9 @@ class Case:
             yield f"which failed: {result.error}"
         aborted = any(output.finish_reason == "abort" for output in result.outputs)
         scores = zip_longest(result.prompt_logprobs or (), self.expected.prompt_logprobs or ())
-        for place, (got, wanted) in enumerate(scores):
+        for position, (got, wanted) in enumerate(scores):
             if got != wanted and not (aborted and got is None):
-                yield f"prompt token {place}: scores {got} instead of {wanted}"
+                yield f"prompt token {position}: scores {got} instead of {wanted}"
         for output, expected in zip(result.outputs, self.expected.outputs, strict=True):
             for fault in _output_faults(output, expected):
                 yield f"output {output.index}, {fault}"
@@ -105,16 +105,16 @@ class Cases:
 
 def _output_faults(output: Output, expected: Output) -> Iterator[str]:
     """Python's floats hold float32 exactly, so equal values are equal bits."""
-    for place, token_id in enumerate(output.token_ids[: len(expected.token_ids)]):
-        got, wanted = output.token_logprobs[place], expected.token_logprobs[place]
-        if token_id != expected.token_ids[place]:
-            yield f"token {place}: id {token_id} instead of {expected.token_ids[place]}"
+    for position, token_id in enumerate(output.token_ids[: len(expected.token_ids)]):
+        got, wanted = output.token_logprobs[position], expected.token_logprobs[position]
+        if token_id != expected.token_ids[position]:
+            yield f"token {position}: id {token_id} instead of {expected.token_ids[position]}"
         if got != wanted:
-            yield f"token {place}: log-probability {got!r} instead of {wanted!r}"
+            yield f"token {position}: log-probability {got!r} instead of {wanted!r}"
         if output.top_logprobs and expected.top_logprobs:
-            top, wanted_top = output.top_logprobs[place], expected.top_logprobs[place]
+            top, wanted_top = output.top_logprobs[position], expected.top_logprobs[position]
             if top != wanted_top:
-                yield f"token {place}: the likeliest are {top} instead of {wanted_top}"
+                yield f"token {position}: the likeliest are {top} instead of {wanted_top}"
     if output.finish_reason != "abort" and output != expected:
         yield f"its end: {_ending(output)} instead of {_ending(expected)}"
 

@@ -13,7 +13,7 @@ import typer
 from deepinfer_core.api import Settings
 from deepinfer_core.cli.verify.cases import Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
-from deepinfer_core.cli.verify.traffic import Outcome, play
+from deepinfer_core.cli.verify.traffic import Finding, play
 from deepinfer_core.distributed.world import world_size
 from deepinfer_core.registry import Choice
 from deepinfer_core.start import start_engine
@@ -75,7 +75,7 @@ def verify(
             cases = cases.with_constraint(engine)
     log.setLevel(logging.WARNING)  # Every further engine would introduce itself too.
 
-    def run(draw: Draw) -> Outcome:
+    def run(draw: Draw) -> Finding:
         return play(draw.on(plain), cases, draw.seed)
 
     counts: Counter[str] = Counter()
@@ -100,7 +100,7 @@ def _plugin_axes(chosen: dict[str, Choice], needed: set[str]) -> Iterator[Axis]:
             yield Axis(name, [{"plugins": {"enabled": [plugin.name]}, **table}], counter)
 
 
-def _narrow(draw: Draw, difference: str, run: Callable[[Draw], Outcome]) -> tuple[Draw, str]:
+def _narrow(draw: Draw, difference: str, run: Callable[[Draw], Finding]) -> tuple[Draw, str]:
     """Take back every change without which there is still a difference."""
     for name in reversed(list(draw.changes)):
         if remaining := run(draw.without(name)).difference:

@@ -18,7 +18,7 @@ MIN_VISITS = 8
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Finding:
     difference: str | None
     """The first that was found."""
     counts: Counter[str]
@@ -34,7 +34,7 @@ class _Visit(NamedTuple):
     """After the abort it is handed over, as if to another engine."""
 
 
-def play(settings: Settings, cases: Cases, seed: int) -> Outcome:
+def play(settings: Settings, cases: Cases, seed: int) -> Finding:
     counts: Counter[str] = Counter()
     with closing(start_engine(settings)) as engine:
         waves = _waves(cases, engine.settings, random.Random(f"traffic {seed}"))
@@ -43,7 +43,7 @@ def play(settings: Settings, cases: Cases, seed: int) -> Outcome:
         stats = engine.stats()
     if not difference and (held := stats["total_pages"] - stats["free_pages"]):
         difference = f"the end, where {held} pages are still held"
-    return Outcome(difference, counts + Counter(stats))
+    return Finding(difference, counts + Counter(stats))
 
 
 def _waves(cases: Cases, settings: Settings, rng: random.Random) -> Iterator[list[_Visit]]:

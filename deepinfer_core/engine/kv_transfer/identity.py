@@ -107,11 +107,11 @@ def _has_other_weights(checkpoint: Checkpoint) -> bool:
     if INDEX not in checkpoint.base.small_files:
         return False
     read = checkpoint.shards.files
-    places = {PurePath(file).parent for file in read}
+    folders = {PurePath(file).parent for file in read}
     unread = [PurePath(file) for file in checkpoint.base.pin_all() if file not in read]
     # Files of that name hold the same weights for another library, under other tensor names.
     return any(
-        file.parent in places and not file.name.startswith("consolidated") for file in unread
+        file.parent in folders and not file.name.startswith("consolidated") for file in unread
     )
 
 

@@ -182,10 +182,10 @@ class Speculator:
         positions, history = states.lengths[rows], states.history[:, :context]
 
         def choose(slot: int, logits: Tensor) -> Tensor:
-            places = positions + (1 + slot)
-            draws = Draws(rows, places, sampler.parameters.table, history, needs)
+            ahead = positions + (1 + slot)
+            draws = Draws(rows, ahead, sampler.parameters.table, history, needs)
             token_ids = sampler.backend.draw(logits, draws)
-            states.append(rows, places, token_ids)
+            states.append(rows, ahead, token_ids)
             return token_ids
 
         def batch(offset: int, length: int) -> Batch:

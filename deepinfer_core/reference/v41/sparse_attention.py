@@ -89,9 +89,9 @@ class _Plan:
         positions = batch.positions[:, None] - back
         in_batch = torch.arange(len(fresh), device=ring.device)[:, None] - back
         in_ring = len(fresh) + self.sequences[:, None] * size + positions % size
-        places = torch.where(back <= self.before[:, None], in_batch, in_ring)
+        indices = torch.where(back <= self.before[:, None], in_batch, in_ring)
         table = torch.cat([fresh, ring[batch.rows].flatten(0, 1)])
-        return table, places.masked_fill(positions < self.floors[:, None], -1)
+        return table, indices.masked_fill(positions < self.floors[:, None], -1)
 
     def keep_newest(self, ring: Tensor, fresh: Tensor) -> None:
         batch, size = self.batch, ring.shape[1]
@@ -140,9 +140,9 @@ class ReferenceSparseAttention(SparseAttention):
     def pool(
         self, projected: Tensor, gain: Tensor, ratio: int, pending: Tensor, plan: Any
     ) -> Tensor:
-        table, places = plan.look_back(pending, projected, ratio)
+        table, indices = plan.look_back(pending, projected, ratio)
         plan.keep_newest(pending, projected)
-        values, scores = table[places].chunk(2, dim=-1)
+        values, scores = table[indices].chunk(2, dim=-1)
         masses = torch.exp(scores - scores.amax(dim=1, keepdim=True))
         shares = masses / weighted_sum(masses, masses.new_ones(()))[:, None]
         return self._norm(weighted_sum(values, shares).to(self.spec.dtype), gain)
@@ -210,16 +210,16 @@ class ReferenceSparseAttention(SparseAttention):
     ) -> Tensor:
         batch = plan.batch
         fresh = self._window_entries(kv, layer, batch.positions)
-        stored, places = plan.look_back(window, fresh, self.spec.window)
+        stored, indices = plan.look_back(window, fresh, self.spec.window)
         plan.keep_newest(window, fresh)
         table = self._window.unpack(stored)
         if selection is not None:
             cache, chosen = selection.cache, selection.entries
             slots = self._slots(batch, cache, batch.token_rows[:, None], chosen.clamp(min=0))
             distinct, which = slots.unique(return_inverse=True)
-            places = torch.cat([places, torch.where(chosen < 0, -1, len(table) + which)], dim=1)
+            indices = torch.cat([indices, torch.where(chosen < 0, -1, len(table) + which)], dim=1)
             table = torch.cat([table, self._entries.unpack(cache.entries.flatten(0, 1)[distinct])])
-        return self._attend(queries, batch.positions, layer, table, places)
+        return self._attend(queries, batch.positions, layer, table, indices)
 
     def store_window(self, kv: Tensor, layer: WindowLayer, window: Tensor, plan: Any) -> None:
         plan.keep_newest(window, self._window_entries(kv, layer, plan.batch.positions))
@@ -239,19 +239,19 @@ class ReferenceSparseAttention(SparseAttention):
         context = window[rows[:, None], positions[:, :span] % window.shape[1]]
         fresh = self._window_entries(kv, layer, own).unflatten(0, (-1, size))
         table = self._window.unpack(torch.cat([context, fresh], dim=1).flatten(0, 1))
-        places = torch.arange(len(table), device=starts.device).view_as(positions)
-        places = places.masked_fill(positions < 0, -1).repeat_interleave(size, dim=0)
-        return self._attend(queries, own, layer, table, places)
+        indices = torch.arange(len(table), device=starts.device).view_as(positions)
+        indices = indices.masked_fill(positions < 0, -1).repeat_interleave(size, dim=0)
+        return self._attend(queries, own, layer, table, indices)
 
     def _attend(
-        self, queries: Tensor, positions: Tensor, layer: WindowLayer, table: Tensor, places: Tensor
+        self, queries: Tensor, positions: Tensor, layer: WindowLayer, table: Tensor, indices: Tensor
     ) -> Tensor:
-        """Attend to the rows of `table` that `places` lists for each token. -1 is no entry."""
-        # Zeros for place -1: an unwritten slot may hold NaN, which no mask cancels.
+        """Attend to the rows of `table` that `indices` lists for each token. -1 is no entry."""
+        # Zeros for index -1: an unwritten slot may hold NaN, which no mask cancels.
         table = pad(table, (0, 0, 0, 1))
         turned = _fill_tiles(rotate(queries, layer.rotary, positions).float())
         sinks, outputs = layer.sinks[:, None], []
-        for tile, listed in zip(turned, _fill_tiles(places), strict=True):
+        for tile, listed in zip(turned, _fill_tiles(indices), strict=True):
             entries = table[listed]
             logits = tile @ entries.mT * self.spec.head_dim**-0.5
             logits.masked_fill_(listed[:, None] < 0, -torch.inf)
