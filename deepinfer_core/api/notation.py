@@ -59,6 +59,14 @@ class Notation:
         """
         raise ValueError("this notation has no calls")
 
+    def read_unfinished(self, pieces: Sequence[str]) -> list[tuple[str, str]]:
+        """For a stream, return the name of each call so far, and a beginning of its JSON arguments.
+
+        The block is any beginning of one that follows `grammar`. More of it may only add to the
+        result, and all of it gives all the arguments. By default, calls are streamed whole.
+        """
+        return []
+
     def write_calls(self, calls: Sequence[Call]) -> str | None:
         """Spell an earlier turn's calls, for a chat template that has no place for them."""
         return None

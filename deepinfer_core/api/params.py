@@ -82,6 +82,8 @@ class SamplingParams(Options):
     """Score each prompt token, and report this many of the likeliest beside it. -1 reports all."""
     prompt_logprobs_from: NonNegativeInt = 0
     """Score only the prompt's tokens from this position on. Those before it may be cached."""
+    thinking_token_budget: NonNegativeInt | None = None
+    """After this many tokens of a chat's reasoning, the model is made to close it and answer."""
     regex: str | None = None
     """The output matches this regular expression."""
     json_schema: dict[str, Any] | bool | str | None = None

@@ -35,6 +35,9 @@ class Output:
     routed_experts: Any = field(default=None, compare=False)
     """If asked for, a NumPy array [tokens, layers with experts, k] of int16, for the prompt and
     all but the last of `token_ids`. A stream has it, whole, in its last delta."""
+    tool_call_deltas: tuple[ToolCall, ...] = field(default=(), compare=False)
+    """Only in a stream: the calls as they are written, in the form of OpenAI's chunks. Each has an
+    `index` and more of the arguments. A call's first also has its id and its name."""
 
     if not TYPE_CHECKING:
 

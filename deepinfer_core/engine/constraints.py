@@ -14,6 +14,7 @@ from deepinfer_core.api import Constraint, ConstraintEngine, Matcher, RequestErr
 from deepinfer_core.engine.compile_queue import CompileQueue
 from deepinfer_core.engine.request import Request
 from deepinfer_core.engine.sequence import Sequence
+from deepinfer_core.engine.thinking_budget import ThinkingBudget
 from deepinfer_core.text import Part, ReplyParser
 
 
@@ -156,6 +157,20 @@ class Constraints:
         self._mask_words = -(-vocab_size // 32)
         self._compiling = CompileQueue()
         self.guides: dict[Sequence, _Guide] = {}
+        self._budgets: dict[Sequence, ThinkingBudget] = {}
+
+    @property
+    def active(self) -> bool:
+        return bool(self.guides or self._budgets)
+
+    def limit_thinking(self, request: Request) -> None:
+        tokens = request.params.thinking_token_budget
+        closer = request.markup.reasoning_end if request.markup else None
+        if tokens is None or closer is None:
+            return
+        for generation in request.generations:
+            if parser := request.parser():
+                self._budgets[generation.sequence] = ThinkingBudget(parser, closer, tokens)
 
     def compile(self, request: Request) -> None:
         params, reply, markup = request.params, request.prompt.reply, request.markup
@@ -199,7 +214,7 @@ class Constraints:
 
         Given a draft for each sequence, a sequence's row is followed by one for each draft token.
         """
-        if self.guides.keys().isdisjoint(drawing):
+        if self.guides.keys().isdisjoint(drawing) and self._budgets.keys().isdisjoint(drawing):
             return None
         drafts = drafts or [()] * len(drawing)
         masks = np.full((len(drawing) + sum(map(len, drafts)), self._mask_words), -1, np.int32)
@@ -207,11 +222,17 @@ class Constraints:
         for sequence, draft in zip(drawing, drafts, strict=True):
             if guide := self.guides.get(sequence):
                 guide.fill_masks(masks[row:], draft)
+            if budget := self._budgets.get(sequence):
+                budget.restrict(masks[row:], draft)
             row += 1 + len(draft)
         return masks
 
     def advance(self, sequence: Sequence, token_id: int) -> bool:
         """Follow a drawn token. If this returns False, the request fails with `failure`."""
+        if budget := self._budgets.get(sequence):
+            budget.advance(token_id)
+            if not budget.applies:
+                del self._budgets[sequence]
         guide = self.guides.get(sequence)
         return guide is None or guide.advance(token_id)
 
@@ -224,6 +245,7 @@ class Constraints:
     def forget(self, request: Request, sequence: Sequence) -> None:
         self._compiling.discard(request)
         self.guides.pop(sequence, None)
+        self._budgets.pop(sequence, None)
 
     def close(self) -> None:
         if self._engine:

@@ -136,6 +136,7 @@ class LocalEngine:
         try:
             self._requests[request.id] = request
             self._generations.update((each.sequence, each) for each in request.generations)
+            self._constraints.limit_thinking(request)
             if request.constrained:
                 self._constraints.compile(request)
             else:
@@ -312,7 +313,7 @@ class LocalEngine:
         if step:
             self._counts["steps"] += 1
             masks = None
-            if self._constraints.guides:
+            if self._constraints.active:
                 masks = self._constraints.masks(scheduled.drawing, step.drafts())
             self._in_flight = self._runner.sample_tokens(step, masks)
             if not self.settings.async_scheduling:

@@ -65,6 +65,8 @@ class InputProcessor:
             raise RequestError("return_routed_experts needs a model with routed experts")
         if params.return_routed_experts and resume:
             raise RequestError("a resumed request cannot return its routed experts")
+        if params.thinking_token_budget is not None:
+            self._check_thinking_budget(prompt)
         self._check_resumed(resume, params)
 
     def max_length(self, prompt: Prompt, params: SamplingParams) -> int:
@@ -103,6 +105,16 @@ class InputProcessor:
 
     def _listed(self, count: int | None) -> int:
         return self.vocab_size if count == -1 else min(count or 0, self.vocab_size)
+
+    def _check_thinking_budget(self, prompt: Prompt) -> None:
+        if prompt.reply is None:
+            raise RequestError("thinking_token_budget needs a chat: a raw prompt has no reasoning")
+        markup = self.markup
+        if markup and markup.reasoning_closer and markup.reasoning_end is None:
+            raise RequestError(
+                "thinking_token_budget cannot be enforced: the tokenizer has no token for "
+                f"{markup.reasoning_closer!r}"
+            )
 
     def _check_resumed(self, outputs: Sequence[Output], params: SamplingParams) -> None:
         if outputs and (params.seed is None or params.prompt_logprobs is not None):

@@ -76,12 +76,16 @@ class Request:
             self.prompt_routes = []
         self.prompt_routes.append(routes)
 
-    def parser(self) -> ReplyParser | None:
+    def parser(self, *, streams: bool = False) -> ReplyParser | None:
         """Return a parser at the start of an output, unless the model has no tokenizer."""
         if self.markup is None:
             return None
         return ReplyParser(
-            self.markup, self.prompt, constrained=self.constrained, verbatim=self.verbatim
+            self.markup,
+            self.prompt,
+            constrained=self.constrained,
+            verbatim=self.verbatim,
+            streams=streams,
         )
 
     def result(self) -> Result:
@@ -129,7 +133,7 @@ class Generation:
         self.output = Output(index, top_logprobs=None if params.logprobs is None else [])
         """Its text and reasoning are filled in when it ends."""
         self._end_tokens = request.end_tokens
-        self._parser = request.parser()
+        self._parser = request.parser(streams=request.stream)
         self._stops = StopStrings(params.stop, request.special_stops) if params.stop else None
         self._unreported = Reply()
         self._texts: list[str] = []
@@ -193,6 +197,7 @@ class Generation:
             output.stop_reason,
             reply.reasoning_tokens,
             output.routed_experts,
+            reply.tool_call_deltas,
         )
 
     def _parse(self, finish_reason: str | None) -> Reply:

@@ -17,6 +17,8 @@ from deepinfer_core.text.markup import GAP, Markup
 from deepinfer_core.text.stops import start_of_unfinished
 
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
+# An unfinished block is read again when it has grown so much, which keeps the work linear.
+PEEK_GROWTH = 1.02
 
 
 @dataclass(slots=True)
@@ -27,12 +29,14 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning_tokens: int = 0
+    tool_call_deltas: tuple[ToolCall, ...] = ()
 
     def extend(self, more: Reply) -> None:
         self.text += more.text
         self.reasoning += more.reasoning
         self.tool_calls += more.tool_calls
         self.reasoning_tokens += more.reasoning_tokens
+        self.tool_call_deltas += more.tool_call_deltas
 
 
 class Part(IntEnum):
@@ -57,10 +61,17 @@ class ReplyParser:
     """
 
     def __init__(
-        self, markup: Markup, prompt: Prompt, *, constrained: bool = False, verbatim: bool = False
+        self,
+        markup: Markup,
+        prompt: Prompt,
+        *,
+        constrained: bool = False,
+        verbatim: bool = False,
+        streams: bool = False,
     ) -> None:
         """`constrained`: a grammar governs the answer, which thus begins at a token's start.
         `verbatim`: it is the request's own, so the answer's text is left as it was drawn.
+        `streams`: a reply also has the calls in pieces.
         """
         self._markup, self._prompt = markup, prompt
         self._constrained, self._verbatim = constrained, verbatim
@@ -82,6 +93,9 @@ class ReplyParser:
         self._opening_tokens = 0
         self._searched = 0
         self._in_string = False
+        self._num_calls = self._peeked = 0
+        self._streamed: dict[int, int] | None = {} if streams else None
+        """By call, how many characters of its arguments have been given out."""
 
     def feed(self, token_ids: Sequence[int], finish_reason: str | None = None) -> Reply:
         """Return what some tokens add. With a finish reason, nothing more is held back."""
@@ -170,7 +184,7 @@ class ReplyParser:
             trial.part = ANSWER
             rest = trial.feed((), finish_reason)
             if finish_reason == "stop" and rest.tool_calls and not rest.text:
-                reply.tool_calls += rest.tool_calls
+                reply.extend(rest)
             else:
                 reply.reasoning += self._markup.spelled(self._unread)
 
@@ -198,20 +212,44 @@ class ReplyParser:
         """Return whether the block has ended."""
         end = self._end_of_block()
         if end is None and not last:
+            if len(self._unread) >= self._peeked * PEEK_GROWTH:
+                self._peeked = len(self._unread)
+                self._stream_calls(reply, self._peek(self._unread))
             return False
         closed = end is not None or self._markup.call_closer is None
         block = self._unread[:end]
         calls = self._parse(block.lstrip(" \n")) if closed else []
         if calls:
             reply.tool_calls += calls
+            whole = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+            self._stream_calls(reply, self._peek(block) or whole)
+            self._num_calls += len(calls)
             self._unread, self._calls_come_first = self._unread[len(block) :], False
             self._strips_breaks, self._strips_space, self._verbatim = True, False, False
         else:
+            self._stream_calls(reply, self._peek(block))
             self._unread, rest = block[self._prompt_wrote :], self._unread[len(block) :]
             reply.text += self._read_prose((), last=True)[0]
             self._unread = rest
         self.part, self._prompt_wrote, self._searched, self._in_string = ANSWER, 0, 0, False
+        self._peeked = 0
         return True
+
+    def _peek(self, block: str) -> list[tuple[str, str]]:
+        """Only the calls' own grammar makes it certain that a block which has begun is a call."""
+        if self._streamed is None or not self._constrained or self._verbatim:
+            return []
+        return self._markup.notation.read_unfinished(self._markup.pieces(block.lstrip(" \n")))
+
+    def _stream_calls(self, reply: Reply, calls: list[tuple[str, str]]) -> None:
+        if self._streamed is None:
+            return
+        for index, (name, arguments) in enumerate(calls, self._num_calls):
+            if (given := self._streamed.get(index)) is None:
+                reply.tool_call_deltas += ({"index": index, **self._call(index, name, arguments)},)
+            elif more := arguments[given:]:
+                reply.tool_call_deltas += ({"index": index, "function": {"arguments": more}},)
+            self._streamed[index] = len(arguments)
 
     def _end_of_block(self) -> int | None:
         closer, text = self._markup.call_closer, self._unread
@@ -258,21 +296,20 @@ class ReplyParser:
                 (name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
                 for name, arguments in calls
             ]
-            written = ["".join(function).encode() for function in functions]
+            "".join(name + arguments for name, arguments in functions).encode()  # No surrogates.
         except (ValueError, RecursionError):
             return []
-        parsed = []
-        for (name, arguments), data in zip(functions, written, strict=True):
-            self._digest.update(data)
-            function = {"name": name, "arguments": arguments}
-            call_id = f"call_{self._digest.hexdigest()[:24]}"
-            parsed.append({"id": call_id, "type": "function", "function": function})
-        return parsed
+        return [self._call(index, *each) for index, each in enumerate(functions, self._num_calls)]
+
+    def _call(self, index: int, name: str, arguments: str) -> ToolCall:
+        """Its id repeats with its request, and differs from those of the other turns."""
+        digest = hashlib.sha256(self._prompt_digest + ascii((index, name)).encode()).hexdigest()
+        function = {"name": name, "arguments": arguments}
+        return {"id": f"call_{digest[:24]}", "type": "function", "function": function}
 
     @cached_property
-    def _digest(self) -> hashlib._Hash:
-        """A call's id repeats with its request, and differs from those of the other turns."""
-        return hashlib.sha256(str(list(self._prompt.token_ids)).encode())
+    def _prompt_digest(self) -> bytes:
+        return hashlib.sha256(str(list(self._prompt.token_ids)).encode()).digest()
 
 
 def _first_part(reply: ReplyFormat, markup: Markup) -> Part:

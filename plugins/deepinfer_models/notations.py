@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from deepinfer_core.api import Call, Notation, Tool
@@ -15,10 +15,18 @@ from deepinfer_models.xml_notation import Qwen3Coder
 THINK_TAGS = "<think>", "</think>"
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _SPACE = Repeated(" ", 0, 1)
+_JSON_HEAD = re.compile(r'\{"name": ?("(?:[^"\\]|\\.)*"), ?"(?:arguments|parameters)": ?')
 _MISTRAL_HEAD = re.compile(r"\s*\[TOOL_CALLS\]([^\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 
 
-class Hermes(Notation):
+class _JsonCalls(Notation):
+    """Each call is a JSON object with a name and then the arguments."""
+
+    def read_unfinished(self, pieces: Sequence[str]) -> list[tuple[str, str]]:
+        return [(_load(name), text) for name, text in _after_heads(_JSON_HEAD, "".join(pieces))]
+
+
+class Hermes(_JsonCalls):
     """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, as in Qwen and Granite 4."""
 
     call_openers = ("<tool_call>",)
@@ -38,7 +46,7 @@ class Hermes(Notation):
         return Repeated((call, line_break), 1, None if parallel else 1)
 
 
-class Llama3(Notation):
+class Llama3(_JsonCalls):
     """The whole answer is `{"name": ..., "parameters": {...}}`, with no tag around it."""
 
     call_openers = ("<|python_tag|>", "{")
@@ -59,7 +67,7 @@ class Llama3(Notation):
         return Repeated("<|python_tag|>", 0, 1), _any_call(tools, "parameters")
 
 
-class _Listed(Notation):
+class _Listed(_JsonCalls):
     """A tag, and then `[{"name": ..., "arguments": {...}}, ...]`, which ends the reply."""
 
     def read_calls(self, pieces: Sequence[str], tools: Sequence[Tool]) -> list[Call]:
@@ -99,6 +107,9 @@ class MistralArgs(Notation):
             calls.append(_call({"name": head[1], "arguments": arguments}))
         return calls
 
+    def read_unfinished(self, pieces: Sequence[str]) -> list[tuple[str, str]]:
+        return list(_after_heads(_MISTRAL_HEAD, "".join(pieces)))
+
     def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
         call_id = "[CALL_ID]", Repeated(OneOf(tuple(string.ascii_letters + string.digits)), 9, 9)
         named = ((tool.name, Repeated(call_id, 0, 1), "[ARGS]", tool.arguments) for tool in tools)
@@ -131,6 +142,17 @@ def _any_call(tools: Sequence[Tool], key: str) -> Grammar:
         (_dump(tool.name), ",", _SPACE, f'"{key}":', _SPACE, tool.arguments) for tool in tools
     )
     return '{"name":', _SPACE, OneOf(named), "}"
+
+
+def _after_heads(head: re.Pattern[str], block: str) -> Iterator[tuple[str, str]]:
+    """Yield each head's name with the JSON value after it, which in the last may be unfinished."""
+    end = 0
+    while found := head.search(block, end):
+        try:
+            _, end = json.JSONDecoder(strict=False).raw_decode(block, found.end())
+        except (ValueError, RecursionError):
+            end = len(block)
+        yield found[1], block[found.end() : end].lstrip()
 
 
 def _call(written: Any) -> Call:

@@ -15,11 +15,13 @@ DSML = "\uff5cDSML\uff5c"
 # Stands for the marker in the patterns below. No decoded text holds a lone surrogate.
 _MARK = "\udfff"
 _INVOKE = re.compile(rf'\s*<{_MARK} invoke name="([^"{_MARK}]+)">')
-_PARAMETER = re.compile(
-    rf'\s*<{_MARK} parameter name="([^{_MARK}]*?)" string="(true|false)">(.*?)</{_MARK} parameter>',
-    re.DOTALL,
-)
+_OPEN_PARAMETER = re.compile(rf'\s*<{_MARK} parameter name="([^{_MARK}]*?)" string="(true|false)">')
+_PARAMETER = re.compile(rf"{_OPEN_PARAMETER.pattern}(.*?)</{_MARK} parameter>", re.DOTALL)
 _END_INVOKE = re.compile(rf"\s*</{_MARK} invoke>")
+
+
+def _dump(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 class Dsml(Notation):
@@ -47,6 +49,27 @@ class Dsml(Notation):
             if not (end := _END_INVOKE.match(body, position)):
                 raise ValueError("an invoke tag holds nothing but parameters")
             calls.append(Call(invoke[1], arguments))
+            position = end.end()
+        return calls
+
+    def read_unfinished(self, pieces: Sequence[str]) -> list[tuple[str, str]]:
+        body, position, calls = _MARK.join(pieces[::2]).removeprefix(f"<{_MARK} calls>"), 0, []
+        while invoke := _INVOKE.match(body, position):
+            fields, position = [], invoke.end()
+            while parameter := _PARAMETER.match(body, position):
+                name, is_string, value = parameter.groups()
+                value = value.replace(_MARK, DSML)
+                fields.append(f"{_dump(name)}: {_dump(value) if is_string == 'true' else value}")
+                position = parameter.end()
+            if begun := _OPEN_PARAMETER.match(body, position):
+                # What may be the start of the closing tag is held back.
+                value = body[begun.end() :].partition(_MARK)[0].removesuffix("/").removesuffix("<")
+                written = _dump(value).removesuffix('"') if begun[2] == "true" else value
+                fields.append(f"{_dump(begun[1])}: {written}")
+            end = _END_INVOKE.match(body, position)
+            calls.append((invoke[1], "{" + ", ".join(fields) + ("}" if end else "")))
+            if not end:
+                break
             position = end.end()
         return calls
 

@@ -140,6 +140,33 @@ def test_a_message_says_why_it_ended(agent, stream):
         assert ask([USER, {"role": "assistant", "content": "2"}])[0] == json.dumps(RESULT)
 
 
+@pytest.mark.parametrize(("strict", "count"), [(False, 1), (True, 2)])
+def test_a_strict_calls_arguments_stream_as_they_are_written(agent, strict, count):
+    body = {"messages": [USER], "max_tokens": 99, "stream": True}
+    body["tools"] = [{"name": "add", "input_schema": SCHEMA, "strict": strict}]
+
+    def deltas(kind, **more):
+        received = events(agent.ask(MESSAGES, body | more)[1].splitlines())
+        return [each["delta"] for each in received if each.get("delta", {}).get("type") == kind]
+
+    pieces = [each["partial_json"] for each in deltas("input_json_delta")]
+    assert (len(pieces), json.loads("".join(pieces))) == (count, ARGUMENTS)
+    # Cut short, it is either a call's beginning or text.
+    cut = [deltas(kind, max_tokens=6) for kind in ("input_json_delta", "text_delta")]
+    assert [*map(bool, cut)] == [strict, not strict]
+
+
+def test_a_thinking_budget_takes_effect(agent):
+    body = {
+        "messages": [USER],
+        "max_tokens": 99,
+        "tools": [{"name": "add", "input_schema": SCHEMA}],
+    }
+    _, reply = agent.ask(MESSAGES, body | {"thinking": {"type": "enabled", "budget_tokens": 1}})
+    thinking, call = reply["content"]
+    assert (thinking["thinking"], call["input"]) == ("I ", ARGUMENTS)
+
+
 def test_a_function_in_a_namespace_comes_back_in_it():
     tools = [{"type": "namespace", "name": "maths", "tools": [{"type": "function", **ADD}]}]
     model = ServedModel(MODEL, 9, [])

@@ -89,7 +89,7 @@ class Walker:
         prompt = Prompt([0], reply=with_tools(ReplyFormat(start), chosen, notation))
         markup = Markup(self.tokenizer, notation)
         inputs = SimpleNamespace(markup=markup, end_tokens={END}, max_length=lambda *_: 400)
-        request = Request(0, prompt, SamplingParams(**params), inputs, stream=False)
+        request = Request(0, prompt, SamplingParams(**params), inputs, stream=True)
         constraints = Constraints(self.engine, VOCAB_SIZE)
         constraints.compile(request)
         [(_, error)] = constraints.compiled(idle=False)
@@ -98,9 +98,10 @@ class Walker:
         return constraints, request.generations[0]
 
     def walks(self, count, *args, **kwargs):
-        rng, finished, planned = random.Random(0), [], []
+        rng, finished, planned, self.most_pieces = random.Random(0), [], [], 0
         for _ in range(count):
             (constraints, generation), reason = self.start(*args, **kwargs), None
+            pieces = []
             while reason is None:
                 [mask] = constraints.masks([generation.sequence])
                 options = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
@@ -112,7 +113,9 @@ class Walker:
                 token, *planned = planned or drawn
                 assert constraints.advance(generation.sequence, token)
                 reason = generation.add(token, 0.0, None)
-            generation.flush(reason)
+                pieces += generation.flush(reason).tool_call_deltas
+            if reason == "stop":
+                self.most_pieces = max(self.most_pieces, check_pieces(generation.output, pieces))
             finished += [generation.output] * (reason == "stop")
         assert len(finished) > count / 3
         return finished
@@ -121,6 +124,19 @@ class Walker:
         constraints, generation = self.start(*args, **kwargs)
         ids = [*self.tokenizer.encode(text), END]
         return all(constraints.advance(generation.sequence, token) for token in ids)
+
+
+def check_pieces(output, pieces):
+    """A stream's pieces add up to the calls. Return the most that one call has."""
+    assert {piece["index"] for piece in pieces} == set(range(len(output.tool_calls)))
+    most = 0
+    for index, call in enumerate(output.tool_calls):
+        first, *_ = its = [piece for piece in pieces if piece["index"] == index]
+        assert (first["id"], first["function"]["name"]) == (call["id"], call["function"]["name"])
+        arguments = "".join(piece["function"]["arguments"] for piece in its)
+        assert json.loads(arguments) == json.loads(call["function"]["arguments"])
+        most = max(most, len(its))
+    return most
 
 
 def at_once(task):
@@ -161,6 +177,7 @@ def test_a_required_call_is_always_made_and_valid(walker, notation, tags):
     names = [valid_calls(output) for output in outputs]
     assert all(names) and not any(output.text for output in outputs)
     assert {name for each in names for name in each} == {"f", "g"}
+    assert (walker(tags).most_pieces > 3) == (notation != "qwen3_coder")
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
@@ -259,6 +276,31 @@ def test_random_weights_make_valid_calls_and_the_same_with_speculation(tmp_path)
     finished = [output for output in plain if output.finish_reason != "length"]
     assert len(finished) > 2 and all(map(valid_calls, finished))
     assert any(output.reasoning for output in finished)
+
+
+@pytest.mark.parametrize("constraint", [{}, {"choice": ["yes", "no"]}])
+def test_a_thinking_budget_ends_the_reasoning_and_the_same_with_speculation(tmp_path, constraint):
+    tags = add_tags(write_checkpoint(tmp_path, "LlamaForCausalLM"), "hermes", "special")
+    opener, closer, word = tags["<think>"], tags["</think>"], ord("a")
+    # It opens the reasoning and then repeats itself, which drafts foresee, and would never end.
+    fields = {"temperature": 0, "max_tokens": 14, "logit_bias": {opener: 50, word: 40}} | constraint
+    budgets = [None, 0, 1, 6, 7, 8]
+
+    def run(**plugins):
+        with LLM(tmp_path, accelerator="cpu", batch_invariant=True, plugins=plugins) as llm:
+            params = [SamplingParams(thinking_token_budget=each, **fields) for each in budgets]
+            [raw] = llm.generate("a", params[1])
+            assert "thinking_token_budget needs a chat" in raw.error
+            results = llm.chat([QUESTION] * len(budgets), params)
+            return [result.outputs[0] for result in results], llm.stats()
+
+    (plain, _), (speculated, stats) = run(), run(spec={"method": "ngram"})
+    assert plain == speculated and stats["accepted_tokens"] > 0
+    free, *limited = plain
+    assert closer not in free.token_ids
+    for budget, output in zip(budgets[1:], limited, strict=True):
+        assert output.token_ids[: budget + 2] == [*free.token_ids[: budget + 1], closer]
+        assert output.text in constraint["choice"] if constraint else output.text
 
 
 def test_a_batch_file_forces_a_call(tmp_path, bare_environment):

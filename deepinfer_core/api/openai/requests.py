@@ -39,7 +39,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "stream": False,
     "stream_options": None,
     "suffix": "",
-    "thinking_token_budget": None,
     "verbosity": "medium",
     "web_search_options": None,
     # vllm-router adds these to every body that it passes on.

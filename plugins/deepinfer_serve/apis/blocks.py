@@ -11,7 +11,15 @@ from typing import Literal
 from deepinfer_core.api import Output
 from deepinfer_core.api.openai import CHAT
 from deepinfer_serve import wire
-from deepinfer_serve.apis.call import Call, Json, Stream, make_job, server_event, without_nulls
+from deepinfer_serve.apis.call import (
+    Call,
+    Json,
+    Stream,
+    StreamedCalls,
+    make_job,
+    server_event,
+    without_nulls,
+)
 from deepinfer_serve.served import ServedModel
 
 
@@ -38,12 +46,16 @@ class BlockStream(Stream):
         self.last = Output()
         """The latest delta, which in the end has the finish reason."""
         self._begun = False
+        self._calls = StreamedCalls()
 
     def start(self, prompt_token_ids: list[int]) -> None:
         self.prompt_tokens = len(prompt_token_ids)
 
     def add(self, delta: Output) -> bytes:
-        return self._write(self._events(delta))
+        return self._write(self._events(self._calls.in_pieces(delta)))
+
+    def add_whole(self, output: Output) -> None:
+        self._write(self._events(output))
 
     def end(self, usage: wire.Usage) -> bytes:
         closing = self._write(self.closed(self.blocks[-1])) if self.blocks else b""
@@ -116,7 +128,7 @@ def _whole(
 ) -> Json:
     [done], blocks = endings, writer(model)
     assert isinstance(done, wire.Done)
-    blocks.add(done.result().outputs[0])
+    blocks.add_whole(done.result().outputs[0])
     return blocks.whole(done.usage)
 
 

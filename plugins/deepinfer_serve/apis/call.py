@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -38,6 +39,23 @@ class Stream(ABC):
 
     @abstractmethod
     def end(self, usage: wire.Usage) -> bytes: ...
+
+
+class StreamedCalls:
+    def __init__(self) -> None:
+        self._unfinished: Counter[int] = Counter()
+
+    def in_pieces(self, delta: Output) -> Output:
+        """Return a delta that has the pieces of calls in place of whole ones.
+
+        The engine gives a call that was cut short as text, but the client has had it already.
+        """
+        if not (delta.tool_call_deltas or delta.tool_calls or delta.finish_reason):
+            return delta
+        begun = sum("id" in piece for piece in delta.tool_call_deltas)
+        self._unfinished[delta.index] += begun - len(delta.tool_calls)
+        cut = delta.finish_reason and self._unfinished[delta.index] > 0
+        return replace(delta, text="" if cut else delta.text, tool_calls=[*delta.tool_call_deltas])
 
 
 @dataclass(frozen=True)

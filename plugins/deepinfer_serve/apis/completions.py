@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +21,7 @@ from deepinfer_serve.apis.call import (
     Call,
     Json,
     Stream,
+    StreamedCalls,
     make_job,
     server_event,
 )
@@ -160,7 +160,7 @@ class _Chunks(Stream):
         }
         self._only_text = outline.params.logprobs is None and not outline.token_ids
         self._offsets: dict[int, TextOffsets] = {}
-        self._calls: Counter[int] = Counter()
+        self._calls = StreamedCalls()
         self._frames: dict[tuple[int, bool], list[bytes]] = {}
 
     def start(self, prompt_token_ids: list[int]) -> None:
@@ -170,7 +170,7 @@ class _Chunks(Stream):
         if delta.index not in self._offsets:
             self._offsets[delta.index] = TextOffsets()
             return self._opening(delta.index) + self.add(delta)
-        if not self._only_text or delta.finish_reason or delta.tool_calls:
+        if not self._only_text or delta.finish_reason or delta.tool_call_deltas or delta.tool_calls:
             return self._chunk(delta)
         if delta.text and delta.reasoning:
             return self._chunk(delta)
@@ -203,15 +203,13 @@ class _Chunks(Stream):
         return self._frames[index, reasoning]
 
     def _chunk(self, delta: Output) -> bytes:
+        delta = self._calls.in_pieces(delta)
         choice = self._responder.choice(
             self._later, self._prompt, delta, self._offsets[delta.index]
         )
         if self._chat:
             choice["delta"] = choice.pop("message")
             del choice["delta"]["role"]
-            for call in delta.tool_calls:
-                self._calls[delta.index] += "id" in call
-                call["index"] = self._calls[delta.index] - 1
         return server_event(self._head | {"choices": [choice]})
 
     def _opening(self, index: int) -> bytes:
