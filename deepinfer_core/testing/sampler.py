@@ -31,7 +31,7 @@ def random_draws(kit: Kit, logits: Tensor) -> Draws:
     table = SamplingTable(
         stream=pick(-(2**63), -7, 12345, 2**62, dtype=torch.int64) + rows,
         prompt_length=pick(2, 5, dtype=torch.int64),
-        top_k=pick(1, 3, 20, vocab_size, vocab_size, dtype=torch.int64),
+        top_k=pick(1, 3, 20, 200, vocab_size, vocab_size, dtype=torch.int64),
         temperature=pick(0, 1e-6, 0.7, 1, 1, 3, 3),
         top_p=pick(0, 1e-9, 0.31, 0.9, 1, 1, 1),
         min_p=pick(0, 0, 0, 0.2, 1),
@@ -97,11 +97,11 @@ class SamplerSuite(Suite):
         tokens = kit.backends.sampler.draw(logits, draws)
         assert ((tokens >= 0) & (tokens < 301)).all()
 
-    @shapes(small=[(9, 301)], real=[(200, 128256), (200, 49155)])
+    @shapes(small=[(9, 301), (8, 4500)], real=[(200, 128256), (200, 49155)])
     def test_score(self, kit: Kit, shape: tuple[int, int]) -> None:
         logits = _tied_logits(kit, shape)
         ids = torch.arange(shape[0], device=kit.device)
-        for top_k in (0, 5):
+        for top_k in (0, 5, 200):
             ours = kit.backends.sampler.score(logits, ids, top_k)
             expected = kit.reference.sampler.score(logits, ids, top_k)
             torch.testing.assert_close(vars(ours), vars(expected), rtol=0, atol=2e-5)

@@ -1,4 +1,7 @@
-"""Top-k and top-p without a sort: a radix search finds the last token that each one keeps."""
+"""Top-k and top-p without a sort. Each kernel finds the last token that a row keeps.
+
+For a small top-k, that token is among a short list. Otherwise a radix search finds it.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,39 @@ import triton.language as tl
 from torch import Tensor
 
 from deepinfer_core.api import Draws
+from deepinfer_nvidia.kernels.chunks import MAX_LIKELIEST, Chunks, find_likeliest
 from deepinfer_nvidia.kernels.experts import ordered_bits
 from deepinfer_nvidia.kernels.launch import await_inputs, launch, power_of_two
 
 LOWEST = tl.constexpr(-(2**31))
+
+
+@triton.jit
+def _find_cut_in_list(
+    logits: tl.tensor,
+    best: tl.tensor,
+    ids: tl.tensor,
+    cuts: tl.tensor,
+    rows: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> None:
+    await_inputs()
+    row = tl.load(rows + tl.program_id(0))
+    temperature, top_p = tl.load(temperatures + row), tl.load(top_ps + row)
+    top_k = tl.load(top_ks + row).to(tl.int32)
+    if temperature > 0 and top_k <= MAX_LIKELIEST:
+        values, tokens = find_likeliest(logits, best, ids, top_k, VOCAB)
+        ranks = tl.arange(0, MAX_LIKELIEST)
+        masses = tl.exp((values - tl.max(values)) / temperature)
+        goal = tl.where(top_p < 1, top_p * tl.sum(masses), float("inf"))
+        kept = tl.cumsum(masses, 0) - masses < goal
+        last = ranks == tl.max(tl.where(kept & (ranks < top_k), ranks, 0))
+        cuts += 2 * tl.program_id(0)
+        tl.store(cuts, tl.sum(tl.where(last, ordered_bits(values), 0)))
+        tl.store(cuts + 1, tl.sum(tl.where(last, tokens, 0)))
 
 
 @triton.jit
@@ -85,6 +117,8 @@ def _find_cut(
     row, peak = tl.load(rows + draw), tl.load(peaks + draw)
     temperature, top_p = tl.load(temperatures + row), tl.load(top_ps + row)
     top_k = tl.load(top_ks + row).to(tl.int32)
+    if top_k <= MAX_LIKELIEST:
+        return
     logits += draw * VOCAB
     key, last = tl.full((), LOWEST, tl.int32), tl.full((), VOCAB, tl.int32)
 
@@ -113,15 +147,12 @@ def _find_cut(
     tl.store(cuts + 2 * draw + 1, last)
 
 
-def find_cuts(logits: Tensor, peaks: Tensor, draws: Draws) -> Tensor:
+def find_cuts(logits: Tensor, chunks: Chunks, peaks: Tensor, draws: Draws) -> Tensor:
     """Return [D, 2] int32: the key of the least logit that stays, and the last id that has it."""
     (count, vocab), table = logits.shape, draws.table
     cuts = logits.new_empty(count, 2, dtype=torch.int32)
-    launch(
-        _find_cut,
-        (count,),
-        *(logits, peaks, cuts, draws.rows, table.temperature, table.top_k, table.top_p),
-        *(vocab, min(power_of_two(vocab), 2048)),
-        num_warps=16,
-    )
+    by_row = cuts, draws.rows, table.temperature, table.top_k, table.top_p
+    launch(_find_cut_in_list, (count,), logits, chunks.best, chunks.ids, *by_row, vocab)
+    block = min(power_of_two(vocab), 2048)
+    launch(_find_cut, (count,), logits, peaks, *by_row, vocab, block, num_warps=16)
     return cuts
