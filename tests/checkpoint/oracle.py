@@ -52,7 +52,7 @@ def their_scores(model):
 
 
 def start(model, **settings):
-    defaults = {"accelerator": "cpu", "dtype": "float32", "plugins": {"enabled": []}}
+    defaults = {"accelerator": "cpu", "dtype": "float32", "plugins": {"enabled": ["nvidia"]}}
     return LLM(model, **defaults | settings, kv_cache_tokens=1024, max_num_seqs=1)
 
 
