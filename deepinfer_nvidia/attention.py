@@ -18,8 +18,9 @@ from deepinfer_core.api import (
     StateSpec,
     Target,
 )
+from deepinfer_nvidia.csrc import attention as hopper
 from deepinfer_nvidia.kernels.attention import Shape, Work, attend, cut_into_tiles
-from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors, power_of_two
+from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, multiprocessors, power_of_two
 from deepinfer_nvidia.kernels.rotary import rotate_and_cache
 from deepinfer_nvidia.tiles import PAGE_SIZE, for_attention
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
@@ -34,6 +35,8 @@ class TritonAttention(AttentionBackend):
         self.target = target
 
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
+        if is_hopper(self.target.platform.device) and hopper.fits(spec, self.target.dtype):
+            return HopperDenseAttention(spec, self.target)
         return TritonDenseAttention(spec, self.target)
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
@@ -42,14 +45,34 @@ class TritonAttention(AttentionBackend):
         return TritonSparseAttention(spec)
 
 
-class TritonDenseAttention(DenseAttention):
+class _PagedAttention(DenseAttention):
+    """The cache's layout and its writes, which all chips share."""
+
     page_size = PAGE_SIZE
     captures_prompts = True
 
     def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
         self.cache = StateSpec((2, spec.num_kv_heads, PAGE_SIZE, spec.head_dim), target.dtype)
         self._spec = spec
-        self._invariant = target.settings.batch_invariant
+
+    def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
+        return rotate_and_cache(qkv, rotary, cache, batch)
+
+
+class HopperDenseAttention(_PagedAttention):
+    """It reads a prefix once for the neighbours that share it, and is invariant in either mode."""
+
+    def plan(self, batch: Batch) -> hopper.Work:
+        return hopper.plan(batch, self._spec)
+
+    def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
+        return hopper.attend(queries, cache, plan, self._spec.scale)
+
+
+class TritonDenseAttention(_PagedAttention):
+    def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self._invariant = target.invariant
         self._dtype = target.dtype
 
     def plan(self, batch: Batch) -> Work:
@@ -69,9 +92,6 @@ class TritonDenseAttention(DenseAttention):
         )
         shape = Shape(tile, splits, decoding, invariant)
         return cut_into_tiles(batch, spec.num_heads // spec.num_kv_heads, shape)
-
-    def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
-        return rotate_and_cache(qkv, rotary, cache, batch)
 
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
         return attend(queries, cache, plan, self._spec.scale)

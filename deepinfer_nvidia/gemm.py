@@ -19,6 +19,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.reference import LocalDispatch
 from deepinfer_nvidia import tiles
+from deepinfer_nvidia.csrc import matmul as hopper
 from deepinfer_nvidia.hopper.experts import fits, hopper_experts
 from deepinfer_nvidia.kernels.experts import PickLists, expert_matmul, list_picks, sum_slots
 from deepinfer_nvidia.kernels.launch import Tile, is_hopper
@@ -32,7 +33,7 @@ from deepinfer_nvidia.v41 import gemm as quantized
 
 
 class TritonGemm(Gemm):
-    """Outside invariant mode, cuBLAS takes the shapes at which it is faster."""
+    """Where Hopper's own kernel does not serve, cuBLAS may, if the mode is not invariant."""
 
     def __init__(self, target: Target) -> None:
         self._cublas = not target.settings.batch_invariant and target.platform.device.type == "cuda"
@@ -115,6 +116,8 @@ class _Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias, gated = self.weight, self.bias, self.gated
+        if is_hopper(x.device) and hopper.fits(weight, bias, gated=gated):
+            return hopper.hopper_linear(x, weight, bias=bias, gated=gated, out_dtype=self.out_dtype)
         widens = self.out_dtype not in (None, x.dtype)
         if self.may_use_cublas and tiles.cublas_is_faster(len(x), weight, widens=widens):
             if not widens:

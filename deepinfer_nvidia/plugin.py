@@ -116,6 +116,8 @@ def _offer(
         unsupported=_why_no_kernels(target) or objection,
         features=_features(target),
         batch_invariant=True,
+        # There the same kernels serve both modes.
+        cheap_invariance=generation == HOPPER and str(target.dtype) == "torch.bfloat16",
         capturable=True,
         proven=generation is None or (generation == HOPPER and _has_proven_triton()),
     )
@@ -128,7 +130,9 @@ def deepinfer_platform() -> Iterator[Offer[Platform]]:
 
         return CudaPlatform()
 
-    yield Offer("nvidia", build, priority=PRIORITY, unsupported=_why_no_gpu())
+    yield Offer(
+        "nvidia", build, priority=PRIORITY, unsupported=_why_no_gpu(), cheap_invariance=True
+    )
 
 
 @hookimpl

@@ -13,7 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch, power_of_two
+from deepinfer_nvidia.kernels.launch import (
+    Tile,
+    await_inputs,
+    await_inputs_briefly,
+    cdiv,
+    launch,
+    power_of_two,
+)
 from deepinfer_nvidia.kernels.matmul import dot_rows, store_rows, swiglu
 
 # So many fit in any tile. A product finds them sooner by itself than through lists.
@@ -43,7 +50,7 @@ def _list_picks(
     total: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs_briefly()
     expert, index = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mine = (tl.load(expert_ids + index, index < total, -1) == expert).to(tl.int32)
     first = 0
@@ -162,7 +169,7 @@ def _sum_slots(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs_briefly()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < D
@@ -199,7 +206,7 @@ def _route(
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs_briefly()
     tokens = tl.program_id(0).to(tl.int64) * ROUTED_TOKENS + tl.arange(0, ROUTED_TOKENS)[:, None]
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :]
     logits += tl.minimum(tokens, count - 1) * EXPERTS

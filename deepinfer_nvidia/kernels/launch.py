@@ -32,10 +32,21 @@ class Tile(NamedTuple):
 
 @triton.jit
 def await_inputs() -> None:
-    """Wait for the previous kernel, and let the next one load. Call it before any other access."""
+    """Wait for the previous kernel, and let the next one load. Call it before any write."""
     if not INTERPRETED:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs_briefly() -> None:
+    """The same, for a kernel that leaves memory idle.
+
+    It lets the next one load first, so that a product can fetch its weights in the meantime.
+    """
+    if not INTERPRETED:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from deepinfer_nvidia.kernels.launch import await_inputs, launch, power_of_two
+from deepinfer_nvidia.kernels.launch import await_inputs_briefly, launch, power_of_two
 
 
 @triton.jit
@@ -20,11 +20,11 @@ def _rms_norm(
     scale: tl.tensor,
     D: tl.constexpr,
 ) -> None:
-    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, triton.next_power_of_2(D))
     mask = columns < D
     gains = tl.load(gain + columns, mask).to(tl.float32)
+    await_inputs_briefly()  # Only now: the gains come from memory, and no step writes them.
     values = tl.load(x + row * x_stride + columns, mask, 0.0).to(tl.float32)
     if residual is not None:
         stream = tl.load(residual + row * D + columns, mask, 0.0)

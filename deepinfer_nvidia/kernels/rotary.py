@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deepinfer_core.api import Batch, Rotary
-from deepinfer_nvidia.kernels.launch import await_inputs, launch
+from deepinfer_nvidia.kernels.launch import await_inputs_briefly, launch
 
 
 @triton.jit
@@ -27,15 +27,23 @@ def _move_heads(
     channels = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     in_half = channels < HALF
     mask = (heads < HEADS) & in_half
+    if gain is not None:
+        low_gain = tl.load(gain + channels, in_half).to(tl.float32)
+        high_gain = tl.load(gain + HALF + channels, in_half).to(tl.float32)
+    if angles is not None:
+        cos, sin = tl.load(angles + channels, in_half), tl.load(angles + HALF + channels, in_half)
+
+    # Only the projections come from the kernels just before. The rest is older than the step's
+    # first product, which has waited for it.
+    await_inputs_briefly()
     source += heads * HEAD_DIM + channels
     low = tl.load(source, mask, 0.0).to(tl.float32)
     high = tl.load(source + HALF, mask, 0.0).to(tl.float32)
     if gain is not None:
         factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + eps)[:, None]
-        low *= factor * tl.load(gain + channels, in_half).to(tl.float32)
-        high *= factor * tl.load(gain + HALF + channels, in_half).to(tl.float32)
+        low *= factor * low_gain
+        high *= factor * high_gain
     if angles is not None:
-        cos, sin = tl.load(angles + channels, in_half), tl.load(angles + HALF + channels, in_half)
         low, high = low * cos - high * sin, high * cos + low * sin
     target += heads * TARGET_STRIDE + channels
     tl.store(target, low, mask)
@@ -58,7 +66,6 @@ def _rotate_and_cache(
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
-    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     qkv += token * (HEADS + 2 * KV_HEADS) * HEAD_DIM
     angles = table + tl.load(positions + token) * HEAD_DIM
@@ -70,9 +77,11 @@ def _rotate_and_cache(
         slot = tl.load(slots + token)
         keys = cache + slot // PAGE * 2 * KV_HEADS * BLOCK + slot % PAGE * HEAD_DIM
         qkv += HEADS * HEAD_DIM
-        _move_heads(qkv, keys, angles, key_gain, eps, KV_HEADS, HEAD_DIM, BLOCK)
-        qkv += KV_HEADS * HEAD_DIM
-        _move_heads(qkv, keys + KV_HEADS * BLOCK, None, None, eps, KV_HEADS, HEAD_DIM, BLOCK)
+        if tl.program_id(1) == 1:
+            _move_heads(qkv, keys, angles, key_gain, eps, KV_HEADS, HEAD_DIM, BLOCK)
+        else:
+            qkv += KV_HEADS * HEAD_DIM
+            _move_heads(qkv, keys + KV_HEADS * BLOCK, None, None, eps, KV_HEADS, HEAD_DIM, BLOCK)
 
 
 def rotate_and_cache(qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
@@ -81,7 +90,7 @@ def rotate_and_cache(qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -
     queries = qkv.new_empty(tokens, heads, head_dim)
     launch(
         _rotate_and_cache,
-        (tokens, 2),
+        (tokens, 3),
         *(qkv.contiguous(), queries, cache, batch.positions, batch.slots, rotary.table),
         *(rotary.query_gain, rotary.key_gain, rotary.eps, heads, kv_heads, head_dim, page_size),
         num_warps=2,

@@ -250,6 +250,10 @@ def main(capability):
     # The modules that use these two must be imported after this.
     launch.is_hopper = lambda device: capability == 90
     launch.multiprocessors = lambda device: 132
+    from deepinfer_nvidia.csrc import attention, matmul
+
+    # The Triton twins of the CUDA kernels serve other shapes on Hopper too, so they must compile.
+    attention.fits = matmul.fits = lambda *_, **__: False
     compiled = compile_instead_of_launching(capability)
     kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())
     launch_invariant_attention()

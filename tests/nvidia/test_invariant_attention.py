@@ -24,7 +24,7 @@ def test_prompts_and_split_and_whole_decodes_agree(shape, monkeypatch):
     kit = Kit(SETTINGS | {"batch_invariant": True}, frozenset())
     heads, kv_heads, head_dim = shape
     spec = DenseAttentionSpec(heads, kv_heads, head_dim, scale=head_dim**-0.5)
-    attention = triton_attention.TritonAttention(kit.target).dense(spec)
+    attention = triton_attention.TritonDenseAttention(spec, kit.target)
     cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=LENGTH)
     cache.batch([(1, LENGTH - TOKENS)])
     batch = cache.batch([(1, TOKENS)], decodes=1)

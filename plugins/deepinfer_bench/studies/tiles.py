@@ -1,4 +1,6 @@
-"""Times the candidate tiles of the NVIDIA kernels, for the rules in deepinfer_nvidia/tiles.py.
+"""Times the candidate tiles of the NVIDIA kernels, for the rules that choose among them.
+
+Those are in deepinfer_nvidia: tiles.py for Triton, and csrc/tiling.py for Hopper's own product.
 
 Prints the fastest few for each shape. A `!` marks a tile whose bits differ from the first one's.
 """
@@ -19,12 +21,15 @@ import torch
 from torch import Tensor
 
 from deepinfer_bench.studies.cuda import batch_of, microseconds, use_the_gpu
+from deepinfer_nvidia.csrc import tiling
+from deepinfer_nvidia.csrc.matmul import hopper_linear
 from deepinfer_nvidia.kernels import attention, experts, matmul
-from deepinfer_nvidia.kernels.launch import Tile
+from deepinfer_nvidia.kernels.launch import Tile, is_hopper, multiprocessors
 
 # Each launch of a timing reads other weights, so that none comes from L2.
 POOL_VALUES = 2**30
 LAUNCHES = 8
+BEST_ESTIMATED = 12
 
 Case = tuple[str, str, Callable[..., Any]]
 """A shape, a tile, and the work, which takes the number of its turn."""
@@ -110,6 +115,12 @@ def matmul_cases() -> Iterator[Case]:
         for tile in STREAMING_TILES.get(rows, ()) if "out_dtype" not in options else ():
             variants[f"{tuple(tile)} streaming"] = partial(matmul.streaming_matmul, tile=tile)
         x = torch.randn(rows, width, dtype=torch.bfloat16)
+        if is_hopper(x.device) and out % 16 == 0:
+            output = tiling.Output(4 if "out_dtype" in options else 2, "gated" in options)
+            sizes = rows, out, width, multiprocessors(x.device)
+            estimates = {t: tiling.estimate(t, *sizes) for t in tiling.candidates(rows, output)}
+            for each in sorted(estimates, key=estimates.__getitem__)[:BEST_ESTIMATED]:
+                variants[f"{tuple(each)} CUDA"] = partial(hopper_linear, tiling=each)
         for label, product in (variants | {"cublas": cublas}).items():
             yield f"{name} x{rows}", label, partial(run, partial(product, **options), x, out)
 

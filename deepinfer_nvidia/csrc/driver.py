@@ -1,0 +1,107 @@
+"""Launches compiled kernels on PyTorch's present stream, and describes tensors to the TMA."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from deepinfer_nvidia.csrc.nvrtc import checked, compile_source
+
+MAX_SHARED_BYTES = 227 * 1024
+ROW_BYTES = 128
+"""A row of a tile in shared memory: 64 bfloat16 values."""
+
+Argument = ctypes.Array[ctypes.c_char]
+
+
+def pack(layout: str, *fields: Tensor | float | None) -> Argument:
+    """Lay out a C struct, in the notation of `struct`. A tensor stands for its address."""
+    values = (field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields)
+    return ctypes.create_string_buffer(struct.pack(f"{layout}0P", *values))
+
+
+@lru_cache(maxsize=8192)
+def tensor_map(
+    address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> Argument:
+    """Describe 16-bit values. Axes come innermost first, and that one has no stride.
+
+    In shared memory the box is swizzled over its whole width.
+    """
+    swizzle = "NONE" if box[0] == 8 else f"{2 * box[0]}B"
+    encoded = checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            len(sizes),
+            address,
+            [driver.cuuint64_t(size) for size in sizes],
+            [driver.cuuint64_t(2 * stride) for stride in strides],
+            [driver.cuuint32_t(size) for size in box],
+            [driver.cuuint32_t(1) for _ in sizes],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.create_string_buffer(ctypes.string_at(encoded.getPtr(), 128))
+
+
+class Module:
+    """A compiled source file. It belongs to no device, and is loaded onto each on first use."""
+
+    def __init__(self, file: str, constants: Mapping[str, int], widths: Iterable[int] = ()) -> None:
+        self.cubin = compile_source(file, constants, widths)
+        self._functions: dict[tuple[str, int], Any] = {}
+
+    def launch(
+        self,
+        name: str,
+        *arguments: Argument,
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+    ) -> None:
+        """The kernel may start before the previous one ends, and must call `await_inputs`."""
+        config = _config(blocks, threads, shared_bytes, cluster)
+        config.hStream = torch.cuda.current_stream().cuda_stream
+        addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        function = self._function(name, shared_bytes > 0)
+        checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0))
+
+    def _function(self, name: str, has_stages: bool) -> Any:
+        key = name, torch.cuda.current_device()
+        if key not in self._functions:
+            module = checked(driver.cuModuleLoadData(self.cubin))
+            function = checked(driver.cuModuleGetFunction(module, name.encode()))
+            if has_stages:
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                checked(driver.cuFuncSetAttribute(function, limit, MAX_SHARED_BYTES))
+            self._functions[key] = function
+        return self._functions[key]
+
+
+@lru_cache(maxsize=4096)
+def _config(blocks: int, threads: int, shared_bytes: int, cluster: int) -> Any:
+    overlap, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    clustered.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    sizes = clustered.value.clusterDim
+    sizes.x, sizes.y, sizes.z = cluster, 1, 1
+
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.attrs = attributes = [overlap, clustered] if cluster > 1 else [overlap]
+    config.numAttrs = len(attributes)
+    return config

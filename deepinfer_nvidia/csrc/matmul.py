@@ -1,0 +1,73 @@
+"""Launches `matmul.cu`."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from deepinfer_nvidia.csrc.driver import Module, pack, tensor_map
+from deepinfer_nvidia.csrc.tiling import Output, Tiling, choose_tiling
+from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
+
+# With more rows the tensor cores are the bound, and should not wait for x behind many weights.
+MEMORY_BOUND_ROWS = 256
+
+
+def fits(weight: Tensor, bias: Tensor | None, *, gated: bool) -> bool:
+    """The TMA wants each row of the weight, and of the result, to start on 16 bytes."""
+    columns, inner = weight.shape
+    aligned = not (inner % 8 or columns % (16 if gated else 8) or weight.data_ptr() % 16)
+    in_bfloat16 = weight.dtype == torch.bfloat16 and (bias is None or bias.dtype == weight.dtype)
+    return in_bfloat16 and weight.is_contiguous() and aligned
+
+
+@cache
+def module(groups: int, columns: int, depth: int, output: Output) -> Module:
+    constants = {"GROUPS": groups, "COLUMNS": columns, "DEPTH": depth}
+    constants |= {"GATED": output.gated, "OUT_BYTES": output.itemsize}
+    constants["CHUNK_BYTES"], constants["BUFFERS"] = Tiling(groups, columns, depth).chunks(output)
+    return Module("matmul.cu", constants, [columns])
+
+
+def hopper_linear(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    bias: Tensor | None = None,
+    gated: bool = False,
+    out_dtype: torch.dtype | None = None,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    """Like `kernels.matmul.matmul`, for a weight that `fits`.
+
+    It reads the weight before the previous kernel has ended, so no step may write that.
+    """
+    (rows, inner), columns = x.shape, len(weight)
+    out = x.new_empty(rows, columns // 2 if gated else columns, dtype=out_dtype)
+    if not rows:
+        return out
+    if x.stride(0) % 8 or x.data_ptr() % 16:
+        x = x.clone(memory_format=torch.contiguous_format)
+
+    output, processors = Output(out.element_size(), gated), multiprocessors(x.device)
+    tiling = tiling or choose_tiling(rows, columns, inner, output, processors)
+    held_rows, steps = tiling.held_rows(rows), cdiv(inner, 64 * tiling.depth)
+    stages, shared_bytes = tiling.stages(rows, output)
+    out_width, out_box = out.shape[1] * output.itemsize // 2, tiling.chunks(output)[0] // 2
+    weight_box = tiling.columns // tiling.cluster
+    early_stages = min(stages, steps, stages if rows <= MEMORY_BOUND_ROWS else 2)
+    sizes = rows, columns, steps, held_rows, stages, early_stages, tiling.cluster
+    module(tiling.groups, tiling.columns, tiling.depth, output).launch(
+        "hopper_linear",
+        tensor_map(x.data_ptr(), (inner, rows), (x.stride(0),), (64, held_rows)),
+        tensor_map(weight.data_ptr(), (inner, columns), (inner,), (64, weight_box)),
+        tensor_map(out.data_ptr(), (out_width, rows), (out_width,), (out_box, 16)),
+        pack("P7i", bias, *sizes),
+        blocks=tiling.blocks(rows, columns, processors),
+        threads=128 * tiling.groups + 32,
+        shared_bytes=shared_bytes,
+        cluster=tiling.cluster,
+    )
+    return out

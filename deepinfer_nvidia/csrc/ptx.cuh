@@ -1,0 +1,217 @@
+// Hopper's instructions, by name. An address in shared memory is a 32-bit number.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+constexpr u32 ALL_LANES = 0xFFFFFFFF;
+// The width of a swizzled tile: 64 bfloat16 values.
+constexpr int ROW_BYTES = 128;
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+DEVICE int ceil_div(int size, int block) { return (size + block - 1) / block; }
+
+// Read from one lane, so that the compiler knows that the whole warp takes the same branches.
+DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
+// True in one lane of a whole warp. The compiler then knows that TMA's operands are uniform.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Programmatic dependent launch.
+
+DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Barriers.
+
+DEVICE void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE void await_phase(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+DEVICE void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void arrive_in_block(u32 barrier, u32 block) {
+  asm volatile(
+      "{ .reg .b32 remote;\n"
+      "mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+      "r"(block)
+      : "memory");
+}
+
+DEVICE void arrive_and_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Named barriers. Number 0 is that of `__syncthreads`.
+DEVICE void sync_threads(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+DEVICE void signal_threads(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// One side's position in a ring of stages, each with a barrier for "filled" and one for "emptied".
+struct Ring {
+  u32 barriers;
+  int stages;
+  int stage = 0;
+  u32 parity = 0;
+
+  DEVICE u32 filled(int index) const { return barriers + 16 * index; }
+  DEVICE u32 emptied(int index) const { return barriers + 16 * index + 8; }
+  DEVICE void await_filled() const { await_phase(filled(stage), parity); }
+  DEVICE void await_emptied() const { await_phase(emptied(stage), parity ^ 1); }
+
+  DEVICE void advance() {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+
+  DEVICE void init(int readers) const {
+    for (int index = threadIdx.x; index < stages; index += blockDim.x) {
+      init_barrier(filled(index), 1);
+      init_barrier(emptied(index), readers);
+    }
+    publish_barriers();
+  }
+};
+
+// The tensor memory accelerator (TMA). What lies outside a tensor arrives as zeros.
+
+DEVICE void prefetch(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+#define LOAD_TILE(rank) \
+  "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
+
+DEVICE void load_tile(u32 to, u32 barrier, const TensorMap& map, int x, int y) {
+  asm volatile(LOAD_TILE("2d") " [%0], [%2, {%3, %4}], [%1];" ::"r"(to), "r"(barrier), "l"(&map),
+               "r"(x), "r"(y)
+               : "memory");
+}
+
+DEVICE void load_tile(u32 to, u32 barrier, const TensorMap& map, int x, int y, int z) {
+  asm volatile(LOAD_TILE("3d") " [%0], [%2, {%3, %4, %5}], [%1];" ::"r"(to), "r"(barrier),
+               "l"(&map), "r"(x), "r"(y), "r"(z)
+               : "memory");
+}
+
+// Each block of the cluster whose bit is set gets the tile, at the same address.
+DEVICE void multicast_tile(u32 to, u32 barrier, const TensorMap& map, int x, int y, u16 blocks) {
+  if (!(blocks & (blocks - 1))) return load_tile(to, barrier, map, x, y);
+  asm volatile(LOAD_TILE("2d") ".multicast::cluster [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(to),
+               "r"(barrier), "l"(&map), "r"(x), "r"(y), "h"(blocks)
+               : "memory");
+}
+
+DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void store_tile(const TensorMap& map, int x, int y, u32 from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(x), "r"(y), "r"(from)
+      : "memory");
+}
+
+// Wait until all but the thread's last PENDING stores have been read from shared memory.
+template <int PENDING>
+DEVICE void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Tensor cores. `wgmma.cuh`, which nvrtc.py writes, has the products themselves.
+
+// A tile of swizzled rows. One that is read transposed goes on `next_columns` bytes further.
+DEVICE u64 describe_tile(u32 address, u32 next_columns = 16) {
+  constexpr u64 SWIZZLED = 1ull << 62, NEXT_EIGHT_ROWS = u64(8 * ROW_BYTES / 16) << 32;
+  return SWIZZLED | NEXT_EIGHT_ROWS | u64(next_columns / 16) << 16 | (address & 0x3FFFF) / 16;
+}
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int RUNNING>
+DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
+}
+
+// Keeps the compiler from moving a use of these registers past this point.
+template <int COUNT>
+DEVICE void pin(float (&values)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <int COUNT>
+DEVICE void pin(u32 (&values)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
+DEVICE void load_fragment(u32* fragment, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(row)
+               : "memory");
+}
+
+// Arithmetic.
+
+DEVICE u32 to_bfloat16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float from_bfloat16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+
+DEVICE float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+DEVICE float reciprocal(float value) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+  return inverse;
+}

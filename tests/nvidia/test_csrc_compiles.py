@@ -1,0 +1,77 @@
+"""The CUDA kernels compile, keep their values in registers, and let their products overlap."""
+
+import re
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+triton = pytest.importorskip("triton")
+
+from deepinfer_nvidia.csrc import attention, matmul  # noqa: E402
+from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES  # noqa: E402
+from deepinfer_nvidia.csrc.nvrtc import compile_source  # noqa: E402
+from deepinfer_nvidia.csrc.tiling import MAX_WIDTH, MIN_STAGES, Output, choose_tiling  # noqa: E402
+
+# A few spilled registers cost little.
+MAX_STACK_BYTES = 64
+OUTPUTS = Output(2, gated=False), Output(2, gated=True), Output(4, gated=False)
+
+
+@pytest.fixture
+def dump(tmp_path):
+    def dump(module):
+        """Return the bytes of stack, and the instructions that matter, in order."""
+        (cubin := tmp_path / "kernel.cubin").write_bytes(module.cubin)
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage, sass = (
+            subprocess.run([tool, option, cubin], capture_output=True, check=True, text=True).stdout
+            for option in ("--dump-resource-usage", "--dump-sass")
+        )
+        names = {"HGMMA": "product", "0x0": "wait_all", "0x1": "wait_one", "MUFU.EX2": "exp"}
+        found = re.findall(r"(HGMMA)|DEPBAR\.LE gsb0, (0x\d)|(MUFU\.EX2)", sass)
+        stack = max(map(int, re.findall(r"STACK:(\d+)", usage)))
+        return stack, " ".join(names["".join(groups)] for groups in found)
+
+    return dump
+
+
+@pytest.mark.parametrize("groups", MAX_WIDTH)
+def test_the_widest_products_fit_the_registers_and_overlap(groups, dump):
+    stack, instructions = dump(matmul.module(groups, MAX_WIDTH[groups], 1, OUTPUTS[groups % 3]))
+    assert stack <= MAX_STACK_BYTES
+    assert "product " * 4 + "wait_one" in instructions and instructions.count("wait_all") == 1
+
+
+@pytest.mark.parametrize("variant", [(1, 128, 8, 4), (2, 128, 4, 7), (1, 64, 3, 3)], ids=str)
+def test_attention_weighs_a_page_while_it_mixes_the_last(variant, dump):
+    stack, instructions = dump(attention.module(*variant))
+    assert stack <= MAX_STACK_BYTES
+    assert re.search(r"(product ){8,}wait_one (exp ){32,}wait_all", instructions)
+
+
+def test_the_planner_compiles(dump):
+    assert dump(attention.planner())[0] == 0
+
+
+def test_a_compilers_complaint_is_shown():
+    with pytest.raises(RuntimeError, match=r"(?s)matmul\.cu does not compile.*GROUPS"):
+        compile_source("matmul.cu", {}, [8])
+
+
+@given(
+    st.integers(1, 300) | st.integers(1, 70_000),
+    st.integers(1, 20_000),
+    st.integers(1, 4_000),
+    st.sampled_from(OUTPUTS),
+    st.sampled_from([78, 114, 132]),
+)
+def test_every_shape_has_a_tiling_that_the_chip_can_run(rows, wide, deep, output, processors):
+    tiling = choose_tiling(rows, 16 * wide, 8 * deep, output, processors)
+    stages, shared_bytes = tiling.stages(rows, output)
+    assert stages >= MIN_STAGES and shared_bytes <= MAX_SHARED_BYTES
+    blocks = tiling.blocks(rows, 16 * wide, processors)
+    assert 0 < blocks <= min(processors, tiling.tiles(rows, 16 * wide))
+    assert blocks % tiling.cluster == 0 == tiling.columns % (8 * tiling.cluster)
+    assert tiling.chunks(output)[0] >= 16
