@@ -190,7 +190,7 @@ def _beside_offline(settings: Settings, work: Workload, point: Point) -> Point:
     from deepinfer_bench.clients import random_prompt
 
     at_once = min(point["clients"], settings.max_num_seqs or point["clients"])
-    given = settings.model_dump(exclude_unset=True) | {"max_num_seqs": at_once}
+    given: dict[str, Any] = settings.model_dump(exclude_unset=True) | {"max_num_seqs": at_once}
     with LLM(config=os.devnull, **given) as llm:
         for count in (point["clients"], point["requests"]):  # The first is the warm-up.
             prompts = [random_prompt(work.input_tokens) for _ in range(count)]

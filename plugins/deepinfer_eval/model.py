@@ -85,14 +85,17 @@ class DeepinferLM(TemplateLM):  # type: ignore[misc]
             add_special_tokens = not has_first and self._add_bos_token is not False
         token_ids = self.tokenizer.encode(string, add_special_tokens)
         first = self.tokenizer.bos_token_id
-        if add_special_tokens and self._add_bos_token and first not in (None, *token_ids[:1]):
+        wants_first = add_special_tokens and self._add_bos_token
+        if wants_first and first is not None and first not in token_ids[:1]:
             return [first, *token_ids]
         return token_ids
 
     def apply_chat_template(
         self, chat_history: Sequence[Message], add_generation_prompt: bool = True
     ) -> str:
-        last_turn = {} if add_generation_prompt else {"continue_final_message": True}
+        last_turn: dict[str, Any] = (
+            {} if add_generation_prompt else {"continue_final_message": True}
+        )
         text: str = self.tokenizer.apply_chat_template(
             chat_history,
             tokenize=False,
@@ -112,7 +115,8 @@ class DeepinferLM(TemplateLM):  # type: ignore[misc]
                     tokens, self.prefix_token_id, self.max_length, context_len=1
                 ):
                     owners.append(index)
-                    windows.append((None, *make_disjoint_window(window)))
+                    context, continuation = make_disjoint_window(window)
+                    windows.append((None, context, continuation))
 
         totals = [0.0] * len(requests)
         scores = self._loglikelihood_tokens(windows, disable_tqdm)

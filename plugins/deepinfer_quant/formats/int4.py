@@ -72,7 +72,7 @@ class AwqInt4(_Int4):
 
     def read(self, name: str, weights: Weights) -> Weight:
         def unpack(part: str) -> Tensor:
-            words = _nibbles(weights.load(f"{name}.{part}")).unflatten(1, (-1, PER_WORD))
+            words: Tensor = _nibbles(weights.load(f"{name}.{part}")).unflatten(1, (-1, PER_WORD))
             return words[..., AWQ_NIBBLES].flatten(1).T
 
         scales = read_floats(f"{name}.scales", weights).T
