@@ -90,3 +90,10 @@ class Sampler(ABC):
 
     @abstractmethod
     def score(self, logits: Tensor, token_ids: Tensor, top_k: int) -> Scores: ...
+
+    def process(self, logits: Tensor, draws: Draws, token_ids: Tensor) -> Tensor:
+        """Return the logits that `token_ids` were drawn from, before the noise.
+
+        A greedy draw has no temperature or cut. Only a processed `logprobs_mode` needs this.
+        """
+        raise NotImplementedError

@@ -36,26 +36,25 @@ class ReferenceSampler(Sampler):
         chosen = logits.gather(1, token_ids[:, None]) - normalizer
         return Scores(chosen[:, 0], top_ids, logits.gather(1, top_ids) - normalizer)
 
+    def process(self, logits: Tensor, draws: Draws, token_ids: Tensor) -> Tensor:
+        logits = _adjust(logits, draws)
+        if not draws.needs.noise:
+            return logits
+        temperature = draws.table.temperature[draws.rows, None]
+        greedy = temperature == 0
+        temperature = temperature.masked_fill(greedy, 1)
+        scaled = (logits / temperature).clamp(max=torch.finfo(logits.dtype).max)
+        if not draws.needs.truncation:
+            return scaled
+        shifted = (logits - logits.amax(dim=-1, keepdim=True)) / temperature
+        kept = _truncate(shifted, draws) > -torch.inf
+        # At the very edge of the cut, a subclass's draw may have rounded the other way.
+        kept.scatter_(1, token_ids[:, None], True)
+        return scaled.masked_fill(~(kept | greedy), -torch.inf)
+
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         peak = logits.amax(dim=-1)
         return peak + torch.log(torch.exp(logits - peak[:, None]).sum(dim=-1))
-
-
-def processed_logits(logits: Tensor, draws: Draws, token_ids: Tensor) -> Tensor:
-    """Return the logits that tokens were drawn from. A greedy draw has no temperature or cut."""
-    logits = _adjust(logits, draws)
-    if not draws.needs.noise:
-        return logits
-    temperature = draws.table.temperature[draws.rows, None]
-    greedy = temperature == 0
-    temperature = temperature.masked_fill(greedy, 1)
-    scaled = (logits / temperature).clamp(max=torch.finfo(logits.dtype).max)
-    if not draws.needs.truncation:
-        return scaled
-    kept = _truncate((logits - logits.amax(dim=-1, keepdim=True)) / temperature, draws) > -torch.inf
-    # At the very edge of the cut, another backend may have rounded the other way.
-    kept.scatter_(1, token_ids[:, None], True)
-    return scaled.masked_fill(~(kept | greedy), -torch.inf)
 
 
 def _adjust(logits: Tensor, draws: Draws) -> Tensor:

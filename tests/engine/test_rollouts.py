@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from deepinfer_core import SamplingParams
+from deepinfer_core.api import StartupError
+from deepinfer_core.reference import ReferenceSampler
 from deepinfer_models.families import MODEL_TYPES
 from tests.deepseek_v41.support import TINY as V41
 from tests.support.checkpoints import write_checkpoint
@@ -127,3 +129,11 @@ def test_each_mode_of_logprobs(tiny_llama, platform, install_plugin):
             logits = (logits / 0.5).masked_fill(logits < logits.topk(4).values[:, -1:], -torch.inf)
         torch.testing.assert_close(rows("processed_logits", request), logits)
         torch.testing.assert_close(rows("processed_logprobs", request), logits.log_softmax(-1))
+
+
+def test_a_sampler_that_cannot_process_logits_is_refused_only_for_that(tiny_llama, monkeypatch):
+    monkeypatch.delattr(ReferenceSampler, "process")
+    with pytest.raises(StartupError, match="cannot report processed_logprobs"):
+        start(tiny_llama, logprobs_mode="processed_logprobs")
+    with start(tiny_llama, logprobs_mode="raw_logits") as llm:
+        assert llm.generate(PROMPTS[0], SamplingParams(max_tokens=1))[0].outputs

@@ -14,13 +14,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deepinfer_core.api import Batch, Draws, Hidden, Model, Platform, Sampler, SamplingNeeds, Scores
+from deepinfer_core.api import (
+    Batch,
+    Draws,
+    Hidden,
+    Model,
+    Platform,
+    Sampler,
+    SamplingNeeds,
+    Scores,
+    StartupError,
+)
 from deepinfer_core.api.settings import LogprobsMode
 from deepinfer_core.engine.device.graphs import GraphBuffer, Graphs
 from deepinfer_core.engine.device.sampling_table import SamplingTableWriter
 from deepinfer_core.engine.device.states import SequenceStates
 from deepinfer_core.engine.sequence import Sequence, needs_of
-from deepinfer_core.reference.sampler import processed_logits
 
 # Up to this many likeliest tokens are found for every draw of a step, if any sequence wants them.
 MAX_SHORT_TOP = 32
@@ -78,6 +87,8 @@ class TokenSampler:
     ) -> None:
         self.backend, self.vocab_size = backend, vocab_size
         self.processes = logprobs_mode.startswith("processed")
+        if self.processes and type(backend).process is Sampler.process:
+            raise StartupError(f"{type(backend).__name__} cannot report {logprobs_mode}")
         self._reports_logits = logprobs_mode.endswith("logits")
         cost = PROCESSING_COST if self.processes else 1
         self.logit_rows = logit_rows(platform, vocab_size) // cost
@@ -124,7 +135,7 @@ class TokenSampler:
     def score(self, logits: Tensor, token_ids: Tensor, top_k: int, draws: Draws | None) -> Scores:
         """Return what `logprobs_mode` asks for. A prompt's tokens have no `draws`."""
         if draws and self.processes:
-            logits = processed_logits(logits, draws, token_ids)
+            logits = self.backend.process(logits, draws, token_ids)
         scores = self.backend.score(logits, token_ids, top_k)
         if not self._reports_logits:
             return scores
