@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Memory, Platform
+from deepinfer_nvidia.plugin import triton_version
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class CudaPlatform(Platform):
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.description = torch.cuda.get_device_name(self.device)
+        self.toolkit = f"CUDA {torch.version.cuda}, Triton {triton_version()}"
         # Graphs never run at the same time, so they can share their scratch memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._capture_stream: torch.cuda.Stream | None = None

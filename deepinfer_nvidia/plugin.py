@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from importlib import import_module
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
@@ -89,12 +90,8 @@ def _generation(target: Target) -> int | None:
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
 
 
-def _has_proven_triton() -> bool:
-    if find_spec("triton") is None:
-        return False
-    import triton
-
-    return str(triton.__version__).startswith(PROVEN_TRITON)
+def triton_version() -> str:
+    return str(import_module("triton").__version__) if find_spec("triton") else "absent"
 
 
 def _offer(
@@ -119,7 +116,8 @@ def _offer(
         # There the same kernels serve both modes.
         cheap_invariance=generation == HOPPER and str(target.dtype) == "torch.bfloat16",
         capturable=True,
-        proven=generation is None or (generation == HOPPER and _has_proven_triton()),
+        proven=generation is None
+        or (generation == HOPPER and triton_version().startswith(PROVEN_TRITON)),
     )
 
 

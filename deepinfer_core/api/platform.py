@@ -30,7 +30,7 @@ class Platform(ABC):
     description: str
     """The chip, as a benchmark report would name it."""
     toolkit: str | None = None
-    """The vendor's software under PyTorch and its version, for a bug report."""
+    """The vendor's software under PyTorch and its version. Like the chip, it may change bits."""
 
     default_dtype: Literal["float32", "bfloat16"] = "bfloat16"
     default_max_num_seqs: int = 256

@@ -90,6 +90,16 @@ def test_the_version_counts_only_where_bits_are_promised(tiny_llama, start, monk
 
 
 @pytest.mark.parametrize("invariant", [False, True])
+def test_another_compiler_is_kept_apart_only_where_bits_are_promised(
+    start, tiny_llama, monkeypatch, invariant
+):
+    present = start(tiny_llama, batch_invariant=invariant).engine
+    monkeypatch.setattr(type(present.platform), "toolkit", "a later compiler")
+    later = start(tiny_llama, batch_invariant=invariant).engine
+    assert (later.state_identity != present.state_identity) == invariant
+
+
+@pytest.mark.parametrize("invariant", [False, True])
 def test_the_kind_of_cpu_counts_only_where_bits_are_promised(
     tiny_llama, start, monkeypatch, invariant
 ):

@@ -34,7 +34,8 @@ class Identity:
         platform, settings = context.platform, context.settings
         choices = [choice for choice in chosen if choice.kind in _SHAPES_STATE]
         versions = [choice.plugin.version for choice in choices if choice.plugin]
-        build = [platform.description, torch.__version__, version("deepinfer"), *versions]
+        software = [platform.toolkit, torch.__version__, version("deepinfer"), *versions]
+        build = [platform.description, *software]
         # Stored entries are named by these, so a change here loses every user's store.
         self._facts = [
             settings.model_dump(include=_NUMERICS) | settings.declared,
