@@ -48,7 +48,7 @@ def weight_values(weight: Weight) -> Tensor:
     """Return a matrix, or a stack of them, as float32."""
     if weight.format == "plain":
         return weight.data.float()
-    if weight.packed:
+    if weight.format not in ("fp8", "fp4"):
         return _unpack(weight)
     scales = weight.scales
     assert scales is not None

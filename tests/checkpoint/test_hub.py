@@ -197,3 +197,10 @@ def test_offline_the_cache_serves_what_it_has(folder, tmp_path, tensors, weights
         weights_of("owner/model")
     with pytest.raises(StartupError, match=r"^[^\n]*out of reach.*510.3 GB.*SmolLM2-135M.*$"):
         LLM(accelerator="cpu")
+
+
+def test_modelopts_own_config_is_fetched(hub, folder):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    hub.push("owner/fp8", folder)
+    described = Checkpoint.open("owner/fp8").config["quantization_config"]
+    assert described == {"quant_method": "modelopt", "quant_algo": "FP8"}

@@ -190,6 +190,18 @@ def launch_block_scaled_products(kit):
     launch_experts(gemm, 32)
 
 
+def launch_weight_only_products(kit):
+    """Each kind of code with one of the tiles, and gated experts."""
+    from deepinfer_core.testing.packed import ACT_ORDER, FP8_BLOCKS, NVFP4, random_weight
+    from deepinfer_nvidia import packed
+
+    for layout, rows in ((NVFP4, 1), (ACT_ORDER, 64), (FP8_BLOCKS, 256)):
+        packed.linear(random_weight(kit, layout, 256, 1024))(empty(rows, 1024))
+    stacks = MlpWeights(*(random_weight(kit, NVFP4, 2, rows, 256) for rows in (512, 256)))
+    ids = empty(64, 1, dtype=torch.int32)
+    packed.experts(stacks, torch.numel)(empty(64, 256), ids, floats(64, 1))
+
+
 def launch_v41_products():
     """At the released shapes: a prompt's tile, a decode step's, and those of the experts."""
     from deepinfer_nvidia.all_to_all import from_fp8
@@ -260,6 +272,7 @@ def main(capability):
     invariant = list(compiled)
     launch_ordinary_kernels(kit)
     launch_block_scaled_products(kit)
+    launch_weight_only_products(kit)
     launch_v41_products()
     launch_v41_attention(kit)
     launch_v41_layer_ops(kit)

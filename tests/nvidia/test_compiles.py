@@ -84,6 +84,7 @@ def test_products_use_tensor_cores(capability, kernels):
     unit, v41 = ("wgmma", HOPPERS_OWN) if capability == 90 else ("tcgen05.mma", THEIR_TWINS)
     with_tensor_cores = {kernel["name"] for kernel in kernels if unit in kernel["units"]}
     ordinary = {"_attend", "_matmul", "_streaming_matmul", "_expert_matmul"}
+    ordinary |= {"_weight_only_matmul", "_weight_only_experts"}
     assert with_tensor_cores >= ordinary | v41
     # The tiles for a few tokens are too small for those units.
     assert all(kernel["units"] for kernel in kernels if kernel["name"] in ordinary | v41)

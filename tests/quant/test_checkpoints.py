@@ -245,8 +245,20 @@ class Unaware(ReferenceGemm):
         return super().linear(weight, **options)
 
 
+class Wrong(ReferenceGemm):
+    """It forgets the zero points of matrices of one width."""
+
+    columns = None
+
+    def linear(self, weight, **options):
+        forgets = weight.shape[1] == self.columns
+        return super().linear(replace(weight, zeros=None) if forgets else weight, **options)
+
+
 @hookimpl
 def deepinfer_gemm(target):
+    features = frozenset({"experts", "packed_weights"})
+    yield Offer("wrong", lambda: Wrong(target), priority=-1, features=features, proven=False)
     yield Offer("whole", lambda: Unaware(target), priority=-1)
     yield Offer("partial", lambda base: Unaware(target), priority=-1, partial=True)
 
@@ -257,3 +269,19 @@ def test_a_backend_gets_packed_weights_only_if_it_asks(gemm, tmp_path, install_p
     packed, _ = write_pair(tmp_path, CHANNEL, "Qwen3Moe")
     expected = scores(packed, dtype="bfloat16")
     assert torch.equal(scores(packed, dtype="bfloat16", backends={"gemm": gemm}), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "columns", "case"),
+    [("Llama", 192, "linear"), ("Llama", 96, "mlp"), ("Qwen3Moe", 96, "experts")],
+)
+def test_an_unproven_backend_is_checked_in_the_checkpoints_format(
+    family, columns, case, tmp_path, install_plugin, monkeypatch
+):
+    install_plugin("unaware", "tests.quant.test_checkpoints")
+    packed, _ = write_pair(tmp_path, VARIANTS["awq"], family)
+    settings = SMALL | {"accelerator": "cpu", "dtype": "bfloat16", "backends": {"gemm": "wrong"}}
+    LLM(packed, **settings).close()
+    monkeypatch.setattr(Wrong, "columns", columns)
+    with pytest.raises(StartupError, match=rf"test_packed_{case} at .*int4/32\+zeros"):
+        LLM(packed, **settings)

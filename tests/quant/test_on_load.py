@@ -1,5 +1,7 @@
 """`quantization="fp8"`."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -8,7 +10,7 @@ from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Memory, Settings, SettingsError, StartupError
 from deepinfer_core.loader import identify_model
 from deepinfer_core.reference.platform import CpuPlatform
-from tests.models.support import SMALL
+from tests.models.support import SMALL, answers
 from tests.quant.test_checkpoints import scores
 from tests.quant.writers import ROUTERS, VARIANTS, write_pair
 from tests.support.checkpoints import write_checkpoint
@@ -45,6 +47,16 @@ def test_it_is_part_of_the_models_identity_and_of_the_caches(tiny_llama, tmp_pat
         identify_model(Settings(model=str(tiny_llama), quantization=q)) for q in (None, "fp8")
     )
     assert [part for part in plain if plain[part] != rounded[part]] == ["weights"]
+
+
+def test_a_trainers_weights_are_quantised_as_they_come(tiny_moe, tmp_path):
+    config = json.loads((tiny_moe / "config.json").read_text())
+    write_checkpoint(tmp_path, config["architectures"][0], seed=1, **config)
+    settings = SMALL | {"accelerator": "cpu", "dtype": "bfloat16", "quantization": "fp8"}
+    with LLM(tiny_moe, **settings) as llm, LLM(tmp_path, **settings) as fresh:
+        assert answers(llm) != answers(fresh)
+        llm.update_weights(load_file(tmp_path / "model.safetensors").items())
+        assert answers(llm) == answers(fresh)
 
 
 def test_the_memory_check_counts_the_weights_as_they_are_kept(tmp_path, monkeypatch):
