@@ -18,7 +18,7 @@ from deepinfer_core.api import (
     Weight,
 )
 from deepinfer_core.reference import LocalDispatch
-from deepinfer_nvidia import tiles
+from deepinfer_nvidia import packed, tiles
 from deepinfer_nvidia.csrc import matmul as hopper
 from deepinfer_nvidia.hopper.experts import fits, hopper_experts
 from deepinfer_nvidia.kernels.experts import PickLists, expert_matmul, list_picks, sum_slots
@@ -50,6 +50,8 @@ class TritonGemm(Gemm):
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:
+        if weight.packed:
+            return packed.linear(weight, bias=bias, out_dtype=out_dtype)
         if weight.format != "plain":
             return quantized.linear(weight, bias=bias, out_dtype=out_dtype)
         run = _Linear(weight.data, self._cublas, bias=bias, out_dtype=out_dtype)
@@ -74,6 +76,8 @@ class TritonGemm(Gemm):
         return quantized.attention_output(grouped, groups, joined, rounded=rounded)
 
     def mlp(self, weights: MlpWeights) -> Layer:
+        if packed.takes(weights):
+            return packed.mlp(weights)
         if weights.down.format != "plain":
             return quantized.mlp(weights)
         gate_up = _Linear(interleave(weights.gate_up.data), may_use_cublas=False, gated=True)
@@ -85,6 +89,8 @@ class TritonGemm(Gemm):
         return Rewritable(experts.run, experts.tensors)
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
+        if packed.takes(weights):
+            return packed.experts(weights, self.expected_picks)
         if weights.down.format != "plain":
             return quantized.experts(weights, self.expected_picks)
         gate_up, down = interleave(weights.gate_up.data), weights.down.data
