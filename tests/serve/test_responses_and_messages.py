@@ -8,7 +8,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from deepinfer_core.api import Output, Result
+from deepinfer_core.api import Output, RequestError, Result
 from deepinfer_serve import wire
 from deepinfer_serve.apis.messages_request import MessagesRequest
 from deepinfer_serve.apis.responses import read_responses
@@ -177,6 +177,36 @@ def test_a_function_in_a_namespace_comes_back_in_it():
     [item] = call.whole(model, call.jobs, [done])["output"]
     assert (item["namespace"], item["name"]) == ("maths", "add")
     assert ResponsesRequest.read({"input": [item]}).chat()["messages"][0]["tool_calls"] == [made]
+
+
+def test_a_custom_tool_gets_free_text():
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: hunk+"}
+    patch, text = {"type": "custom", "name": "apply_patch", "format": grammar}, '+ "é"\n'
+    model = ServedModel(MODEL, 9, [])
+    call = read_responses(model, {"input": "Mend it", "tools": [patch], "stream": True})
+    [tool] = json.loads(call.jobs[0].body)["tools"]
+    assert "start: hunk+" in tool["function"]["parameters"]["properties"]["input"]["description"]
+
+    arguments = json.dumps({"input": text}, ensure_ascii=False)
+    made = CALL | {"function": {"name": "apply_patch", "arguments": arguments}}
+    done = wire.Done.of(Result(outputs=[Output(tool_calls=[made])]))
+    [item] = call.whole(model, call.jobs, [done])["output"]
+    assert (item["type"], item["input"]) == ("custom_tool_call", text)
+    stream = call.stream(model)
+    pieces = [made | {"function": {"name": "apply_patch", "arguments": arguments[:14]}}]
+    pieces += [{"function": {"arguments": arguments[14:]}}]
+    sent = stream.add(Output(tool_calls=[made], tool_call_deltas=pieces)) + stream.end(done.usage)
+    lines = sent.splitlines()
+    check = TypeAdapter(ResponseStreamEvent).validate_json
+    events = [check(line[6:]) for line in lines if line.startswith(b"data: ")]
+    deltas = [each.delta for each in events if each.type == "response.custom_tool_call_input.delta"]
+    assert "".join(deltas) == text == events[-1].response.output[0].input
+
+    result = {"type": "custom_tool_call_output", "call_id": item["call_id"], "output": "Done"}
+    turn, answer = ResponsesRequest.read({"input": [item, result]}).chat()["messages"]
+    assert turn["tool_calls"] == [made] and answer["content"] == "Done"
+    with pytest.raises(RequestError, match="grammar of the tool 'sql'"):
+        read_responses(model, {"input": "Ask", "tools": [patch | {"name": "sql"}]})
 
 
 def test_a_history_becomes_the_same_chat_in_either_api():

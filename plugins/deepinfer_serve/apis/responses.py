@@ -6,6 +6,7 @@ import itertools
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -13,7 +14,13 @@ import msgspec
 from deepinfer_serve import wire
 from deepinfer_serve.apis.blocks import Block, BlockStream, chat_call
 from deepinfer_serve.apis.call import Call, Json, without_nulls
-from deepinfer_serve.apis.responses_request import NAMESPACE_MARK, Namespace, ResponsesRequest
+from deepinfer_serve.apis.responses_request import (
+    CUSTOM_INPUT,
+    NAMESPACE_MARK,
+    Custom,
+    Namespace,
+    ResponsesRequest,
+)
 from deepinfer_serve.served import ServedModel
 
 # A response repeats these fields of its request. They have these values if it left them out.
@@ -45,15 +52,22 @@ def read_responses(model: ServedModel, body: Json) -> Call:
     # As bytes, they cost the server's own process nothing, however many values they have.
     repeated = {key: msgspec.json.encode(given.get(key, usual)) for key, usual in _REPEATED.items()}
     namespaces = frozenset(tool.name for tool in request.tools if isinstance(tool, Namespace))
-    return chat_call(request.chat(), partial(_Events, repeated, namespaces), stream=request.stream)
+    custom = frozenset(tool.name for tool in request.tools if isinstance(tool, Custom))
+    writer = partial(_Events, repeated, namespaces, custom)
+    return chat_call(request.chat(), writer, stream=request.stream)
 
 
 class _Events(BlockStream):
     def __init__(
-        self, repeated: dict[str, bytes], namespaces: frozenset[str], model: ServedModel
+        self,
+        repeated: dict[str, bytes],
+        namespaces: frozenset[str],
+        custom_tools: frozenset[str],
+        model: ServedModel,
     ) -> None:
         super().__init__()
         self._id, self._namespaces = uuid.uuid4().hex, namespaces
+        self._custom_tools = custom_tools
         self._numbers = itertools.count()
         self._response: Json = {
             "id": f"resp_{self._id}",
@@ -98,11 +112,15 @@ class _Events(BlockStream):
             yield self._event("content_part.added", **self._place(block), part=_part(block))
 
     def extended(self, block: Block, text: str) -> Json:
-        return self._content_event(block, "delta", delta=text)
+        # A custom tool's input can be taken out of the arguments only when they are whole.
+        return self._content_event(block, "delta", delta="" if self._is_custom(block) else text)
 
     def closed(self, block: Block) -> Iterator[Json]:
         item = self._item(block, done=True)
-        if block.kind == "call":
+        if self._is_custom(block):
+            yield self._content_event(block, "delta", delta=item["input"])
+            yield self._content_event(block, "done", input=item["input"])
+        elif block.kind == "call":
             yield self._content_event(block, "done", arguments=block.text, name=item["name"])
         else:
             yield self._content_event(block, "done", text=block.text)
@@ -119,7 +137,11 @@ class _Events(BlockStream):
     def _content_event(self, block: Block, stage: str, /, **fields: object) -> Json:
         if block.kind == "text":
             fields["logprobs"] = []
-        return self._event(f"{_EVENT_NAMES[block.kind]}.{stage}", **self._place(block), **fields)
+        name = "custom_tool_call_input" if self._is_custom(block) else _EVENT_NAMES[block.kind]
+        return self._event(f"{name}.{stage}", **self._place(block), **fields)
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "call" and block.name in self._custom_tools
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}_{block.index}"
@@ -137,11 +159,23 @@ class _Events(BlockStream):
             return item | {"type": "reasoning", "summary": [], "content": content}
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": content}
+        if self._is_custom(block):
+            call = {"call_id": block.call_id, "name": block.name, "input": _input(block.text)}
+            return item | {"type": "custom_tool_call", **call}
         item |= {"type": "function_call", "call_id": block.call_id, "arguments": block.text}
         namespace, _, name = block.name.rpartition(NAMESPACE_MARK)
         if namespace in self._namespaces:
             return item | {"namespace": namespace, "name": name}
         return item | {"name": block.name}
+
+
+def _input(arguments: str) -> str:
+    """Arguments of any other form are passed on as they are, for the tool to judge."""
+    with suppress(msgspec.DecodeError):
+        fields = msgspec.json.decode(arguments, type=dict[str, str])
+        if fields.keys() == {CUSTOM_INPUT}:
+            return fields[CUSTOM_INPUT]
+    return arguments
 
 
 def _part(block: Block) -> Json:

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -16,6 +17,8 @@ from deepinfer_serve.apis.fields import BY_TYPE, FIRST_ERROR, Fields, default_ty
 
 NAMESPACE_MARK = "::"
 """A model knows a function in a namespace by both names, joined with this."""
+CUSTOM_INPUT = "input"
+"""A model knows a custom tool as a function, whose one parameter has this name."""
 
 
 class Text(Fields):
@@ -85,8 +88,23 @@ class FunctionCall(Fields):
     unsupported = {"async": False, "caller": {"type": "direct"}}
 
 
+class CustomCall(Fields):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+    accepted = frozenset({"id", "status"})
+    unsupported = FunctionCall.unsupported
+
+    @property
+    def arguments(self) -> str:
+        return json.dumps({CUSTOM_INPUT: self.input}, ensure_ascii=False)
+
+
 class FunctionOutput(Fields):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
 
@@ -94,7 +112,7 @@ class FunctionOutput(Fields):
     unsupported = {"caller": {"type": "direct"}}
 
 
-Item = Message | Reasoning | FunctionCall | FunctionOutput
+Item = Message | Reasoning | FunctionCall | CustomCall | FunctionOutput
 
 
 class Function(Fields):
@@ -114,6 +132,34 @@ class Function(Fields):
     def chat(self) -> list[Json]:
         function = {key: value for key, value in self if key != "type" and value is not None}
         return [{"type": "function", "function": function}]
+
+
+class CustomFormat(Fields):
+    type: Literal["text", "grammar"]
+    syntax: str = ""
+    definition: str = ""
+
+
+class Custom(Fields):
+    """A tool that takes free text."""
+
+    type: Literal["custom"]
+    name: str
+    description: str | None = None
+    format: CustomFormat = CustomFormat(type="text")
+
+    unsupported = Function.unsupported
+
+    def chat(self) -> list[Json]:
+        text = {"type": "string"}
+        if self.format.type == "grammar":
+            # Coding agents check a patch themselves, and tell the model what is wrong with it.
+            if self.name != "apply_patch":
+                raise RequestError(f"the grammar of the tool {self.name[:80]!r} cannot be enforced")
+            text["description"] = f"Text in this grammar:\n{self.format.definition}"
+        schema = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+        about = {"name": self.name, "description": self.description, "parameters": schema}
+        return [{"type": "function", "function": without_nulls(about)}]
 
 
 class Namespace(Fields):
@@ -139,7 +185,7 @@ class ModeChoice(Fields):
 
 
 class FunctionChoice(Fields):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
 
     def chat(self) -> Json:
@@ -207,7 +253,7 @@ class ResponsesRequest(Fields):
         text_as(lambda text: [{"role": "user", "content": text}]),
     ]
     instructions: str | None = None
-    tools: Annotated[list[Annotated[Function | Namespace, BY_TYPE]], FIRST_ERROR] = []
+    tools: Annotated[list[Annotated[Function | Custom | Namespace, BY_TYPE]], FIRST_ERROR] = []
     tool_choice: Annotated[
         ModeChoice | FunctionChoice | AllowedTools, BY_TYPE, text_as(lambda mode: {"type": mode})
     ] = ModeChoice(type="auto")
@@ -294,7 +340,7 @@ def _assistant_turn(items: Iterator[Item]) -> Json:
                 turn.reasoning += [part.text for part in item.content or item.summary]
             case Message():
                 turn.parts += [part.chat() for part in item.content]
-            case FunctionCall():
+            case FunctionCall() | CustomCall():
                 name = _qualified(item.namespace, item.name)
                 turn.tool_calls.append(chat_tool_call(item.call_id, name, item.arguments))
     return turn.message()
