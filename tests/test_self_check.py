@@ -109,7 +109,7 @@ def test_the_report_gives_each_suites_outcome(fault, capsys, tiny_llama):
 
     fault("scales")
     unaffected, wrong = report(0, "-m", str(tiny_llama)), report(1)
-    assert len(unaffected) == 4 and len(wrong) == 7
+    assert len(unaffected) == 4 and len(wrong) == 8
     assert all(suite["passed"] for suite in (*unaffected.values(), *wrong.values()))
     assert [name for name, suite in wrong.items() if suite["failed"]] == ["QuantizedSuite"]
     worst, allowed = (wrong["QuantizedSuite"][key] for key in ("worst_error", "tolerance"))
