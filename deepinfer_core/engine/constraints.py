@@ -186,6 +186,10 @@ class Constraints:
             raise RequestError(
                 f"{what} needs an end token, and the model has none; give stop_token_ids"
             )
+        if markup and reply:
+            for tag in markup.tags(reply):
+                if markup.tokenizer.token_id(tag) in params.stop_token_ids:
+                    raise RequestError(f"{what} must pass {tag}; leave it out of stop_token_ids")
         if not (reply and reply.tools and markup):
             self._compiling.add(request, partial(self._engine.compile, params))
         elif reply.start == "calls":

@@ -48,9 +48,12 @@ class Request:
         self.end_tokens = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not self.constrained else inputs.end_tokens
         )
-        self.special_stops = (
-            self.markup.special_tokens_in(params.stop) if self.markup and params.stop else {}
-        )
+        self.special_stops: dict[int, str] = {}
+        self.stop_tags: dict[str, str] = {}
+        if self.markup and params.stop:
+            self.special_stops = self.markup.special_tokens_in(params.stop)
+            if prompt.reply:
+                self.stop_tags = self.markup.stop_tags(params.stop, prompt.reply)
         self.max_length = inputs.max_length(prompt, params)
         self.prompt_logprobs: list[dict[int, float] | None] | None = (
             None if params.prompt_logprobs is None else [None] * len(prompt.token_ids)
@@ -202,20 +205,28 @@ class Generation:
 
     def _parse(self, finish_reason: str | None) -> Reply:
         """Return what the tokens that are still unread add, up to any stop string in the answer."""
-        if self._parser is None:
+        parser, stops, drawn = self._parser, self._stops, self.output.token_ids
+        if parser is None:
             return Reply()
-        drawn = self.output.token_ids
         token_ids, self._parsed = drawn[self._parsed :], len(drawn)
-        if token_ids and token_ids[-1] in self._end_tokens:
-            token_ids.pop()
-        reply = self._parser.feed(token_ids, finish_reason)
-        if self._stops is None:
-            return reply
-        if self._stops.ghosts and token_ids and self._parser.part in (Part.OPENING, Part.ANSWER):
-            reply.text += self._stops.ghosts.get(token_ids[-1], "")
-        if reply.text or finish_reason:
-            may_stop = len(drawn) >= self.request.params.min_tokens
-            reply.text = self._stops.feed(reply.text, may_stop=may_stop, last=bool(finish_reason))
+        ended = token_ids and token_ids[-1] in self._end_tokens
+        feed = parser.feed_to_end_token if ended else parser.feed
+        if stops is None:
+            return feed(token_ids, finish_reason)
+
+        may_stop = len(drawn) >= self.request.params.min_tokens
+        parser.stop_tags = self.request.stop_tags if may_stop else ()
+        ghost = stops.ghosts.get(token_ids[-1], "") if token_ids else ""
+        if may_stop and ghost in stops:  # Such a token ends a turn, in whichever part.
+            finish_reason = "stop"
+        reply = feed(token_ids, finish_reason)
+        if ghost and (finish_reason or parser.part in (Part.OPENING, Part.ANSWER)):
+            reply.text += ghost
+        last = bool(finish_reason or parser.stopped_at)
+        if reply.text or last:
+            reply.text = stops.feed(reply.text, may_stop=may_stop, last=last)
+        if parser.stopped_at and stops.found is None:
+            stops.found = self.request.stop_tags[parser.stopped_at]
         return reply
 
     def _finish(self, finish_reason: str) -> None:

@@ -11,6 +11,7 @@ import codecs
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 
 from deepinfer_core.api import Notation, ReplyFormat, RequestError
 from deepinfer_core.api.grammar import Answer, Grammar, OneOf, Prose, Repeated
@@ -36,7 +37,7 @@ class Markup:
             f"({'|'.join(re.escape(self._marked(each)) for each in notation.markers) or '(?!)'})"
         )
         self.reasoning_opener, self.reasoning_closer = self._marked(opener), self._marked(closer)
-        self.reasoning_end = ids.get(closer)
+        self.reasoning_end, self.call_end = ids.get(closer), ids.get(notation.call_closer or "")
         self.call_openers = tuple(map(self._marked, notation.call_openers))
         self.call_closer = notation.call_closer and self._marked(notation.call_closer)
         self.call_markers = {each: ids[each] for each in notation.markers if each in ids}
@@ -82,6 +83,27 @@ class Markup:
         """Return the tokens that some texts spell and that decoding would leave out."""
         joined = "\0".join(texts)
         return {token_id: spelling for token_id, spelling in self._silent if spelling in joined}
+
+    def tags(self, reply: ReplyFormat) -> list[str]:
+        """Return the tags that divide a reply. One that has no marker, such as a brace, is not."""
+        notation = self.notation
+        of_reasoning = notation.reasoning_tags if reply.start in ("either", "reasoning") else None
+        of_calls = (*notation.call_openers, notation.call_closer or "") if reply.tools else ()
+        marked = (tag for tag in of_calls if any(each in tag for each in notation.markers))
+        return [*(of_reasoning or ()), *marked]
+
+    def stop_tags(self, stop: Sequence[str], reply: ReplyFormat) -> dict[str, str]:
+        """Return the stop strings that spell one of a reply's tags, by the marked tag."""
+        found = {}
+        for tag, given in product(self.tags(reply), stop):
+            if given.strip() == tag:
+                found[self._marked(tag)] = given
+            elif tag in given:
+                raise RequestError(
+                    f"the stop string {given!r:.60} holds the tag {tag}, which is no part of the"
+                    " answer's text; give the tag alone to stop at it"
+                )
+        return found
 
     def tokens_beginning(self, text: str) -> list[int]:
         """Return the tokens that spell a beginning of the reasoning's opener or of the gap."""

@@ -6,7 +6,7 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -84,6 +84,9 @@ class ReplyParser:
         self._calls_come_first = verbatim or markup.notation.calls_come_first
 
         self.part = _first_part(reply, markup)
+        self.stop_tags: Collection[str] = ()
+        """The marked tags at which the reply ends. What follows one in its token is dropped."""
+        self.stopped_at: str | None = None
         self._bytes = b""
         self._unread = self._openers[0] if self.part is CALLS else ""
         self._prompt_wrote = len(self._unread)
@@ -113,6 +116,15 @@ class ReplyParser:
             start = end
         if start < len(token_ids) or finish_reason:
             self._read(token_ids[start:], reply, finish_reason)
+        return reply
+
+    def feed_to_end_token(self, token_ids: Sequence[int], finish_reason: str | None) -> Reply:
+        """The last token adds no text, but it may be the tag that closes reasoning or a call."""
+        closed_part = {self._markup.reasoning_end: REASONING, self._markup.call_end: CALLS}
+        if (part := closed_part.get(token_ids[-1])) is None:
+            return self.feed(token_ids[:-1], finish_reason)
+        reply = self.feed(token_ids[:-1])
+        reply.extend(self.feed(token_ids[-1:] if self.part is part else (), finish_reason))
         return reply
 
     def markup_tokens(self) -> list[int]:
@@ -162,6 +174,7 @@ class ReplyParser:
         if text.startswith(opener):
             self._unread = text.removeprefix(opener)
             self._begin(REASONING)
+            self._stop_at(opener)
         elif last or not opener.startswith(text):
             self.part = ANSWER
 
@@ -175,13 +188,14 @@ class ReplyParser:
         if tag == closer:
             self._unread = self._unread.partition(closer)[2]
             self._begin(IN_GAP if self._constrained else ANSWER)
+            self._stop_at(closer)
             if self._constrained:  # A token that runs past the tag was drawn with no mask.
                 overrun, self._unread, self._bytes = self._unread, "", b""
                 reply.reasoning += overrun.strip()
                 self._gap = GAP.removeprefix(overrun)
         elif tag and finish_reason:
             trial = copy.copy(self)
-            trial.part = ANSWER
+            trial.part, trial.stop_tags = ANSWER, ()
             rest = trial.feed((), finish_reason)
             if finish_reason == "stop" and rest.tool_calls and not rest.text:
                 reply.extend(rest)
@@ -197,15 +211,15 @@ class ReplyParser:
     def _read_answer(self, reply: Reply, last: bool) -> None:
         if self._awaits_calls:
             text = self._unread.lstrip(" \n")
-            if text.startswith(self._openers):
-                self.part = CALLS
+            if tag := next(filter(text.startswith, self._openers), None):
+                self.part = ANSWER if self._stop_at(tag) else CALLS
                 return
             if not last and any(opener.startswith(text) for opener in self._openers):
                 return
             self._openers = ()
         prose, tag = self._read_prose(self._openers, last)
         reply.text += prose
-        if tag:
+        if tag and not self._stop_at(tag):
             self.part = CALLS
 
     def _read_calls(self, reply: Reply, last: bool) -> bool:
@@ -233,7 +247,14 @@ class ReplyParser:
             self._unread = rest
         self.part, self._prompt_wrote, self._searched, self._in_string = ANSWER, 0, 0, False
         self._peeked = 0
+        if end is not None:
+            self._stop_at(self._markup.call_closer)
         return True
+
+    def _stop_at(self, tag: str | None) -> bool:
+        if tag in self.stop_tags:
+            self.stopped_at, self._unread, self._bytes = tag, "", b""
+        return self.stopped_at is not None
 
     def _peek(self, block: str) -> list[tuple[str, str]]:
         """Only the calls' own grammar makes it certain that a block which has begun is a call."""

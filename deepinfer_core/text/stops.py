@@ -32,6 +32,9 @@ class StopStrings:
         self._held = ""
         self.found: str | None = None
 
+    def __contains__(self, text: str) -> bool:
+        return text in self._given
+
     def feed(self, text: str, *, may_stop: bool = True, last: bool = False) -> str:
         """Return the text that nothing can change any more."""
         if self.found is not None:

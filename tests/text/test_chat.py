@@ -58,8 +58,60 @@ def test_a_stop_string_is_found_in_text_that_was_held_back(say):
     ("stop", "text"), [("<|turn|>", "a\n"), ("\n<|turn|>b", "a"), ("<|turn|>c", "a\nb")]
 )
 def test_a_stop_string_may_spell_a_special_token(say, stop, text):
-    output = say(["<think>", "h", TURN, "</think>", "a", "\n", TURN, "b"], stop=stop)
+    output = say(["<think>", "h", "</think>", "a", "\n", TURN, "b"], stop=stop)
     assert (output.text, output.stop_reason) == (text, None if "c" in stop else stop)
+
+
+TWO_CALLS = ["<think>", "hm", "\n", "</think>", "\n\n", "So.", "\n", *CALL, "\n", *CALL]
+
+
+@pytest.mark.parametrize(
+    ("stop", "drawn", "parts"),
+    [
+        ("<think>", 1, (None, "", 0)),
+        ("</think>", 4, ("hm", "", 0)),
+        ("\n</think>\n\n", 4, ("hm", "", 0)),
+        ("<tool_call>", 8, ("hm", "So.", 0)),
+        ("</tool_call>", 12, ("hm", "So.", 1)),
+    ],
+)
+def test_a_stop_string_may_be_a_tag(say, stop, drawn, parts):
+    output = say(TWO_CALLS, [tool()], stop=[stop, ".!"])
+    assert (output.reasoning, output.text, len(output.tool_calls)) == parts
+    assert (len(output.token_ids), output.stop_reason) == (drawn, stop)
+    assert output.finish_reason == ("tool_calls" if output.tool_calls else "stop")
+
+
+def test_a_tag_that_is_spelled_stops_within_its_token_but_not_before_min_tokens(say):
+    output = say(["<thi", "nk>hm</", "think>Four", "."], stop="</think>")
+    assert (output.reasoning, output.text, len(output.token_ids)) == ("hm", "", 3)
+    assert len(say(TWO_CALLS, [tool()], stop="</tool_call>", min_tokens=13).tool_calls) == 2
+
+
+def test_a_stop_string_that_runs_past_a_tag_is_refused(scripted):
+    with LLM(add_chat(scripted(["a"])), accelerator="cpu") as llm:
+        [result] = llm.chat(QUESTION, SamplingParams(stop="</think>Answer"))
+    assert "holds the tag </think>" in result.error
+
+
+def test_a_special_token_that_is_a_stop_string_ends_any_part(say):
+    output = say(["<think>", "hm", TURN, "user"], stop="<|turn|>")
+    assert (output.reasoning, output.stop_reason, len(output.token_ids)) == ("hm", "<|turn|>", 3)
+
+
+def test_a_stop_token_still_closes_its_part(scripted):
+    folder = add_chat(scripted(TWO_CALLS, prompt_length=3))
+    with LLM(folder, accelerator="cpu") as llm:
+
+        def stopped_by(tag, **more):
+            params = SamplingParams(stop_token_ids=llm.get_tokenizer().encode(tag), **more)
+            return llm.chat(QUESTION, params, tools=[tool()])[0]
+
+        [output] = stopped_by("</tool_call>").outputs
+        assert (output.text, len(output.tool_calls)) == ("So.", 1)
+        [output] = stopped_by("</think>").outputs
+        assert (output.reasoning, output.num_reasoning_tokens) == ("hm", 4)
+        assert "must pass </think>" in stopped_by("</think>", choice=["a"]).error
 
 
 def test_without_tools_a_call_is_text(say):
