@@ -13,6 +13,9 @@ from deepinfer_core.api.v41.sparse_attention import SparseAttention, SparseAtten
 if TYPE_CHECKING:
     from torch import Tensor
 
+DENSE_FEATURES = frozenset({"partial_rope"})
+"""What dense attention may need beyond `dense_attention`. A backend has only those it lists."""
+
 
 @dataclass(frozen=True)
 class DenseAttentionSpec:
@@ -20,6 +23,13 @@ class DenseAttentionSpec:
     num_kv_heads: int
     head_dim: int
     scale: float
+    rotary_dim: int | None = None
+    """RoPE turns only so many of a head's first channels. None: all. For `partial_rope`."""
+
+    @property
+    def features(self) -> frozenset[str]:
+        needs = {"dense_attention": True, "partial_rope": self.rotary_dim}
+        return frozenset(name for name, needed in needs.items() if needed)
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,8 @@ class Rotary:
     """What happens to each query and key head before attention: an optional RMS norm, then RoPE."""
 
     table: Tensor
-    """[positions, head_dim] float32: cosines, then sines. Channel i pairs with i + head_dim / 2."""
+    """[positions, n] float32: cosines, then sines. Channel i pairs with i + n / 2, where n is the
+    spec's `rotary_dim` or else `head_dim`."""
     query_gain: Tensor | None = None
     key_gain: Tensor | None = None
     eps: float = 0.0

@@ -24,9 +24,10 @@ from deepinfer_core.layers.rope import RotaryEmbedding
 
 
 class Attention(Module):
-    """One kind of attention. The layers of that kind share it, and so its plan of a step."""
+    """One kind of attention. The layers of that kind share it, and so its plan of a step.
 
-    features = frozenset({"dense_attention"})
+    A `rope` for fewer channels than `head_dim` turns the first of them.
+    """
 
     def __init__(
         self,
@@ -38,7 +39,10 @@ class Attention(Module):
         scale: float | None = None,
     ) -> None:
         scale = head_dim**-0.5 if scale is None else scale
-        self.spec, self.rope = DenseAttentionSpec(num_heads, num_kv_heads, head_dim, scale), rope
+        turned = 2 * len(rope.frequencies)
+        rotary_dim = turned if turned < head_dim else None
+        self.spec = DenseAttentionSpec(num_heads, num_kv_heads, head_dim, scale, rotary_dim)
+        self.rope, self.features = rope, self.spec.features
 
     def bind(self, context: BuildContext) -> None:
         self._kernels = kernels = context.backends.attention.dense(self.spec)
@@ -64,7 +68,7 @@ class SelfAttention(Module):
     """An attention sublayer: `q_proj`, `k_proj`, `v_proj` and `o_proj` under `name`.
 
     `cache` names its KV cache. With `qk_norm_eps`, each query and key head goes through `q_norm`
-    or `k_norm` before RoPE.
+    or `k_norm` before RoPE, whose `offset` is `qk_norm_offset`.
     """
 
     def __init__(
@@ -77,6 +81,7 @@ class SelfAttention(Module):
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm_eps: float | None = None,
+        qk_norm_offset: float = 0,
     ) -> None:
         spec = attention.spec
         queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
@@ -86,7 +91,10 @@ class SelfAttention(Module):
         self.o_proj = Linear(queries, {f"{name}.o_proj": width}, bias=out_bias)
         self.qk_norms: list[RMSNorm] = []
         if qk_norm_eps is not None:
-            self.qk_norms = [RMSNorm(f"{name}.{p}_norm", spec.head_dim, qk_norm_eps) for p in "qk"]
+            self.qk_norms = [
+                RMSNorm(f"{name}.{p}_norm", spec.head_dim, qk_norm_eps, offset=qk_norm_offset)
+                for p in "qk"
+            ]
 
     def own_state(self) -> Mapping[str, StateSpec]:
         return {self.cache: self.attention.cache}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -42,6 +42,9 @@ _NULLABLE = ("num_key_value_heads", "sliding_window")
 class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
     """A family's subclass adds its own keys, and gives the defaults that transformers gives it."""
 
+    partial_rope: ClassVar[bool] = False
+    """Whether transformers honours `partial_rotary_factor` in this family. If not, we refuse."""
+
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -71,6 +74,8 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
             config = cls.model_validate(given)
         except ValidationError as error:
             raise StartupError(f"config.json: {explain(error)}") from None
+        if config.rope.rotary_dim != config.rope.head_dim and not cls.partial_rope:
+            raise StartupError("config.json: partial_rotary_factor is not supported for this model")
         config._check_length(settings.max_model_len or config.rope.max_positions)
         return config
 

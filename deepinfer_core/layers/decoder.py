@@ -43,11 +43,19 @@ class Decoder(CausalLM):
         *,
         embedding_scale: float = 1,
         logits_divisor: float = 1,
+        norm_offset: float = 0,
     ) -> None:
         self.vocab_size, self.max_positions = config.vocab_size, config.rope.max_positions
         words, width, eps = config.vocab_size, config.hidden_size, config.rms_norm_eps
         self.embed_tokens = Embedding("model.embed_tokens", words, width, scale=embedding_scale)
-        self.norm = RMSNorm("model.norm", width, eps, divisor=logits_divisor, dtype=torch.float32)
+        self.norm = RMSNorm(
+            "model.norm",
+            width,
+            eps,
+            offset=norm_offset,
+            divisor=logits_divisor,
+            dtype=torch.float32,
+        )
         tied = self.embed_tokens if config.tie_word_embeddings else None
         self.lm_head = LMHead("lm_head", words, width, tied=tied)
         self.layers = list(layers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -30,15 +31,19 @@ class CausalLM(Module, Model):
 
 
 class LayeredArchitecture(Architecture):
-    """Describes the model that `construct` returns. It keeps one that is never loaded."""
+    """Describes the model that `construct` returns. It keeps one that is never loaded.
 
-    def __init__(self, construct: Callable[[], CausalLM]) -> None:
-        self._construct = construct
+    `body` is what the checkpoint's `quantization_config` has in place of the prefix `model.`.
+    """
+
+    def __init__(self, construct: Callable[[], CausalLM], *, body: str = "model.") -> None:
+        self._construct, self._body = construct, body
         self._quantization: Quantization | None = None
         self._describe()
 
     def quantize(self, find: Callable[[], Quantization]) -> None:
-        self._quantization = find()
+        format_of, body = find(), self._body
+        self._quantization = lambda name, kind: format_of(re.sub(r"^model\.", body, name), kind)
         self._describe()
 
     def tensors(self) -> Mapping[str, TensorSpec]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,10 @@ from deepinfer_core.layers.module import Parameter
 
 
 class RMSNorm(Parameter):
-    """`data` is the gain. A `divisor` of the result is folded into it, which spares a pass."""
+    """`data` is the gain. A `divisor` of the result is folded into it, which spares a pass.
+
+    With an `offset`, the gain is that plus the stored weight, and is kept in float32.
+    """
 
     def __init__(
         self,
@@ -18,15 +23,20 @@ class RMSNorm(Parameter):
         width: int,
         eps: float,
         *,
+        offset: float = 0,
         divisor: float = 1,
         stored: str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(f"{name}.weight", width, stored=stored, dtype=dtype)
-        self.eps, self.divisor = eps, divisor
+        self.eps, self.offset, self.divisor = eps, offset, divisor
+        if offset:
+            self.dtype, self.spec = torch.float32, replace(self.spec, dummy=1 - offset)
 
     def read(self, context: BuildContext) -> Tensor:
         gain = super().read(context)
+        if self.offset:
+            gain = gain + self.offset
         return gain if self.divisor == 1 else gain / self.divisor
 
     def bind(self, context: BuildContext) -> None:

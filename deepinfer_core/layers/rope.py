@@ -14,7 +14,7 @@ from deepinfer_core.layers.module import Module
 
 
 class RotaryEmbedding(Module):
-    """`frequencies` is [head_dim / 2] float32: the angle by which one position turns each pair."""
+    """`frequencies` is float32: the angle by which one position turns each pair."""
 
     table: Tensor
     """As in `Rotary`, with every entry multiplied by `magnitude`."""
@@ -74,13 +74,19 @@ class RopeParameters(BaseModel, frozen=True, allow_inf_nan=False):
     def _check(self) -> Self:
         if absent := [k for k in _NEEDED.get(self.rope_type, ()) if k not in self.model_fields_set]:
             raise ValueError(f"{self.rope_type} RoPE needs {', '.join(absent)}")
-        if self.partial_rotary_factor != 1 and self.rope_type != "proportional":
-            raise ValueError("partial_rotary_factor is not supported")
-        if self.rope_type == "longrope" and 2 * len(self.short_factor) != self.head_dim:
-            raise ValueError(f"short_factor must have {self.head_dim // 2} numbers")
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            raise ValueError("partial_rotary_factor must give a positive, even number of channels")
+        if self.rope_type == "longrope" and 2 * len(self.short_factor) != self.rotary_dim:
+            raise ValueError(f"short_factor must have {self.rotary_dim // 2} numbers")
         if self.rope_type == "llama3" and self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor must be above low_freq_factor")
         return self
+
+    @property
+    def rotary_dim(self) -> int:
+        """Proportional RoPE pairs all channels, and leaves the slowest pairs unturned."""
+        whole = self.rope_type == "proportional"
+        return self.head_dim if whole else int(self.head_dim * self.partial_rotary_factor)
 
     @property
     def max_positions(self) -> int:
@@ -93,7 +99,7 @@ class RopeParameters(BaseModel, frozen=True, allow_inf_nan=False):
         return int(max(self.max_position_embeddings, min(length, 1 << 24)))
 
     def embedding(self) -> RotaryEmbedding:
-        exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim
+        exponents = torch.arange(0, self.rotary_dim, 2, dtype=torch.float32) / self.rotary_dim
         plain: Tensor = 1.0 / self.rope_theta**exponents
         match self.rope_type:
             case "default" | "dynamic":
@@ -121,7 +127,7 @@ class RopeParameters(BaseModel, frozen=True, allow_inf_nan=False):
     def _yarn(self, plain: Tensor) -> RotaryEmbedding:
         def pair_with(turns: float) -> float:
             wavelength = self.original_max_position_embeddings / turns
-            return self.head_dim / 2 * math.log(wavelength / (2 * math.pi), self.rope_theta)
+            return self.rotary_dim / 2 * math.log(wavelength / (2 * math.pi), self.rope_theta)
 
         def sharpening(weight: float) -> float:
             return 1 + 0.1 * weight * math.log(max(self._stretch, 1))
@@ -129,7 +135,7 @@ class RopeParameters(BaseModel, frozen=True, allow_inf_nan=False):
         low, high = pair_with(self.beta_fast), pair_with(self.beta_slow)
         if self.truncate:
             low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, self.head_dim - 1)
+        low, high = max(low, 0), min(high, self.rotary_dim - 1)
         kept = 1 - (torch.arange(len(plain)) - low) / (high - low or 1e-3)
         magnitude = sharpening(1)
         if self.mscale and self.mscale_all_dim:

@@ -50,7 +50,7 @@ class GivenWeights(WeightSource):
         self._parts: dict[str, list[tuple[str, TensorPart]]] = defaultdict(list)
         for name, spec in specs.items():
             for part in (TensorPart(name, spec.shape), *spec.also):
-                self._parts[part.name].append((name, part))
+                self._parts[names.unwrap(part.name)].append((name, part))
 
     def split(self, name: str, tensor: Tensor, *, copy: bool) -> dict[str, Tensor]:
         """Return the model's tensors that a trainer's holds, or raise `ValueError`."""

@@ -13,20 +13,24 @@ _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^(?:module\.)+"
 )
 BODY = "model."
+# Where a multimodal model keeps its text model, as transformers 4 and 5 spell it.
+_TEXT_MODEL = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
 # No score of a text depends on these.
 _INERT = re.compile(
     r"rotary_emb\.\w*(?:inv_freq|_cached)$"  # Tables that follow from the config.
     r"|\._extra_state$"  # A layer's bookkeeping.
     r"|^(?:v_head|value_head|reward_head|score|classifier)\."  # Heads that training adds.
     r"|^(?:model\.)?(?:mtp|mtp_layers|medusa_head)\."  # Heads that draft further tokens.
-    r"|^(?:model\.)?(?:vision_tower|mm_projector|multi_modal_projector)\."  # What reads images.
+    # What reads images and sound.
+    r"|^(?:model\.)?(?:vision_tower|visual|audio_tower|embed_vision|embed_audio)\."
+    r"|^(?:model\.)?(?:mm_projector|multi_modal_projector)\."
 )
 
 
 def unwrap(name: str) -> str:
     while (shorter := _WRAPPERS.sub("", name)) != name:
         name = shorter
-    return name
+    return _TEXT_MODEL.sub(lambda found: found[1] or BODY, name)
 
 
 def is_inert(name: str) -> bool:

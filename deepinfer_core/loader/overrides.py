@@ -35,5 +35,7 @@ def apply_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
 
 def is_cut_off(tensor: str, overrides: Mapping[str, Any]) -> bool:
     """Whether a tensor belongs to a layer that the user has asked to leave out."""
+    if isinstance(text := overrides.get("text_config"), dict) and is_cut_off(tensor, text):
+        return True
     count, layer = str(overrides.get("num_hidden_layers")), _LAYER.search(tensor)
     return layer is not None and count.isdecimal() and int(layer[1]) >= int(count)

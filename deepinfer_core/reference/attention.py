@@ -83,8 +83,10 @@ class ReferenceDenseAttention(DenseAttention):
             gains = [rotary.query_gain.expand(heads, -1), rotary.key_gain.expand(kv_heads, -1)]
             turned = normalize(turned, torch.cat(gains), rotary.eps)
         cos, sin = rotary.table[batch.positions, None].chunk(2, dim=-1)
-        low, high = turned.chunk(2, dim=-1)
-        qkv[:, : heads + kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+        half = cos.shape[-1]
+        low, high, unturned = turned.tensor_split([half, 2 * half], dim=-1)
+        parts = [low * cos - high * sin, high * cos + low * sin, unturned]
+        qkv[:, : heads + kv_heads] = torch.cat(parts, dim=-1)
         cache.view(-1, 2 * kv_heads, self.spec.head_dim)[batch.slots] = qkv[:, heads:]
         return qkv[:, :heads]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import AttentionBackend, DenseAttentionSpec, Rotary
+from deepinfer_core.api.attention import DENSE_FEATURES
 from deepinfer_core.testing.kit import Cache, Kit, Suite, shapes
 
 
@@ -42,21 +43,40 @@ class DenseAttentionSuite(Suite):
     )
     def test_dense_attention(self, kit: Kit, shape: tuple[int, int, int, int]) -> None:
         heads, kv_heads, head_dim, length = shape
-        spec = DenseAttentionSpec(heads, kv_heads, head_dim, scale=2 * head_dim**-0.5)
-        lengths = {1: length, 2: 70, 3: 9}
-        inputs = {row: kit.random(n, heads + 2 * kv_heads, head_dim) for row, n in lengths.items()}
-        angles = kit.random(length, head_dim // 2, scale=3, dtype=torch.float32)
-        table = torch.cat([angles.cos(), angles.sin()], dim=1)
-        gains = 1 + kit.random(2, head_dim, scale=0.2)
-        whole = [_Step(list(lengths.items()))]
+        _check(kit, DenseAttentionSpec(heads, kv_heads, head_dim, 2 * head_dim**-0.5), length)
 
-        for rotary in (Rotary(table), Rotary(table, gains[0], gains[1], eps=1e-6)):
-            expected = _run(kit, kit.reference.attention, spec, rotary, inputs, whole)
-            at_once = _run(kit, kit.backends.attention, spec, rotary, inputs, whole)
-            ragged = _run(kit, kit.backends.attention, spec, rotary, inputs, _ragged_steps(length))
-            kit.assert_close(at_once, expected)
-            kit.assert_close(ragged, expected)
-            assert not kit.invariant or torch.equal(ragged, at_once)
+
+class AttentionVariantsSuite(Suite):
+    kinds = ("attention",)
+    features = DENSE_FEATURES | {"dense_attention"}
+
+    @shapes(
+        small=[(DenseAttentionSpec(2, 1, 32, 0.3, rotary_dim=12), 70)],
+        real=[
+            (DenseAttentionSpec(16, 2, 256, 0.1, rotary_dim=64), 700),
+            (DenseAttentionSpec(96, 8, 128, 0.1, rotary_dim=64), 700),
+        ],
+    )
+    def test_variant(self, kit: Kit, shape: tuple[DenseAttentionSpec, int]) -> None:
+        _check(kit, *shape)
+
+
+def _check(kit: Kit, spec: DenseAttentionSpec, length: int) -> None:
+    lengths, heads = {1: length, 2: 70, 3: 9}, spec.num_heads + 2 * spec.num_kv_heads
+    inputs = {row: kit.random(n, heads, spec.head_dim) for row, n in lengths.items()}
+    pairs = (spec.rotary_dim or spec.head_dim) // 2
+    angles = kit.random(length, pairs, scale=3, dtype=torch.float32)
+    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    gains = 1 + kit.random(2, spec.head_dim, scale=0.2)
+    whole = [_Step(list(lengths.items()))]
+
+    for rotary in (Rotary(table), Rotary(table, gains[0], gains[1], eps=1e-6)):
+        expected = _run(kit, kit.reference.attention, spec, rotary, inputs, whole)
+        at_once = _run(kit, kit.backends.attention, spec, rotary, inputs, whole)
+        ragged = _run(kit, kit.backends.attention, spec, rotary, inputs, _ragged_steps(length))
+        kit.assert_close(at_once, expected)
+        kit.assert_close(ragged, expected)
+        assert not kit.invariant or torch.equal(ragged, at_once)
 
 
 def _run(

@@ -19,35 +19,41 @@ def _move_heads(
     eps: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    TURNED: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
 ) -> None:
-    """Copy heads, normalising them if there is a gain, and turning them if there are angles."""
+    """Copy heads, normalising them if there is a gain, and turning their first `TURNED` pairs."""
     HALF: tl.constexpr = HEAD_DIM // 2
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     channels = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     in_half = channels < HALF
     mask = (heads < HEADS) & in_half
+    lows, highs = channels, HALF + channels
+    if TURNED > 0 and TURNED < HALF:  # The other channels are paired too, with an angle of zero.
+        lows = tl.where(channels < TURNED, channels, TURNED + channels)
+        highs = tl.where(channels < TURNED, TURNED + channels, highs)
     if gain is not None:
-        low_gain = tl.load(gain + channels, in_half).to(tl.float32)
-        high_gain = tl.load(gain + HALF + channels, in_half).to(tl.float32)
-    if angles is not None:
-        cos, sin = tl.load(angles + channels, in_half), tl.load(angles + HALF + channels, in_half)
+        low_gain = tl.load(gain + lows, in_half).to(tl.float32)
+        high_gain = tl.load(gain + highs, in_half).to(tl.float32)
+    if TURNED > 0:
+        cos = tl.load(angles + channels, channels < TURNED, 1.0)
+        sin = tl.load(angles + TURNED + channels, channels < TURNED, 0.0)
 
     # Only the projections come from the kernels just before. The rest is older than the step's
     # first product, which has waited for it.
     await_inputs_briefly()
-    source += heads * HEAD_DIM + channels
-    low = tl.load(source, mask, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, mask, 0.0).to(tl.float32)
+    source += heads * HEAD_DIM
+    low = tl.load(source + lows, mask, 0.0).to(tl.float32)
+    high = tl.load(source + highs, mask, 0.0).to(tl.float32)
     if gain is not None:
         factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + eps)[:, None]
         low *= factor * low_gain
         high *= factor * high_gain
-    if angles is not None:
+    if TURNED > 0:
         low, high = low * cos - high * sin, high * cos + low * sin
-    target += heads * TARGET_STRIDE + channels
-    tl.store(target, low, mask)
-    tl.store(target + HALF, high, mask)
+    target += heads * TARGET_STRIDE
+    tl.store(target + lows, low, mask)
+    tl.store(target + highs, high, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
@@ -64,24 +70,25 @@ def _rotate_and_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    TURNED: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     qkv += token * (HEADS + 2 * KV_HEADS) * HEAD_DIM
-    angles = table + tl.load(positions + token) * HEAD_DIM
+    angles = table + tl.load(positions + token) * (2 * TURNED)
     BLOCK: tl.constexpr = PAGE * HEAD_DIM
     if tl.program_id(1) == 0:
         queries += token * HEADS * HEAD_DIM
-        _move_heads(qkv, queries, angles, query_gain, eps, HEADS, HEAD_DIM, HEAD_DIM)
+        _move_heads(qkv, queries, angles, query_gain, eps, HEADS, HEAD_DIM, TURNED, HEAD_DIM)
     else:
         slot = tl.load(slots + token)
         keys = cache + slot // PAGE * 2 * KV_HEADS * BLOCK + slot % PAGE * HEAD_DIM
         qkv += HEADS * HEAD_DIM
         if tl.program_id(1) == 1:
-            _move_heads(qkv, keys, angles, key_gain, eps, KV_HEADS, HEAD_DIM, BLOCK)
+            _move_heads(qkv, keys, angles, key_gain, eps, KV_HEADS, HEAD_DIM, TURNED, BLOCK)
         else:
             qkv += KV_HEADS * HEAD_DIM
-            _move_heads(qkv, keys + KV_HEADS * BLOCK, None, None, eps, KV_HEADS, HEAD_DIM, BLOCK)
+            _move_heads(qkv, keys + KV_HEADS * BLOCK, None, None, eps, KV_HEADS, HEAD_DIM, 0, BLOCK)
 
 
 def rotate_and_cache(qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
@@ -92,7 +99,8 @@ def rotate_and_cache(qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -
         _rotate_and_cache,
         (tokens, 3),
         *(qkv.contiguous(), queries, cache, batch.positions, batch.slots, rotary.table),
-        *(rotary.query_gain, rotary.key_gain, rotary.eps, heads, kv_heads, head_dim, page_size),
+        *(rotary.query_gain, rotary.key_gain, rotary.eps, heads, kv_heads, head_dim),
+        *(rotary.table.shape[1] // 2, page_size),
         num_warps=2,
     )
     return queries

@@ -9,7 +9,7 @@ from typing import Any
 
 from deepinfer_core.api import Architecture, Settings, StartupError
 
-# A family's `model_type` names its module, which holds the classes `NAME` and `NAMEConfig`.
+# A family's `model_type`, less `_text`, names its module, with the classes `NAME` and `NAMEConfig`.
 MODEL_TYPES = {
     "GraniteForCausalLM": "granite",
     "GraniteMoeForCausalLM": "granitemoe",
@@ -20,18 +20,41 @@ MODEL_TYPES = {
     "Qwen3ForCausalLM": "qwen3",
     "Qwen3MoeForCausalLM": "qwen3_moe",
 }
+# A multimodal model runs as its text model. Each has its own `model_type`, and that one's name.
+MULTIMODAL = {
+    "Mistral3ForConditionalGeneration": ("mistral3", "MistralForCausalLM"),
+}
+_TEXT_BODIES = ("model.language_model.", "language_model.model.")
 
 
 def architecture(name: str, config: Mapping[str, Any], settings: Settings) -> Architecture:
     from deepinfer_core.layers import LayeredArchitecture
 
-    model_type = MODEL_TYPES[name]
+    described = str(config.get("quantization_config"))
+    body = next((body for body in _TEXT_BODIES if body in described), "model.")
+    if name in MULTIMODAL:
+        name, config = _text_model(name, config)
+    _check_type(name, MODEL_TYPES[name], config)
+    module = MODEL_TYPES[name].removesuffix("_text")
+    model = f"deepinfer_models.{module}:{name.removesuffix('ForCausalLM')}"
+    checked = resolve_name(f"{model}Config").read(config, settings)
+    return LayeredArchitecture(partial(resolve_name(model), checked), body=body)
+
+
+def _text_model(name: str, config: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+    model_type, text_name = MULTIMODAL[name]
+    _check_type(name, model_type, config)
+    if not isinstance(text := config.get("text_config"), dict):
+        raise StartupError(f"config.json: {name} needs a text_config")
+    # The head belongs to the whole model. Some releases say so only in the text model's config.
+    tied = config.get("tie_word_embeddings") and {"tie_word_embeddings": True}
+    return text_name, text | (tied or {})
+
+
+def _check_type(name: str, model_type: str, config: Mapping[str, Any]) -> None:
     # transformers goes by the model type alone, and would run another model.
     if config.get("model_type") not in (None, model_type):
         raise StartupError(
             f"config.json: model_type is {config['model_type']!r}, but that of {name} is"
             f" {model_type!r}"
         )
-    model = f"deepinfer_models.{model_type}:{name.removesuffix('ForCausalLM')}"
-    checked = resolve_name(f"{model}Config").read(config, settings)
-    return LayeredArchitecture(partial(resolve_name(model), checked))

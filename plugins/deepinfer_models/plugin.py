@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from deepinfer_core.api import Architecture, KnownModel, Notation, Offer, Settings, hookimpl
-from deepinfer_models.families import MODEL_TYPES, architecture
+from deepinfer_models.families import MODEL_TYPES, MULTIMODAL, architecture
 from deepinfer_models.notations import notations, reasoning_tags
 
 
 @hookimpl
 def deepinfer_model(settings: Settings, config: Mapping[str, Any]) -> Iterator[Offer[Architecture]]:
-    for name in MODEL_TYPES:
+    for name in (*MODEL_TYPES, *MULTIMODAL):
         yield Offer(name, partial(architecture, name, config, settings))
 
 
