@@ -88,11 +88,14 @@ class Provenance:
         self._of_constraints = {k: v for k, v in asked.items() if k.startswith(_OF_CONSTRAINTS)}
         self._asked = self._resolved = _without(asked, self._of_constraints)
         self._engine: Engine | None = None
+        self._unread: list[str] = []
 
     def started(self, engine: Engine) -> None:
         self._engine = engine
         self._model = _shortened(engine.model_identity)
-        self._resolved = _without(_setting_facts(engine.settings), self._of_constraints)
+        self._unread = _of_other_models(engine)
+        resolved = _setting_facts(engine.settings)
+        self._resolved = _without(resolved, [*self._of_constraints, *self._unread])
 
     def record(self, request: Request, result: Result) -> Facts:
         assert self._engine
@@ -128,7 +131,7 @@ class Provenance:
         settings = earlier.get("settings", {})
         if self._engine is None:
             settings = _without(settings, self._left_open)
-        found += compare(settings, self._resolved)
+        found += compare(settings, _without(self._resolved, earlier.get("unread", ())))
         # Bits are promised only on one kind of chip and build, and to a user who asks for them.
         if self._engine and self.settings.batch_invariant and not found:
             found += compare(earlier.get("build", {}), self._build)
@@ -159,6 +162,8 @@ class Provenance:
     def _of_chats(self) -> Facts:
         automatic = list(_without(self._resolved, self._asked))
         record = {"model": self._model, "settings": self._resolved, "automatic": automatic}
+        if self._unread:  # So that a rerun need not load the model to learn of them.
+            record["unread"] = self._unread
         return record | {"build": self._build} if self._resolved.get("batch_invariant") else record
 
     @cached_property
@@ -190,13 +195,24 @@ def compare(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [describe(name) for name in {**earlier, **now} if earlier.get(name) != now.get(name)]
 
 
+def _notes(settings: Settings, name: str) -> Mapping[str, Any]:
+    """Return what a plugin says of a setting that it declares."""
+    field = type(settings).model_fields.get(name)
+    return field.json_schema_extra if field and isinstance(field.json_schema_extra, dict) else {}
+
+
+def _of_other_models(engine: Engine) -> list[str]:
+    settings, ours = engine.settings, type(engine.architecture).__name__
+    return [
+        name for name in settings.declared if _notes(settings, name).get("read_by", ours) != ours
+    ]
+
+
 def _setting_facts(settings: Settings) -> Facts:
     def is_like_the_default(name: str, value: Any) -> bool:
         """A field may list the values that all give one answer."""
-        field = type(settings).model_fields.get(name)
-        extra: Any = field.json_schema_extra if field else None
-        alike = extra.get("same_answer", ()) if isinstance(extra, dict) else ()
-        return field is not None and value in alike and field.default in alike
+        alike = _notes(settings, name).get("same_answer", ())
+        return value in alike and type(settings).model_fields[name].default in alike
 
     def leaves(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in table.items():

@@ -20,11 +20,15 @@ def identify_model(settings):
     return {"weights": weights, "chat_template": os.environ.get("PARROT_TEMPLATE", "")}
 
 
+class DeepseekV41(SimpleNamespace):
+    """Under this name, a parrot counts as reading that model's settings."""
+
+
 class Parrot:
     """Tokens are bytes. It repeats the prompt, a token a step, and returns it whole."""
 
     has_chat_format = True
-    architecture = SimpleNamespace(max_positions=4096, vocab_size=256)
+    architecture = DeepseekV41(max_positions=4096, vocab_size=256)
     platform = SimpleNamespace(description="perch, threads: 1")
 
     def __init__(self, settings):

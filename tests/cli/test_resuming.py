@@ -4,11 +4,13 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from deepinfer_core.api import Result
+from deepinfer_v41.architecture import DeepseekV41
 from tests.cli import parrot
 
 IN, OUT = Path("in.jsonl"), Path("out.jsonl")
@@ -99,6 +101,15 @@ def test_a_setting_that_follows_the_checkpoint_is_compared_once_it_is_known(
     assert batch(ROWS[:2], "--no-quantize-attention-output").status == 0
     assert batch(ROWS[:3]).status == 0
     assert_refused(batch, ROWS, ["--quantize-attention-output"], "quantize_attention_output")
+
+
+def test_the_settings_of_another_model_do_not_count(batch, parrots, monkeypatch):
+    assert DeepseekV41.__name__ == type(parrot.Parrot.architecture).__name__
+    another = SimpleNamespace(**vars(parrot.Parrot.architecture))
+    monkeypatch.setattr(parrot.Parrot, "architecture", another)
+    assert batch(ROWS[:1], "--swa-replay", "bounded").status == 0
+    assert batch(ROWS[:2], "--swa-replay-tokens", "9", "--no-quantize-attention-output").status == 0
+    assert batch(ROWS[:3]).status == 0
 
 
 def test_a_plugins_options_are_recorded_only_as_digests(batch, parrots):
