@@ -9,6 +9,7 @@ from torch import Tensor
 from deepinfer_core.api import (
     Engram,
     EngramSpec,
+    GroupedRouting,
     HyperConnection,
     HyperConnectionSpec,
     LayerOps,
@@ -16,6 +17,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_nvidia.kernels.experts import route
 from deepinfer_nvidia.kernels.norm import rms_norm
+from deepinfer_nvidia.kernels.sigmoid import route_grouped, sigmoid_gate
 from deepinfer_nvidia.v41.engram import TritonEngram
 from deepinfer_nvidia.v41.host_memory import HostMemory
 from deepinfer_nvidia.v41.hyper_connection import TritonHyperConnection, collapse
@@ -39,6 +41,14 @@ class TritonLayerOps(LayerOps):
 
     def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
         return route(logits, top_k, renormalize=renormalize)
+
+    def route_grouped(
+        self, logits: Tensor, top_k: int, bias: Tensor, rule: GroupedRouting
+    ) -> tuple[Tensor, Tensor]:
+        return route_grouped(logits, top_k, bias, rule)
+
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return sigmoid_gate(x, logits)
 
     def route_biased(
         self, logits: Tensor, top_k: int, biases: Tensor, is_media: Tensor | None, *, scale: float

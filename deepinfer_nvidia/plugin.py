@@ -29,7 +29,7 @@ DESKTOP_BLACKWELL = 12
 HOPPER, BLACKWELL = 9, 10
 # Compilers have faults too, so under any other release the kernels check themselves at start-up.
 PROVEN_TRITON = "3.6."
-FEATURES = frozenset({"dense_attention", "experts", "packed_weights"})
+FEATURES = frozenset({"dense_attention", "experts", "grouped_routing", "packed_weights"})
 BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
 )

@@ -39,6 +39,10 @@ class TestLayerOps(testing.LayerOpsSuite):
     invariance = (True,)
 
 
+class TestGroupedRouting(testing.GroupedRoutingSuite):
+    settings, dtypes, invariance = CPU, ("float32",), (True,)
+
+
 class TestSampler(testing.SamplerSuite):
     settings = CPU
     invariance = (True,)

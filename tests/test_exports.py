@@ -22,6 +22,7 @@ EXPORTS = {
         TensorSpec Update
         Vocabulary Weight Weights WindowLayer Work hookimpl
         KnownModel MatrixKind Quantization Rewritable WeightFormat
+        GroupedRouting
         Call Notation PromptCodec PromptEncoder Tool
     """,
     "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",
@@ -35,6 +36,7 @@ EXPORTS = {
         Operation Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding
         RoutedExperts RoutingRecorder SelfAttention Size StackedMatrices UnfusedMLP expert_matrices
         gated_mlp
+        GatedExpert GroupedMoE shared_expert
     """,
     "deepinfer_core.loader": "identify_model",
     "deepinfer_core.ray_data": "Generate",
@@ -44,6 +46,7 @@ EXPORTS = {
     """,
     "deepinfer_core.testing": """
         DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite
+        GroupedRoutingSuite
         PackedSuite SparseAttentionSuite
     """,
 }

@@ -12,6 +12,7 @@ import torch
 from deepinfer_core import LLM
 from deepinfer_core.api import Gemm, StartupError
 from deepinfer_core.cli import main
+from deepinfer_core.testing.runner import SUITES
 from tests.deepseek_v41.support import TINY
 
 SMALL = {"accelerator": "cpu", "max_num_seqs": 2, "max_model_len": 64}
@@ -109,7 +110,7 @@ def test_the_report_gives_each_suites_outcome(fault, capsys, tiny_llama):
 
     fault("scales")
     unaffected, wrong = report(0, "-m", str(tiny_llama)), report(1)
-    assert len(unaffected) == 4 and len(wrong) == 8
+    assert len(unaffected) == 4 and len(wrong) == len(SUITES)
     assert all(suite["passed"] for suite in (*unaffected.values(), *wrong.values()))
     assert [name for name, suite in wrong.items() if suite["failed"]] == ["QuantizedSuite"]
     worst, allowed = (wrong["QuantizedSuite"][key] for key in ("worst_error", "tolerance"))

@@ -25,7 +25,7 @@ from deepinfer_core.api.engine import Engine
 from deepinfer_core.api.errors import EngineDeadError, RequestError, SettingsError, StartupError
 from deepinfer_core.api.gemm import Experts, Gemm, Layer, MovableExperts, Rewritable
 from deepinfer_core.api.hooks import Command, KnownModel, Offer, Target, hookimpl
-from deepinfer_core.api.layer_ops import LayerOps
+from deepinfer_core.api.layer_ops import GroupedRouting, LayerOps
 from deepinfer_core.api.model import Architecture, BoundedReplay, BuildContext, Hidden, Model
 from deepinfer_core.api.notation import Call, Notation, Tool
 from deepinfer_core.api.params import SamplingParams
@@ -105,6 +105,7 @@ __all__ = [
     "Experts",
     "Gemm",
     "GlobalCache",
+    "GroupedRouting",
     "Hidden",
     "HyperConnection",
     "HyperConnectionSpec",

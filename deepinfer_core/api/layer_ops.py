@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from deepinfer_core.api.errors import lacks
@@ -10,6 +11,20 @@ from deepinfer_core.api.v41.residual import Engram, EngramSpec, HyperConnection,
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+@dataclass(frozen=True)
+class GroupedRouting:
+    """DeepSeek-V3's router. An expert's score is the sigmoid of its logit, and experts are ranked
+    by score plus bias. They lie in `groups` equal runs, which are ranked by the sum of their two
+    best, and only the first `top_groups` of those are picked from."""
+
+    groups: int = 1
+    top_groups: int = 1
+    renormalize: bool = True
+    """A token's weights, which are scores with no bias, are divided by their sum plus 1e-20."""
+    scale: float = 1.0
+    """Then they are multiplied by this."""
 
 
 class LayerOps(ABC):
@@ -31,6 +46,17 @@ class LayerOps(ABC):
 
         Experts come in falling order, and ties go to the lowest index.
         """
+
+    def route_grouped(
+        self, logits: Tensor, top_k: int, bias: Tensor, rule: GroupedRouting
+    ) -> tuple[Tensor, Tensor]:
+        """Like `route`, with a float32 [experts] `bias`. Needed for `grouped_routing`."""
+        raise lacks(self, "grouped router")
+
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        """Return [T, d] `x` times the sigmoid of [T, d] or [T, 1]. Both may be slices of rows."""
+        # On the CPU, the bits of PyTorch's own sigmoid depend on where in a tensor an element lies.
+        return (x / (1 + (-logits.float()).exp())).to(x.dtype)
 
     def route_biased(
         self, logits: Tensor, top_k: int, biases: Tensor, is_media: Tensor | None, *, scale: float

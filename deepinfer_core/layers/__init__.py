@@ -20,7 +20,14 @@ from deepinfer_core.layers.matrix import ExpertMatrices, Matrix, Plain, StackedM
 from deepinfer_core.layers.mlp import MLP, UnfusedMLP, gated_mlp
 from deepinfer_core.layers.model import CausalLM, LayeredArchitecture
 from deepinfer_core.layers.module import Module, Operation, Parameter
-from deepinfer_core.layers.moe import MoE, RoutedExperts, expert_matrices
+from deepinfer_core.layers.moe import (
+    GatedExpert,
+    GroupedMoE,
+    MoE,
+    RoutedExperts,
+    expert_matrices,
+    shared_expert,
+)
 from deepinfer_core.layers.norm import RMSNorm
 from deepinfer_core.layers.residual import ResidualStream
 from deepinfer_core.layers.rope import RopeParameters, RotaryEmbedding
@@ -38,6 +45,8 @@ __all__ = [
     "Embedding",
     "ExpertCount",
     "ExpertMatrices",
+    "GatedExpert",
+    "GroupedMoE",
     "LMHead",
     "LayeredArchitecture",
     "Linear",
@@ -60,4 +69,5 @@ __all__ = [
     "UnfusedMLP",
     "expert_matrices",
     "gated_mlp",
+    "shared_expert",
 ]

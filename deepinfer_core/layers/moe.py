@@ -10,6 +10,7 @@ from torch import Tensor
 from deepinfer_core.api import (
     BuildContext,
     Cost,
+    GroupedRouting,
     Mixture,
     MlpWeights,
     StartupError,
@@ -18,9 +19,35 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.layers.linear import Linear
 from deepinfer_core.layers.matrix import ExpertMatrices
-from deepinfer_core.layers.mlp import MLP, PROJECTIONS
-from deepinfer_core.layers.module import Module, Operation
+from deepinfer_core.layers.mlp import MLP, PROJECTIONS, gated_mlp
+from deepinfer_core.layers.module import Module, Operation, Parameter
 from deepinfer_core.layers.routing import note_picks
+
+
+class GatedExpert(Module):
+    """A shared expert whose output is multiplied by the sigmoid of `gate`, a matrix of one row."""
+
+    def __init__(self, mlp: MLP, gate: str) -> None:
+        self.mlp = mlp
+        self.gate = Linear(mlp.gate_up.columns, {gate: 1}, out_dtype=torch.float32, kind="router")
+
+    def bind(self, context: BuildContext) -> None:
+        self._ops = context.backends.layer_ops
+
+    def rebind(self, context: BuildContext) -> bool:
+        return True
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._ops.sigmoid_gate(self.mlp(x), self.gate(x))
+
+
+def shared_expert(
+    name: str, width: int, inner: int, *, gate: str | None = None
+) -> MLP | GatedExpert:
+    """Return the expert that every token takes. `gate` is the name of its gate, if it has one."""
+    mlp = gated_mlp(name, width, inner)
+    assert isinstance(mlp, MLP)
+    return mlp if gate is None else GatedExpert(mlp, gate)
 
 
 class RoutedExperts(Operation):
@@ -35,7 +62,7 @@ class RoutedExperts(Operation):
         down: ExpertMatrices,
         top_k: int,
         *,
-        shared: MLP | None = None,
+        shared: MLP | GatedExpert | None = None,
         limit: float | None = None,
     ) -> None:
         if not 0 < top_k <= down.count:
@@ -102,4 +129,35 @@ class MoE(Module):
 
     def __call__(self, x: Tensor) -> Tensor:
         ids, weights = self._route(self.router(x), self.experts.top_k, renormalize=self.renormalize)
+        return self.experts(x, ids, weights)
+
+
+class GroupedMoE(Module):
+    """A router, of this name, picks by `rule`, with the bias `NAME.e_score_correction_bias`."""
+
+    features = frozenset({"grouped_routing"})
+
+    def __init__(self, router: str, experts: RoutedExperts, rule: GroupedRouting) -> None:
+        size, rest = divmod(experts.count, rule.groups)
+        if rest or rule.top_groups > rule.groups or (size < 2 and rule.top_groups < rule.groups):
+            raise StartupError(
+                "config.json: n_group must divide the experts into groups of two or more, and"
+                " topk_group must not exceed it"
+            )
+        if experts.top_k > size * rule.top_groups:
+            raise StartupError("config.json: topk_group groups hold fewer than num_experts_per_tok")
+        width = experts.gate_up.columns
+        self.router = Linear(width, {router: experts.count}, out_dtype=torch.float32, kind="router")
+        bias = f"{router}.e_score_correction_bias"
+        self.bias = Parameter(bias, experts.count, dtype=torch.float32)
+        self.experts, self.rule = experts, rule
+
+    def bind(self, context: BuildContext) -> None:
+        self._route = context.backends.layer_ops.route_grouped
+
+    def rebind(self, context: BuildContext) -> bool:
+        return True
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ids, weights = self._route(self.router(x), self.experts.top_k, self.bias.data, self.rule)
         return self.experts(x, ids, weights)

@@ -8,12 +8,13 @@ from torch import Tensor
 from deepinfer_core.api import (
     Engram,
     EngramSpec,
+    GroupedRouting,
     HyperConnection,
     HyperConnectionSpec,
     LayerOps,
     Target,
 )
-from deepinfer_core.reference.invariant import normalize, softplus, top_indices
+from deepinfer_core.reference.invariant import normalize, sigmoid, softplus, top_indices
 from deepinfer_core.reference.quantize import Format, quantize
 from deepinfer_core.reference.v41.residual import (
     ReferenceEngram,
@@ -40,6 +41,21 @@ class ReferenceLayerOps(LayerOps):
         masses = torch.exp(logits - logits.amax(dim=-1, keepdim=True))
         chosen = masses.gather(1, ids)
         return ids.int(), chosen / (chosen if renormalize else masses).sum(dim=-1, keepdim=True)
+
+    def route_grouped(
+        self, logits: Tensor, top_k: int, bias: Tensor, rule: GroupedRouting
+    ) -> tuple[Tensor, Tensor]:
+        scores = sigmoid(logits)
+        ranked = (scores + bias).unflatten(1, (rule.groups, -1))
+        if rule.top_groups < rule.groups:
+            best = top_indices(ranked.topk(2).values.sum(dim=-1), rule.top_groups)
+            floor = torch.full_like(ranked[..., 0], -torch.inf).scatter(1, best, 0.0)
+            ranked = ranked + floor[..., None]
+        ids = top_indices(ranked.flatten(1), top_k)
+        chosen = scores.gather(1, ids)
+        if rule.renormalize:
+            chosen = chosen / (chosen.sum(dim=-1, keepdim=True) + 1e-20)
+        return ids.int(), chosen * rule.scale
 
     def route_biased(
         self, logits: Tensor, top_k: int, biases: Tensor, is_media: Tensor | None, *, scale: float

@@ -16,7 +16,7 @@ if pytest := sys.modules.get("pytest"):
 
 from deepinfer_core.testing.attention import DenseAttentionSuite
 from deepinfer_core.testing.gemm import GemmSuite
-from deepinfer_core.testing.layer_ops import LayerOpsSuite
+from deepinfer_core.testing.layer_ops import GroupedRoutingSuite, LayerOpsSuite
 from deepinfer_core.testing.packed import PackedSuite
 from deepinfer_core.testing.quantized import QuantizedSuite
 from deepinfer_core.testing.sampler import SamplerSuite
@@ -26,6 +26,7 @@ from deepinfer_core.testing.v41.sparse_attention import SparseAttentionSuite
 __all__ = [
     "DenseAttentionSuite",
     "GemmSuite",
+    "GroupedRoutingSuite",
     "LayerOpsSuite",
     "PackedSuite",
     "QuantizedSuite",

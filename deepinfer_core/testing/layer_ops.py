@@ -1,10 +1,11 @@
-"""Norms and the router."""
+"""Norms, routers and gates."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from deepinfer_core.api import GroupedRouting
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 
@@ -50,3 +51,34 @@ class LayerOpsSuite(Suite):
         logits = torch.tensor([[torch.nan] * 6, [-torch.nan] * 6, [-torch.inf] * 6])
         ids, _ = kit.backends.layer_ops.route(logits.to(kit.device), 3, renormalize=True)
         assert all(len(set(row) & set(range(6))) == 3 for row in ids.tolist())
+
+    @shapes(small=[(9, 72)], real=[(300, 4096)])
+    def test_sigmoid_gate(self, kit: Kit, shape: tuple[int, int]) -> None:
+        x, logits = kit.random(shape[0], 2 * shape[1], scale=3).chunk(2, dim=1)
+        gate = kit.backends.layer_ops.sigmoid_gate
+        for each in (logits, logits[:, :1].float()):
+            kit.assert_close(gate(x, each), (x * each.float().sigmoid()).to(x.dtype))
+            kit.assert_rowwise(gate, [x, each], [1, 7])
+
+
+class GroupedRoutingSuite(Suite):
+    kinds = ("layer_ops",)
+    features = frozenset({"grouped_routing"})
+
+    @shapes(
+        small=[(9, 15, 4, 5, 2), (5, 12, 3, 1, 1)],
+        real=[(3000, 256, 8, 8, 4), (300, 384, 8, 1, 1), (300, 160, 8, 1, 1)],
+    )
+    def test_route_grouped(self, kit: Kit, shape: tuple[int, int, int, int, int]) -> None:
+        rows, experts, k, *groups = shape
+        # So few values that ties are common, and that no rounding can change the order of others.
+        logits = kit.random(rows, experts, dtype=torch.float32).round().clamp(0, 1)
+        bias = kit.random(experts, dtype=torch.float32).round() - 2
+        route = kit.backends.layer_ops.route_grouped
+        for renormalize in (False, True):
+            rule = GroupedRouting(*groups, renormalize=renormalize, scale=2.5)
+            expected = kit.reference.layer_ops.route_grouped(logits, k, bias, rule)
+            torch.testing.assert_close(route(logits, k, bias, rule), expected, rtol=1e-5, atol=0)
+        kit.assert_rowwise(lambda logits: route(logits, k, bias, rule)[1], [logits], [1, 4])
+        ids, _ = route(torch.full_like(logits[:1], torch.nan), k, bias, rule)
+        assert len(set(ids[0].tolist()) & set(range(experts))) == k, "padding is out of range"

@@ -26,6 +26,7 @@ from deepinfer_core.registry import Choice
 from deepinfer_core.testing import (
     DenseAttentionSuite,
     GemmSuite,
+    GroupedRoutingSuite,
     LayerOpsSuite,
     PackedSuite,
     QuantizedSuite,
@@ -58,6 +59,7 @@ class SelfCheck:
         text = config.get("text_config", config)
         # The router is told this only in a step.
         self._top_k: int = text.get("num_experts_per_tok") or 8
+        self._groups: tuple[int, int] = text.get("n_group") or 1, text.get("topk_group") or 1
         self._cases: dict[Check, str] = {}
         """Each with the backends that it would blame."""
         if isinstance(width := text.get("hidden_size"), int):
@@ -191,6 +193,9 @@ class SelfCheck:
         k, ranks = min(self._top_k, count), self._target.ranks.size if self._target.ranks else 1
         if "biased_routing" in self._target.features:
             self._add("layer_ops", ResidualSuite.test_route_biased, (ROWS, count, k))
+        elif "grouped_routing" in self._target.features:
+            routing = ROWS, count, k, *self._groups
+            self._add("layer_ops", GroupedRoutingSuite.test_route_grouped, routing)
         else:
             self._add("layer_ops", LayerOpsSuite.test_route, (ROWS, count, k))
         shape = ROWS, d, width, max(3, k, min(count, -(-MAX_EXPERTS // ranks) * ranks)), k

@@ -13,6 +13,7 @@ from deepinfer_core.api import (
     Batch,
     Engram,
     EngramSpec,
+    GroupedRouting,
     HyperConnection,
     HyperConnectionSpec,
     LayerOps,
@@ -48,6 +49,14 @@ class TileKernels(LayerOps):
 
     def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
         return self._base.route(logits, top_k, renormalize=renormalize)
+
+    def route_grouped(
+        self, logits: Tensor, top_k: int, bias: Tensor, rule: GroupedRouting
+    ) -> tuple[Tensor, Tensor]:
+        return self._base.route_grouped(logits, top_k, bias, rule)
+
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return self._base.sigmoid_gate(x, logits)
 
     def route_biased(
         self, logits: Tensor, top_k: int, biases: Tensor, is_media: Tensor | None, *, scale: float

@@ -7,7 +7,6 @@ import torch
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import StartupError
 from deepinfer_core.reference import ReferenceSampler
-from deepinfer_models.families import MODEL_TYPES
 from tests.deepseek_v41.support import TINY as V41
 from tests.support.checkpoints import write_checkpoint
 from tests.support.rollouts import PROMPTS, drain, start
@@ -21,9 +20,9 @@ def changed(params, **changes):
     return params.model_copy(update=changes)
 
 
-@pytest.mark.parametrize("family", [*MODEL_TYPES, "DeepSeek-V4.1"])
+@pytest.mark.parametrize("family", ["Qwen3MoeForCausalLM", "DeepSeek-V4.1"])
 def test_rescoring_a_rollout_gives_its_own_bits(family, accelerator, tmp_path):
-    folder = write_checkpoint(tmp_path, family) if family in MODEL_TYPES else V41
+    folder = V41 if family == "DeepSeek-V4.1" else write_checkpoint(tmp_path, family)
     with start(folder, accelerator=accelerator) as llm:
         routed = "experts" in llm.engine.architecture.features
         params = changed(ROUTED, n=2, temperature=0.8, top_p=0.9, return_routed_experts=routed)

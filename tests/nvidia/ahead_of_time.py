@@ -21,6 +21,7 @@ import deepinfer_nvidia
 from deepinfer_core.api import (
     DenseAttentionSpec,
     GlobalCache,
+    GroupedRouting,
     HyperConnectionSpec,
     MlpWeights,
     Residual,
@@ -163,6 +164,8 @@ def launch_ordinary_kernels(kit):
     for rows in (1, 64, 256, 4096):
         x = ops.add_rms_norm(empty(rows, 1024), empty(rows, 1024), empty(1024), 1e-6)[0]
         mixture(mlp(x), *ops.route(floats(rows, 32), 8, renormalize=True))
+    ops.route_grouped(floats(64, 256), 8, floats(256), GroupedRouting(8, 4, scale=2.5))
+    ops.sigmoid_gate(x, floats(len(x), 1))
 
     logits, sampler = kit.random(2, 128256, dtype=torch.float32), TritonSampler()
     sampler.draw(logits, random_draws(kit, logits))

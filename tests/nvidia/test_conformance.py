@@ -35,6 +35,10 @@ class TestLayerOps(OnTriton, testing.LayerOpsSuite):
     invariance = (True,)
 
 
+class TestGroupedRouting(OnTriton, testing.GroupedRoutingSuite):
+    dtypes, invariance = ("float32",), (True,)
+
+
 class TestSampler(OnTriton, testing.SamplerSuite):
     dtypes = ("float32",)
     invariance = (True,)

@@ -1,6 +1,8 @@
 import itertools
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
@@ -10,8 +12,9 @@ import torch
 from torch.distributed import HashStore, PrefixStore
 
 from deepinfer_core import LLM, SamplingParams
+from deepinfer_core.distributed import start as starting
 from deepinfer_core.distributed.groups import DeviceGroup, HostGroup, gloo
-from deepinfer_core.distributed.world import World
+from deepinfer_core.distributed.world import World, world_size
 
 SMALL = {"accelerator": "cpu", "batch_invariant": True, "max_num_seqs": 8}
 SMALL |= {"max_model_len": 512, "kv_cache_tokens": 2048, "max_num_batched_tokens": 128}
@@ -105,3 +108,35 @@ def in_threads(size, work, *, node_size=None):
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))
+
+
+class ThreadLauncher:
+    """Runs the workers' engines in threads, which spares each the seconds of importing PyTorch."""
+
+    def __init__(self, settings, module):
+        self.settings, self.folder = settings, tempfile.TemporaryDirectory()
+        size = world_size(settings)
+        self.world, *self.others = (World(r, size, r, size, self.folder.name) for r in range(size))
+        self.pool, self.workers = ThreadPoolExecutor(size), []
+
+    def start(self):
+        self.workers = [self.pool.submit(starting._serve, self.settings, w) for w in self.others]
+
+    def exit_statuses(self):
+        ended = ((rank, each) for rank, each in enumerate(self.workers, 1) if each.done())
+        return {rank: int(worker.exception() is not None) for rank, worker in ended}
+
+    def wait(self):
+        for worker in self.workers:
+            worker.result(timeout=120)
+
+    def terminate(self):
+        """A thread cannot be ended. It stops when it finds rank 0's groups closed."""
+
+    def close(self):
+        self.pool.shutdown(wait=False)
+        self.folder.cleanup()
+
+
+def ranks_as_threads(enabled=True):
+    return mock.patch.object(starting, "Launcher", ThreadLauncher) if enabled else nullcontext()

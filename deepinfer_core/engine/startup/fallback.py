@@ -24,6 +24,7 @@ METHODS: Mapping[str, Mapping[str, str]] = {
     "attention": {"dense": "dense_attention", "sparse": "sparse_attention"},
     "layer_ops": {
         "route": "experts",
+        "route_grouped": "grouped_routing",
         "route_biased": "biased_routing",
         "quantize": "quantized_weights",
         "hyper_connection": "hyper_connections",

@@ -1,0 +1,84 @@
+"""A tiny model of each native family, which transformers makes. `test_families.py` runs them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers
+
+from tests.support.checkpoints import END, VOCAB_SIZE, write_tokenizer
+
+COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 96,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": END,
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    config: dict
+    """What differs from `COMMON`, which goes under `text_config` if there is one. The longest
+    prompt has 150 tokens, so a window or an original RoPE length should be well below that."""
+    variant: bool = False
+    """Another entry has the same layers, so only the scores of this one are checked."""
+    auto: str = "AutoModelForCausalLM"
+    adjust: Callable = lambda model: None
+    """Changes the random weights, where the usual ones would hide a part of the model."""
+
+    def write(self, folder):
+        """Save a checkpoint in several shards, and return transformers' model."""
+        settings = COMMON | self.config
+        if "text_config" in self.config:
+            settings = self.config | {"text_config": COMMON | self.config["text_config"]}
+        config = transformers.AutoConfig.for_model(self.model_type, **settings)
+        torch.manual_seed(0)
+        model = getattr(transformers, self.auto).from_config(config).eval().requires_grad_(False)
+        for key, tensor in model.state_dict().items():
+            if tensor.is_floating_point():
+                torch.nn.init.normal_(tensor, mean=float("norm" in key), std=0.15)
+        self.adjust(model)
+        model.save_pretrained(folder, max_shard_size="300KB")
+        write_tokenizer(folder)
+        return model
+
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+LINEAR_ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+GRANITE = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.7,
+}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+
+FAMILIES = {
+    "llama": Family("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "llama-biased": Family("llama", BIASED | {"rope_parameters": LINEAR_ROPE}, variant=True),
+    "qwen2": Family("qwen2", {"rope_parameters": YARN, "max_position_embeddings": 64}),
+    "qwen3": Family("qwen3", {"head_dim": 32}),
+    "qwen3_moe": Family("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "qwen3_moe-sparse": Family("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, variant=True),
+    "mistral": Family("mistral", {"sliding_window": None, "head_dim": 32}),
+    "mixtral": Family("mixtral", {"num_local_experts": 5, "sliding_window": 256}),
+    "granite": Family("granite", GRANITE | {"mlp_bias": True}),
+    "granitemoe": Family("granitemoe", GRANITE | {"num_local_experts": 5}),
+}
