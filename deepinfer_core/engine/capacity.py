@@ -20,6 +20,8 @@ class Capacity:
     lookahead: int = 0
     """See `Drafter`."""
     bounded_replay: BoundedReplay | None = None
+    paces_streams: bool = False
+    """Steps stay short while a stream decodes. Off if the user has chosen their size."""
 
     @property
     def max_length(self) -> int:

@@ -131,6 +131,7 @@ class Generation:
             media=prompt.media,
             owner=request.owner or (request.id if params.n > FEW_OUTPUTS else object()),
             cache_salt=prompt.cache_salt,
+            streams=request.stream,
             scores_prompt=index == 0 and request.needs_scoring,
         )
         self.output = Output(index, top_logprobs=None if params.logprobs is None else [])

@@ -12,6 +12,10 @@ from deepinfer_core.engine.prefix import Hit
 from deepinfer_core.engine.sequence import Prefill, SchedulerOutput, Sequence
 from deepinfer_core.engine.waiting_queue import SHARES, WaitingQueue
 
+# A stream stands still for a whole step, so beside one a step reads only so many prompt tokens.
+# In a dense model, attention doubles a token's cost at about this position, and so halves them.
+PACED_TOKENS, MIN_PACED_TOKENS, DOUBLING_POSITION = 4096, 1024, 16_384
+
 
 class Scheduler:
     """Continuous batching with chunked prefill. A preempted sequence is later computed again.
@@ -82,7 +86,8 @@ class Scheduler:
         # A preempted sequence may have a token on its way, and must not start again without it.
         may_admit = self.preemptions == preemptions
         budget = self.capacity.max_num_batched_tokens - len(output.decodes)
-        budget = self._schedule_prefills(budget, output, may_admit=may_admit)
+        for_prompts = self._paced(budget, output.decodes)
+        budget -= for_prompts - self._schedule_prefills(for_prompts, output, may_admit=may_admit)
         if self.capacity.max_drafts:
             output.rooms = [self._room_for_drafts(each, output) for each in output.decodes]
             output.spare_tokens = budget
@@ -106,6 +111,15 @@ class Scheduler:
         if self._prefix_caching:
             # Attention reads a prefix once for the neighbours that share it.
             output.decodes.sort(key=attrgetter("pages"))
+
+    def _paced(self, budget: int, decodes: list[Sequence]) -> int:
+        if not (self.capacity.paces_streams and any(each.streams for each in decodes)):
+            return budget
+        positions = [each.launched for each in self.running if each.launched < each.prefill_end]
+        if upcoming := self.waiting.first():  # After a prefix hit, it may begin near its end.
+            positions.append(len(upcoming.tokens))
+        cost = 1 + max(positions, default=0) / DOUBLING_POSITION
+        return min(budget, max(MIN_PACED_TOKENS, int(PACED_TOKENS / cost)))
 
     def _schedule_prefills(self, budget: int, output: SchedulerOutput, *, may_admit: bool) -> int:
         """Go on with the prompts that have begun, start more, and return the budget left."""

@@ -32,6 +32,8 @@ class Sequence:
     owner: Hashable = field(default_factory=object, kw_only=True)
     """The engine is shared fairly among owners."""
     cache_salt: str = field(default="", kw_only=True)
+    streams: bool = field(default=False, kw_only=True)
+    """Someone waits for each of its tokens."""
     arrived: Mapping[bytes, memoryview] | None = field(default_factory=dict, kw_only=True)
     """Pages and snapshots from outside, by key, until it is admitted. None while they load."""
 

@@ -1,5 +1,6 @@
 """Who runs when: fairness among requests, and sequences with one prefix together."""
 
+from dataclasses import replace
 from itertools import groupby
 
 import pytest
@@ -191,3 +192,39 @@ def test_rollouts_start_in_their_order(tiny_llama):
         first, _ = (engine.submit(engine.encode([token]), params) for token in (1, 2))
         ended = [update.request_id for _ in range(6) for update in engine.step() if update.result]
         assert ended == [first] and not engine.stats()["preemptions"]
+
+
+@pytest.mark.parametrize(
+    ("streams", "paces", "largest", "last_whole"),
+    [(True, True, 4096, 1300), (False, True, 16_383, 16_383), (True, False, 16_383, 16_383)],
+)
+def test_a_long_prompt_is_read_in_short_steps_beside_a_stream(streams, paces, largest, last_whole):
+    driver = Driver(rows=4, pages=20_000, budget=16_384)
+    scheduler = driver.scheduler
+    scheduler.capacity = replace(scheduler.capacity, max_model_len=50_000, paces_streams=paces)
+    scheduler.reset()
+    [decoding] = driver.submit([0], max_tokens=100)
+    decoding.streams = streams
+    driver.step()
+    driver.submit(range(1, 40_001))
+    chunks = []
+    while sum(chunks) < 40_000:
+        output = driver.step()
+        assert output.decodes == [decoding]
+        chunks += [prefill.chunk.length for prefill in output.prefills]
+    assert 0.8 * largest < max(chunks) <= largest
+    assert 0.9 * last_whole < chunks[-2] <= last_whole
+
+
+@pytest.mark.parametrize(("budget", "steps"), [(None, 2), (8192, 1)])
+def test_streams_are_paced_unless_the_budget_was_chosen(tiny_llama, monkeypatch, budget, steps):
+    monkeypatch.setattr("deepinfer_core.engine.scheduler.PACED_TOKENS", 32)
+    monkeypatch.setattr("deepinfer_core.engine.scheduler.MIN_PACED_TOKENS", 32)
+    with LLM(tiny_llama, accelerator="cpu", max_num_batched_tokens=budget) as llm:
+        engine, params = llm.engine, SamplingParams(max_tokens=9, ignore_eos=True)
+        engine.submit(engine.encode([5]), params, stream=True)
+        engine.step()
+        engine.submit(engine.encode(list(range(10, 70))), params)
+        while engine.stats()["queued_tokens"]:
+            engine.step()
+        assert engine.stats()["steps"] == 1 + steps

@@ -104,7 +104,9 @@ def _step_limits(
         seqs = -coordinator.most(-default_max_num_seqs(model, max_model_len, free, most))[0]
     tokens = settings.max_num_batched_tokens or max(platform.default_max_num_batched_tokens, seqs)
     capacity = Capacity(min(seqs, tokens), tokens, max_model_len, model.page_size, num_pages=0)
-    capacity = replace(capacity, bounded_replay=model.bounded_replay)
+    # Ranks share only large chunks of a prompt.
+    paces = not settings.max_num_batched_tokens and settings.context_parallel_size == 1
+    capacity = replace(capacity, bounded_replay=model.bounded_replay, paces_streams=paces)
     if drafter:
         capacity = replace(capacity, max_drafts=drafter.max_drafts, lookahead=drafter.lookahead)
     if settings.enable_prefix_caching and not all(spec.paged for spec in model.state.values()):
