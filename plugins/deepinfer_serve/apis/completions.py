@@ -158,10 +158,10 @@ class _Chunks(Stream):
             "created": int(time.time()),
             "model": model.name,
         }
-        self._only_text = outline.params.logprobs is None and not outline.token_ids
+        self._scored, self._with_ids = outline.params.logprobs is not None, outline.token_ids
         self._offsets: dict[int, TextOffsets] = {}
         self._calls = StreamedCalls()
-        self._frames: dict[tuple[int, bool], list[bytes]] = {}
+        self._frames: dict[tuple[int, bool], bytes] = {}
 
     def start(self, prompt_token_ids: list[int]) -> None:
         self._prompt = Result(prompt_token_ids)
@@ -170,13 +170,15 @@ class _Chunks(Stream):
         if delta.index not in self._offsets:
             self._offsets[delta.index] = TextOffsets()
             return self._opening(delta.index) + self.add(delta)
-        if not self._only_text or delta.finish_reason or delta.tool_call_deltas or delta.tool_calls:
+        if self._scored or delta.finish_reason or delta.tool_call_deltas or delta.tool_calls:
             return self._chunk(delta)
         if delta.text and delta.reasoning:
             return self._chunk(delta)
-        if not (text := delta.text or delta.reasoning):
-            return b""
-        return msgspec.json.encode(text).join(self._frame(delta.index, not delta.text))
+        text = delta.text or delta.reasoning or ""
+        frame = self._frame(delta.index, bool(delta.reasoning))
+        if self._with_ids:
+            return frame % (msgspec.json.encode(text), msgspec.json.encode(delta.token_ids))
+        return frame % msgspec.json.encode(text) if text else b""
 
     def end(self, usage: wire.Usage) -> bytes:
         done = b"data: [DONE]\n\n"
@@ -194,12 +196,13 @@ class _Chunks(Stream):
             server_event(self._head | {"choices": [], "usage": counts, "seed": usage.seed}) + done
         )
 
-    def _frame(self, index: int, reasoning: bool) -> list[bytes]:
-        """Nearly every chunk differs from the last only in its text. Return what surrounds that."""
+    def _frame(self, index: int, reasoning: bool) -> bytes:
+        """Nearly every chunk differs from the last only in its text and ids. Return its format."""
         if (index, reasoning) not in self._frames:
             mark = uuid.uuid4().hex
             sample = Output(index, reasoning=mark) if reasoning else Output(index, mark)
-            self._frames[index, reasoning] = self._chunk(sample).split(f'"{mark}"'.encode())
+            frame = self._chunk(sample).replace(b"%", b"%%").replace(f'"{mark}"'.encode(), b"%b")
+            self._frames[index, reasoning] = frame.replace(b'"token_ids":[]', b'"token_ids":%b')
         return self._frames[index, reasoning]
 
     def _chunk(self, delta: Output) -> bytes:
