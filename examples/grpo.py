@@ -29,8 +29,8 @@ def closeness(completion: str, answer: int) -> float:
 class Rollouts:
     """TRL calls it before each step, with each prompt once for each rollout that it wants."""
 
-    def __init__(self, seed: int) -> None:
-        self.llm = LLM(MODEL, batch_invariant=True, max_model_len=64)
+    def __init__(self, model: str, seed: int) -> None:
+        self.llm = LLM(model, batch_invariant=True, max_model_len=64)
         self.llm.sleep(level=2)
         self.seed = seed
 
@@ -81,12 +81,13 @@ def logprob_gap(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
     sums = [{"prompt": f"{a} + {b} =", "answer": a + b} for a in range(10) for b in range(10)]
-    rollouts = Rollouts(arguments.seed)
+    rollouts = Rollouts(arguments.model, arguments.seed)
     config = GRPOConfig(
         max_steps=arguments.steps,
         seed=arguments.seed,
@@ -103,7 +104,7 @@ def main() -> None:
         disable_tqdm=True,
     )
     trainer = GRPOTrainer(
-        MODEL, rollouts.reward, config, Dataset.from_list(sums), rollout_func=rollouts
+        arguments.model, rollouts.reward, config, Dataset.from_list(sums), rollout_func=rollouts
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train()
