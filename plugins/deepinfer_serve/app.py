@@ -25,6 +25,7 @@ from deepinfer_serve.errors import Refusal, unavailable
 from deepinfer_serve.exchange import FRAMES, JSON, Answer, Answerer, Exchange, json_response
 from deepinfer_serve.frontend import Frontend
 from deepinfer_serve.gate import Gate, Ticket
+from deepinfer_serve.handover import Handover
 from deepinfer_serve.helpers import SMALL_BYTES, Helpers
 from deepinfer_serve.images import ImagePolicy
 from deepinfer_serve.limits import Limits
@@ -42,6 +43,7 @@ class App:
         self.gate = Gate(limits, access.clients)
         self._backend, self._access, self._limits = backend, access, limits
         self._metrics = Metrics()
+        self._handover: Handover | None = None
         self._started = int(time.time())
         self.web.router.add_get("/health", self._health)
         self.web.router.add_get("/metrics", self._measure)
@@ -83,6 +85,10 @@ class App:
         self._post("/profile", answer, replace(self._limits, max_body_bytes=SMALL_BYTES))
 
     def add_cluster_routes(self, engine: EngineProcess, key: str) -> None:
+        self._handover = handover = Handover(engine, key, self._limits)
+        self.web.on_cleanup.append(lambda _: handover.aclose())
+        never_draining = Gate(self._limits, self._access.clients)  # A drain is when state moves.
+
         async def describe(request: web.Request) -> web.Response:
             require_key(request, [key])
             await self._health(request)
@@ -103,10 +109,18 @@ class App:
             # This engine may have taken another's port since the router last asked.
             if job.model_identity not in (None, engine.ready.info.model_identity):
                 raise Refusal(409, "the job is for another model")
-            return Answer(FRAMES, _frames(engine.run(job, ticket.hold, routed=True)))
+            return Answer(FRAMES, _frames(handover.run(job, ticket.hold)))
+
+        async def give(request: web.Request) -> web.StreamResponse:
+            async def parcel(_: bytes, __: Ticket) -> Answer:
+                return Answer(FRAMES, handover.give(request.match_info["name"]))
+
+            require_key(request, [key])
+            return await Exchange(request, self._limits).run(never_draining, None, parcel)
 
         self.web.router.add_get("/cluster/engine", describe)
         self.web.router.add_post("/cluster/jobs", run)
+        self.web.router.add_get("/cluster/state/{name}", give, allow_head=False)
 
     def _post(self, url: str, answerer: Answerer, limits: Limits) -> None:
         async def endpoint(request: web.Request) -> web.StreamResponse:
@@ -123,6 +137,8 @@ class App:
     async def _measure(self, request: web.Request) -> web.Response:
         self._access.refuse_web_pages(request)
         counters = await self._backend.counters() | {"open_requests": len(self.gate.tickets)}
+        if self._handover:
+            counters |= self._handover.counters()
         headers = {"content-type": CONTENT_TYPE_LATEST}
         return web.Response(body=self._metrics.render(counters), headers=headers)
 

@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from io import BytesIO
 from typing import TypeVar
 
@@ -26,6 +26,8 @@ _REFUSALS = {503: UNAVAILABLE, 409: "it has another model"}
 POLL_SECONDS = 1.0
 SILENCE_SECONDS = 15.0
 """An engine that sends nothing for this long, not even a heartbeat, is lost."""
+LOST = (aiohttp.ClientError, TimeoutError, EOFError, msgspec.DecodeError)
+"""What talking to an engine raises once it has gone."""
 
 _decode_events = msgspec.msgpack.Decoder(list[wire.Event]).decode
 
@@ -65,28 +67,35 @@ class Cluster:
             "queued_tokens": prefilling + sum(claim.prompt.tokens for claim in waiting),
         }
 
-    async def send(self, member: Member, job: wire.Job) -> AsyncGenerator[list[wire.Event], None]:
+    async def send(
+        self, member: Member, job: wire.Job, holds: ExitStack
+    ) -> AsyncGenerator[list[wire.Event], None]:
+        """If the job leaves a parcel, its connection stays open in `holds`, and so it is held."""
         body = BytesIO(msgspec.msgpack.encode(job))
-        self.counts["handed_over_bytes"] += sum(map(len, job.entries.values()))
-        del job  # Its entries need not stay in memory while it runs.
         try:
             async with asyncio.timeout(self._limits.transfer_seconds):
                 response = await self._session.post(
                     f"{member.name}/cluster/jobs", data=body, allow_redirects=False
                 )
             body.close()
-            async with response:
+            with ExitStack() as connection:
+                connection.callback(response.close)
                 response.raise_for_status()
                 while True:
                     events = _decode_events(await wire.read_frame(response.content.readexactly))
                     events = [event for event in events if not isinstance(event, wire.Alive)]
                     if events and not isinstance(events[-1], wire.INTERIM):
-                        await response.read()  # Only then can the connection be used again.
                         break
                     if events:
                         yield events
-        except (aiohttp.ClientError, TimeoutError, EOFError, msgspec.DecodeError) as error:
-            self.take_down(member, cause := _cause(error))
+                if isinstance(state := events[-1], wire.State) and state.parcel:
+                    state.parcel.holder = member.name
+                    self.counts["handed_over_bytes"] += state.parcel.nbytes
+                    holds.push(connection.pop_all())
+                else:
+                    await response.read()  # Only then can the connection be used again.
+        except LOST as error:
+            self.take_down(member, cause := cause_of(error))
             refused = cause in _REFUSALS.values()
             unsent = refused or isinstance(error, aiohttp.ClientConnectorError)
             raise Gone(had_begun=not unsent) from error
@@ -142,7 +151,7 @@ class Cluster:
                 raise StartupError(f"{url} gets no work: it differs in its model's {differences}")
         except (aiohttp.ClientError, TimeoutError, StartupError) as error:
             if member:
-                self.take_down(member, _cause(error))
+                self.take_down(member, cause_of(error))
             if isinstance(error, StartupError):
                 self._warn_once(str(error))
             return
@@ -179,20 +188,24 @@ def _differences(one: wire.Info, other: wire.Info) -> list[str]:
     return [part for part in first | second if first.get(part) != second.get(part)]
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientResponseError):
         return _REFUSALS.get(error.status, f"HTTP {error.status}")
     return type(error).__name__
 
 
-@asynccontextmanager
-async def join_cluster(urls: Sequence[str], key: str, limits: Limits) -> AsyncIterator[Cluster]:
-    async with aiohttp.ClientSession(
+def engine_session(key: str) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers={"authorization": f"Bearer {key}"},
         timeout=aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS),
         read_bufsize=1 << 20,
-    ) as session:
+    )
+
+
+@asynccontextmanager
+async def join_cluster(urls: Sequence[str], key: str, limits: Limits) -> AsyncIterator[Cluster]:
+    async with engine_session(key) as session:
         cluster = Cluster(urls, session, limits)
         await cluster.find_engines()
         cluster.watcher = asyncio.create_task(cluster.watch())

@@ -50,7 +50,7 @@ class Exchange:
                 ticket.take_place()
                 with self._connection.answering():
                     answer = await answerer(body, ticket)
-                    del body  # A router's job can be gigabytes, and may run for minutes.
+                    del body  # It can be large, and the answer may take minutes.
                     await self._send(answer, ticket)
         except Exception as error:
             if self._connection.socket.is_closing():

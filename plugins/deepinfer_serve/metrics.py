@@ -16,6 +16,7 @@ _GAUGES = {
     "free_pages": "Pages of the cache that no request holds",
     "total_pages": "Pages of the cache",
     "cache_usage": "The share of the cache that requests hold",
+    "held_state_bytes": "State that waits in host memory for another engine to fetch it",
     "engines": "Engines that take work",
 }
 

@@ -69,7 +69,9 @@ class EngineProcess:
         self._writer, self._hang_seconds = writer, limits.hang_seconds
         self._numbers = itertools.count()
         self._inboxes: dict[int, _Inbox] = {}
-        self._routed: dict[int, str] = {}
+        self._routed: set[int] = set()
+        self._movable: set[int] = set()
+        self._moving = False
         self._missed_pulses = 0
         self._counters: dict[str, int] = {}
         self._counting: asyncio.Task[None] | None = None
@@ -84,34 +86,29 @@ class EngineProcess:
             raise unavailable(self._hangs)
 
     async def run(
-        self, job: wire.Job, hold: wire.Hold, *, routed: bool = False
+        self,
+        job: wire.Job,
+        hold: wire.Hold,
+        *,
+        routed: bool = False,
+        entries: AsyncGenerator[wire.Entry, None] | None = None,
     ) -> AsyncGenerator[list[wire.Event], None]:
         """A routed job gets heartbeats, and can be moved."""
         self.check_health()
         if routed:
             # So the router can tell a job that has killed this engine from one that came too late.
             yield [wire.Alive()]
-        load = Load(job.client, job.nbytes)
-        if self.helpers.model.pickled_encoder and not self.helpers.may_stay(load):
-            bare = replace(job, resume=[], entries={})
-            preparing = asyncio.create_task(self.helpers.send(load, prepare_in_helper, bare))
-            try:
-                while not (await asyncio.wait([preparing], timeout=HEARTBEAT_SECONDS))[0]:
-                    if routed:
-                        yield [wire.Alive()]
-            finally:
-                preparing.cancel()
-            if not isinstance(outcome := preparing.result(), Pickled):
-                yield [outcome]
-                return
-            number = self._submit(job, outcome, hold)
-            del preparing, outcome
-        else:
-            number = self._submit(job, None, hold)
+        number, ended, starting = self._open(), False, None
+        inbox, load = self._inboxes[number], Load(job.client, job.nbytes)
         if routed:
-            self._routed[number] = job.task
-        inbox, ended = self._inboxes[number], False
+            self._routed.add(number)
         try:
+            helped = self.helpers.model.pickled_encoder and not self.helpers.may_stay(load)
+            if helped or entries:
+                slowly = self._start(number, job, hold, load if helped else None, entries)
+                starting = asyncio.create_task(slowly)
+            else:
+                self._submit(number, job, None, hold)
             while not ended:
                 events = await inbox.take()
                 ended = not isinstance(last := events[-1], wire.INTERIM)
@@ -119,7 +116,10 @@ class EngineProcess:
                     raise Refusal(last.status, last.message)
                 yield events
         finally:
-            self._routed.pop(number, None)
+            if starting:
+                starting.cancel()
+            self._routed.discard(number)
+            self._movable.discard(number)
             if self._inboxes.pop(number, None):
                 self._tell(number, wire.Cancel())
 
@@ -137,9 +137,10 @@ class EngineProcess:
         return await self._ask(order)
 
     def move_routed_jobs(self) -> None:
-        for number, task in self._routed.items():
-            if task == "decode":
-                self._tell(number, wire.Move())
+        """Those that are still on their way to the engine move as soon as they reach it."""
+        self._moving = True
+        for number in self._movable:
+            self._tell(number, wire.Move())
 
     async def aclose(self) -> None:
         for timer in self._timers:
@@ -150,7 +151,44 @@ class EngineProcess:
     def _hangs(self) -> str:
         return f"the engine has made no progress for {self._hang_seconds:g} s"
 
-    def _submit(self, job: wire.Job, prepared: Pickled | None, hold: wire.Hold) -> int:
+    async def _start(
+        self,
+        number: int,
+        job: wire.Job,
+        hold: wire.Hold,
+        load: Load | None,
+        entries: AsyncGenerator[wire.Entry, None] | None,
+    ) -> None:
+        """Submit a job that first needs a helper process, or state from another engine."""
+        try:
+            prepared = None
+            if load:
+                outcome = await self.helpers.send(load, prepare_in_helper, replace(job, resume=[]))
+                if not isinstance(outcome, Pickled):
+                    self._deliver(number, outcome)
+                    return
+                prepared = outcome
+            if entries:
+                await self._pass_on(number, entries)
+            if number in self._inboxes:
+                self._submit(number, job, prepared, hold)
+        except Exception as error:
+            refusal = Refusal.of(error)
+            self._tell(number, wire.Cancel())
+            self._deliver(number, wire.Refused(refusal.message, refusal.status))
+
+    async def _pass_on(self, number: int, entries: AsyncGenerator[wire.Entry, None]) -> None:
+        with suppress(ConnectionError):  # The listener reports the engine's end.
+            async with aclosing(entries):
+                async for entry in entries:
+                    if number not in self._inboxes:
+                        return
+                    self._tell(number, entry)
+                    await self._writer.drain()
+
+    def _submit(
+        self, number: int, job: wire.Job, prepared: Pickled | None, hold: wire.Hold
+    ) -> None:
         if prepared:
             hold(len(prepared.data))
             order = wire.Run(replace(job, body=b"", images={}), prepared.data)
@@ -158,27 +196,35 @@ class EngineProcess:
         else:
             order, prompt_tokens = wire.Run(job), min(len(job.body), self.ready.info.max_model_len)
         hold(job.engine_bytes(prompt_tokens))
-        number = self._open(order)
-        job.entries = {}  # They can be gigabytes, and the job may run for minutes.
-        return number
+        self._tell(number, order)
+        if number in self._routed and job.task == "decode":
+            self._movable.add(number)
+            if self._moving:
+                self._tell(number, wire.Move())
 
     async def _count(self) -> None:
         with suppress(Refusal):
             self._counters = await self._ask(wire.Count())
 
     async def _ask(self, order: wire.Count | wire.Profile | wire.Train) -> dict[str, int]:
-        [event] = await self._inboxes[self._open(order)].take()
+        self._tell(number := self._open(), order)
+        [event] = await self._inboxes[number].take()
         if isinstance(event, wire.Refused):
             raise Refusal(event.status, event.message)
         assert isinstance(event, wire.Counters)
         return event.values
 
-    def _open(self, order: wire.Order) -> int:
-        """The order has an inbox until its last event has come."""
+    def _open(self) -> int:
+        """Number an order. It has an inbox until its last event has come."""
         self.check_health()
         self._inboxes[number := next(self._numbers)] = _Inbox()
-        self._tell(number, order)
         return number
+
+    def _deliver(self, number: int, event: wire.Event) -> None:
+        if inbox := self._inboxes.get(number):
+            inbox.put(event)
+            if not isinstance(event, wire.INTERIM):
+                del self._inboxes[number]
 
     def _tell(self, number: int, order: wire.Order) -> None:
         if not (self.listener.done() or self._writer.is_closing()):
@@ -199,10 +245,7 @@ class EngineProcess:
                     if not news:
                         self._take_pulse()
                     for number, event in news:
-                        if inbox := self._inboxes.get(number):
-                            inbox.put(event)
-                            if not isinstance(event, wire.INTERIM):
-                                del self._inboxes[number]
+                        self._deliver(number, event)
         finally:
             self._writer.close()
             self._fail_all("the engine has stopped")
@@ -215,7 +258,7 @@ class EngineProcess:
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            for number in self._routed.keys() & self._inboxes.keys():
+            for number in self._routed & self._inboxes.keys():
                 self._inboxes[number].put(wire.Alive())
 
     async def _watch(self) -> None:

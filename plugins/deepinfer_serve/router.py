@@ -1,7 +1,6 @@
 """Takes a request through the engines: encode, prefill, decode, and on again if one leaves.
 
-An engine keeps nothing for another to fetch. State comes back in its reply and goes out with the
-next job, so that when a client or a router disappears, no engine is left holding pages.
+The router never sees the state. A job's reply names a parcel, which the next job's engine fetches.
 """
 
 from __future__ import annotations
@@ -10,7 +9,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from typing import get_args
 
 from msgspec.structs import replace
@@ -57,34 +56,36 @@ class _Journey:
         self._streams = job.stream
         self._prompt: wire.Measured | None = None
         self._outputs: dict[int, Output] = {}
-        self._entries: dict[str, bytes] = {}
+        self._parcel: wire.Parcel | None = None
+        self._holds = ExitStack()
         self._cached_tokens: int | None = None
         self._started = False
 
     async def events(self) -> AsyncGenerator[list[wire.Event], None]:
         losses = 0
-        while losses < MAX_LOSSES:
-            try:
-                if self._job.task not in get_args(wire.Stage):
-                    yield [await self._ask(await self._any_engine(), self._job)]
-                    return
-                self._prompt = self._prompt or await self._measure()
-                if not self._entries:
-                    await self._prepare(self._prompt)
-                async with aclosing(self._decode()) as batches:
-                    async for events in batches:
-                        if isinstance(events[-1], wire.Done):
-                            yield events if self._streams else events[-1:]
-                            return
-                        if self._streams:
-                            yield events
-            except Gone as gone:
-                self._cluster.counts["lost_jobs"] += gone.had_begun
-                losses += gone.had_begun
+        with self._holds:
+            while losses < MAX_LOSSES:
+                try:
+                    if self._job.task not in get_args(wire.Stage):
+                        yield [await self._ask(await self._any_engine(), self._job)]
+                        return
+                    self._prompt = self._prompt or await self._measure()
+                    if not self._parcel:
+                        await self._prepare(self._prompt)
+                    async with aclosing(self._decode()) as batches:
+                        async for events in batches:
+                            if isinstance(events[-1], wire.Done):
+                                yield events if self._streams else events[-1:]
+                                return
+                            if self._streams:
+                                yield events
+                except Gone as gone:
+                    self._cluster.counts["lost_jobs"] += gone.had_begun
+                    losses += gone.had_begun
         raise unavailable(f"{MAX_LOSSES} engines were lost while they ran this request")
 
     async def _ask(self, member: Member, job: wire.Job) -> wire.Event:
-        [[answer]] = [events async for events in self._cluster.send(member, job)]
+        [[answer]] = [events async for events in self._cluster.send(member, job, self._holds)]
         return answer
 
     async def _any_engine(self) -> Member:
@@ -113,10 +114,10 @@ class _Journey:
     async def _run_stage(self, stage: wire.Stage) -> None:
         async with self._claim(stage) as claim:
             if claim.member:
-                job, self._entries = replace(self._job, task=stage, entries=self._entries), {}
+                job, self._parcel = replace(self._job, task=stage, parcel=self._parcel), None
                 state = await self._ask(claim.member, job)
                 assert isinstance(state, wire.State)
-                self._entries = job.entries | state.entries
+                self._parcel = state.parcel
                 if stage == "prefill" and self._cached_tokens is None:
                     self._cached_tokens = state.cached_tokens
 
@@ -126,10 +127,10 @@ class _Journey:
             assert claim.member
             resumable = not self._job.scores_prompt  # Otherwise it starts again.
             job = replace(self._job, stream=resumable, resume=[*self._outputs.values()])
-            sent = self._cluster.send(claim.member, replace(job, entries=self._entries))
+            sent = self._cluster.send(claim.member, replace(job, parcel=self._parcel), self._holds)
             async with aclosing(sent) as batches:
                 async for events in batches:
-                    self._entries = {}
+                    self._parcel = None
                     if news := [event for event in events if self._note(event, claim)]:
                         yield news
 
@@ -146,7 +147,7 @@ class _Journey:
                 assert claim.member
                 self._cluster.take_down(claim.member, UNAVAILABLE)
                 self._cluster.counts["moved_requests"] += 1
-                self._entries = event.entries
+                self._parcel = event.parcel
                 if self._cached_tokens is None:
                     self._cached_tokens = event.cached_tokens
                 return False

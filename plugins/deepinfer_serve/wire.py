@@ -24,6 +24,15 @@ PULSES_IN_LIMIT = 60
 """An engine process that is well says so this many times in the time that it may be silent."""
 
 
+class Parcel(Struct):
+    """State that an engine's server holds for another to fetch, once."""
+
+    name: str
+    nbytes: int
+    holder: str = ""
+    """That server's URL, which the router fills in."""
+
+
 class Job(Struct):
     """One prompt's work for one engine. Only `prepare` reads its body."""
 
@@ -31,7 +40,7 @@ class Job(Struct):
     body: bytes
     """A chat or a completion request, as JSON."""
     task: Literal["measure", "tokenize", "detokenize"] | Stage = "decode"
-    """`decode` makes the outputs, and first does whatever `entries` do not spare it."""
+    """`decode` makes the outputs, and first does whatever `parcel` does not spare it."""
     stream: bool = False
     n: int = 1
     scores_prompt: bool = False
@@ -46,7 +55,7 @@ class Job(Struct):
     images: dict[str, bytes] = {}
     """What the body's image URLs hold."""
     resume: list[Output] = []
-    entries: dict[str, bytes] = {}
+    parcel: Parcel | None = None
     model_identity: dict[str, str] | None = None
     """An engine that has another model refuses the job."""
 
@@ -131,20 +140,28 @@ class Answered(Struct, tag=True):
     """The token ids or the text, as JSON, for a job that needs only the tokenizer."""
 
 
-class State(Struct, tag=True):
-    """What encoding or prefill made, or else the state of outputs that must go on elsewhere."""
+class Entry(Struct, tag=True):
+    """One piece of state, before its job's `Run` or `State`. Tokens can pass between the pieces."""
 
-    entries: dict[str, bytes]
+    name: str
+    data: bytes
+
+
+class State(Struct, tag=True):
+    """Encoding or prefill has ended, or else the outputs must go on elsewhere."""
+
     cached_tokens: int = 0
+    parcel: Parcel | None = None
+    """A server puts this in place of its engine's entries."""
 
 
 class Counters(Struct, tag=True):
     values: dict[str, int]
 
 
-Event = Started | Delta | Alive | Done | Refused | Measured | Answered | State | Counters
-"""Any but the first three is the last of its job."""
-INTERIM = (Started, Delta, Alive)
+Event = Started | Delta | Alive | Entry | Done | Refused | Measured | Answered | State | Counters
+"""Any but the first four is the last of its job."""
+INTERIM = (Started, Delta, Alive, Entry)
 
 
 class Run(Struct, tag=True):
@@ -183,7 +200,7 @@ class Train(Struct, tag=True):
     final: bool = True
 
 
-Order = Run | Cancel | Move | Count | Profile | Train
+Order = Entry | Run | Cancel | Move | Count | Profile | Train
 
 
 class Start(Struct):

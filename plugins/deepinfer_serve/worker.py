@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -66,7 +66,7 @@ class Worker:
         self._running: dict[int, _Running] = {}
         self._request_ids: dict[int, int] = {}
         self._trainer = TrainerOrders(engine)
-        self._held: dict[int, tuple[wire.Job, Prepared]] = {}
+        self._held: dict[int, tuple[wire.Job, Prepared, Entries]] = {}
         """The jobs that have come while a trainer had the engine."""
         self._counting: list[int] = []
         self._next_count = 0.0
@@ -146,12 +146,16 @@ class Worker:
 
     def _read(self, frames: Iterator[bytes]) -> None:
         decode = msgspec.msgpack.Decoder(tuple[int, wire.Order]).decode
+        entries: dict[int, dict[str, bytes]] = {}
         try:
             for number, order in map(decode, frames):
                 match order:
+                    case wire.Entry(name, data):
+                        entries.setdefault(number, {})[name] = data
                     case wire.Run():
-                        self._prepare(number, order)
+                        self._prepare(number, order, entries.pop(number, {}))
                     case wire.Cancel() | wire.Move():
+                        entries.pop(number, None)
                         self._inbox.put(partial(self._end, number, order == wire.Cancel()))
                     case wire.Count():
                         self._inbox.put(partial(self._count, number))
@@ -162,7 +166,7 @@ class Worker:
         finally:
             self._stopped.set()
 
-    def _prepare(self, number: int, order: wire.Run) -> None:
+    def _prepare(self, number: int, order: wire.Run, entries: Entries) -> None:
         try:
             if order.prepared:
                 outcome = pickle.loads(order.prepared)
@@ -171,14 +175,14 @@ class Worker:
         except Exception as error:
             outcome = _refused(error)
         if isinstance(outcome, Prepared):
-            self._inbox.put(partial(self._start, number, order.job, outcome))
+            self._inbox.put(partial(self._start, number, order.job, outcome, entries))
         else:
             self._send([(number, outcome)])
 
-    def _start(self, number: int, job: wire.Job, prepared: Prepared) -> None:
+    def _start(self, number: int, job: wire.Job, prepared: Prepared, entries: Entries) -> None:
         prompt, prefills = prepared.prompt, job.task == "prefill"
         if self._trainer.holds_new_requests:
-            self._held[number] = job, prepared
+            self._held[number] = job, prepared, entries
             return
         if self._trainer.unready:
             self._news.append((number, wire.Refused(self._trainer.unready, 503)))
@@ -192,7 +196,7 @@ class Worker:
                 PREFILL_ONLY if prefills else prepared.params,
                 stream=job.stream,
                 resume=job.resume,
-                entries=job.entries,
+                entries=entries,
                 owner=job.owner or None,
             )
         except EngineDeadError:
@@ -237,7 +241,9 @@ class Worker:
                 entries = collect()
             except Exception:
                 logger.exception("state could not be exported, so the next engine computes it")
-            self._send([(number, wire.State(dict(entries), cached_tokens))])
+            for name, data in entries.items():
+                self._send([(number, wire.Entry(name, data))]).result()
+            self._send([(number, wire.State(cached_tokens))])
 
         self._flush()
         self._exporter.submit(send)
@@ -275,8 +281,8 @@ class Worker:
             self._send(self._news)
             self._news = []
 
-    def _send(self, news: News) -> None:
-        self._writer.submit(self._channel.sendall, wire.frame(news))
+    def _send(self, news: News) -> Future[None]:
+        return self._writer.submit(self._channel.sendall, wire.frame(news))
 
 
 def _refused(error: Exception) -> wire.Refused:

@@ -53,10 +53,10 @@ class Local(Endpoint):
 
 
 @contextmanager
-def serving(llm, access=KEYED, *, port=0, trainer_key=None, **limits):
+def serving(llm, access=KEYED, *, port=0, role="all", trainer_key=None, **limits):
     limits, (ours, theirs) = Limits(**limits), socket.socketpair()
     hello = introduce(llm.engine, clustered=True)
-    hello.ready.info.model = MODEL
+    hello.ready.info.model, hello.ready.info.role = MODEL, role
 
     def step():
         with theirs:

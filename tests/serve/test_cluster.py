@@ -253,6 +253,7 @@ def test_one_answer_though_an_engine_is_drained_and_another_is_killed(cluster):
         # So the state that has come is the drained engine's.
         assert router.metrics()["handed_over_bytes_total"] > handed_over
         assert cluster.prefill.metrics()["prompt_tokens_total"] == prefilled
+        assert state["fetched_state_bytes_total"] > before["fetched_state_bytes_total"]
         assert state["running"] == 4
         assert state["loaded_entries_total"] > before["loaded_entries_total"]
         killed.engine_process.kill()

@@ -40,7 +40,6 @@ JOB = {
     "task": "decode",
     "stream": True,
     "resume": [RESUMED | {"text": "a", "finish_reason": None}],
-    "entries": {"name": b"DIKV"},
 }
 
 SHARED = {"stream": True, "temperature": 0.5, "top_k": 3, "seed": 1, "metadata": {}}

@@ -26,7 +26,7 @@ class OneRow(Cluster):
         self.ready = READY
         self.balancer.add(Member("a", self.ready.info))
 
-    async def send(self, member, job):
+    async def send(self, member, job, holds):
         if job.task == "decode":
             await asyncio.Event().wait()
         yield [PROMPT]
