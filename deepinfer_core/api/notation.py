@@ -71,6 +71,14 @@ class Notation:
         """Spell an earlier turn's calls, for a chat template that has no place for them."""
         return None
 
+    def write_tools(self, functions: Sequence[Mapping[str, Any]]) -> str | None:
+        """Describe the tools in the system message, for a template that has no place for them."""
+        return None
+
+    def call_id(self, name: str, number: int) -> str | None:
+        """Return the id by which the model knows a conversation's call. None: any id will do."""
+        return None
+
     def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
         """Return the text of one call or, if `parallel`, of one or more, with all their tags."""
         raise RequestError("this model's notation has no grammar for tool calls")

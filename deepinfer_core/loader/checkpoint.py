@@ -21,6 +21,7 @@ from deepinfer_core.loader.folder import (
     GENERATION_CONFIG,
     INDEX,
     MODELOPT_CONFIG,
+    TIKTOKEN,
     TOKENIZER,
     TOKENIZER_CONFIG,
     Folder,
@@ -197,8 +198,14 @@ def open_folder(name: str, revision: str | None = None) -> Folder:
 
 
 def _saved_config(folder: Folder) -> dict[str, Any]:
-    """Earlier versions of ModelOpt describe their quantisation only in a file of its own."""
+    """Kimi K2.5 describes its quantisation only in its text model's config, and earlier versions
+    of ModelOpt only in a file of its own."""
     config = read_json(folder.path / CONFIG)
+    text = config.get("text_config")
+    if isinstance(text, dict) and text.get("quantization_config"):
+        config["quantization_config"] = (
+            config.get("quantization_config") or text["quantization_config"]
+        )
     described = config.get("quantization_config")
     if not (isinstance(described, dict) and "quant_method" in described):
         beside = read_json(folder.path / MODELOPT_CONFIG).get("quantization")
@@ -243,7 +250,7 @@ def _numbers(config: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _open_tokenizer(name: str) -> Folder:
-    if not (folder := open_folder(name)).has(TOKENIZER):
+    if not ((folder := open_folder(name)).has(TOKENIZER) or folder.has(TIKTOKEN)):
         raise StartupError(f"tokenizer: {name!r} has no {TOKENIZER}")
     return folder
 

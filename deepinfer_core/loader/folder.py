@@ -16,6 +16,7 @@ GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
+TIKTOKEN = "tiktoken.model"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
@@ -31,6 +32,7 @@ SMALL_FILES = (
     ADAPTER_CONFIG,
     INDEX,
     TOKENIZER,
+    TIKTOKEN,
     TOKENIZER_CONFIG,
     SPECIAL_TOKENS,
     ADDED_TOKENS,

@@ -16,6 +16,7 @@ from deepinfer_core.loader.folder import (
     ADDED_TOKENS,
     CHAT_TEMPLATES,
     SPECIAL_TOKENS,
+    TIKTOKEN,
     TOKENIZER,
     TOKENIZER_CONFIG,
 )
@@ -54,9 +55,10 @@ class ModelIdentity:
         options = _without(read_json(folder.path / TOKENIZER_CONFIG), _PROVENANCE)
         templates = [options.pop("chat_template", None), *map(files.get, CHAT_TEMPLATES)]
         older = [] if "added_tokens_decoder" in options else [files.get(ADDED_TOKENS)]
+        tokens = files.get(TOKENIZER) or files.get(TIKTOKEN)
         self._small_parts = {
             "config": digest(_without(checkpoint.config, _PROVENANCE)),
-            "tokenizer": digest([files.get(TOKENIZER), files.get(SPECIAL_TOKENS), options, *older]),
+            "tokenizer": digest([tokens, files.get(SPECIAL_TOKENS), options, *older]),
             "chat_template": digest(checkpoint.chat_template or templates),
             "generation_config": digest(sorted(checkpoint.end_token_ids)),
         }

@@ -7,6 +7,7 @@ every text is a *tracer*, a number that can be looked for in the result.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import re
 from contextlib import suppress
@@ -44,6 +45,7 @@ class Renderer:
         # Each way of adapting a conversation is used only where the plain form fails.
         self._wants_parts = self._wants_json_text = self._wants_short_ids = False
         self._joins_system = self._writes_calls = self._inserts_content = False
+        self._no_content: str | None = ""
         user = {"role": "user", "content": "?"}
         system = {"role": "system", "content": "?"}
         if self._fails([user]):
@@ -52,7 +54,10 @@ class Renderer:
         self._joins_system = self._fails([system, system, user])
         if self._fails(_calling(_SHORT_ID)):
             self._wants_json_text = True
-            self._wants_json_text = not self._fails(_calling(_SHORT_ID))
+            if self._fails(_calling(_SHORT_ID)):
+                self._no_content = None
+            if self._fails(_calling(_SHORT_ID)):
+                self._wants_json_text, self._no_content = False, ""
             self._writes_calls = not self._wants_json_text and "tool_calls" not in template.words
         elif self._fails(_calling(2 * _SHORT_ID)):
             self._wants_short_ids = True
@@ -66,7 +71,7 @@ class Renderer:
         """`variables` are the result of `template_variables`."""
         variables = self._adapt_options(variables)
         if variables["tools"] and "tools" not in self._template.variables:
-            raise RequestError("this model's chat template has no place for tools")
+            variables = variables | {"messages": self._with_tools(variables), "tools": None}
         if self._writes_names:
             variables["messages"] = names_in_content(variables["messages"])
         variables["messages"] = self._with_reasoning(variables["messages"])
@@ -94,6 +99,33 @@ class Renderer:
                 return True
         raise RequestError(f"this model's chat template has no place for {lost}")
 
+    def _with_tools(self, variables: Json) -> list[Json]:
+        """Return the messages, with the tools described after any opening system message's text."""
+        functions = [tool.get("function", tool) for tool in variables["tools"]]
+        if (text := self._notation.write_tools(functions)) is None:
+            raise RequestError("this model's chat template has no place for tools")
+        first, *others = variables["messages"]
+        if first["role"] in _SYSTEM_ROLES:
+            return [first | {"content": f"{first['content']}\n\n{text}"}, *others]
+        return [{"role": "system", "content": text}, first, *others]
+
+    def _with_own_ids(self, messages: list[Json]) -> list[Json]:
+        """Give calls and their results the ids that the notation has for them, if it has any."""
+        renamed: dict[str, str] = {}
+        numbers, messages = itertools.count(), messages.copy()
+        for index, message in enumerate(messages):
+            calls = []
+            for call in message.get("tool_calls", ()):
+                if (own := self._notation.call_id(call["function"]["name"], next(numbers))) is None:
+                    return messages
+                renamed[str(call.get("id"))] = own
+                calls.append(call | {"id": own})
+            if calls:
+                messages[index] = message | {"tool_calls": calls}
+            elif answered := renamed.get(str(message.get("tool_call_id", ""))):
+                messages[index] = message | {"tool_call_id": answered}
+        return messages
+
     def _with_reasoning(self, messages: list[Json]) -> list[Json]:
         """Put reasoning where the template looks for it.
 
@@ -116,7 +148,7 @@ class Renderer:
         return messages
 
     def _render(self, variables: Json) -> str:
-        messages = [self._adapt(message) for message in self._joined(variables["messages"])]
+        messages = [*map(self._adapt, self._with_own_ids(self._joined(variables["messages"])))]
         if self._inserts_content:
             return self._render_with_content(variables | {"messages": messages})
         return self._template.render(variables | {"messages": messages})
@@ -130,7 +162,7 @@ class Renderer:
                 first, *others = message["tool_calls"]
                 contents[place := f"{_TRACER}x{len(contents):07}"] = content
                 first = _with_name(first, place + first["function"]["name"])
-                message = message | {"content": "", "tool_calls": [first, *others]}
+                message = message | {"content": self._no_content, "tool_calls": [first, *others]}
             messages.append(message)
         rendered = self._template.render(variables | {"messages": messages})
         for place, content in contents.items():
@@ -166,6 +198,7 @@ class Renderer:
         calls = message.get("tool_calls")
         if calls and self._wants_json_text:
             message = message | {"tool_calls": [_with_json_text(call) for call in calls]}
+            message["content"] = message["content"] or self._no_content
         elif calls and self._writes_calls:
             functions = [call["function"] for call in calls]
             written = self._notation.write_calls(

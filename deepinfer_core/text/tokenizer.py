@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer.json: text to ids, and each id to its bytes."""
+"""A checkpoint's tokenizer: text to ids, and each id to its bytes."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 from deepinfer_core.api import RequestError, StartupError
 from deepinfer_core.api.record import explain
 from deepinfer_core.loader.files import read_json, read_text
+from deepinfer_core.loader.folder import TIKTOKEN, TOKENIZER
+from deepinfer_core.text.tiktoken_file import read_tiktoken, with_reserved_tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -50,10 +52,10 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> Tokenizer | None:
-        """Return None if the folder has no tokenizer.json."""
-        path = folder / "tokenizer.json"
+        """Return None if the folder has neither tokenizer.json nor tiktoken.model."""
+        path = folder / TOKENIZER
         if not path.exists():
-            return None
+            return cls._load_tiktoken(folder) if (folder / TIKTOKEN).exists() else None
         text = read_text(path)
         try:
             backend = tokenizers.Tokenizer.from_str(text)
@@ -69,6 +71,13 @@ class Tokenizer:
                 if str(token_id) not in present
             }
         return cls(backend, config)
+
+    @classmethod
+    def _load_tiktoken(cls, folder: Path) -> Tokenizer:
+        config = read_json(folder / "tokenizer_config.json")
+        letters = {byte: letter for letter, byte in _BYTE_OF.items()}
+        backend = read_tiktoken(folder / TIKTOKEN, config, letters)
+        return cls(backend, with_reserved_tokens(config, backend.get_vocab_size()))
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a raw prompt, with any start token that the tokenizer adds."""

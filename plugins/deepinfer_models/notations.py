@@ -10,7 +10,8 @@ from typing import Any
 
 from deepinfer_core.api import Call, Notation, Tool
 from deepinfer_core.api.grammar import Grammar, OneOf, Repeated
-from deepinfer_models.xml_notation import Qwen3Coder
+from deepinfer_models.section_notation import DeepSeekV3, DeepSeekV31, Kimi
+from deepinfer_models.xml_notation import Glm45, Glm47, Qwen3Coder
 
 THINK_TAGS = "<think>", "</think>"
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -119,8 +120,9 @@ class MistralArgs(Notation):
 def notations(template: str) -> dict[str, tuple[type[Notation], bool]]:
     """Return each notation by name, and whether a template has it."""
     tagged = "<tool_call>" in template and "</tool_call>" in template
-    # Some notations that are not here share their tags with one that is.
     has_json = "<function=" not in template and "<arg_key>" not in template
+    glm, compact = tagged and "<arg_key>" in template, "</arg_key><arg_value>" in template
+    deepseek, fenced = DeepSeekV3.call_openers[0] in template, "```json" in template
     return {
         "hermes": (Hermes, tagged and has_json),
         "qwen3_coder": (Qwen3Coder, tagged and "<parameter=" in template),
@@ -128,6 +130,11 @@ def notations(template: str) -> dict[str, tuple[type[Notation], bool]]:
         "llama3": (Llama3, '"parameters": ' in template and "ipython" in template),
         "mistral": (Mistral, "[TOOL_CALLS]" in template and "[ARGS]" not in template),
         "mistral_args": (MistralArgs, "[TOOL_CALLS]" in template and "[ARGS]" in template),
+        "glm45": (Glm45, glm and not compact),
+        "glm47": (Glm47, glm and compact),
+        "deepseek_v3": (DeepSeekV3, deepseek and fenced),
+        "deepseek_v31": (DeepSeekV31, deepseek and not fenced),
+        "kimi_k2": (Kimi, Kimi.call_openers[0] in template),
         "think": (Notation, reasoning_tags(template) is not None),
     }
 

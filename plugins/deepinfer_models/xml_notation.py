@@ -1,4 +1,4 @@
-"""Qwen3-Coder's tool calls, in which only a tool's schema says whether a value is a string."""
+"""Tool calls in tags, in which only a tool's schema says whether a value is a string."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _PARAMETER = re.compile(
     r"\s*(?=<parameter=|\Z)",
     re.DOTALL,
 )
+_GLM_TAGS = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 _TYPES: dict[str, type] = {
     "null": type(None),
     "boolean": bool,
@@ -66,6 +67,45 @@ class Qwen3Coder(Notation):
         )
         call = "<tool_call>\n<function=", OneOf(functions), "</function>\n</tool_call>"
         return Repeated((call, Repeated("\n", 0, 1)), 1, None if parallel else 1)
+
+
+class Glm45(Notation):
+    """`<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>...</tool_call>`."""
+
+    call_openers = ("<tool_call>",)
+    call_closer = "</tool_call>"
+    markers = ("<tool_call>", "</tool_call>", *_GLM_TAGS)
+    gap = "\n"
+    """What follows the name, each key and each value."""
+
+    def read_calls(self, pieces: Sequence[str], tools: Sequence[Tool]) -> list[Call]:
+        name, position, last = pieces[2].strip(), 3, len(pieces) - 2
+        if not name or len(name.split()) > 1:
+            raise ValueError("a call begins with a name")
+        schema, arguments = next((tool.parameters for tool in tools if tool.name == name), {}), {}
+        while position < last:
+            if tuple(pieces[position : position + 5 : 2]) != _GLM_TAGS[:3]:
+                raise ValueError("an argument is a key and a value")
+            # Any other tag belongs to the value.
+            end = position + 6 + 2 * pieces[position + 6 :: 2].index(_GLM_TAGS[3])
+            if pieces[position + 3].strip() or pieces[end + 1].strip():
+                raise ValueError("a call holds nothing but arguments")
+            key, text = pieces[position + 1], "".join(pieces[position + 5 : end])
+            arguments[key], position = _value(text, _types(schema, schema, key)), end + 2
+        return [Call(name, arguments)]
+
+    def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
+        label, end = f"</arg_key>{self.gap}<arg_value>", f"</arg_value>{self.gap}"
+        named = tuple(
+            (tool.name + self.gap, Fields(tool.arguments, "<arg_key>", label, label, end))
+            for tool in tools
+        )
+        call = "<tool_call>", OneOf(named), "</tool_call>"
+        return Repeated((call, Repeated("\n", 0, 1)), 1, None if parallel else 1)
+
+
+class Glm47(Glm45):
+    gap = ""
 
 
 def _value(text: str, types: frozenset[type]) -> Any:

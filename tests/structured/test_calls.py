@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from concurrent.futures import Future
 from functools import cache
 from types import SimpleNamespace
@@ -22,7 +23,15 @@ from deepinfer_structured.backends import open_backend
 from deepinfer_structured.engine import StructuredEngine
 from deepinfer_structured.worker import compile_constraint
 from deepinfer_v41.notation import DSML, Dsml
-from tests.support.chatting import QUESTION, TAGS, add_chat, add_tags, tool
+from tests.support.chatting import (
+    QUESTION,
+    TAGS,
+    add_chat,
+    add_tags,
+    deepseek_calls,
+    kimi_calls,
+    tool,
+)
 from tests.support.checkpoints import END, VOCAB_SIZE, write_checkpoint, write_tokenizer
 
 SCHEMAS = {
@@ -48,6 +57,9 @@ SCHEMAS = {
 TOOLS = [tool("f", SCHEMAS["f"], strict=True), tool("g")]
 NOTATIONS = {name: kind(THINK_TAGS) for name, (kind, _) in notations("").items() if name != "think"}
 NOTATIONS["dsml"] = Dsml()
+# The two others differ from their siblings only in a call's fixed text.
+WALKED = [name for name in NOTATIONS if name not in ("glm47", "deepseek_v31")]
+STREAMED_WHOLE = "qwen3_coder", "glm45", "glm47"
 PHRASES = [
     *TAGS,
     "\n</parameter>\n",
@@ -63,11 +75,14 @@ SPANNING = [">\n", "\n\n", '":', '"}', "</", '{"', "\x01\x01"]
 class Walker:
     """Draws at random through the engine's masks, with constraints compiled in this process."""
 
-    def __init__(self, folder, tags, library):
+    def __init__(self, folder, tags, library, more):
+        """`more` are the markers that the usual vocabulary lacks."""
         write_tokenizer(folder, [*SPANNING, *([] if tags == "spelled" else TAGS)])
         self.tokenizer = Tokenizer.load(add_chat(folder, tags=tags))
         if tags != "spelled":
-            self.tokenizer.backend.add_tokens([DSML])
+            backend = self.tokenizer.backend
+            backend.add_tokens([DSML])
+            (backend.add_special_tokens if tags == "special" else backend.add_tokens)([*more])
         self.spellings = self.tokenizer.spellings(VOCAB_SIZE)
         module = f"deepinfer_structured.backends.{library}"
         vocabulary = Vocabulary(VOCAB_SIZE, lambda: self.spellings, frozenset([END]))
@@ -77,7 +92,7 @@ class Walker:
             compile=lambda _, kind, source: compile_constraint(backend, kind, source, 1)
         )
         self.engine._threads = SimpleNamespace(submit=at_once)
-        self.phrases = [self.tokenizer.encode(phrase) for phrase in PHRASES]
+        self.phrases = [self.tokenizer.encode(phrase) for phrase in (*PHRASES, *more)]
         # Whatever closes something is likely, so that most walks finish.
         closing = [not text or text[:1] in b'"<]}\n' for text in self.spellings]
         self.weights = np.where(closing, 30, [2 if t.isdigit() else 0.2 for t in self.spellings])
@@ -151,8 +166,12 @@ def at_once(task):
 @pytest.fixture(scope="module")
 def walker(tmp_path_factory):
     @cache
-    def walker(tags="ordinary", library="xgrammar"):
-        return Walker(tmp_path_factory.mktemp("vocabulary"), tags, library)
+    def make(*how):
+        return Walker(tmp_path_factory.mktemp("vocabulary"), *how)
+
+    def walker(tags="ordinary", library="xgrammar", of="hermes"):
+        more = () if of == "dsml" else NOTATIONS[of].markers
+        return make(tags, library, tuple(marker for marker in more if marker not in TAGS))
 
     return walker
 
@@ -169,28 +188,28 @@ def valid_calls(output):
 @pytest.mark.parametrize("tags", ["ordinary", "special", "spelled"])
 @pytest.mark.parametrize("notation", NOTATIONS)
 def test_a_required_call_is_always_made_and_valid(walker, notation, tags):
-    if tags == "spelled" and notation in ("qwen3_coder", "dsml"):
+    if tags == "spelled" and notation in ("dsml", *STREAMED_WHOLE):
         with pytest.raises(RequestError, match="has no token for"):
-            walker(tags).start(notation, choice="required")
+            walker(tags, of=notation).start(notation, choice="required")
         return
-    outputs = walker(tags).walks(12, notation, choice="required")
+    outputs = walker(tags, of=notation).walks(12, notation, choice="required")
     names = [valid_calls(output) for output in outputs]
     assert all(names) and not any(output.text for output in outputs)
     assert {name for each in names for name in each} == {"f", "g"}
-    assert (walker(tags).most_pieces > 3) == (notation != "qwen3_coder")
+    assert (walker(tags, of=notation).most_pieces > 3) == (notation not in STREAMED_WHOLE)
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("notation", WALKED)
 def test_a_named_call_is_the_only_one_and_follows_any_reasoning(walker, notation):
     choice = {"type": "function", "function": {"name": "f"}}
-    outputs = walker().walks(10, notation, choice=choice, start="either")
+    outputs = walker(of=notation).walks(10, notation, choice=choice, start="either")
     assert {tuple(valid_calls(output)) for output in outputs} == {("f",)}
     assert {output.num_reasoning_tokens > 0 for output in outputs} == {True, False}
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("notation", WALKED)
 def test_left_to_itself_the_model_writes_text_or_one_valid_call(walker, notation):
-    outputs = walker("special").walks(40, notation, parallel=False)
+    outputs = walker("special", of=notation).walks(40, notation, parallel=False)
     assert max(len(valid_calls(output)) for output in outputs) == 1
     assert any(output.text for output in outputs)
     markers = NOTATIONS[notation].markers
@@ -204,6 +223,11 @@ WRITTEN = {
     "mistral": '[TOOL_CALLS] [{"name": "g", "arguments": {}}]',
     "mistral_args": "[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{}",
     "llama3": '{"name": "g", "parameters": {}}',
+    "glm45": "<tool_call>g\n</tool_call>",
+    "glm47": "<tool_call>g</tool_call>",
+    "deepseek_v3": deepseek_calls("function{}g\n```json\n{{}}\n```"),
+    "deepseek_v31": deepseek_calls("g{}{{}}"),
+    "kimi_k2": kimi_calls(("functions.g:12", "{}")),
     "dsml": f'\n\n<{DSML} calls>\n<{DSML} invoke name="g">\n\n</{DSML} invoke>\n</{DSML} calls>',
 }
 
@@ -211,10 +235,19 @@ WRITTEN = {
 @pytest.mark.parametrize("library", ["xgrammar", "outlines"])
 @pytest.mark.parametrize("notation", NOTATIONS)
 def test_a_call_is_allowed_as_its_models_write_it(walker, notation, library):
-    accepts, call, tools = walker("special", library).accepts, WRITTEN[notation], TOOLS[1:]
+    accepts, call, tools = (
+        walker("special", library, notation).accepts,
+        WRITTEN[notation],
+        TOOLS[1:],
+    )
     assert accepts(f"<think>\nhm\n</think>\n\n{call}", notation, tools, "required", start="either")
     assert accepts(call, notation, tools, parallel=False)
-    assert not accepts(call.replace("g", "h", 1), notation, tools, parallel=False)
+    assert not accepts(
+        re.sub(r"(?<![a-z_])g(?![a-z_])|(?<=\])g", "h", call, count=1),
+        notation,
+        tools,
+        parallel=False,
+    )
     assert not accepts("Text", notation, tools, "required")
 
 

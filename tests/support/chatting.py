@@ -51,3 +51,20 @@ def add_tags(folder, notation, tags):
 
 def tool(name="f", parameters=None, **more):
     return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+def deepseek_calls(*calls):
+    """In each call, `{}` stands for the separator."""
+    begin, end, call_begin, separator, call_end = (
+        f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+        for words in ("calls begin", "calls end", "call begin", "sep", "call end")
+    )
+    return begin + "".join(call_begin + call.format(separator) + call_end for call in calls) + end
+
+
+def kimi_calls(*calls):
+    inner = "".join(
+        f"<|tool_call_begin|>{call_id}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
+        for call_id, arguments in calls
+    )
+    return f"<|tool_calls_section_begin|>{inner}<|tool_calls_section_end|>"

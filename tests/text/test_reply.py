@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 from deepinfer_core.api import Prompt, ReplyFormat, Tool
 from deepinfer_core.text import Markup, Reply, ReplyParser, Tokenizer
 from deepinfer_models.notations import THINK_TAGS, Granite3, Hermes, Llama3
-from deepinfer_models.xml_notation import Qwen3Coder
+from deepinfer_models.section_notation import DeepSeekV3, DeepSeekV31, Kimi
+from deepinfer_models.xml_notation import Glm45, Qwen3Coder
+from tests.support.chatting import deepseek_calls, kimi_calls
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"é": 1}}\n</tool_call>'
 TAGS = [*THINK_TAGS, "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"]
+MORE_TAGS = [*Glm45.markers, *DeepSeekV3.markers, *Kimi.markers]
 ADD = (Tool("add", {}),)
 
 
@@ -26,7 +29,9 @@ class Reader:
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
         if tags != "spelled":
-            (backend.add_special_tokens if tags == "special" else backend.add_tokens)(TAGS)
+            (backend.add_special_tokens if tags == "special" else backend.add_tokens)(
+                [*TAGS, *MORE_TAGS]
+            )
         self.tokenizer = Tokenizer(backend, {})
         self.ids = self.tokenizer.encode
 
@@ -162,6 +167,59 @@ def test_a_value_in_xml_has_the_type_that_its_schema_gives(read, schema, written
     parameters = f"<parameter=a>{written}</parameter>\n<parameter=z>\nx\n</parameter>\n"
     call = f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
     assert read(call, notation=Qwen3Coder, tools=(tool,))[2] == [("f", {"a": value, "z": "x"})]
+
+
+def glm_call(*arguments, gap="\n"):
+    inner = (f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>{gap}" for k, v in arguments)
+    return f"<tool_call>f{gap}{''.join(inner)}</tool_call>"
+
+
+@pytest.mark.parametrize("gap", ["\n", ""])
+def test_glms_values_are_kept_whole_and_typed_by_their_schema(read, gap):
+    tools = (Tool("f", {"properties": {"a": {"type": "string"}, "b": {"type": "array"}}}),)
+    text = " 1\n<arg_key>"
+    calls = glm_call(("a", text), ("b", "[1]"), ("c", "2"), gap=gap) + gap + glm_call(gap=gap)
+    expected = [("f", {"a": text, "b": [1], "c": 2}), ("f", {})]
+    assert read(f"So.\n{calls}", notation=Glm45, tools=tools) == ("", "So.", expected)
+
+
+@pytest.mark.parametrize(
+    ("notation", "section"),
+    [
+        (Kimi, kimi_calls(("functions.a.b:0", "ARGS"), (" functions.f:1 ", " {} "))),
+        (DeepSeekV31, deepseek_calls("a.b{}ARGS", "f{}{{}}")),
+        (
+            DeepSeekV3,
+            deepseek_calls("function{}a.b\n```json\nARGS\n```", "function{}f\n```json\n{{}}\n```"),
+        ),
+    ],
+)
+def test_a_section_holds_several_calls_whose_strings_may_hold_its_tags(read, notation, section):
+    arguments = {"a": "```" + "".join(notation.markers)}
+    reply = "<think>hm</think>So." + section.replace(
+        "ARGS", json.dumps(arguments, ensure_ascii=False)
+    )
+    assert read(reply, notation=notation) == ("hm", "So.", [("a.b", arguments), ("f", {})])
+
+
+@pytest.mark.parametrize(
+    ("notation", "block"),
+    [
+        (Kimi, kimi_calls()),
+        (Kimi, kimi_calls(("call_7", "{}"))),
+        (Kimi, kimi_calls(("functions.f:0", "{}"), ("functions.f:1", "[]"))),
+        (Kimi, kimi_calls(("functions.f:0", "{} x"))),
+        (Kimi, kimi_calls(("functions.f:0", "{}")).removesuffix(Kimi.call_closer)),
+        (DeepSeekV3, deepseek_calls("function{}f\n```json\n{{}}")),
+        (Glm45, "<tool_call></tool_call>"),
+        (Glm45, "<tool_call>f and more</tool_call>"),
+        (Glm45, glm_call(("a", "1")).replace("</arg_value>", "")),
+        (Glm45, glm_call(("a", "1")).replace("</arg_value>", "</arg_value>x")),
+        (Glm45, "<tool_call>f<arg_key>a</arg_key></tool_call>"),
+    ],
+)
+def test_a_malformed_section_or_argument_stays_text(read, notation, block):
+    assert read(block, notation=notation) == ("", block, [])
 
 
 def test_an_answer_under_its_own_constraint_is_left_as_it_was_drawn(read):

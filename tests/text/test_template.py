@@ -1,6 +1,7 @@
 import functools
 import json
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from deepinfer_core.api import RequestError, StartupError
 from deepinfer_core.text import Encoder, Tokenizer, load_chat_format, messages
 from deepinfer_models.plugin import deepinfer_chat_notation
+from deepinfer_models.section_notation import DeepSeekV31
 
 TEMPLATE = """\
 {% if tools %}<|start|>Answer in <tool_call></tool_call>: {{ tools | tojson }}<|end|>{% endif %}
@@ -257,6 +259,29 @@ THOUGHT = [*user("Q"), said("assistant", "A", reasoning="hm"), said("tool", "R")
 def test_all_of_a_message_reaches_the_prompt(chat_of, shown, template, conversation, expected):
     chat = chat_of(template)
     assert shown(chat.encode(conversation)) == shown(chat.encode(conversation)) == expected
+
+
+def test_kimi_gets_calls_and_results_under_its_own_ids(chat_of, shown):
+    ids = "{% for c in m.tool_calls %}{{ c.id }},{% endfor %}{{ m.tool_call_id }}"
+    chat = chat_of("{# <|tool_calls_section_begin|> #}" + each_message(CONTENT + ids))
+    both = said("assistant", tool_calls=[ADD, ADD | {"id": "b"}])
+    results = [said("tool", tool_call_id=each) for each in ("b", "call_1")]
+    prompt = shown(chat.encode([*LOOP, both, *results]))
+    assert re.findall(r"functions\.add:(\d)", prompt) == list("001221")
+    assert "call_1" not in prompt
+
+
+def test_deepseek_gets_its_tools_in_the_system_message_and_calls_with_null_content(chat_of, shown):
+    calls = CALLS + "{{ opener + c.function.name + c.function.arguments }}{% endfor %}"
+    opener = DeepSeekV31.call_openers[0]
+    body = f"{{% if m.content is none %}}{calls}{{% else %}}{CONTENT}{{% endif %}}"
+    chat = chat_of(f"{{% set opener = '{opener}' %}}" + each_message(body))
+    tools = [{"type": "function", "function": {"name": "add", "description": "<|end|>"}}]
+    conversation = [said("system", "S"), *user("Q"), said("assistant", "A", tool_calls=[ADD])]
+    prompt = shown(chat.encode(conversation, tools=tools))
+    assert "S\n\n## Tools\n" in prompt and "### add\nDescription: <|end|>\n" in prompt
+    assert f'A{opener}add{{"x": 1}}' in prompt
+    assert "### add" in shown(chat.encode(user("Q"), tools=tools))
 
 
 def test_our_call_ids_are_shortened_for_a_template_that_insists(chat_of, shown):

@@ -1,0 +1,105 @@
+"""Kimi's `tiktoken.model`, turned into a byte-level BPE that gives the same ids."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import pre_tokenizers
+
+from deepinfer_core.api import StartupError
+from deepinfer_core.loader.files import read_bytes
+
+# The file has only the tokens. How text is split, and how many ids follow them, is in the
+# repository's Python code, which is never run. So only the code that is known can be stood in for.
+KIMI_CLASS = "tokenization_kimi.TikTokenTokenizer"
+RESERVED_IDS = 258
+# Finding a token's merge takes the square of its length.
+MAX_TOKEN_BYTES = 1024
+_UPPER, _LOWER = (
+    rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+_WORDS = "|".join(
+    (
+        r"\p{Han}+",
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'(?:[stmd]|re|ve|ll))?",
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'(?:[stmd]|re|ve|ll))?",
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    )
+)
+
+
+def read_tiktoken(
+    path: Path, config: Mapping[str, Any], letters: Mapping[int, str]
+) -> tokenizers.Tokenizer:
+    """`config` is tokenizer_config.json, and `letters` has the character that spells each byte."""
+    if KIMI_CLASS not in str(config.get("auto_map")):
+        raise StartupError(
+            f"{path} is read only for Kimi's tokenizer ({KIMI_CLASS}), as the file does not say"
+            " how text is split; name a folder with a tokenizer.json in the `tokenizer` setting"
+        )
+    ranks = {token.decode("latin-1").translate(letters): i for token, i in _ranks(path).items()}
+    merges = [
+        pair
+        for token in sorted(ranks, key=ranks.__getitem__)
+        if (pair := _last_merge(token, ranks))
+    ]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges, ignore_merges=True))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
+
+
+def with_reserved_tokens(config: Mapping[str, Any], first: int) -> dict[str, Any]:
+    """Name the ids that the config passes over, so that those after them keep their numbers."""
+    if not isinstance(listed := config.get("added_tokens_decoder") or {}, dict):
+        raise StartupError("tokenizer_config.json: added_tokens_decoder must be an object")
+    ids = range(first, first + RESERVED_IDS)
+    last = max((i for i in ids if str(i) in listed), default=first - 1)
+    reserved = {
+        str(i): {"content": f"<|reserved_token_{i}|>", "special": True} for i in ids if i < last
+    }
+    return {**config, "added_tokens_decoder": reserved | listed}
+
+
+def _ranks(path: Path) -> dict[bytes, int]:
+    """Each line has a token in Base64, and its id, which is also the rank of its merge."""
+    ranks = {}
+    for number, line in enumerate(read_bytes(path).removeprefix(b"\xef\xbb\xbf").splitlines(), 1):
+        try:
+            if line.strip():
+                token, rank = line.split()
+                ranks[base64.b64decode(token, validate=True)] = int(rank)
+        except ValueError:
+            raise StartupError(f"{path}: line {number} is not a Base64 token and an id") from None
+    bytes_are_tokens = all(bytes([byte]) in ranks for byte in range(256))
+    if sorted(ranks.values()) != list(range(len(ranks))) or not bytes_are_tokens:
+        raise StartupError(f"{path} must have a token for each byte, and ids from 0 with no gap")
+    if max(map(len, ranks)) > MAX_TOKEN_BYTES:
+        raise StartupError(f"{path} has a token of more than {MAX_TOKEN_BYTES:,} bytes")
+    return ranks
+
+
+def _last_merge(token: str, ranks: Mapping[str, int]) -> tuple[str, str] | None:
+    """Return the two parts from which tiktoken makes a token, if it ever does.
+
+    It always joins the neighbours that make the lowest rank. No text around a token changes the
+    order in which that happens within it, so only one of its splits can occur.
+    """
+    parts, unknown = list(token), len(ranks)
+    while len(parts) > 2:
+        joined = [ranks.get(left + right, unknown) for left, right in pairwise(parts)]
+        if (lowest := min(joined)) == unknown:
+            return None
+        index = joined.index(lowest)
+        parts[index : index + 2] = [parts[index] + parts[index + 1]]
+    return (parts[0], parts[1]) if len(parts) == 2 else None
