@@ -1,0 +1,96 @@
+"""Our layers for transformers' modules, and the tests of whether one may take a module's place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import _default_apply_gate
+from transformers.pytorch_utils import Conv1D
+
+from deepinfer_core.api import BuildContext, TensorSpec, Weight, Weights
+from deepinfer_core.layers import Linear, Plain, RMSNorm
+from deepinfer_transformers.definition import Unsupported
+
+# From where `eps` decides the result, to where a clamp would.
+MAGNITUDES = (1e-4, 1.0, 1e4)
+
+
+class Transposed(Plain):
+    """GPT-2 stores a matrix as [in, out]."""
+
+    def tensors(self, name: str, shape: tuple[int, ...]) -> Mapping[str, TensorSpec]:
+        return {f"{name}.weight": TensorSpec(shape[::-1], transposed=True)}
+
+    def load(self, names: Sequence[str], weights: Weights, dtype: torch.dtype) -> Weight:
+        weight = super().load(names, weights, dtype)
+        return replace(weight, data=weight.data.T.contiguous())
+
+
+def linear(path: str, module: Any) -> Linear:
+    if isinstance(module, Conv1D):
+        return Linear(module.nx, {path: module.nf}, bias=True, format=Transposed())
+    return Linear(module.in_features, {path: module.out_features}, bias=module.bias is not None)
+
+
+class ShiftedRMSNorm(RMSNorm):
+    """Its gain is 1 + its weight, as in Gemma."""
+
+    def __init__(self, name: str, width: int, eps: float) -> None:
+        super().__init__(name, width, eps, dtype=torch.float32)
+
+    def read(self, context: BuildContext) -> Tensor:
+        return super().read(context) + 1
+
+
+def rms_norm_form(module: Any) -> tuple[float, int] | None:
+    """If a module computes an RMS norm, return its `eps` and what it adds to its weight."""
+    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    if not eps or "RMSNorm" not in type(module).__name__:
+        return None
+    if list(module.state_dict()) != ["weight"] or module.weight.ndim != 1:
+        return None
+    x = _samples(len(module.weight))
+    weight = x[1].flip(0)
+    twin = copy(module)
+    twin._parameters = {"weight": nn.Parameter(weight, requires_grad=False)}
+    try:
+        got = twin.forward(x)
+    except (TypeError, RuntimeError):  # It takes a gate too, or another shape.
+        return None
+    normalised = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    shifts = (shift for shift in (0, 1) if _same(got, normalised * (shift + weight)))
+    return next(((eps, shift) for shift in shifts), None)
+
+
+def is_experts(module: Any) -> bool:
+    """Whether it has transformers' common form: the weights of all experts, stacked."""
+    return hasattr(module, "is_concatenated")
+
+
+def check_experts(module: Any) -> None:
+    names = sorted(module.state_dict())
+    if names != ["down_proj", "gate_up_proj"] or module.is_transposed or not module.is_concatenated:
+        raise Unsupported("has experts with biases, norms or another layout")
+    x, plain_gate = _samples(64), type(module)._apply_gate is _default_apply_gate
+    if not (plain_gate and _same(module.act_fn(x), nn.functional.silu(x))):
+        raise Unsupported("has experts whose activation is not plain SwiGLU")
+
+
+def by_rows(layer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Let a layer that takes [rows, channels] take any leading axes."""
+    return lambda x: layer(x.reshape(-1, x.shape[-1]).contiguous()).unflatten(0, x.shape[:-1])
+
+
+def _samples(width: int) -> Tensor:
+    values = torch.randn(width, generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.tensor(MAGNITUDES, device="cpu")[:, None] * values
+
+
+def _same(got: Any, expected: Tensor) -> bool:
+    alike = isinstance(got, Tensor) and got.shape == expected.shape
+    return alike and torch.allclose(got, expected, rtol=1e-5, atol=1e-6)

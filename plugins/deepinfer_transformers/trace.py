@@ -1,0 +1,204 @@
+"""Learns what a model does, from one pass on the meta device.
+
+That needs no weights, so a model is refused before they are downloaded. It also shows what no
+short prompt would, such as a window.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from transformers import AttentionMaskInterface, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from deepinfer_transformers.attention import AttentionCall, attending_with, register
+from deepinfer_transformers.definition import Definition, Unsupported, stored_tensors
+from deepinfer_transformers.layers import check_experts, is_experts, rms_norm_form
+
+TRACING = register("deepinfer_trace")
+TOKENS = 3
+DTYPE = torch.bfloat16  # Any but float32, to show what the model keeps in that type.
+
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+# What attention may be passed, and need not read.
+HARMLESS = {
+    *("cache_position", "dropout", "is_causal", "output_attentions", "output_hidden_states"),
+    *("output_router_logits", "position_ids", "return_dict", "use_cache", "logits_to_keep"),
+}
+FEATURES = {"softcap": "soft-capped attention scores", "s_aux": "attention sinks"}
+READS_VALUES = {"__bool__", "__float__", "__index__", "__int__", "item", "nonzero", "tolist"}
+UPLOADS = {"as_tensor", "from_numpy", "new_tensor", "tensor"}
+
+
+@dataclass
+class Trace:
+    """Modules and tensors are given by their names in the model."""
+
+    vocab_size: int = 0
+    body: str = ""
+    """The model without its head."""
+    body_output: Callable[..., Any] = dict
+    attentions: list[AttentionCall] = field(default_factory=list)
+    linears: set[str] = field(default_factory=set)
+    norms: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """Each RMS norm's `eps`, and what it adds to its weight."""
+    experts: dict[str, int] = field(default_factory=dict)
+    """How many each token picks."""
+    tensors: set[str] = field(default_factory=set)
+    """Those that the model's own code computes with."""
+    limits: dict[str, int] = field(default_factory=dict)
+    """What is not supported, and up to which length it makes no difference."""
+    capturable: bool = True
+
+
+@dataclass(frozen=True)
+class _Mask:
+    window: int | None
+
+
+AttentionMaskInterface.register(TRACING, lambda local_size=None, **_: _Mask(local_size))
+
+
+def trace(definition: Definition) -> Trace:
+    if odd := set(getattr(definition.text_config, "layer_types", None) or ()) - ATTENTION_LAYERS:
+        raise Unsupported(f"has layers of the type {min(odd)}")
+    model, found = definition.skeleton(DTYPE, TRACING), Trace()
+    found.limits |= freeze_rope(model)
+    tracer = _Tracer(model, found)
+
+    token_ids = torch.zeros(TOKENS, 1, dtype=torch.int64, device="meta")
+    inputs = {"position_ids": token_ids, "attention_mask": token_ids, "use_cache": False}
+    with tracer, attending_with(tracer.attend):
+        found.vocab_size = model(input_ids=token_ids, **inputs).logits.shape[-1]
+    if not found.attentions:
+        raise Unsupported("has attention code of its own, which cannot be replaced")
+    for path in found.experts:
+        check_experts(model.get_submodule(path))
+
+    # A module whose weight is also used from outside it has to keep that weight.
+    for path in [*found.linears, *found.norms]:
+        if any(name.startswith(f"{path}.") for name in found.tensors):
+            found.linears.discard(path)
+            found.norms.pop(path, None)
+            found.tensors |= {
+                f"{path}.{n}" for n, _ in model.get_submodule(path).named_parameters()
+            }
+    return found
+
+
+def freeze_rope(model: Any) -> dict[str, int]:
+    """Keep RoPE's frequencies from changing with the length, and return up to where that is right.
+
+    In transformers they depend on the longest sequence of a batch, and on earlier batches.
+    """
+    limits = {}
+    for module in model.modules():
+        types = getattr(module, "rope_type", None)
+        by_layer = types if isinstance(types, dict) else {None: types}
+        for layer_type, kind in by_layer.items():
+            if not (isinstance(kind, str) and (kind == "longrope" or "dynamic" in kind)):
+                continue
+            if kind == "longrope":
+                parameters = module.config.rope_parameters
+                original = parameters.get(layer_type, parameters)[
+                    "original_max_position_embeddings"
+                ]
+                limits["longrope's long_factor"] = original
+            else:
+                limits["dynamic RoPE"] = module.config.max_position_embeddings
+            # Only the hook that updates the frequencies reads this in a forward pass.
+            frozen = module.rope_type | {layer_type: "default"} if layer_type else "default"
+            module.rope_type = frozen
+    return limits
+
+
+class _Tracer(TorchFunctionMode):
+    """Watches every torch function, and stands in for the modules that we have layers for."""
+
+    def __init__(self, model: Any, found: Trace) -> None:
+        super().__init__()
+        self._found = found
+        self._names = {id(tensor): name for name, tensor in stored_tensors(model).items()}
+        for path, module in model.named_modules():
+            if type(module) in (nn.Linear, Conv1D):
+                is_head = module is model.get_output_embeddings() and module.bias is None
+                if is_head or all(self._owns(path, *each) for each in module.named_parameters()):
+                    module.forward = partial(self._linear, path, module)
+            elif is_experts(module):
+                module.forward = partial(self._experts, path, module)
+            elif form := rms_norm_form(module):
+                module.forward = partial(self._norm, path, module, form)
+            elif isinstance(module, PreTrainedModel) and path:
+                module.register_forward_hook(partial(self._body, path))
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, given = getattr(func, "__name__", ""), tree_leaves((args, kwargs))
+        if name in READS_VALUES and args[0].is_meta:
+            raise Unsupported("branches on the values of its tensors")
+        if name.startswith("conv"):
+            raise Unsupported("has a convolution over the tokens")
+        result = func(*args, **kwargs or {})
+
+        if name == "arange" and result.numel() == 1:
+            raise Unsupported("counts positions by itself, instead of reading position_ids")
+        if name in UPLOADS or (name == "__getitem__" and _has_list(args[1])):
+            self._found.capturable = False
+        if any(isinstance(each, Tensor) for each in tree_leaves(result)):
+            self._found.tensors |= {self._names[id(t)] for t in given if id(t) in self._names}
+        return result
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Mapping[str, Any]
+    ) -> Tensor:
+        for option, setting in options.items():
+            if setting is not None and option not in {*HARMLESS, "scaling", "sliding_window"}:
+                raise Unsupported(f"has {FEATURES.get(option, f'{option} in its attention')}")
+        if not isinstance(mask, _Mask | None):
+            raise Unsupported("makes an attention mask of its own")
+        if (len(query), query.shape[2], key.shape[2]) != (TOKENS, 1, 1):
+            raise Unsupported("attends to more than its tokens")
+
+        limits = self._found.limits
+        for window in filter(None, (mask.window if mask else None, options.get("sliding_window"))):
+            limits["an attention window"] = min(window, limits.get("an attention window", window))
+        call = AttentionCall.of(query, key, value, options.get("scaling"))
+        self._found.attentions.append(call)
+        return query.new_empty(TOKENS, 1, call.num_heads, call.value_dim)
+
+    def _owns(self, path: str, name: str, parameter: Tensor) -> bool:
+        return self._names[id(parameter)] == f"{path}.{name}"
+
+    def _linear(self, path: str, module: Any, x: Tensor) -> Any:
+        width = module.nf if isinstance(module, Conv1D) else module.out_features
+        if {x.dtype, module.weight.dtype} != {DTYPE} or width == 1:
+            return type(module).forward(module, x)
+        self._found.linears.add(path)
+        return x.new_empty(*x.shape[:-1], width)
+
+    def _norm(self, path: str, module: Any, form: tuple[float, int], *args: Any) -> Any:
+        x, weight = args[0], module.weight
+        if len(args) > 1 or {x.dtype, weight.dtype} != {DTYPE} or x.shape[-1:] != weight.shape:
+            return type(module).forward(module, *args)
+        self._found.norms[path] = form
+        return torch.empty_like(x)
+
+    def _experts(self, path: str, module: Any, x: Tensor, ids: Tensor, _: Tensor) -> Tensor:
+        self._found.experts[path] = ids.shape[-1]
+        return torch.empty_like(x)
+
+    def _body(self, path: str, module: Any, args: Any, output: Any) -> None:
+        """Of models within models, the outermost is the last to return."""
+        self._found.body, self._found.body_output = path, type(output)
+
+
+def _has_list(index: Any) -> bool:
+    return any(isinstance(each, list) for each in (index if isinstance(index, tuple) else [index]))

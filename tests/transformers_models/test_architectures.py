@@ -1,0 +1,65 @@
+"""A sample of the sweep, with one model for each thing that the plugin has to get right."""
+
+import json
+
+import pytest
+
+from deepinfer_core import LLM
+from deepinfer_core.api import StartupError
+from tests.transformers_models.sweep import SETTINGS, Outcome, try_model
+from tests.transformers_models.tiny import save_tiny, tiny_config
+
+RIGHT = Outcome("right")
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.5] * 8,
+    "long_factor": [4.0] * 8,
+}
+
+
+@pytest.mark.parametrize(
+    "model_type, config, outcome",
+    [
+        ("gpt2", {}, RIGHT),  # Learned positions, and transposed matrices.
+        ("cohere", {}, RIGHT),  # It scales its logits.
+        ("deepseek_v3", {}, RIGHT),  # Latent attention, and experts.
+        ("granitemoe", {}, RIGHT),  # Stacked experts, which are renamed.
+        ("diffllama", {}, RIGHT),  # It attends twice in a layer.
+        ("gemma3_text", {}, Outcome("limited", "an attention window")),
+        (
+            "phi3",
+            {"rope_parameters": LONGROPE, "original_max_position_embeddings": 48},
+            Outcome("limited", "longrope's long_factor"),
+        ),
+        ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, RIGHT),
+        ("gemma2", {}, Outcome("refused", "has soft-capped attention scores")),
+        ("gpt_oss", {}, Outcome("refused", "has attention sinks")),
+        ("mamba", {}, "refused"),
+        (
+            "bloom",
+            {},
+            Outcome("refused", "has attention code of its own, which cannot be replaced"),
+        ),
+    ],
+)
+def test_a_model_is_right_or_refused(model_type, config, outcome, tmp_path):
+    got = try_model(model_type, tmp_path, **config)
+    assert outcome in (got, got.kind)
+
+
+def test_a_scale_that_begins_at_a_late_position_is_refused(tmp_path):
+    """A short prompt does not reach it, and each token would count as the first."""
+    got = try_model("llama4_text", tmp_path, attention_chunk_size=128)
+    assert got == ("refused", "counts positions by itself, instead of reading position_ids")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_check_at_start_up_finds_what_the_trace_cannot(tmp_path, dtype):
+    save_tiny(tiny_config("bert"), tmp_path)
+    LLM(tmp_path, **SETTINGS | {"dtype": dtype}).close()
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"is_decoder": False}))
+    with pytest.raises(StartupError, match=r"BertLMHeadModel cannot run .* gives other logits"):
+        LLM(tmp_path, **SETTINGS | {"dtype": dtype})
