@@ -46,6 +46,7 @@ NOT_RUN = {
     "deepinfer bench": "its sizes are for a GPU; tests/bench runs each command with small ones",
     "deepinfer plugins --check": "tests/test_self_check.py runs it",
     "--tasks gsm8k": "it downloads data sets; tests/eval runs that task on local files",
+    "openai-community/gpt2": "it downloads the model; tests/transformers_models runs that one",
     "deepinfer verify": "it starts five engines; tests/cli/test_verify.py runs it",
     "[build-system]": "it is no settings file; tests/test_tutorials.py installs it",
     "[plugins.example]": "it needs that plugin; tests/test_tutorials.py runs with it",
