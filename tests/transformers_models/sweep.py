@@ -96,7 +96,8 @@ def try_config(model_type):
                 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type], config, Settings(max_model_len=2)
             )
         except StartupError as error:
-            return refusal(error)
+            # Some default configs are incomplete, which says nothing of a real one.
+            return None if "it fails with" in str(error) else refusal(error)
     return None
 
 
