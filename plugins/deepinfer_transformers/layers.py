@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from deepinfer_transformers.definition import Unsupported
 
 # From where `eps` decides the result, to where a clamp would.
 MAGNITUDES = (1e-4, 1.0, 1e4)
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Transposed(Plain):
@@ -65,6 +67,22 @@ def rms_norm_form(module: Any) -> tuple[float, int] | None:
     normalised = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     shifts = (shift for shift in (0, 1) if _same(got, normalised * (shift + weight)))
     return next(((eps, shift) for shift in shifts), None)
+
+
+def is_gated_mlp(module: Any) -> bool:
+    """Whether it computes down(silu(gate x) * up x), without biases."""
+    children = dict(module.named_children())
+    if any(type(children.get(name)) is not nn.Linear for name in PROJECTIONS):
+        return False
+    if set(module.state_dict()) != {f"{name}.weight" for name in PROJECTIONS}:
+        return False
+    x, twin = _samples(64), copy(module)
+    gate, up, down = (partial(torch.roll, shifts=shift, dims=1) for shift in (1, 2, 3))
+    twin._modules = children | dict(zip(PROJECTIONS, (gate, up, down), strict=True))
+    try:
+        return _same(twin.forward(x), down(nn.functional.silu(gate(x)) * up(x)))
+    except (AttributeError, TypeError, RuntimeError):  # It takes more, or reads the weights.
+        return False
 
 
 def is_experts(module: Any) -> bool:

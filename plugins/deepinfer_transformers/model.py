@@ -18,6 +18,7 @@ from deepinfer_core.layers import (
     Parameter,
     RMSNorm,
     RoutedExperts,
+    gated_mlp,
 )
 from deepinfer_transformers.attention import PAGED, PagedAttention, attending_with
 from deepinfer_transformers.definition import (
@@ -55,6 +56,8 @@ class TransformersModel(CausalLM):
             if path in trace.linears:
                 is_head = module is skeleton.get_output_embeddings() and module.bias is None
                 self.layers[path] = self._head(path, skeleton) if is_head else linear(path, module)
+            elif path in trace.mlps:
+                self.layers[path] = gated_mlp(path, *module.down_proj.weight.shape)
             elif path in trace.norms:
                 eps, shift = trace.norms[path]
                 self.layers[path] = (ShiftedRMSNorm if shift else RMSNorm)(

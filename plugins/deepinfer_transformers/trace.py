@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from deepinfer_transformers.attention import AttentionCall, attending_with, register
 from deepinfer_transformers.definition import Definition, Unsupported, stored_tensors
-from deepinfer_transformers.layers import check_experts, is_experts, rms_norm_form
+from deepinfer_transformers.layers import check_experts, is_experts, is_gated_mlp, rms_norm_form
 
 TRACING = register("deepinfer_trace")
 TOKENS = 3
@@ -47,6 +47,7 @@ class Trace:
     body_output: Callable[..., Any] = dict
     attentions: list[AttentionCall] = field(default_factory=list)
     linears: set[str] = field(default_factory=set)
+    mlps: set[str] = field(default_factory=set)
     norms: dict[str, tuple[float, int]] = field(default_factory=dict)
     """Each RMS norm's `eps`, and what it adds to its weight."""
     experts: dict[str, int] = field(default_factory=dict)
@@ -83,9 +84,10 @@ def trace(definition: Definition) -> Trace:
         check_experts(model.get_submodule(path))
 
     # A module whose weight is also used from outside it has to keep that weight.
-    for path in [*found.linears, *found.norms]:
+    for path in [*found.linears, *found.mlps, *found.norms]:
         if any(name.startswith(f"{path}.") for name in found.tensors):
             found.linears.discard(path)
+            found.mlps.discard(path)
             found.norms.pop(path, None)
             found.tensors |= {
                 f"{path}.{n}" for n, _ in model.get_submodule(path).named_parameters()
@@ -131,6 +133,9 @@ class _Tracer(TorchFunctionMode):
                 is_head = module is model.get_output_embeddings() and module.bias is None
                 if is_head or all(self._owns(path, *each) for each in module.named_parameters()):
                     module.forward = partial(self._linear, path, module)
+            elif is_gated_mlp(module):
+                if all(self._owns(path, *each) for each in module.named_parameters()):
+                    module.forward = partial(self._mlp, path, module)
             elif is_experts(module):
                 module.forward = partial(self._experts, path, module)
             elif form := rms_norm_form(module):
@@ -183,6 +188,14 @@ class _Tracer(TorchFunctionMode):
             return type(module).forward(module, x)
         self._found.linears.add(path)
         return x.new_empty(*x.shape[:-1], width)
+
+    def _mlp(self, path: str, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or {t.dtype for t in (*args, *module.parameters())} != {DTYPE}:
+            return type(module).forward(module, *args, **kwargs)
+        if module.down_proj.out_features != args[0].shape[-1]:
+            return type(module).forward(module, *args)
+        self._found.mlps.add(path)
+        return torch.empty_like(args[0])
 
     def _norm(self, path: str, module: Any, form: tuple[float, int], *args: Any) -> Any:
         x, weight = args[0], module.weight

@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import StartupError
-from deepinfer_core.layers import Linear, LMHead, RMSNorm, RoutedExperts
+from deepinfer_core.api import Settings, StartupError
+from deepinfer_core.layers import MLP, Linear, LMHead, RMSNorm, RoutedExperts
+from deepinfer_transformers.architecture import TransformersArchitecture
 from tests.support import from_the_hub
 from tests.transformers_models.sweep import SETTINGS, TOLERANCE, largest_error, load_oracle
 from tests.transformers_models.tiny import save_tiny, tiny_config
@@ -66,6 +67,16 @@ def test_our_layers_take_the_modules_places(olmoe):
     routers = {f"model.layers.{index}.mlp.gate.weight" for index in range(4)}
     assert set(model.parameters) == {"model.embed_tokens.weight", *routers}
     assert model.capturable
+
+
+@pytest.mark.parametrize(
+    "model_type, config, fused",
+    [("olmo2", {}, 4), ("olmo2", {"hidden_act": "gelu"}, 0), ("helium", {"mlp_bias": True}, 0)],
+)
+def test_only_a_plain_swiglu_is_fused(model_type, config, fused):
+    config = tiny_config(model_type, **config).to_dict()
+    model = TransformersArchitecture(f"{model_type}ForCausalLM", config, Settings()).layers
+    assert sum(isinstance(layer, MLP) for layer in model.layers.values()) == fused
 
 
 @pytest.mark.parametrize(
