@@ -34,6 +34,7 @@ INVALID = {
         *("", [""], 5, [None], "\ud800"),
         "x" * (params.MAX_STOP_LENGTH + 1),
         ["x"] * (params.MAX_STOP_STRINGS + 1),
+        ["x" * 1024] * (params.MAX_STOP_CHARACTERS // 1024 + 1),
     ],
     "stop_token_ids": [-1, [1.5], "end", True, [True], [10**5000], range(2000)],
     "logit_bias": [

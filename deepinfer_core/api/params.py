@@ -23,6 +23,7 @@ MAX_BIASED_TOKENS = 4_096
 MAX_STOP_TOKENS = 1_024
 MAX_STOP_STRINGS = 1_024
 MAX_STOP_LENGTH = 4_096
+MAX_STOP_CHARACTERS = 65_536
 # Each takes about 100 bytes of a result, and more again as JSON.
 MAX_LOGPROBS = 5_000_000
 
@@ -136,6 +137,8 @@ class SamplingParams(Options):
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
+        if sum(map(len, self.stop)) > MAX_STOP_CHARACTERS:
+            raise ValueError(f"stop has more than {MAX_STOP_CHARACTERS:,} characters in all")
         if self.prompt_logprobs_from and self.prompt_logprobs is None:
             raise ValueError("prompt_logprobs_from needs prompt_logprobs")
         given = [kind for kind in CONSTRAINT_KINDS if getattr(self, kind) is not None]

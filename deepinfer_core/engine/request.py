@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import secrets
 from collections import abc
@@ -48,10 +49,10 @@ class Request:
         self.end_tokens = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not self.constrained else inputs.end_tokens
         )
-        self.special_stops: dict[int, str] = {}
+        self.stops: StopStrings | None = None
         self.stop_tags: dict[str, str] = {}
         if self.markup and params.stop:
-            self.special_stops = self.markup.special_tokens_in(params.stop)
+            self.stops = StopStrings(params.stop, self.markup.special_tokens_in(params.stop))
             if prompt.reply:
                 self.stop_tags = self.markup.stop_tags(params.stop, prompt.reply)
         self.max_length = inputs.max_length(prompt, params)
@@ -138,7 +139,7 @@ class Generation:
         """Its text and reasoning are filled in when it ends."""
         self._end_tokens = request.end_tokens
         self._parser = request.parser(streams=request.stream)
-        self._stops = StopStrings(params.stop, request.special_stops) if params.stop else None
+        self._stops = request.stops and copy.copy(request.stops)
         self._unreported = Reply()
         self._texts: list[str] = []
         self._thoughts: list[str] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 
 # A special token adds no text, so a lone surrogate stands for it while stop strings are sought.
@@ -10,9 +11,11 @@ _MAX_GHOSTS = 1_024
 
 
 class StopStrings:
-    """Passes text on, up to the first stop string, and holds back what may be the start of one."""
+    """Passes text on, up to the first stop string, and holds back what may be the start of one.
 
-    __slots__ = ("_firsts", "_given", "_held", "_stop", "found", "ghosts")
+    A token costs about the same however many there are. Only immutable values change, so the
+    outputs of a request can each take a `copy.copy`.
+    """
 
     def __init__(self, stop: Sequence[str], special: Mapping[int, str] | None = None) -> None:
         """`special` has the spellings of the special tokens that the stop strings mention."""
@@ -27,8 +30,12 @@ class StopStrings:
                 for token_id, ghost in self.ghosts.items():
                     sought = sought.replace(special[token_id], ghost)
                 self._given[sought] = each
-        self._stop = tuple(self._given)
-        self._firsts = frozenset(each[0] for each in self._stop).union(self.ghosts.values())
+        self._without_ghosts = dict.fromkeys(map(ord, self.ghosts.values()))
+        self._sorted = sorted(self._given)
+        self._firsts = frozenset(each[0] for each in self._sorted).union(self.ghosts.values())
+        self._by_last: dict[str, tuple[str, ...]] = {}
+        for each in self._given:
+            self._by_last[each[-1]] = (*self._by_last.get(each[-1], ()), each)
         self._held = ""
         self.found: str | None = None
 
@@ -42,22 +49,27 @@ class StopStrings:
         if not self._held and self._firsts.isdisjoint(text):
             return text
         text = self._settle(text, may_stop, last)
-        for ghost in self.ghosts.values():
-            text = text.replace(ghost, "")
-        return text
+        return text.translate(self._without_ghosts) if self.ghosts else text
 
     def _settle(self, text: str, may_stop: bool, last: bool) -> str:
+        # A match that lies wholly in the old text was passed over when it was new.
         old, text = len(self._held), self._held + text
-        if may_stop:
-            # A match that lies wholly in the old text was passed over when it was new.
-            starts = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stop]
-            if max(starts) >= 0:
-                first = min(start for start in starts if start >= 0)
-                self.found = self._given[self._stop[starts.index(first)]]
-                return text[:first]
-        cut = len(text) if last else start_of_unfinished(text, self._stop)
+        if may_stop and any(
+            text.endswith(self._by_last.get(text[i], ()), 0, i + 1) for i in range(old, len(text))
+        ):
+            starts = {stop: text.find(stop, max(0, old - len(stop) + 1)) for stop in self._given}
+            first = min((stop for stop in starts if starts[stop] >= 0), key=starts.__getitem__)
+            self.found = self._given[first]
+            return text[: starts[first]]
+        unfinished = (i for i in range(len(text)) if not last and self._may_become_one(text[i:]))
+        cut = next(unfinished, len(text))
         self._held = text[cut:]
         return text[:cut]
+
+    def _may_become_one(self, text: str) -> bool:
+        """The strings that go on from a text follow it directly in their order."""
+        index = bisect_right(self._sorted, text)
+        return index < len(self._sorted) and self._sorted[index].startswith(text)
 
 
 def start_of_unfinished(text: str, markers: Iterable[str]) -> int:

@@ -7,7 +7,7 @@ import pytest
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import RequestError
 from deepinfer_core.api.openai import CHAT, RequestParser, Responder
-from deepinfer_core.text import ReplyParser
+from deepinfer_core.text import ReplyParser, StopStrings
 from tests.support.chatting import QUESTION, add_chat, tool
 from tests.support.checkpoints import TURN
 from tests.support.driving import stream_to_the_end
@@ -97,6 +97,14 @@ def test_a_stop_string_that_runs_past_a_tag_is_refused(scripted):
 def test_a_special_token_that_is_a_stop_string_ends_any_part(say):
     output = say(["<think>", "hm", TURN, "user"], stop="<|turn|>")
     assert (output.reasoning, output.stop_reason, len(output.token_ids)) == ("hm", "<|turn|>", 3)
+
+
+def test_the_outputs_of_a_request_prepare_their_stop_strings_once(scripted, monkeypatch):
+    made, make = [], StopStrings.__init__
+    monkeypatch.setattr(StopStrings, "__init__", lambda *args: made.append(1) or make(*args))
+    with LLM(scripted("abcd"), accelerator="cpu") as llm:
+        [result] = llm.generate("?", SamplingParams(n=3, stop=["bc", "abd"]))
+    assert [output.text for output in result.outputs] == ["a"] * 3 and len(made) == 1
 
 
 def test_a_stop_token_still_closes_its_part(scripted):

@@ -205,7 +205,7 @@ def _check_fields(url: str, body: Mapping[str, Any]) -> None:
                 wanted = "messages" if url == CHAT else "prompt"
                 raise RequestError(f"{key} does not go with {url}, which takes {wanted}")
             valid = _FIELDS[url].difference(_UNSUPPORTED)
-            raise RequestError(f"unknown field {key!r}; {nearest(key, valid)}")
+            raise RequestError(f"unknown field {key[:80]!r}; {nearest(key[:80], valid)}")
         taken = url == CHAT and key in _CHAT_ONLY
         if key in _UNSUPPORTED and not taken and value != _UNSUPPORTED[key]:
             raise RequestError(f"{key} is not supported")
