@@ -36,7 +36,7 @@ _ONLY: dict[str, tuple[object, ...]] = {
     "compression_config": ({},),
 }
 # For these keys null has a meaning. Any other that is null takes its default.
-_NULLABLE = ("num_key_value_heads", "sliding_window")
+_NULLABLE = ("num_key_value_heads", "sliding_window", "attention_multiplier")
 
 
 class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):

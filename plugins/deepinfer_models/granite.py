@@ -23,7 +23,7 @@ class GraniteConfig(DecoderConfig, frozen=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     embedding_multiplier: float = 1.0
-    attention_multiplier: float = 1.0
+    attention_multiplier: float | None = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: PositiveFloat = 1.0
 

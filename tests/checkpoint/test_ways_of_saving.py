@@ -186,6 +186,12 @@ def test_an_edited_config_is_read_as_transformers_reads_it(changes, tmp_path):
     assert_same_scores(tmp_path, reload(tmp_path))
 
 
+def test_a_scale_of_null_is_the_usual_one_and_not_the_familys_default(tmp_path):
+    tiny("granitemoe").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", attention_multiplier=None)
+    assert_same_scores(tmp_path, reload(tmp_path))
+
+
 def test_linear_rope_scaling_lengthens_the_context(tmp_path):
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
     tiny(rope_parameters=rope).save_pretrained(tmp_path)
