@@ -18,7 +18,7 @@ Location = Annotated[
     Field(min_length=1),
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
 ]
-JsonObject = Annotated[
+JsonSetting = Annotated[
     dict[str, JsonValue],
     BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value),
 ]
@@ -74,7 +74,7 @@ class Settings(Options):
     """The Hub name or folder of a tokenizer to use in place of the model's."""
     chat_template: Location | None = None
     """A Jinja chat template, or its file, to use in place of the model's."""
-    hf_overrides: JsonObject | None = None
+    hf_overrides: JsonSetting | None = None
     """Values that replace those of the model's config.json, as a JSON object."""
     accelerator: str = "auto"
     """auto, cpu, nvidia, ascend, or the name of another plugin's platform."""

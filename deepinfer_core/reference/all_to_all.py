@@ -24,7 +24,7 @@ TURNS = 60
 PICK_BYTES = 8  # An int32 slot and a float32 weight.
 ROW_ALIGNMENT = 16  # A device then reads rows in wide loads.
 
-Work = Callable[[], object]
+Meanwhile = Callable[[], object]
 
 
 class AllToAllDispatch(LocalDispatch):
@@ -149,7 +149,7 @@ class _Mixture:
         outputs = exchange(x, self.routes.slots(expert_ids), weights, shared)
         return self.dispatch.combine(outputs, shared()) if len(x) else x
 
-    def _to_all(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Work) -> Tensor:
+    def _to_all(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         """Every token goes to every rank, so no shape depends on the routing."""
         size, (tokens, k), d = self.dispatch.ranks.size, slots.shape, x.shape[1]
         rows = _with_picks(self.dispatch.pack(x, k), slots, weights)
@@ -163,7 +163,7 @@ class _Mixture:
             del answers
         return outputs.view(tokens, k, d)
 
-    def _to_owners(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Work) -> Tensor:
+    def _to_owners(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         """Each pick goes only to its expert's rank."""
         (tokens, k), d = slots.shape, x.shape[1]
         rounds = self.dispatch.rounds.of_picks(slots, self.routes.slot_starts)
@@ -181,7 +181,7 @@ class _Mixture:
         rows: Tensor,
         picks: int,
         like: Tensor,
-        meanwhile: Work,
+        meanwhile: Meanwhile,
         sent: Sequence[int] = (),
         received: Sequence[int] = (),
     ) -> Tensor:

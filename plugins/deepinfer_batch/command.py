@@ -20,10 +20,10 @@ from deepinfer_batch.job import Job
 from deepinfer_batch.ledger import scratch_database
 from deepinfer_batch.outputs.destination import open_destination
 from deepinfer_batch.outputs.results import Outcome, Results
-from deepinfer_batch.plan import TABLES, Plan
 from deepinfer_batch.progress import Progress, summary
 from deepinfer_batch.provenance import Provenance
 from deepinfer_batch.rows import RowParser
+from deepinfer_batch.worklist import TABLES, Worklist
 from deepinfer_core import start_engine, torchrun_rank
 from deepinfer_core.api import RequestError, SamplingParams, Settings, StartupError
 from deepinfer_core.api.openai import RequestParser
@@ -109,14 +109,14 @@ def batch(
         open_destination(output, source) as (results, publish),
         scratch_database(*TABLES) as ledger,
     ):
-        plan = Plan(ledger, source, parser, results, provenance)
-        if not plan.total:
+        worklist = Worklist(ledger, source, parser, results, provenance)
+        if not worklist.total:
             log.warning("%s holds no rows", source.name)
-        elif done := plan.total - plan.left:
-            log.info("%s already answers %d of %d rows", results.name, done, plan.total)
+        elif done := worklist.total - worklist.left:
+            log.info("%s already answers %d of %d rows", results.name, done, worklist.total)
         # The ranks that torchrun started are waiting for this one, even if nothing is left to do.
-        run = _run if plan.needs_engine or rank == 0 else _fail_malformed_rows
-        outcomes = run(plan, parser, results, provenance)
+        run = _run if worklist.needs_engine or rank == 0 else _fail_malformed_rows
+        outcomes = run(worklist, parser, results, provenance)
         source.check_unchanged()
         results.end()
         publish()
@@ -127,7 +127,7 @@ def batch(
 
 
 def _run(
-    plan: Plan, parser: RowParser, results: Results, provenance: Provenance
+    worklist: Worklist, parser: RowParser, results: Results, provenance: Provenance
 ) -> Counter[Outcome]:
     """Answer what is left, and return the outcomes of the whole output."""
     settings = provenance.settings
@@ -137,10 +137,10 @@ def _run(
                 f"--chat needs a chat format, and {settings.model} has none; "
                 "give --no-chat to send the prompts as they are"
             )
-        outcomes = plan.settle(engine)
+        outcomes = worklist.settle(engine)
         try:
-            with _short_collections(), Progress(engine, plan.total, outcomes) as progress:
-                Job(engine, parser, results, provenance, progress).run(plan.pending())
+            with _short_collections(), Progress(engine, worklist.total, outcomes) as progress:
+                Job(engine, parser, results, provenance, progress).run(worklist.pending())
         except KeyboardInterrupt:
             log.info("interrupted; run the same command to resume")
             raise
@@ -148,11 +148,11 @@ def _run(
 
 
 def _fail_malformed_rows(
-    plan: Plan, parser: RowParser, results: Results, _: Provenance
+    worklist: Worklist, parser: RowParser, results: Results, _: Provenance
 ) -> Counter[Outcome]:
     """Only such rows are left, if any, and they need no model."""
-    outcomes = plan.settle(None)
-    for row in plan.pending():
+    outcomes = worklist.settle(None)
+    for row in worklist.pending():
         try:
             parser.parse(row)
         except RequestError as error:

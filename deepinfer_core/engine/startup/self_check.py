@@ -14,7 +14,7 @@ from deepinfer_core.engine.startup.resolver import unproven
 SELF_CHECK = "deepinfer_core.testing.self_check:SelfCheck"
 
 
-class Check:
+class StartupCheck:
     """What start-up asks of a self-check. This one has nothing to check."""
 
     def watching(self, backends: Backends) -> AbstractContextManager[None]:
@@ -24,10 +24,10 @@ class Check:
         pass
 
 
-def self_check(spec: EngineSpec) -> Check:
+def self_check(spec: EngineSpec) -> StartupCheck:
     target, doubtful = spec.target, unproven(spec.backends)
     if not (target.settings.self_check and doubtful):
-        return Check()
+        return StartupCheck()
     config, vocab_size = spec.checkpoint.config, spec.architecture.vocab_size
-    check: Check = resolve_name(SELF_CHECK)(doubtful, target, config, vocab_size)
+    check: StartupCheck = resolve_name(SELF_CHECK)(doubtful, target, config, vocab_size)
     return check

@@ -29,7 +29,7 @@ _OUTDATED = "SELECT line FROM outdated ORDER BY line"
 log = logging.getLogger("deepinfer")
 
 
-class Plan:
+class Worklist:
     """Refuses an output that holds another kind of answer than this run would add.
 
     A failed row binds nothing: it is dropped and runs again, since its cause may have passed.
