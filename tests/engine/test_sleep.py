@@ -21,10 +21,14 @@ def replaying(install_plugin, monkeypatch):
     monkeypatch.setattr("deepinfer_core.loader.weights._STAGING_BYTES", 1024)
 
 
-def tensor_bytes(device):
+def live_tensors(device):
     gc.collect()
     tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.device.type == device]
-    storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
+    return [t for t in tensors if t.layout == torch.strided and t.untyped_storage().nbytes()]
+
+
+def tensor_bytes(device):
+    storages = [t.untyped_storage() for t in live_tensors(device)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -40,7 +44,8 @@ def test_it_frees_weights_cache_graphs_and_drafter(tiny_llama, tmp_path, platfor
         for _ in range(2):
             llm.sleep(level)
             # Only the two models' RoPE tables and the drafter's counts are left.
-            assert tensor_bytes(device) - before < 2 * 256 * 32 * 4 + 8192
+            left = tensor_bytes(device) - before
+            assert left < 2 * 256 * 32 * 4 + 8192, str([t.shape for t in live_tensors(device)])
             assert llm.is_sleeping()
             with pytest.raises(RuntimeError, match="call wake_up"):
                 answers(llm)
@@ -73,6 +78,14 @@ def test_new_weights_can_come_before_the_cache_is_back(tiny_moe, tmp_path, platf
         llm.sleep()
         llm.wake_up()
         assert answers(llm) == expected
+
+
+def test_dropped_weights_are_freed_whoever_still_refers_to_them(tiny_llama):
+    with start(tiny_llama, accelerator="replaying", dtype="bfloat16") as llm:
+        held = llm.engine.weights._model.device_tensors()
+        llm.sleep(2)
+        sizes = [tensor.untyped_storage().nbytes() for tensor in held if tensor.dim() == 2]
+        assert sizes == [0] * 10
 
 
 def test_open_requests_wait_and_lose_nothing(tiny_llama):

@@ -96,8 +96,9 @@ class WeightManager:
             self._updater.abandon()
             self._updater.invalidate()
             self.unfit = "sleep(level=2) has dropped its weights, so call update_weights"
-            self._model.unload()
+            # Unloading alone frees nothing that a backend or a library still refers to.
             self._offload.discard(self._model.device_tensors())
+            self._model.unload()
         elif self._platform.has_own_memory:
             self._offload.save(self._model_tensors())
         if self._drafter and self._platform.has_own_memory:  # No update would bring these back.
