@@ -22,13 +22,13 @@ class NpuGemm(ReferenceGemm):
 
         return Rewritable(run, (weight.data, bias))
 
-    def mlp(self, weights: MlpWeights) -> Layer:
-        gate_up, down = self.linear(weights.gate_up), self.linear(weights.down)
+    def mlp_halves(self, weights: MlpWeights) -> tuple[Layer, Layer]:
+        gate_up, width = self.linear(weights.gate_up), weights.gate_up.shape[0] // 2
 
-        def run(x: Tensor) -> Tensor:
-            return down(torch_npu.npu_swiglu(gate_up(x))) if len(x) else x
+        def activate(x: Tensor) -> Tensor:
+            return torch_npu.npu_swiglu(gate_up(x)) if len(x) else x.new_empty(0, width)
 
-        return Rewritable.of(run, gate_up, down)
+        return Rewritable.of(activate, gate_up), self.linear(weights.down)
 
     def experts(self, weights: MlpWeights) -> Experts:
         gate_up, down = weights.gate_up.data, weights.down.data

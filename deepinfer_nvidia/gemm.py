@@ -76,13 +76,16 @@ class TritonGemm(Gemm):
         return quantized.attention_output(grouped, groups, joined, rounded=rounded)
 
     def mlp(self, weights: MlpWeights) -> Layer:
-        if packed.takes(weights):
-            return packed.mlp(weights)
-        if weights.down.format != "plain":
+        if weights.down.format != "plain" and not packed.takes(weights):
             return quantized.mlp(weights)
+        return Rewritable.chain(*self.mlp_halves(weights))
+
+    def mlp_halves(self, weights: MlpWeights) -> tuple[Layer, Layer]:
+        if packed.takes(weights):
+            return packed.mlp_halves(weights)
         gate_up = _Linear(interleave(weights.gate_up.data), may_use_cublas=False, gated=True)
         down = _Linear(weights.down.data, self._cublas)
-        return Rewritable(lambda x: down(gate_up(x)), (gate_up.weight, down.weight))
+        return Rewritable(gate_up, (gate_up.weight,)), Rewritable(down, (down.weight,))
 
     def experts(self, weights: MlpWeights) -> Experts:
         experts = self.movable_experts(weights)

@@ -32,13 +32,10 @@ def linear(
     return Rewritable(run, (*weight.tensors.values(), bias), (weight.format, weight.group_size))
 
 
-def mlp(weights: MlpWeights) -> Layer:
-    gate_up, down = _interleave(weights.gate_up), weights.down
-
-    def run(x: Tensor) -> Tensor:
-        return _product(down, _product(gate_up, x, gated=True))
-
-    return Rewritable.of(run, linear(gate_up), linear(down))
+def mlp_halves(weights: MlpWeights) -> tuple[Layer, Layer]:
+    gate_up = _interleave(weights.gate_up)
+    activate = Rewritable.of(partial(_product, gate_up, gated=True), linear(gate_up))
+    return activate, linear(weights.down)
 
 
 def experts(weights: MlpWeights, expected_picks: Callable[[Tensor], int]) -> MovableExperts:

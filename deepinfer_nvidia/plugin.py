@@ -22,11 +22,8 @@ from deepinfer_core.api import (
 )
 
 PRIORITY = 10
-# The kernels use the copy engine and dependent launches, which came with Hopper.
-MIN_CAPABILITY = (9, 0)
-# Blackwell for desktops gives a program 99 KiB of shared memory, and the tiles take twice that.
-DESKTOP_BLACKWELL = 12
-HOPPER, BLACKWELL = 9, 10
+# Major compute capabilities. Ada counts as Ampere, which brought bfloat16.
+AMPERE, HOPPER, BLACKWELL, DESKTOP_BLACKWELL = 8, 9, 10, 12
 # Compilers have faults too, so under any other release the kernels check themselves at start-up.
 PROVEN_TRITON = "3.6."
 FEATURES = frozenset({"dense_attention", "experts", "grouped_routing", "packed_weights"})
@@ -34,6 +31,8 @@ BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
 )
 QUANTIZED_FEATURES = frozenset({"quantized_weights", "swiglu_limit"})
+# Their tiles take twice the shared memory that the other chips have.
+V41_FEATURES = frozenset({"sparse_attention", "hyper_connections", "engram", "quantized_weights"})
 
 
 def _why_no_gpu() -> str | None:
@@ -45,19 +44,16 @@ def _why_no_gpu() -> str | None:
 
 
 def _why_no_kernels(target: Target) -> str | None:
-    import torch
-
     device = target.platform.device
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         return "needs an NVIDIA GPU"
     if find_spec("triton") is None:
         return "Triton is not installed"
-    if device.type == "cuda":
-        capability = torch.cuda.get_device_capability(device)
-        if capability < MIN_CAPABILITY:
-            return "needs a Hopper GPU or a later one"
-        if capability[0] == DESKTOP_BLACKWELL:
-            return "needs more shared memory than a GPU of compute capability 12 has"
+    generation = _generation(target)
+    if generation and generation < AMPERE:
+        return "needs an Ampere GPU or a later one"
+    if generation in (AMPERE, DESKTOP_BLACKWELL) and target.features & V41_FEATURES:
+        return "its kernels for DeepSeek-V4.1 need Hopper or data-centre Blackwell"
     return None
 
 

@@ -1,7 +1,7 @@
 """Which kernel and tile serve which shape, as `deepinfer bench tiles` measured on Hopper.
 
 The rules are fixed, not tuned at start-up: that would take minutes, and might pick otherwise the
-next time.
+next time. Chips with less shared memory get the same tiles, with fewer stages.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from deepinfer_nvidia.kernels.launch import Tile, cdiv, is_hopper
+from deepinfer_nvidia.kernels.launch import Tile, cdiv, has_small_tiles, is_hopper, power_of_two
 
 PAGE_SIZE = 64
 # float32 is for checking results, and runs without tensor cores.
@@ -34,6 +34,20 @@ def cublas_is_faster(rows: int, weight: Tensor, *, widens: bool) -> bool:
 
 def for_matmul(rows: int, weight: Tensor, can_stream: bool) -> tuple[Tile, bool]:
     """Return a tile, and whether it is for the streaming kernel."""
+    tile, streams = _for_matmul(rows, weight, can_stream and not has_small_tiles())
+    return fitted(tile, weight.dtype), streams
+
+
+def for_experts(picks: int, weights: Tensor) -> Tile:
+    return fitted(_for_experts(picks, weights), weights.dtype)
+
+
+def fitted(tile: Tile, dtype: torch.dtype) -> Tile:
+    """Fit a product's tile to the chip."""
+    return tile.fitted((tile.m + tile.n) * tile.k * dtype.itemsize)
+
+
+def _for_matmul(rows: int, weight: Tensor, can_stream: bool) -> tuple[Tile, bool]:
     columns = len(weight)
     if weight.dtype == torch.float32:
         return FLOAT32, False
@@ -50,7 +64,7 @@ def for_matmul(rows: int, weight: Tensor, can_stream: bool) -> tuple[Tile, bool]
     return NARROWEST_TILE, False
 
 
-def for_experts(picks: int, weights: Tensor) -> Tile:
+def _for_experts(picks: int, weights: Tensor) -> Tile:
     if weights.dtype == torch.float32:
         return FLOAT32
     each = picks / len(weights)
@@ -75,12 +89,14 @@ def for_attention(
     """`decodes` counts the programs of a batch that only decodes."""
     if dtype == torch.float32 or head_dim > 128:
         return Tile(16, PAGE_SIZE, head_dim, warps=4, stages=1)
+    lines, warps, stages = 64, 4, 5
     if splits > 1:
-        return Tile(64 if invariant else 16, PAGE_SIZE, head_dim, 4, 1 if splits == pages else 5)
+        lines, stages = 64 if invariant else 16, 1 if splits == pages else 5
     # Only on Hopper does one warp of 16 lines sum along a line as four warps of 64 do.
-    if decodes and head_dim <= 64 and (is_hopper(device) or not invariant):
-        warps, stages = (1, 3) if invariant else (2, 5)
-        return Tile(16, PAGE_SIZE, head_dim, warps, stages)
-    if decodes > 256 and not invariant:
-        return Tile(16, PAGE_SIZE, head_dim, 4, 3)
-    return Tile(64, PAGE_SIZE, head_dim, 4, 5)
+    elif decodes and head_dim <= 64 and (is_hopper(device) or not invariant):
+        lines, warps, stages = (16, 1, 3) if invariant else (16, 2, 5)
+    elif decodes > 256 and not invariant:
+        lines, stages = 16, 3
+    line_bytes = power_of_two(head_dim) * dtype.itemsize
+    tile = Tile(lines, PAGE_SIZE, head_dim, warps, stages)
+    return tile.fitted(2 * PAGE_SIZE * line_bytes, other_bytes=lines * line_bytes)

@@ -18,7 +18,7 @@ EXPORTS = {
         MlpWeights Model MovableExperts Offer Options Outcome Output Placed Platform Prompt
         PromptChunk Ranks ReplyFormat RequestError Residual Result Rotary Sampler
         SamplingNeeds SamplingParams SamplingTable Scores Selection Settings SettingsError
-        SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorPart
+        SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorGroup TensorPart
         TensorSpec Update
         Vocabulary Weight Weights WindowLayer Work hookimpl
         KnownModel MatrixKind Quantization Rewritable WeightFormat

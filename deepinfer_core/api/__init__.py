@@ -39,7 +39,7 @@ from deepinfer_core.api.prompt import (
     PromptEncoder,
     ReplyFormat,
 )
-from deepinfer_core.api.ranks import Ranks
+from deepinfer_core.api.ranks import Ranks, TensorGroup
 from deepinfer_core.api.record import Options
 from deepinfer_core.api.results import Output, Result, Update
 from deepinfer_core.api.sampler import Draws, Sampler, SamplingNeeds, SamplingTable, Scores
@@ -153,6 +153,7 @@ __all__ = [
     "StartupError",
     "StateSpec",
     "Target",
+    "TensorGroup",
     "TensorPart",
     "TensorSpec",
     "Tool",

@@ -58,6 +58,11 @@ class Rewritable:
         tensors = [tensor for part in known for tensor in part.tensors]
         return Rewritable(run, tensors, tuple(part.kernel for part in known))
 
+    @staticmethod
+    def chain(first: Layer, second: Layer) -> Layer:
+        """Return the layer that runs one and then the other."""
+        return Rewritable.of(lambda x: second(first(x)), first, second)
+
 
 class Experts(Protocol):
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor, /) -> Tensor:
@@ -93,6 +98,14 @@ class Gemm(ABC):
     @abstractmethod
     def mlp(self, weights: MlpWeights) -> Layer: ...
 
+    def mlp_halves(self, weights: MlpWeights) -> tuple[Layer, Layer]:
+        """Return `mlp` as two layers with the same bits: up to the activation, and from there.
+
+        Needed with `tensor_parallel_size`. Each matrix then has only a rank's share of its rows,
+        so the first layer's output is narrower than the second's input.
+        """
+        raise lacks(self, "MLP in two halves (tensor_parallel_size)")
+
     @abstractmethod
     def experts(self, weights: MlpWeights) -> Experts:
         """`weights` are stacks, one matrix for each expert."""
@@ -113,5 +126,4 @@ class Gemm(ABC):
         self, grouped: Weight, groups: int, joined: Weight, *, rounded: bool = False
     ) -> Layer:
         """`block_diagonal` and then `linear`. A `rounded` input is already quantised to FP8."""
-        first, second = self.block_diagonal(grouped, groups), self.linear(joined)
-        return Rewritable.of(lambda x: second(first(x)), first, second)
+        return Rewritable.chain(self.block_diagonal(grouped, groups), self.linear(joined))

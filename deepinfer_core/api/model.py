@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
 from deepinfer_core.api.cost import Cost, Work
-from deepinfer_core.api.errors import RequestError, lacks
+from deepinfer_core.api.errors import RequestError, SettingsError, lacks
 from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.prompt import ChatFormat, Media
+from deepinfer_core.api.ranks import TensorGroup
 from deepinfer_core.api.settings import Settings
 from deepinfer_core.api.v41.draft_stages import DraftStages
 from deepinfer_core.api.weights import Quantization, TensorSpec, Weights
@@ -145,6 +146,12 @@ class Architecture(ABC):
         `find` asks the weight-format hook, and raises if no plugin reads that method. An
         architecture that is not made of layers must honour or refuse the key by itself.
         """
+
+    def split(self, group: TensorGroup) -> None:
+        """Called next, with `tensor_parallel_size`. The rest then describes this rank's share."""
+        raise SettingsError(
+            "tensor_parallel_size: only a model that is made of layers can be split"
+        )
 
     def cost(self, work: Work) -> Cost | None:
         """Count what some work must take. None: benchmarks will show no share of the limit."""

@@ -1,9 +1,10 @@
-"""The processes that make up one engine, as a dispatch backend sees them."""
+"""The processes that make up one engine, as a dispatch backend and as a layer see them."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -43,3 +44,17 @@ class Ranks(ABC):
 
         If a rank has failed it is not called, so it may wait for the others.
         """
+
+
+@dataclass(frozen=True)
+class TensorGroup:
+    """The ranks that share every weight. All run the same tokens through the same layers."""
+
+    rank: int
+    size: int
+    gather: Callable[[Tensor], Tensor]
+    """Returns every rank's tensor, as [size, *shape]. It may be captured in a graph."""
+
+    def join(self, columns: Tensor) -> Tensor:
+        """From each rank's [T, n] to [T, size * n]."""
+        return self.gather(columns).transpose(0, 1).flatten(1)

@@ -50,6 +50,8 @@ class TensorSpec:
     """If it gives a packed matrix its values, the size of each on the device, but in float32."""
     dummy: float | tuple[int, ...] | None = field(default=None, compare=False)
     """What made-up weights have in every element, or in each, where random values would not do."""
+    kept: float = field(default=1, compare=False)
+    """The part of it that this rank keeps, under tensor parallelism."""
 
 
 class Weights(Protocol):

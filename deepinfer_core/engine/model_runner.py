@@ -98,7 +98,8 @@ class ModelRunner:
         self._platform, self._backend, self._drafter = platform, sampler, drafter
         self._vocab_size, self._logprobs_mode = vocab_size, logprobs_mode
         self.media = MediaVectors(model, platform)
-        self.graphs = Graphs(platform, enabled=graphs)
+        self.peers = coordinator.peers
+        self.graphs = Graphs(platform, self.peers, enabled=graphs)
         self._allocate()
 
     def execute_model(self, scheduled: SchedulerOutput) -> Step | None:

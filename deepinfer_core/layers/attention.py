@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +15,9 @@ from deepinfer_core.api import (
     Cost,
     DenseAttentionSpec,
     Rotary,
+    SettingsError,
     StateSpec,
+    TensorGroup,
     Work,
 )
 from deepinfer_core.layers.linear import Linear
@@ -29,6 +33,8 @@ class Attention(Module):
     A `rope` for fewer channels than `head_dim` turns the first of them.
     """
 
+    _share: Attention | None = None
+
     def __init__(
         self,
         num_heads: int,
@@ -43,6 +49,22 @@ class Attention(Module):
         rotary_dim = turned if turned < head_dim else None
         self.spec = DenseAttentionSpec(num_heads, num_kv_heads, head_dim, scale, rotary_dim)
         self.rope, self.features = rope, self.spec.features
+
+    def heads(self, group: TensorGroup) -> tuple[range, range]:
+        """Return a rank's query heads and key heads. Several ranks may have the same key head."""
+        heads, kv_heads, size = self.spec.num_heads, self.spec.num_kv_heads, group.size
+        if heads % size or (kv_heads % size and size % kv_heads):
+            raise SettingsError(f"{heads} heads with {kv_heads} key heads do not divide among them")
+        query, key = group.rank * heads // size, group.rank * kv_heads // size
+        return range(query, query + heads // size), range(key, key + max(1, kv_heads // size))
+
+    def share(self, group: TensorGroup) -> Attention:
+        """Return the attention of a rank's heads. This one stays whole for any other layer."""
+        if self._share is None:
+            heads, kv_heads = map(len, self.heads(group))
+            self._share = copy.copy(self)
+            self._share.spec = replace(self.spec, num_heads=heads, num_kv_heads=kv_heads)
+        return self._share
 
     def bind(self, context: BuildContext) -> None:
         self._kernels = kernels = context.backends.attention.dense(self.spec)
@@ -71,6 +93,8 @@ class SelfAttention(Module):
     or `k_norm` before RoPE, whose `offset` is `qk_norm_offset`.
     """
 
+    _group: TensorGroup | None = None
+
     def __init__(
         self,
         name: str,
@@ -95,6 +119,25 @@ class SelfAttention(Module):
                 RMSNorm(f"{name}.{p}_norm", spec.head_dim, qk_norm_eps, offset=qk_norm_offset)
                 for p in "qk"
             ]
+
+    def split(self, group: TensorGroup) -> None:
+        """A subclass may look across heads, so it keeps them all, unless it calls `split_heads`."""
+        if type(self) is SelfAttention:
+            self.split_heads(group)
+        else:
+            super().split(group)
+
+    def split_heads(self, group: TensorGroup) -> None:
+        """Project, cache and attend with only this rank's heads."""
+        if self._group:
+            return
+        spec, (queries, keys) = self.attention.spec, self.attention.heads(group)
+        firsts = 0, spec.num_heads, spec.num_heads + spec.num_kv_heads
+        runs = zip(firsts, (queries, keys, keys), strict=True)
+        dim = spec.head_dim
+        self.qkv_proj.keep(*(range((at + r.start) * dim, (at + r.stop) * dim) for at, r in runs))
+        self.o_proj.split(group)
+        self.attention, self._group = self.attention.share(group), group
 
     def own_state(self) -> Mapping[str, StateSpec]:
         return {self.cache: self.attention.cache}
@@ -124,4 +167,8 @@ class SelfAttention(Module):
         attention, cache = self.attention, stream.batch.state[self.cache]
         queries = attention.store(self.project(x), self.rotary, cache, stream.batch)
         heads = attention.attend(queries, cache, stream.plans[attention])
-        return self.o_proj(stream.drop_unwanted(heads.flatten(1)))
+        return self.output(stream.drop_unwanted(heads.flatten(1)))
+
+    def output(self, heads: Tensor) -> Tensor:
+        """Project [T, heads * head_dim], after gathering the other ranks' heads."""
+        return self.o_proj(self._group.join(heads) if self._group else heads)

@@ -14,6 +14,7 @@ from deepinfer_core.api import (
     Cost,
     Hidden,
     PromptChunk,
+    TensorGroup,
     Work,
 )
 from deepinfer_core.layers.attention import Attention
@@ -58,7 +59,12 @@ class Decoder(CausalLM):
         )
         tied = self.embed_tokens if config.tie_word_embeddings else None
         self.lm_head = LMHead("lm_head", words, width, tied=tied)
-        self.layers = list(layers)
+        self.layers, self._is_tied = list(layers), config.tie_word_embeddings
+
+    def split(self, group: TensorGroup) -> None:
+        super().split(group)
+        if not self._is_tied:
+            self.embed_tokens.split_channels(group)
 
     def bind(self, context: BuildContext) -> None:
         self._attentions = [module for module in self.modules() if isinstance(module, Attention)]

@@ -7,9 +7,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import BuildContext, Layer, MatrixKind, TensorSpec, WeightFormat
+from deepinfer_core.api import (
+    BuildContext,
+    Layer,
+    MatrixKind,
+    TensorGroup,
+    TensorSpec,
+    WeightFormat,
+)
 from deepinfer_core.layers.matrix import Matrix, Plain
 from deepinfer_core.layers.module import Operation
+from deepinfer_core.layers.share import Share
 
 
 class Linear(Operation):
@@ -18,6 +26,8 @@ class Linear(Operation):
     `stored` is the type that the checkpoint must have. With `out_dtype=torch.float32` the result
     is not rounded to the engine's type.
     """
+
+    _share: Share | None = None
 
     def __init__(
         self,
@@ -38,10 +48,22 @@ class Linear(Operation):
     def own_tensors(self) -> Mapping[str, TensorSpec]:
         return self._biases
 
+    def split(self, group: TensorGroup) -> None:
+        if self.weight.splits:
+            self._share = Share(group, self.weight.rows)
+            self.weight.keep(self._share.rows)
+
+    def keep(self, *runs: range) -> None:
+        """In place of `split`: give only these outputs, and leave gathering to the parent."""
+        self.weight.keep(*runs)
+        self._share, self.widths = None, list(map(len, runs))
+
     def make(self, context: BuildContext) -> Layer:
-        weight = self.weight.read(context)
-        bias = context.weights.load(*self._biases, dtype=context.dtype) if self._biases else None
-        return context.backends.gemm.linear(weight, bias=bias, out_dtype=self.out_dtype)
+        weight, bias, share = self.weight.read_kept(context), None, self._share
+        if self._biases:
+            bias = self.weight.cut_rows(context.weights.load(*self._biases, dtype=context.dtype))
+        product = context.backends.gemm.linear(weight, bias=bias, out_dtype=self.out_dtype)
+        return share.gathering(product) if share else product
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.run(x)

@@ -46,6 +46,8 @@ class Plain(WeightFormat):
 class Matrix(Module):
     """Matrices with one input, joined by rows. `parts` gives the name and the rows of each."""
 
+    _runs: Sequence[range] | None = None
+
     def __init__(
         self,
         columns: int,
@@ -76,9 +78,31 @@ class Matrix(Module):
     def read(self, context: BuildContext) -> Weight:
         return self.format.load(list(self.parts), context.weights, context.dtype)
 
+    @property
+    def splits(self) -> bool:
+        """Whether its rows can be shared out. Scales that span several rows would be cut."""
+        return self.kind != "router" and "quantized_weights" not in self.features
+
+    def keep(self, *runs: range) -> None:
+        """Have `read_kept` give only these runs of rows, joined."""
+        self._runs, self.kept = runs, sum(map(len, runs)) / self.rows
+
+    def read_kept(self, context: BuildContext) -> Weight:
+        return self.cut(self.read(context))
+
+    def cut(self, weight: Weight) -> Weight:
+        """Every format is cut once it is loaded, when each of its tensors has a line for a row."""
+        by_row = {name: tensor for name, tensor in weight.tensors.items() if name != "order"}
+        return weight.with_tensors({name: self.cut_rows(rows) for name, rows in by_row.items()})
+
+    def cut_rows(self, rows: Tensor) -> Tensor:
+        if self._runs is None:
+            return rows
+        return torch.cat([rows[run.start : run.stop] for run in self._runs])
+
     def cost(self, work: Work, rows: int) -> Cost:
         size = self.format.nbytes(self.rows, self.columns, work.element_bytes)
-        return Cost(2 * self.rows * self.columns * rows, size)
+        return Cost(2 * self.rows * self.columns * rows * self.kept, size * self.kept)
 
 
 class ExpertMatrices(Matrix):

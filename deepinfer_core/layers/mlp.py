@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import BuildContext, Layer, MlpWeights
+from deepinfer_core.api import BuildContext, Layer, MlpWeights, Rewritable, TensorGroup
 from deepinfer_core.layers.linear import Linear
 from deepinfer_core.layers.matrix import Matrix
 from deepinfer_core.layers.module import Module, Operation
+from deepinfer_core.layers.share import Share
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -16,13 +17,29 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 class MLP(Operation):
     """The backend fuses the activation with the products. `limit` is that of `MlpWeights`."""
 
+    _shares: tuple[Share, Share] | None = None
+
     def __init__(self, gate_up: Matrix, down: Matrix, *, limit: float | None = None) -> None:
         self.gate_up, self.down, self.limit = gate_up, down, limit
         self.features = frozenset() if limit is None else frozenset({"swiglu_limit"})
 
+    def split(self, group: TensorGroup) -> None:
+        if self.gate_up.splits and self.down.splits:
+            inner, outer = self._shares = (
+                Share(group, self.down.columns),
+                Share(group, self.down.rows),
+            )
+            gate = inner.rows
+            self.gate_up.keep(gate, range(inner.total + gate.start, inner.total + gate.stop))
+            self.down.keep(outer.rows)
+
     def make(self, context: BuildContext) -> Layer:
-        weights = MlpWeights(self.gate_up.read(context), self.down.read(context), self.limit)
-        return context.backends.gemm.mlp(weights)
+        gate_up, down = self.gate_up.read_kept(context), self.down.read_kept(context)
+        weights = MlpWeights(gate_up, down, self.limit)
+        if not self._shares:
+            return context.backends.gemm.mlp(weights)
+        halves = context.backends.gemm.mlp_halves(weights)
+        return Rewritable.chain(*map(Share.gathering, self._shares, halves))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.run(x)

@@ -13,12 +13,16 @@ from deepinfer_core.api import (
     Cost,
     Model,
     Quantization,
+    SettingsError,
+    TensorGroup,
     TensorPart,
     TensorSpec,
     Work,
 )
 from deepinfer_core.layers.matrix import Matrix
 from deepinfer_core.layers.module import Module
+
+MAX_LISTED_SIZE = 64
 
 
 class CausalLM(Module, Model):
@@ -39,12 +43,24 @@ class LayeredArchitecture(Architecture):
     def __init__(self, construct: Callable[[], CausalLM], *, body: str = "model.") -> None:
         self._construct, self._body = construct, body
         self._quantization: Quantization | None = None
+        self._group: TensorGroup | None = None
         self._describe()
 
     def quantize(self, find: Callable[[], Quantization]) -> None:
         format_of, body = find(), self._body
         self._quantization = lambda name, kind: format_of(re.sub(r"^model\.", body, name), kind)
         self._describe()
+
+    def split(self, group: TensorGroup) -> None:
+        self._group = group
+        try:
+            self._describe()
+        except SettingsError as error:
+            sizes = [size for size in range(1, MAX_LISTED_SIZE + 1) if self._splits(group, size)]
+            raise SettingsError(
+                f"tensor_parallel_size: this model cannot be split over {group.size} ranks"
+                f" ({error}); use one of {', '.join(map(str, sizes))}"
+            ) from None
 
     def tensors(self) -> Mapping[str, TensorSpec]:
         tensors = self.layers.tensors()
@@ -79,4 +95,13 @@ class LayeredArchitecture(Architecture):
         for module in model.modules():
             if self._quantization and isinstance(module, Matrix):
                 module.quantize(self._quantization)
+        if self._group:
+            model.split(self._group)
         return model
+
+    def _splits(self, group: TensorGroup, size: int) -> bool:
+        try:
+            self._construct().split(replace(group, rank=0, size=size))
+        except SettingsError:
+            return False
+        return True

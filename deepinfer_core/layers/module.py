@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import BuildContext, Cost, Rewritable, StateSpec, TensorSpec, Work
+from deepinfer_core.api import (
+    BuildContext,
+    Cost,
+    Rewritable,
+    StateSpec,
+    TensorGroup,
+    TensorSpec,
+    Work,
+)
 
 
 class Module:
@@ -23,6 +32,8 @@ class Module:
     """What this module itself needs of the backends."""
     deferred: bool = False
     """Its tensors are in the manifest, but are read only when its own `load` is called."""
+    kept: float = 1
+    """The part of its own tensors that this rank keeps."""
     _bound: bool = False
 
     def own_tensors(self) -> Mapping[str, TensorSpec]:
@@ -32,6 +43,16 @@ class Module:
     def own_state(self) -> Mapping[str, StateSpec]:
         """Return the state that this module itself needs, once it is bound."""
         return {}
+
+    def split(self, group: TensorGroup) -> None:
+        """Before `load`, keep only this rank's share of the weights. It may be called twice.
+
+        A layer that splits still takes a whole input and gives a whole output, on every rank. So
+        its parent need not know, and whatever has no `split` of its own is kept whole.
+        """
+        for child in self.children():
+            if not child.deferred:
+                child.split(group)
 
     def bind(self, context: BuildContext) -> None:
         """Read this module's own weights and take its operations. Its children are bound."""
@@ -73,7 +94,11 @@ class Module:
 
     def tensors(self) -> dict[str, TensorSpec]:
         """Return the manifest: every tensor that the checkpoint must hold."""
-        return {name: spec for m in self.modules() for name, spec in m.own_tensors().items()}
+        return {
+            name: spec if module.kept == 1 else replace(spec, kept=module.kept)
+            for module in self.modules()
+            for name, spec in module.own_tensors().items()
+        }
 
     def states(self) -> dict[str, StateSpec]:
         """Return the state of all the modules that `load` has bound."""

@@ -14,6 +14,7 @@ from deepinfer_core.api import (
     Mixture,
     MlpWeights,
     StartupError,
+    TensorGroup,
     WeightFormat,
     Work,
 )
@@ -70,6 +71,9 @@ class RoutedExperts(Operation):
         self.gate_up, self.down, self.shared = gate_up, down, shared
         self.count, self.top_k, self.limit = down.count, top_k, limit
         self.features = frozenset({"experts"} if limit is None else {"experts", "swiglu_limit"})
+
+    def split(self, group: TensorGroup) -> None:
+        """The dispatch spreads whole experts, and gives the shared one a share of the tokens."""
 
     def make(self, context: BuildContext) -> Mixture:
         def read(experts: Sequence[int]) -> MlpWeights:

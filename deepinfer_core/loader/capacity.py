@@ -28,7 +28,7 @@ def _device_bytes(
         return values * (4 if float_bytes == 4 else spec.bits / 8)
 
     return sum(
-        math.prod(spec.shape) * element_bytes(spec) * share(spec.of_experts)
+        math.prod(spec.shape) * element_bytes(spec) * share(spec.of_experts) * spec.kept
         for spec in specs
         if not (spec.on_host or spec.tied_to)
     )

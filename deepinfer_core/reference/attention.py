@@ -21,10 +21,10 @@ from deepinfer_core.api import (
     StateSpec,
     Target,
 )
-from deepinfer_core.reference.invariant import normalize
+from deepinfer_core.reference.invariant import batched_matmul, normalize
 from deepinfer_core.reference.v41.sparse_attention import ReferenceSparseAttention
 
-# Invariant mode fixes the shape of every product: this many tokens by this many keys.
+# In invariant mode a tile has this many tokens, and takes this many keys at a time.
 FIXED_TOKENS = 8
 FIXED_KEYS = 64
 # Otherwise a tile is as long as it can be, up to this.
@@ -158,10 +158,10 @@ def _fold_blocks(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) ->
     mass, mixed = torch.zeros_like(peak), torch.zeros_like(queries)
     for start in range(0, keys.shape[2], FIXED_KEYS):
         block = slice(start, start + FIXED_KEYS)
-        scores = queries @ keys[:, :, block].contiguous().mT + mask[..., block]
+        scores = batched_matmul(queries, keys[:, :, block].contiguous().mT) + mask[..., block]
         new_peak = peak.maximum(scores.amax(dim=-1, keepdim=True))
         weights, decay = torch.exp(scores - new_peak), torch.exp(peak - new_peak)
         mass = mass * decay + weights.sum(dim=-1, keepdim=True)
-        mixed = mixed * decay + weights @ values[:, :, block].contiguous()
+        mixed = mixed * decay + batched_matmul(weights, values[:, :, block].contiguous())
         peak = new_peak
     return mixed / mass

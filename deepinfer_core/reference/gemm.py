@@ -47,8 +47,11 @@ class ReferenceGemm(Gemm):
         return y if weight.row_scales is None else y * weight.row_scales
 
     def mlp(self, weights: MlpWeights) -> Layer:
+        return Rewritable.chain(*self.mlp_halves(weights))
+
+    def mlp_halves(self, weights: MlpWeights) -> tuple[Layer, Layer]:
         mlp = _Mlp(self, weights)
-        return Rewritable.of(mlp, mlp.gate_up, mlp.down)
+        return Rewritable.of(lambda x: mlp.activate(x).to(x.dtype), mlp.gate_up), mlp.down
 
     def experts(self, weights: MlpWeights) -> Experts:
         mlps = [_Mlp(self, _one_expert(weights, index)) for index in range(len(weights.down.data))]
@@ -105,15 +108,16 @@ class _Mlp:
         self._rounds = gemm.rounds_activation
         self._silu = silu if gemm.invariant else torch.nn.functional.silu
 
-    def __call__(self, x: Tensor, factors: Tensor | None = None) -> Tensor:
+    def activate(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).float().chunk(2, dim=-1)
         if self._limit is not None:
             gate, up = gate.clamp(max=self._limit), up.clamp(-self._limit, self._limit)
-        activation = self._silu(gate).mul_(up)
-        if factors is not None:
-            activation *= factors
-            if not self._rounds:
-                return self.down(activation).to(x.dtype)
+        return self._silu(gate).mul_(up)
+
+    def __call__(self, x: Tensor, factors: Tensor) -> Tensor:
+        activation = self.activate(x).mul_(factors)
+        if not self._rounds:
+            return self.down(activation).to(x.dtype)
         return self.down(activation.to(x.dtype))
 
 

@@ -1,7 +1,7 @@
 """Building blocks whose results on the CPU do not depend on what else is in the tensor.
 
 PyTorch's own do. `sigmoid`, `silu` and `softplus` round differently in a loop's vector body and
-in its tail, while `exp` and `log1p` do not; a product's kernel is picked by its row count; `topk`
+in its tail, while `exp` and `log1p` do not; a product's kernel is picked by its shape; `topk`
 has no rule for ties. Threads also split reductions, so in invariant mode the platform uses one.
 """
 
@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from deepinfer_core.api import Layer
 
 TILE_ROWS = 16
+TILE_COLUMNS = 128
 
 
 def by_tiles(product: Layer, x: Tensor) -> Tensor:
@@ -25,10 +27,25 @@ def by_tiles(product: Layer, x: Tensor) -> Tensor:
 
 def matmul(x: Tensor, weight: Tensor, *, invariant: bool) -> Tensor:
     """Return [T, in] times the transpose of [out, in], in float32."""
-    transposed = weight.float().T
-    if invariant:
-        return by_tiles(lambda tile: tile @ transposed, x.float())
-    return x.float() @ transposed
+    if not invariant:
+        return x.float() @ weight.float().T
+    # The outputs are tiled too, since under tensor parallelism a rank computes only some.
+    *whole, last = weight.float().split(TILE_COLUMNS)
+    blocks = [block.T for block in (*whole, pad(last, (0, 0, 0, TILE_COLUMNS - len(last))))]
+
+    def product(tile: Tensor) -> Tensor:
+        return torch.cat([tile @ block for block in blocks], dim=1)[:, : len(weight)]
+
+    return by_tiles(product, x.float())
+
+
+def batched_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Return [..., m, k] times [..., k, n], always in calls of `TILE_ROWS` rows."""
+    rows = a.shape[-2]
+    if rows == TILE_ROWS:
+        return a @ b
+    tiles = pad(a, (0, 0, 0, -rows % TILE_ROWS)).split(TILE_ROWS, dim=-2)
+    return torch.cat([tile @ b for tile in tiles], dim=-2)[..., :rows, :]
 
 
 def normalize(x: Tensor, gain: Tensor, eps: float) -> Tensor:

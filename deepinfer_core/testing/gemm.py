@@ -10,7 +10,8 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import MlpWeights, Rewritable, StartupError, Weight
+from deepinfer_core.api import MlpWeights, Rewritable, StartupError, TensorGroup, Weight
+from deepinfer_core.layers.share import Share
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 # Backends change kernels and tiles with the number of rows.
@@ -113,6 +114,30 @@ class GemmSuite(Suite):
             kit.assert_close(ours(x[:count]), expected[:count])
         kit.assert_rowwise(ours, [x], _fewer_rows(rows))
         assert ours(x[:0]).shape == (0, d)
+
+    @shapes(small=[(19, 72, 104)], real=[(700, 4096, 14336), (300, 1032, 2056)])
+    def test_shares_of_an_mlp(self, kit: Kit, shape: tuple[int, int, int]) -> None:
+        """Under tensor parallelism a rank has some rows of each matrix, which keep their bits."""
+        rows, d, width = shape
+        x, (weights, copy) = kit.random(rows, d), _mlp_weights(kit, d, width)
+        group = TensorGroup(1, 4, torch.clone)
+        inner, outer = (torch.tensor(Share(group, total).rows) for total in (width, d))
+        gate_up, down = copy.gate_up.data[torch.cat([inner, width + inner])], copy.down.data[outer]
+        try:
+            first, second = kit.backends.gemm.mlp_halves(weights)
+            activate, project = kit.backends.gemm.mlp_halves(
+                MlpWeights(Weight(gate_up), Weight(down))
+            )
+        except StartupError as error:
+            raise SkipTest(str(error)) from None
+        activation, whole = first(x), kit.backends.gemm.mlp(copy)(x)
+        for ours, expected in (
+            (activate(x), activation[:, inner]),
+            (project(activation), whole[:, outer]),
+        ):
+            kit.assert_close(ours, expected)
+            assert not kit.target.invariant or torch.equal(ours, expected), "a share has other bits"
+        assert torch.equal(second(activation), whole)
 
     def test_picks_that_name_no_expert(self, kit: Kit) -> None:
         check_unnamed(kit, _mlp_weights(kit, 64, 48, 3)[0], kit.random(9, 64))

@@ -80,6 +80,7 @@ class SelfCheck:
                 (backends.gemm, "block_diagonal", self._block_diagonal),
                 (backends.gemm, "attention_output", self._attention_output),
                 (backends.gemm, "mlp", self._mlp),
+                (backends.gemm, "mlp_halves", self._mlp_halves),
                 (backends.layer_ops, "hyper_connection", self._hyper_connection),
                 (backends.layer_ops, "engram", self._engram),
             ):
@@ -188,6 +189,10 @@ class SelfCheck:
         elif weights.down.format == "plain":  # A quantised one is tried with the experts.
             self._add("gemm", GemmSuite.test_mlp, (ROWS, d, width))
 
+    def _mlp_halves(self, weights: MlpWeights) -> None:
+        self._mlp(weights)
+        self._linear(weights.down)
+
     def _experts(self, count: int, weights: MlpWeights) -> None:
         d, width = self._norms(weights)
         k, ranks = min(self._top_k, count), self._target.ranks.size if self._target.ranks else 1
@@ -209,9 +214,9 @@ class SelfCheck:
 
     def _norms(self, weights: MlpWeights) -> tuple[int, int]:
         """A feed-forward layer shows the width of the norms. Return that, and its own."""
-        d, width = weights.down.shape
+        rows, d = weights.gate_up.shape
         self._check_norms(d)
-        return d, width
+        return d, rows // 2
 
     def _check_norms(self, width: int) -> None:
         self._add("layer_ops", LayerOpsSuite.test_rms_norm, (ROWS, width))

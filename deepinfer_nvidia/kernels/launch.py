@@ -1,7 +1,7 @@
 """What all kernels share: overlapped launches, and tile sizes.
 
 A decode step is hundreds of kernels of a few microseconds. With programmatic dependent launch,
-each is already resident and waiting when the one before it ends.
+each is already resident and waiting when the one before it ends. That came with Hopper.
 """
 
 from __future__ import annotations
@@ -13,11 +13,14 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Fusing a product with a sum changes its rounding. Every launch says whether it may, because
 # Triton's default depends on its version and on the environment.
 FUSED = {"enable_fp_fusion": True}
+# What a program may take on Ada, most of Ampere and compute capability 12. Hopper allows 227 KiB.
+SMALL_SHARED_BYTES = 99 * 1024
 
 
 class Tile(NamedTuple):
@@ -29,11 +32,21 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    def fitted(self, stage_bytes: int, other_bytes: int = 0) -> Tile:
+        """Return it with no more stages than the chip has room for, which changes no bit.
+
+        With `mma.sync` one stage is in registers, and each of the others takes `stage_bytes`.
+        """
+        if not has_small_tiles():
+            return self
+        room = 1 + (SMALL_SHARED_BYTES - other_bytes) // stage_bytes
+        return self._replace(stages=min(self.stages, room))
+
 
 @triton.jit
 def await_inputs() -> None:
     """Wait for the previous kernel, and let the next one load. Call it before any write."""
-    if not INTERPRETED:
+    if not INTERPRETED and cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
 
@@ -44,7 +57,7 @@ def await_inputs_briefly() -> None:
 
     It lets the next one load first, so that a product can fetch its weights in the meantime.
     """
-    if not INTERPRETED:
+    if not INTERPRETED and cuda_capability_geq(9):
         gdc_launch_dependents()
         gdc_wait()
 
@@ -52,7 +65,22 @@ def await_inputs_briefly() -> None:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Launch a kernel that begins with `await_inputs`."""
     if all(grid):
-        kernel[grid](*args, launch_pdl=True, **(FUSED | options))
+        kernel[grid](*args, launch_pdl=architecture() >= 90, **(FUSED | options))
+
+
+def architecture() -> int:
+    """Return what Triton compiles for on the current device, as 89 for sm_89. 0: it interprets."""
+    return 0 if INTERPRETED else _architecture_of(triton.runtime.driver.active.get_current_device())
+
+
+@cache
+def _architecture_of(device: int) -> int:
+    return int(triton.runtime.driver.active.get_current_target().arch)
+
+
+def has_small_tiles() -> bool:
+    """Whether the chip multiplies with `mma.sync` alone, and has little shared memory."""
+    return architecture() // 10 in (8, 12)
 
 
 @cache

@@ -9,6 +9,10 @@ from torch import Tensor
 from deepinfer_core.api import Batch, Rotary
 from deepinfer_nvidia.kernels.launch import await_inputs_briefly, launch
 
+WARPS = 2
+# Each thread then loads the most that it can at once: eight values.
+FULL_BLOCK = tl.constexpr(8 * 32 * WARPS)
+
 
 @triton.jit
 def _move_heads(
@@ -24,7 +28,10 @@ def _move_heads(
 ) -> None:
     """Copy heads, normalising them if there is a gain, and turning their first `TURNED` pairs."""
     HALF: tl.constexpr = HEAD_DIM // 2
-    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    # With fewer, a thread would hold less of a head, and the norm would sum in another order. A
+    # rank that has only some heads must give the bits of one device.
+    FEWEST: tl.constexpr = 1 if gain is None else FULL_BLOCK // triton.next_power_of_2(HALF)
+    heads = tl.arange(0, triton.next_power_of_2(max(HEADS, FEWEST)))[:, None]
     channels = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     in_half = channels < HALF
     mask = (heads < HEADS) & in_half
@@ -101,6 +108,6 @@ def rotate_and_cache(qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -
         *(qkv.contiguous(), queries, cache, batch.positions, batch.slots, rotary.table),
         *(rotary.query_gain, rotary.key_gain, rotary.eps, heads, kv_heads, head_dim),
         *(rotary.table.shape[1] // 2, page_size),
-        num_warps=2,
+        num_warps=WARPS,
     )
     return queries

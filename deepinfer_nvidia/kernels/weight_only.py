@@ -16,6 +16,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from deepinfer_core.api import Weight
 from deepinfer_nvidia.kernels.experts import PickLists, find_picks
@@ -30,7 +31,8 @@ def _as_half(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _from_e4m3(codes: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # Its own conversion is wrong for subnormals.
+    # Ampere has no such conversion, and the interpreter's is wrong for subnormals.
+    if INTERPRETED or not cuda_capability_geq(8, 9):
         bits = codes.to(tl.int32)
         return _as_half(((bits & 0x80) << 8) | ((bits & 0x7F) << 7)) * 256.0
     else:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from deepinfer_core.api import ChatFormat, Quantization, Settings
+from deepinfer_core.api import ChatFormat, Quantization, Settings, SettingsError, TensorGroup
 from deepinfer_core.layers import LayeredArchitecture
 from deepinfer_v41.chat import DeepseekChat
 from deepinfer_v41.config import read_config
@@ -27,6 +27,12 @@ class DeepseekV41(LayeredArchitecture):
 
     def quantize(self, find: Callable[[], Quantization]) -> None:
         """The format of each matrix is part of this model, and `read_config` has checked it."""
+
+    def split(self, group: TensorGroup) -> None:
+        raise SettingsError(
+            "tensor_parallel_size must be 1 for DeepSeek-V4.1, whose heads all read one cache and"
+            " whose weights are nearly all experts; data_parallel_size spreads those"
+        )
 
     def ignores(self, tensor: str) -> bool:
         """A config may leave out the draft stages or the vision encoder."""

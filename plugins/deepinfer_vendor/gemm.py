@@ -16,6 +16,7 @@ from deepinfer_core.api import (
     MlpWeights,
     MovableExperts,
     Rewritable,
+    StartupError,
     Target,
     Weight,
 )
@@ -41,9 +42,19 @@ class DeepGemm(Gemm):
     def mlp(self, weights: MlpWeights) -> Layer:
         if not self._takes_mlp(weights):
             return self._base.mlp(weights)
+        return Rewritable.chain(*self.mlp_halves(weights))
+
+    def mlp_halves(self, weights: MlpWeights) -> tuple[Layer, Layer]:
+        if not self._takes_mlp(weights):
+            return self._base.mlp_halves(weights)
+        if (width := shape_of(weights.gate_up)[0] // 2) % WIDTH_STEP:
+            raise StartupError(
+                f"DeepGEMM needs a multiple of {WIDTH_STEP} of an MLP's width on each rank, not"
+                f" {width}; choose another tensor_parallel_size or another gemm backend"
+            )
         gate_up, down, limit = _Matrices(weights.gate_up), _Matrices(weights.down), weights.limit
-        tensors = [*gate_up.stacks(), *down.stacks()]
-        return Rewritable(lambda x: down.dense(_activate(gate_up.dense(x), limit)), tensors)
+        activate = Rewritable(lambda x: _activate(gate_up.dense(x), limit), gate_up.stacks())
+        return activate, Rewritable(down.dense, down.stacks())
 
     def experts(self, weights: MlpWeights) -> Experts:
         if not self._takes_mlp(weights):

@@ -26,11 +26,19 @@ def offers(monkeypatch):
 
 @pytest.mark.parametrize(
     ("capability", "objection"),
-    [((8, 0), "Hopper"), ((9, 0), None), ((10, 0), None), ((12, 0), "shared memory")],
+    [((7, 5), "Ampere"), ((8, 0), "Hopper"), ((9, 0), None), ((10, 0), None), ((12, 0), "Hopper")],
 )
 def test_the_kernels_are_offered_only_where_they_can_run(offers, capability, objection):
     for offer in offers(capability, deepinfer_gemm, "experts", "quantized_weights").values():
         assert objection in offer.unsupported if objection else offer.unsupported is None
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (12, 0)])
+def test_smaller_chips_get_the_ordinary_kernels_which_check_themselves(offers, capability):
+    for hook in (deepinfer_attention, deepinfer_gemm):
+        offer = offers(capability, hook, "dense_attention", "experts", "packed_weights")["triton"]
+        assert offer.unsupported is None and offer.priority > 0
+        assert offer.batch_invariant and offer.capturable and not offer.proven
 
 
 def test_block_scaled_products_come_first_only_on_blackwell_with_quantised_weights(offers):

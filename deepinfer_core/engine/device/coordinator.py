@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from deepinfer_core.api import Batch
 from deepinfer_core.engine.device.states import SequenceStates
+from deepinfer_core.engine.peers import Peers
 from deepinfer_core.engine.sequence import SchedulerOutput
 
 
@@ -15,6 +16,7 @@ class Coordinator:
     ranks whose passes exchange tokens, and which must all make the same calls in the same order.
     """
 
+    peers = Peers()
     captures_prompts = True
     """False if a step that reads prompts must run eagerly."""
     held_up = False

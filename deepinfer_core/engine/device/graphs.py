@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Platform
+from deepinfer_core.engine.peers import Peers
 
 logger = logging.getLogger("deepinfer")
 
@@ -66,12 +67,12 @@ class Graphs:
     never recurs is never captured. Work reads and writes only tensors that outlive it.
     """
 
-    def __init__(self, platform: Platform, *, enabled: bool) -> None:
+    def __init__(self, platform: Platform, peers: Peers, *, enabled: bool) -> None:
         self.enabled = enabled
         self.replays = 0
         self.misses = 0
         """How often work that could have been replayed was run eagerly or captured."""
-        self._platform = platform
+        self._platform, self._peers = platform, peers
         # Ranks replay some kinds of work together, and so must also drop the same graphs of those.
         self._kinds: dict[type, OrderedDict[Hashable, Work | None]] = defaultdict(OrderedDict)
         self._block: Work | None = None
@@ -134,12 +135,15 @@ class Graphs:
 
     def _capture(self, work: Work) -> Work | None:
         before = self._platform.reserved_memory()
+        graph: Work | None
         try:
             graph = self._platform.capture(work)
         except torch.OutOfMemoryError:  # Nothing has run yet, so the work can still run eagerly.
-            self._spare_bytes = -1
-            return None
-        self._spare_bytes -= max(0, self._platform.reserved_memory() - before)
+            graph, self._spare_bytes = None, -1
+        else:
+            self._spare_bytes -= max(0, self._platform.reserved_memory() - before)
+        # Graphs decide the padding, which peers must have alike.
+        self._spare_bytes = min(self._peers.gather(self._spare_bytes))
         return graph
 
 

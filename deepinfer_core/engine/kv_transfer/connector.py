@@ -49,7 +49,7 @@ class KVConnector:
         self._platform, self._scheduler, self._runner = platform, scheduler, runner
         cache = runner.kv_cache
         self._loader = KVLoader(
-            self._name_of, self._store, scheduler, cache.paged, cache.per_sequence
+            self._name_of, self._store, scheduler, cache.paged, cache.per_sequence, runner.peers
         )
         self._finished: list[Sequence] = []
         self._saves: deque[_Save] = deque()
@@ -91,9 +91,11 @@ class KVConnector:
             self._saved_entries += self._saves.popleft().saved_entries.result()
         sequences = [prefill.sequence for prefill in scheduled.prefills] + self._finished
         self._finished = []
-        if not sequences or sum(save.nbytes for save in self._saves) > MAX_UNSAVED_BYTES:
+        if not sequences:
             return
-        download = self._download(sequences, leave_out=store.known_keys)
+        # A download also takes the snapshots that are due, which must not depend on a store's pace.
+        behind = sum(save.nbytes for save in self._saves) > MAX_UNSAVED_BYTES
+        download = self._download([] if behind else sequences, leave_out=store.known_keys)
         if download.keys:
             store.learn(download.keys)
             saved_entries = self._saver.submit(store.put, download.collect)

@@ -20,6 +20,7 @@ from deepinfer_core.engine.kv_transfer.entries import (
     with_vectors,
 )
 from deepinfer_core.engine.kv_transfer.store_client import StoreClient
+from deepinfer_core.engine.peers import Peers
 from deepinfer_core.engine.prefix import SNAPSHOT
 from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sequence
@@ -53,6 +54,7 @@ class KVLoader:
         scheduler: Scheduler,
         pages: StateItems,
         snapshots: StateItems,
+        peers: Peers,
     ) -> None:
         self.loaded_entries = 0
         self._name_of, self._store, self._scheduler = name_of, store, scheduler
@@ -60,6 +62,9 @@ class KVLoader:
         self._waiting: dict[Sequence, Entries] = {}
         """The sequences whose load has not ended, with what was handed over for each."""
         self._loads: dict[Sequence, _Load] = {}
+        self._ended: dict[Sequence, _Loaded] = {}
+        """Loads that wait for those of the peers, which have the other heads' state."""
+        self._peers = peers
         self._overdue: _Load | None = None
         self._threads = ThreadPoolExecutor(THREADS, "deepinfer-load")
 
@@ -70,11 +75,13 @@ class KVLoader:
     def remove(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)
         self._loads.pop(sequence, None)
+        self._ended.pop(sequence, None)
 
     def clear(self) -> None:
         """Forget all that has come, or is coming, for the sequences that wait."""
         self._waiting.clear()
         self._loads.clear()
+        self._ended.clear()
         for sequence in self._scheduler.waiting:
             sequence.arrived = {}
 
@@ -87,11 +94,16 @@ class KVLoader:
             wait([next(iter(self._loads.values())).future], IDLE_WAIT_SECONDS)
         for sequence, load in list(self._loads.items()):
             if load.future.done():
-                self._deliver(sequence, load.future.result())
+                self._end(sequence, load.future.result())
             elif self._store and time.monotonic() > load.deadline:
                 self._store.report(TimeoutError(f"no answer in {TIMEOUT_SECONDS:.0f} s"))
                 self._overdue = load
-                self._deliver(sequence, _Loaded())
+                self._end(sequence, _Loaded())
+        ours = {each.arrival: loaded.payloads.keys() for each, loaded in self._ended.items()}
+        common = self._peers.common(ours)
+        for sequence in [each for each in self._ended if each.arrival in common]:
+            loaded = self._ended[sequence].payloads
+            self._deliver(sequence, {key: loaded[key] for key in common[sequence.arrival]})
 
     def close(self) -> None:
         self._threads.shutdown(wait=not self._store_hangs, cancel_futures=True)
@@ -105,10 +117,10 @@ class KVLoader:
         budget = STEPS_AHEAD * capacity.max_num_batched_tokens
         previous: Sequence | None = None
         for sequence in islice(self._scheduler.waiting, capacity.max_num_seqs):
-            if sequence not in self._waiting or sequence in self._loads:
+            if sequence not in self._waiting or sequence in self._loads or sequence in self._ended:
                 pass
             elif self._store_hangs:
-                self._deliver(sequence, _Loaded())
+                self._end(sequence, _Loaded())
             elif previous and _same_prompt(previous, sequence):
                 self._loads[sequence] = self._loads[previous]
             else:
@@ -160,11 +172,14 @@ class KVLoader:
             payloads |= unpack(self._store.get([names[key] for key in wanted]), wanted)
         return _Loaded(payloads, in_store | {key: key in payloads for key in wanted})
 
-    def _deliver(self, sequence: Sequence, loaded: _Loaded) -> None:
-        payloads, in_store = loaded.payloads, loaded.in_store
+    def _end(self, sequence: Sequence, loaded: _Loaded) -> None:
+        self._loads.pop(sequence, None)
+        self._ended[sequence], in_store = loaded, loaded.in_store
         if self._store:
             absent = [key for key, present in in_store.items() if not present]
             self._store.learn(filter(in_store.get, in_store), absent)
+
+    def _deliver(self, sequence: Sequence, payloads: dict[bytes, memoryview]) -> None:
         self.loaded_entries += len(payloads)
         sequence.media = tuple(
             with_vectors(span, payloads.get(MEDIA + span.digest)) for span in sequence.media

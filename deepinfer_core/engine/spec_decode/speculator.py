@@ -79,12 +79,13 @@ class Speculator:
             scheduled.decodes, scheduled.rooms, self._drafter.max_drafts, marks, self._graphs.misses
         )
         budgets = self._budgets(decodes, min(sum(scheduled.rooms), scheduled.spare_tokens))
-        wanted = len(budgets.sizes) > 1 and self.policy.wants_drafts(budgets)
+        peers = self._coordinator.peers  # A policy goes by the clock.
+        wanted = len(budgets.sizes) > 1 and peers.first(self.policy.wants_drafts(budgets))
         ran = self._run_drafter(scheduled, wanted=wanted)
         proposal.typical = ran == wanted and not scheduled.prefills
         if wanted:
             chances = self._chances.read(decodes)
-            proposal.count = self.policy.budget(budgets, chances)
+            proposal.count = peers.first(self.policy.budget(budgets, chances))
             self._verified[:decodes] = (self._ranks[:decodes] < proposal.count).sum(dim=1)
             notes = [] if self._notes.tensor is None else [self._notes.read(decodes)]
             drafted = [self._drafts[:decodes], self._verified[:decodes], chances, *notes]
@@ -204,12 +205,14 @@ class Speculator:
         newest = history[rows, positions].long()
         drafting = Drafting(newest, rows, positions, history, states.state, choose, batch)
         drafts = self._drafter.draft(drafting)
-        token_ids = drafts.token_ids.clamp(0, sampler.vocab_size - 1)
+        # Each peer runs the whole drafter, which need not give the same bits twice.
+        guessed = drafts.token_ids.clamp(0, sampler.vocab_size - 1), rank(drafts.chances, rooms)
+        token_ids, ranks = map(self._coordinator.peers.first_on_device, guessed)
         slots = torch.arange(1, 1 + self._drafter.max_drafts, device=rows.device)
         states.append(rows[:, None], positions[:, None] + slots, token_ids)
 
         self._drafts[:size] = token_ids
-        self._ranks[:size] = rank(drafts.chances, rooms)
+        self._ranks[:size] = ranks
         self._verified[:size].zero_()
         self._chances.write(drafts.chances)
         if drafts.notes is not None:

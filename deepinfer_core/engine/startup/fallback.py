@@ -86,6 +86,9 @@ class _CombinedGemm(_Combined, Gemm):
     def mlp(self, weights: MlpWeights) -> Layer:
         return self._gemm(weights).mlp(weights)
 
+    def mlp_halves(self, weights: MlpWeights) -> tuple[Layer, Layer]:
+        return self._gemm(weights).mlp_halves(weights)
+
     def experts(self, weights: MlpWeights) -> Experts:
         return self._gemm(weights, "experts").experts(weights)
 

@@ -1,0 +1,81 @@
+"""Compiles the ordinary families' kernels for a chip with little shared memory. Give it a process.
+
+python -m tests.nvidia.small_chips 89 [all]
+"""
+
+import json
+import sys
+
+from deepinfer_core.api import DenseAttentionSpec, Weight
+from deepinfer_core.testing.kit import Cache, Kit
+from deepinfer_core.testing.packed import FP8_BLOCKS, random_weight
+from tests.nvidia import ahead_of_time
+from tests.nvidia.ahead_of_time import empty
+
+
+def kit_for(dtype="bfloat16", invariant=False):
+    return Kit({"accelerator": "cpu", "dtype": dtype, "batch_invariant": invariant}, frozenset())
+
+
+def launch_attention(kit, head_dim, *batches):
+    from deepinfer_nvidia.attention import TritonAttention
+
+    attention = TritonAttention(kit.target).dense(DenseAttentionSpec(16, 8, head_dim, 0.1))
+    cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=2100)
+    for count, decodes, padding in batches:
+        batch = cache.batch([(1, count)], decodes=decodes, padding=padding)
+        queries = empty(count + padding, 16, head_dim, dtype=kit.target.dtype)
+        attention.attend(queries, batch.state["kv"], attention.plan(batch))
+
+
+def launch_linear(kit, rows, columns, inner):
+    from deepinfer_nvidia.gemm import TritonGemm
+
+    dtype = kit.target.dtype
+    weight = Weight(empty(columns, inner, dtype=dtype))
+    TritonGemm(kit.target).linear(weight)(empty(rows, inner, dtype=dtype))
+
+
+def launch_what_differs_by_chip():
+    """Attention and a product whose stages have been cut, and FP8, which only some chips have."""
+    from deepinfer_nvidia import packed
+
+    launch_attention(kit := kit_for(invariant=True), 128, (1, 1, 40))
+    launch_linear(kit, 1, 6144, 1024)
+    packed.linear(random_weight(kit, FP8_BLOCKS, 256, 1024))(empty(1, 1024))
+
+
+def launch_all():
+    """Every kernel, with every tile."""
+    ahead_of_time.launch_ordinary_kernels(kit := kit_for())
+    ahead_of_time.launch_weight_only_products(kit)
+    for rows, columns in ((1, 64), (1, 1024), (64, 1024), (64, 4096), (64, 8192), (512, 8192)):
+        launch_linear(kit, rows, columns, 4096)
+    launch_linear(kit_for("float32"), 1, 64, 1024)
+    for head_dim in (64, 128, 256):
+        for each in (kit, kit_for(invariant=True), kit_for("float32")):
+            launch_attention(each, head_dim, (2000, 0, 0), (1, 1, 0), (1, 1, 20), (1, 1, 40))
+
+
+def main(architecture, everything=None):
+    """Print a line of JSON for each kernel, and with `all` for each that was not reached."""
+    from deepinfer_nvidia.kernels import launch
+
+    launch.multiprocessors = lambda device: 108
+    compiled = ahead_of_time.compile_instead_of_launching(int(architecture))
+    launch_what_differs_by_chip()
+    if everything:
+        launch_all()
+        reached = {id(kernel.src.fn) for kernel in compiled}
+        for kernel in ahead_of_time.all_kernels():
+            if id(kernel) not in reached and ".kernels." in kernel.fn.__module__:
+                print(json.dumps({"missed": kernel.fn.__name__}))
+    for kernel in compiled:
+        ptx = kernel.asm["ptx"]
+        facts = {"overlaps": "griddepcontrol" in ptx, "converts_fp8": ".e4m3x2" in ptx}
+        facts["launch_overlaps"] = kernel.metadata.launch_pdl
+        print(json.dumps(ahead_of_time.describe(kernel) | facts))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
