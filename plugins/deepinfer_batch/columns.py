@@ -39,9 +39,9 @@ class Columns:
             raise SettingsError("--template names no column; write one in single braces: {text}")
 
     def fit(self, header: Sequence[str]) -> bool:
-        present = set(map(_fold, header))
+        present = set(map(fold, header))
         if self.template:
-            return present.issuperset(map(_fold, self._named))
+            return present.issuperset(map(fold, self._named))
         return not present.isdisjoint(PROMPTS)
 
     def bind(self, table: str, header: Sequence[str]) -> RequestMaker:
@@ -111,13 +111,13 @@ def cell_text(value: Any) -> str:
     return str(value)
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
 def _find(name: str, table: str, header: Sequence[str]) -> str | None:
     exact = [column for column in header if column == name]
-    matches = exact or [column for column in header if _fold(column) == _fold(name)]
+    matches = exact or [column for column in header if fold(column) == fold(name)]
     if len(matches) > 1:
         raise StartupError(f"{table}: {name!r} could mean any of the columns {matches}")
     return matches[0] if matches else None

@@ -79,7 +79,7 @@ class Progress:
 
 def summary(outcomes: Counter[Outcome]) -> str:
     counts = ", ".join(f"{outcomes[outcome]:,} {outcome.value}" for outcome in Outcome)
-    return f"{outcomes.total():,} rows: {counts}"
+    return f"{outcomes.total():,} {'row' if outcomes.total() == 1 else 'rows'}: {counts}"
 
 
 def _clock(seconds: float) -> str:

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+import zipfile
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
@@ -289,6 +290,53 @@ def test_a_shells_pattern_gives_several_inputs_and_an_error_names_its_file(run):
         ["", "", "x"],
     )
     assert second[-1].startswith("b.csv, line 2: there is no prompt")
+
+
+def test_shards_may_spell_a_column_in_another_case(run):
+    write_csv("a.csv", [["id", "text"], ["1", "a"]])
+    write_csv("b.csv", [["Text", "ID"], ["b", "2"]])
+    write_csv("c.csv", [["text", "id", "ID"], ["c", "3", "4"]])
+    run(".", "out.csv", *TEMPLATE)
+    assert [row[:4] for row in read("out.csv")] == [
+        ["id", "text", "ID", "generated_text"],
+        ["1", "a", "", "<Say: a>"],
+        ["2", "b", "", "<Say: b>"],
+        ["3", "c", "4", "<Say: c>"],
+    ]
+
+
+@pytest.mark.parametrize("source", ["parts", "parts/*/*/*.parquet"])
+@pytest.mark.parametrize("output", ["out.parquet", "out.jsonl"])
+def test_a_partitioned_table_keeps_the_columns_that_its_folders_hold(run, source, output):
+    table = pa.table({"text": ["a", "b"], "id": ["007", "x/y"], "kind": ["k", None]})
+    pq.write_to_dataset(table, "parts", partition_cols=["id", "kind"])
+    run(source, output, "--template", "{id}: {text}")
+    assert [row[:4] for row in read(output)] == [
+        ["text", "id", "kind", "generated_text"],
+        ["a", "007", "k", "<007: a>"],
+        ["b", "x/y", None, "<x/y: b>"],
+    ]
+
+
+@pytest.mark.parametrize("column", [{"0": "a", "1": "b"}, ["a", "b"]])
+def test_json_of_whole_columns_is_not_taken_for_one_row(run, column):
+    Path("in.json").write_text(json.dumps({"id": column, "text": column}))
+    assert "orient='records'" in run("in.json", "out.csv", *TEMPLATE, status=2).err
+    Path("in.json").write_text(json.dumps({"id": 1, "text": column}))
+    assert "1 row: 1 finished" in run("in.json", "out.csv", *TEMPLATE).err
+
+
+def test_a_formula_needs_a_saved_value_which_may_be_empty(run):
+    book = openpyxl.Workbook()
+    for row in (["text", "note"], ["a", '=""']):
+        book.active.append(row)
+    book.save("raw.xlsx")
+    assert "B2 has no saved value" in run("raw.xlsx", "out.csv", *TEMPLATE, status=2).err
+    with zipfile.ZipFile("raw.xlsx") as raw, zipfile.ZipFile("saved.xlsx", "w") as saved:
+        for name in raw.namelist():
+            saved.writestr(name, raw.read(name).replace(b'<c r="B2">', b'<c r="B2" t="str">'))
+    run("saved.xlsx", "out.csv", *TEMPLATE)
+    assert answers("out.csv") == [["a", "", "<Say: a>"]]
 
 
 def test_an_output_may_lie_among_the_shards_and_a_late_shard_is_noticed(run, monkeypatch):

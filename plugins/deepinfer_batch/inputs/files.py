@@ -83,6 +83,8 @@ def _within(path: Path) -> list[Path]:
         shards = list(path.glob("data-*.arrow")) or list(path.glob("dataset.arrow"))
     else:
         shards = list(filter(_is_shard, path.iterdir()))
+        partitions = sorted(filter(Path.is_dir, path.glob("?*=*")), key=_natural)
+        shards += [file for each in partitions for file in _within(each) if _is_parquet(file)]
     if not shards:
         raise StartupError(f"{path} holds no file of rows; for its subfolders, give a pattern")
     return sorted(shards, key=_natural)
@@ -91,6 +93,10 @@ def _within(path: Path) -> list[Path]:
 def _is_shard(path: Path) -> bool:
     ignored = path.name.lower().startswith((".", "_", "~$", "readme", "license"))
     return not ignored and split_suffix(path.name)[0] in SHARD_SUFFIXES and path.is_file()
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix == ".parquet"
 
 
 def _natural(path: Path) -> list[str]:

@@ -170,6 +170,19 @@ class Workbook(Grid):
         if sheet is not None and sheet not in sheets:
             raise StartupError(f"{file.name} has no sheet {sheet!r}; {nearest(sheet, sheets)}")
         super().__init__(file, wanted, sheets if sheet is None else [sheet])
+        self._refuse_formulas_without_values()
+
+    def _refuse_formulas_without_values(self) -> None:
+        """A library that writes a formula does not compute it, and the cell would read as empty."""
+        with self._open() as values, self._open(formulas=True) as formulas:
+            sheets = [book[self._header.reading] for book in (values, formulas)]
+            for sheet in sheets:
+                sheet.reset_dimensions()
+            rows = zip(*(sheet.iter_rows(self._header.line) for sheet in sheets), strict=True)
+            for saved, cell in (pair for row in rows for pair in zip(*row, strict=True)):
+                if cell.data_type == "f" and (saved.value, saved.data_type) == (None, "n"):
+                    cause = f"the formula in {cell.coordinate} has no saved value"
+                    raise self._fault(cell.row, f"{cause}; open the file in Excel and save it")
 
     def _choose(self, headers: list[_Header]) -> _Header:
         if len(headers) > 1:
@@ -196,12 +209,12 @@ class Workbook(Grid):
                 yield line, [*map(value, cells)]
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self, *, formulas: bool = False) -> Iterator[Any]:
         from openpyxl import load_workbook
 
         with self.file.binary() as file:
             with warnings.catch_warnings(action="ignore"):  # Of styles, which are not needed.
-                book = load_workbook(file, read_only=True, data_only=True, keep_links=False)
+                book = load_workbook(file, read_only=True, data_only=not formulas, keep_links=False)
             with closing(book):
                 yield book
 

@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
-from deepinfer_batch.columns import Columns
+from deepinfer_batch.columns import Columns, fold
 from deepinfer_batch.inputs.files import File, expand
 from deepinfer_batch.inputs.formats import Format, detect
 from deepinfer_batch.inputs.grids import Separated, Workbook
@@ -41,7 +41,7 @@ class Source:
         self._find, self._found = find, find()
         self._stamps = {file: _stamp(file.path) for file in files}
         self.name = files[0].name + (f" and {len(files) - 1} more" if files[1:] else "")
-        self.shards = [_open_shard(file, options) for file in files]
+        self.shards = [_open_shard(file, options, among_others=len(files) > 1) for file in files]
         self.is_table = bool(options.columns.template) or any(s.is_table for s in self.shards)
         self._requests = {
             shard: options.columns.bind(shard.file.name, shard.columns)
@@ -51,7 +51,18 @@ class Source:
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(name for shard in self.shards for name in shard.columns))
+        return list(dict.fromkeys(name for names in self.spellings for name in names))
+
+    @cached_property
+    def spellings(self) -> list[dict[str, str]]:
+        """For each shard, its columns by their names in the first that has them in any case."""
+        first: dict[str, str] = {}
+        spellings = []
+        for shard in self.shards:
+            names = {first.setdefault(fold(name), name): name for name in shard.columns}
+            is_clear = len(names) == len(shard.columns)
+            spellings.append(names if is_clear else {name: name for name in shard.columns})
+        return spellings
 
     def requests(self) -> Iterator[tuple[str, Record]]:
         """Yield each row as a request, after the words that go before its line's number."""
@@ -105,10 +116,13 @@ def _file(path: Path, encoding: str | None, stack: ExitStack) -> File:
     return File("standard input" if piped else str(path), Path(copy.name), encoding)
 
 
-def _open_shard(file: File, options: ReadOptions) -> Shard:
+def _open_shard(file: File, options: ReadOptions, *, among_others: bool) -> Shard:
     match options.format or detect(file, options.columns):
         case Format.JSON:
-            return JsonRows(file)
+            rows = JsonRows(file)
+            if options.columns.template:
+                rows.refuse_columns_as_a_row()
+            return rows
         case Format.TEXT:
             return PromptLines(file)
         case Format.CSV:
@@ -118,7 +132,7 @@ def _open_shard(file: File, options: ReadOptions) -> Shard:
         case Format.PARQUET:
             from deepinfer_batch.inputs.arrow import ArrowTable
 
-            return ArrowTable(file)
+            return ArrowTable(file, partitioned=among_others)
 
 
 def _is_same(path: Path, output: Path) -> bool:

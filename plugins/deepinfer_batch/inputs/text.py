@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import IO, Any
 
 from deepinfer_batch.inputs.shard import MAX_ROW_CHARACTERS, Record, Shard
@@ -56,6 +57,17 @@ class JsonRows(Shard):
             if len(found) > MAX_COLUMNS:
                 raise StartupError(f"{self.file.name} has more than {MAX_COLUMNS:,} columns")
         return list(found)
+
+    def refuse_columns_as_a_row(self) -> None:
+        """By default pandas saves a table as one object of columns, which reads like one row."""
+        match [record.value for record in islice(self.records(), 2)]:
+            case [dict(row)] if all(isinstance(cell, dict | list) for cell in row.values()):
+                shapes = {len(c) if isinstance(c, list) else frozenset(c) for c in row.values()}
+                if len(shapes) == 1:
+                    raise StartupError(
+                        f"{self.file.name} is one object of whole columns or rows; save an object "
+                        "for each row, as pandas' to_json(orient='records') does"
+                    )
 
     def records(self, needed: Collection[str] | None = None) -> Iterator[Record]:
         with self.file.text() as file:

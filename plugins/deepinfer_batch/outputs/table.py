@@ -45,10 +45,11 @@ class Table:
 
     def cells(self) -> Iterator[list[Any]]:
         """Yield the input's rows. One that could not be parsed has only gaps."""
-        for shard in self.source.shards:
+        for shard, spelling in zip(self.source.shards, self.source.spellings, strict=True):
+            names = [spelling.get(name) for name in self.columns]
             for record in shard.records():
                 cells = record.value if isinstance(record.value, dict) else {}
-                yield [cells.get(name) for name in self.columns]
+                yield [cells.get(name) for name in names]
 
     def generated(self) -> Iterator[list[list[Any]]]:
         """For each row of the input, yield the added cells of each of its outputs."""
