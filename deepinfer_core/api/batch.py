@@ -21,6 +21,9 @@ class StateSpec:
     in it: keep it as a ring addressed by position, with `BuildContext.rollback` spare entries, and
     let positions say which entries are live. A prefix hit brings a copy of it, the *snapshot*,
     taken at most `rollback` positions after the hit's end.
+
+    Recurrent state is per-sequence state that sums up all of a sequence, and so cannot be a ring.
+    Keep the sum `rollback` positions or more behind, and the inputs since then in a ring.
     """
 
     shape: tuple[int, ...]
@@ -28,6 +31,8 @@ class StateSpec:
     paged: bool = True
     max_values: int | None = None
     """The most values that a kernel can address in a paged tensor. It limits the KV cache."""
+    recurrent: bool = False
+    """It stands in place of a KV cache, so it gets a larger share of memory and few snapshots."""
 
 
 @dataclass(frozen=True)

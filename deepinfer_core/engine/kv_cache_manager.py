@@ -22,6 +22,8 @@ class KVCacheManager:
         self._capacity = capacity
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
         self._page_copies: list[tuple[int, int]] = []
+        self._row_copies: dict[int, int] = {}
+        """The row from which each row will get its per-sequence state."""
         self.pool = PagePool(capacity.num_pages)
         self.prefixes = None
         if prefix_caching:
@@ -58,6 +60,8 @@ class KVCacheManager:
         output.arrived_pages += zip(hit.arrived_pages, pages[len(hit.pages) :], strict=False)
         if hit.snapshot_slot is not None:
             output.restores.append((hit.snapshot_slot, row))
+        if hit.due_row is not None:
+            self._row_copies[row] = hit.due_row
         if hit.arrived_snapshot is not None:
             output.arrived_rows.append((hit.arrived_snapshot, row))
 
@@ -94,10 +98,17 @@ class KVCacheManager:
         self._page_copies.append((leader.pages[index], sequence.pages[index]))
         return common
 
+    def awaits_state(self, sequence: Sequence) -> bool:
+        """Whether a new sequence goes on from where another will be at the end of this step."""
+        return sequence.row in self._row_copies
+
     def begin_step(self) -> SchedulerOutput:
         """Return a step with the copies that had to wait for the last one's work."""
         copies, self._page_copies = self._page_copies, []
-        return SchedulerOutput(copies, self.prefixes.take_snapshots() if self.prefixes else [])
+        saves = [(source, row) for row, source in self._row_copies.items()]
+        self._row_copies.clear()
+        saves += self.prefixes.take_snapshots() if self.prefixes else []
+        return SchedulerOutput(copies, saves)
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)

@@ -21,6 +21,8 @@ SNAPSHOT = b"snapshot"
 class Hit:
     pages: list[int] = field(default_factory=list)
     snapshot_slot: int | None = None
+    due_row: int | None = None
+    """In place of a slot, a row that will have the state once this step has run."""
     snapshot_lengths: list[int] = field(default_factory=list)
     """Where the rest of the prefill should stop to leave snapshots."""
     replayed: range = range(0)
@@ -36,7 +38,8 @@ class PrefixCache:
     If the model has per-sequence state, pages alone are not enough to go on from. A hit then ends
     at a snapshot of that state, kept under the key of the page that ends there. One is taken at a
     prompt's last page boundary, at the last boundary that an output reaches, and where a prompt
-    leaves a prefix that has been seen before.
+    leaves a prefix that has been seen before. Most are never used, so those that have been are
+    evicted last, as long as they hold at most half of the slots.
     """
 
     def __init__(
@@ -52,7 +55,11 @@ class PrefixCache:
         self._spare_slots = list(snapshot_slots)
         self._needs_snapshots = bool(self._spare_slots)
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()
+        self._reused: OrderedDict[bytes, None] = OrderedDict()
+        self._max_reused = len(self._spare_slots) // 2
         self._due: dict[bytes, int] = {}
+        self._on_the_way: set[bytes] = set()
+        """The next page of each prompt that this step stops, and that has a snapshot to come."""
 
     def find(self, sequence: Sequence) -> Hit | None:
         """Return the longest hit, or None if waiting one step would give a longer one."""
@@ -66,21 +73,26 @@ class PrefixCache:
 
         usable = found = len(pages) + len(more)
         while usable and (key := keys[usable - 1]) not in self._snapshots:
-            if SNAPSHOT + key in arrived:
+            if SNAPSHOT + key in arrived or key in self._due:
                 break
-            if key in self._due:
-                return None
             usable -= 1
+        if usable < len(keys) and keys[usable] in self._on_the_way:
+            return None
         stops = [count * self._page_size for count in sorted({found, len(keys)}) if count > usable]
         end = found * self._page_size
         if self._replay and end - self._replay.lead > usable * self._page_size:
             later = [stop for stop in stops if stop > end]
-            return Hit(pages, None, later, range(end - self._replay.lead, end), more)
+            replayed = range(end - self._replay.lead, end)
+            return Hit(pages, snapshot_lengths=later, replayed=replayed, arrived_pages=more)
         if not usable:
             return Hit(snapshot_lengths=stops)
-        hit = Hit(pages[:usable], None, stops, arrived_pages=more[: max(0, usable - len(pages))])
-        if key not in self._snapshots:
+        more = more[: max(0, usable - len(pages))]
+        hit = Hit(pages[:usable], snapshot_lengths=stops, arrived_pages=more)
+        if key not in self._snapshots and SNAPSHOT + key in arrived:
             return replace(hit, arrived_snapshot=arrived[SNAPSHOT + key])
+        self._note_use(key)
+        if key not in self._snapshots:
+            return replace(hit, due_row=self._due[key])
         self._snapshots.move_to_end(key)
         return replace(hit, snapshot_slot=self._snapshots[key])
 
@@ -123,6 +135,8 @@ class PrefixCache:
             self._due[keys[full - 1]] = sequence.row
         elif length in sequence.snapshot_lengths:
             self._due[keys[full - 1]] = sequence.row
+            if length < sequence.snapshot_lengths[-1]:
+                self._on_the_way.add(keys[full])
 
     def take_snapshots(self) -> list[tuple[int, int]]:
         """Return the rows to copy, and to which slots, before any more work is queued."""
@@ -130,11 +144,18 @@ class PrefixCache:
         for key, row in self._due.items():
             if key not in self._snapshots:
                 if not self._spare_slots:
-                    self._drop_snapshot(next(iter(self._snapshots)))
+                    self._drop_snapshot(next(k for k in self._snapshots if k not in self._reused))
                 self._snapshots[key] = slot = self._spare_slots.pop()
                 row_of_slot[slot] = row
         self._due.clear()
+        self._on_the_way.clear()
         return [(row, slot) for slot, row in row_of_slot.items()]
+
+    def _note_use(self, key: bytes) -> None:
+        self._reused[key] = None
+        self._reused.move_to_end(key)
+        if len(self._reused) > self._max_reused:
+            self._reused.popitem(last=False)
 
     def _drop_snapshot(self, key: bytes) -> None:
         if key in self._snapshots:

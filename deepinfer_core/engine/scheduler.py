@@ -144,7 +144,7 @@ class Scheduler:
         copied = self.kv_cache.copy_common_tokens(sequence, leader) if leader else 0
         sequence.launched += copied
         output.admitted.append((sequence, sequence.launched))
-        if not copied:
+        if not (copied or self.kv_cache.awaits_state(sequence)):
             return self._schedule_chunk(sequence, budget, output)
         # It runs in the next step. Counting it now keeps more from starting than fit in that one.
         return min(budget, sequence.prefill_end - sequence.launched)

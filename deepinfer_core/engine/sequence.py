@@ -93,7 +93,7 @@ class SchedulerOutput:
     page_copies: list[tuple[int, int]] = field(default_factory=list)
     """Pages to copy, each to a sequence that begins like the page's holder."""
     saves: list[tuple[int, int]] = field(default_factory=list)
-    """Per-sequence state to copy from a row to a snapshot slot."""
+    """Per-sequence state to copy from a row to a snapshot slot, or to a row that waited for it."""
     restores: list[tuple[int, int]] = field(default_factory=list)
     """The same, from a slot to a row."""
     arrived_rows: list[tuple[memoryview, int]] = field(default_factory=list)

@@ -87,6 +87,13 @@ def test_the_default_number_of_sequences_follows_the_model_and_the_memory(
     assert sizing.default_max_num_seqs(model, length, free_gib << 30, 1024) == expected
 
 
+@pytest.mark.parametrize(("free_gib", "expected"), [(200, 1024), (60, 448), (4, 16), (0, 1)])
+def test_recurrent_state_takes_most_of_the_memory(free_gib, expected):
+    state = {"matrices": StateSpec((72 << 20,), torch.uint8, paged=False, recurrent=True)}
+    model = SimpleNamespace(page_size=64, state=state)
+    assert sizing.default_max_num_seqs(model, 4096, free_gib << 30, 1024) == expected
+
+
 def test_start_up_takes_that_default_unless_told(tiny_llama, start, device, monkeypatch):
     monkeypatch.setattr(CpuPlatform, "default_max_num_seqs", 1024)
     assert start(tiny_llama).engine.settings.max_num_seqs == 64

@@ -159,7 +159,9 @@ class Simulation:
         assert len(rows & set(range(1, capacity.num_rows))) == len(scheduler.running)
         held = {page for sequence in scheduler.running for page in sequence.pages}
         assert len(held - {0}) + scheduler.kv_cache.pool.free == capacity.num_pages
-        assert all(slot in capacity.snapshot_slots for _, slot in plan.saves)
+        sources, targets = ({pair[side] for pair in plan.saves} for side in (0, 1))
+        assert len(targets) == len(plan.saves) and sources.isdisjoint(targets)
+        self.seen.update(row_copies=len(targets.difference(capacity.snapshot_slots)))
         if scheduler.waiting and tokens < capacity.max_num_batched_tokens and not rows:
             assert self.in_flight, "nothing keeps the oldest from running"
         for each in plan.prefills:
@@ -239,7 +241,54 @@ def test_every_sequence_ends_having_read_only_its_own_prefix(monkeypatch):
 
     check()
     assert min(seen[name] for name in ("preemptions", "hits", "restores", "copies")) >= 60, seen
-    assert seen["gathering"] >= 60, seen
+    assert min(seen["gathering"], seen["row_copies"]) >= 60, seen
+
+
+def scheduler_with_snapshots(count):
+    capacity = Capacity(16, 400, 99, PAGE, num_pages=999, num_snapshots=count)
+    return Scheduler(capacity, prefix_caching=True)
+
+
+def add(scheduler, prompt, count=1):
+    sequences = [Sequence(list(prompt), len(prompt), 99, SAMPLING) for _ in range(count)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return sequences
+
+
+def read_alone(scheduler, prompt):
+    """Return the length of its hit."""
+    [sequence] = add(scheduler, prompt)
+    while not any(prefill.draws for prefill in scheduler.schedule().prefills):
+        pass
+    scheduler.remove(sequence)
+    return sequence.cached_tokens
+
+
+def test_groups_that_wait_for_a_snapshot_start_together_and_need_no_slot():
+    scheduler = scheduler_with_snapshots(1)
+    groups = [add(scheduler, [number] * 10, 3) for number in range(4)]
+    first, second = scheduler.schedule(), scheduler.schedule()
+    assert [each.chunk.length for each in first.prefills] == [8] * 4
+    assert len(second.drawing) == 12
+    assert all([each.cached_tokens for each in group] == [0, 8, 8] for group in groups)
+
+
+def test_siblings_wait_for_the_last_snapshot_of_their_prompt():
+    scheduler = scheduler_with_snapshots(4)
+    read_alone(scheduler, [1] * 8 + [2] * 8)
+    group = add(scheduler, [1] * 8 + [3] * 13, 3)  # Its first stops where the two prompts part.
+    for _ in range(3):
+        scheduler.schedule()
+    assert [each.cached_tokens for each in group] == [0, 20, 20]
+
+
+def test_a_snapshot_that_has_been_used_outlasts_those_that_have_not():
+    scheduler = scheduler_with_snapshots(4)
+    assert [read_alone(scheduler, [0] * 9) for _ in range(2)] == [0, 8]
+    for number in range(1, 9):
+        read_alone(scheduler, [number] * 9)
+    assert [read_alone(scheduler, [number] * 9) for number in (0, 8, 1)] == [8, 8, 0]
 
 
 @pytest.mark.parametrize(("rows", "pages"), [(8, 99), (99, 8)], ids=["rows", "pages"])

@@ -15,6 +15,8 @@ from deepinfer_core.engine.sequence import SchedulerOutput
 
 # State moves in pieces of about this size, which bounds the device's scratch memory.
 PIECE_BYTES = 32 << 20
+# An item of this size is worth a launch of its own, which spares it the way through scratch memory.
+LARGE_BYTES = 4 << 20
 
 
 class KVCache:
@@ -57,11 +59,13 @@ class StateItems:
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Queue copies from each first item to its second. No item is both."""
-        if pairs:
-            piece = max(1, PIECE_BYTES // max(self._widths))
-            for sources, targets in upload(self._platform, np.transpose(pairs)).split(piece, dim=1):
-                for tensor in self.tensors:
-                    tensor[targets] = tensor[sources]
+        if not pairs:
+            return
+        indices = upload(self._platform, np.transpose(pairs))
+        for tensor, width in zip(self.tensors, self._widths, strict=True):
+            pieces = pairs if width >= LARGE_BYTES else indices.split(PIECE_BYTES // width, dim=1)
+            for source, target in pieces:
+                tensor[target] = tensor[source]
 
     def read(self, items: Sequence[int]) -> Callable[[], list[memoryview]]:
         """Queue copies to the host. Any thread may call the result, which waits for them."""

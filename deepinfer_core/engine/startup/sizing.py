@@ -23,6 +23,9 @@ SHARED_MEMORY_FRACTION = 0.5
 FIXED_SHARE = 0.2
 TOKENS_PER_SEQUENCE = 256
 MIN_DEFAULT_SEQUENCES = 64
+# Recurrent state is as large as the KV cache of thousands of tokens, and so takes most of the room.
+RECURRENT_SHARE = 2 / 3
+SEQUENCES_PER_RECURRENT_SNAPSHOT = 8
 
 
 def context_limit(settings: Settings, max_positions: int) -> int:
@@ -45,9 +48,6 @@ def size_engine(
     settings, platform, max_model_len = context.settings, context.platform, context.max_model_len
     capacity = _step_limits(context, model, drafter, coordinator)
     page_bytes = max(_state_bytes(model, paged=True), 1)
-    fixed_bytes = _state_bytes(model, paged=False) * capacity.snapshot_slots.stop
-    fixed_bytes += _row_bytes(model, max_model_len) * capacity.num_rows
-
     useful = capacity.max_num_seqs * capacity.pages_for(max_model_len)
     required = capacity.pages_for(settings.kv_cache_tokens or settings.max_model_len or 1)
     if default := platform.default_kv_cache_tokens:
@@ -62,6 +62,14 @@ def size_engine(
         wanted, room = required, memory.free - 2 * scratch - graphs.spare_bytes(platform)
         if not settings.kv_cache_tokens:
             wanted, room = useful, room - (1 - settings.gpu_memory_utilization) * memory.total
+
+    if _is_recurrent(model) and not settings.max_num_seqs:
+        # Only now is it known what a step leaves.
+        left = max(0, room - required * page_bytes) * (FIXED_SHARE if default else RECURRENT_SHARE)
+        seqs = -coordinator.most(-_recurrent_sequences(model, left, capacity.max_num_seqs))[0]
+        capacity = _with_snapshots(replace(capacity, max_num_seqs=seqs), model, settings)
+    fixed_bytes = _state_bytes(model, paged=False) * capacity.snapshot_slots.stop
+    fixed_bytes += _row_bytes(model, max_model_len) * capacity.num_rows
 
     if required > (addressable := _addressable_pages(model)):
         raise StartupError(
@@ -84,6 +92,8 @@ def size_engine(
 
 def default_max_num_seqs(model: Model, max_model_len: int, free_bytes: int, most: int) -> int:
     """Halve the platform's `most` until the sequences fit the memory that the weights have left."""
+    if _is_recurrent(model):
+        return _recurrent_sequences(model, free_bytes * RECURRENT_SHARE, most)
     fixed = _state_bytes(model, paged=False) * (1 + SNAPSHOTS_PER_SEQUENCE)
     fixed += _row_bytes(model, max_model_len)
     paged = _state_bytes(model, paged=True) * min(TOKENS_PER_SEQUENCE, max_model_len)
@@ -109,10 +119,30 @@ def _step_limits(
     capacity = replace(capacity, bounded_replay=model.bounded_replay, paces_streams=paces)
     if drafter:
         capacity = replace(capacity, max_drafts=drafter.max_drafts, lookahead=drafter.lookahead)
-    if settings.enable_prefix_caching and not all(spec.paged for spec in model.state.values()):
-        snapshots = max(SNAPSHOTS_PER_SEQUENCE * capacity.max_num_seqs, MIN_SNAPSHOTS)
-        capacity = replace(capacity, num_snapshots=snapshots)
-    return capacity
+    return _with_snapshots(capacity, model, settings)
+
+
+def _with_snapshots(capacity: Capacity, model: Model, settings: Settings) -> Capacity:
+    if not settings.enable_prefix_caching or all(spec.paged for spec in model.state.values()):
+        return capacity
+    return replace(capacity, num_snapshots=_snapshots(model, capacity.max_num_seqs))
+
+
+def _snapshots(model: Model, seqs: int) -> int:
+    if _is_recurrent(model):
+        return max(seqs // SEQUENCES_PER_RECURRENT_SNAPSHOT, min(2 * seqs, MIN_SNAPSHOTS))
+    return max(SNAPSHOTS_PER_SEQUENCE * seqs, MIN_SNAPSHOTS)
+
+
+def _is_recurrent(model: Model) -> bool:
+    return any(spec.recurrent for spec in model.state.values())
+
+
+def _recurrent_sequences(model: Model, num_bytes: float, most: int) -> int:
+    """Return how many sequences' state fits with its snapshots, as a size that graphs have."""
+    items = num_bytes // _state_bytes(model, paged=False)
+    sizes = (seqs for seqs in range(most, 0, -1) if seqs in (most, graphs.padded_size(seqs)))
+    return next((seqs for seqs in sizes if 1 + seqs + _snapshots(model, seqs) <= items), 1)
 
 
 def _state_bytes(model: Model, *, paged: bool) -> int:
