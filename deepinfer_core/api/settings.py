@@ -110,6 +110,8 @@ class Settings(Options):
     """dummy makes up random weights, and needs only config.json."""
     data_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)
     """How many ranks take requests. Experts are spread over all ranks."""
+    tensor_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)
+    """How many ranks share every weight, for each that takes requests, itself included."""
     context_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)
     """How many ranks share the long prompts of each that takes requests, itself included."""
     num_redundant_experts: NonNegativeInt = 0

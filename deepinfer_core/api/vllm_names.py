@@ -10,7 +10,7 @@ _DECODE = "llm.get_tokenizer().decode(output.token_ids) gives the text with ever
 _SPECULATION = (
     'pass plugins={"spec": {"method": "ngram"}}, or another method of docs/speculation.md'
 )
-_RANKS = "data_parallel_size runs several devices, and spreads a model's experts over them"
+_RANKS = "use tensor_parallel_size or data_parallel_size; either also spreads a model's experts"
 _GENERATES = "this engine only generates; SamplingParams(prompt_logprobs=0) scores a prompt"
 _PROMPT = "a prompt is text or a list of token ids"
 
@@ -20,7 +20,6 @@ WITHOUT_EFFECT = {
     "enable_chunked_prefill": (True,),
     "enable_sleep_mode": (True, False),
     "pipeline_parallel_size": (1,),
-    "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto",),
     "trust_remote_code": (True, False),
 }
@@ -51,7 +50,6 @@ SETTINGS = {
     "speculative_config": _SPECULATION,
     "swap_space": "leave it out: a preempted request is recomputed",
     "task": _GENERATES,
-    "tensor_parallel_size": _RANKS,
     "tokenizer_mode": "leave it out: the tokenizer is the checkpoint's tokenizer.json",
 }
 SAMPLING = {

@@ -7,6 +7,7 @@ Each rank runs a `LocalEngine` of its own. Read the files in this order:
     A step                lockstep
     A failure             monitor, interrupts
     Load balancing        eplb, placement
+    Tensor parallelism    tensor_parallel, constraints; the split itself is in `layers/share.py`
     Context parallelism   context_parallel, context_attention
 
 The all-to-all between experts is a dispatch backend: see `reference/all_to_all.py`.

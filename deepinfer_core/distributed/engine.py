@@ -19,6 +19,7 @@ from deepinfer_core.api import (
     Entries,
     Output,
     Prompt,
+    RequestError,
     SamplingParams,
     Update,
 )
@@ -27,6 +28,8 @@ from deepinfer_core.distributed import messages
 from deepinfer_core.distributed.executor import Executor
 from deepinfer_core.distributed.interrupts import interrupts_deferred
 from deepinfer_core.distributed.worker import Worker
+from deepinfer_core.distributed.world import group_size
+from deepinfer_core.engine.request import SEED_BITS
 from deepinfer_core.loader.given import named_tensors
 
 # What an output counts as, in the choice of a rank, if it has no lower limit.
@@ -50,14 +53,13 @@ class DistributedEngine:
         self.architecture, self.has_chat_format = local.architecture, local.has_chat_format
         self.prompt_encoder = local.prompt_encoder
         self.encode, self.encode_chat = local.encode, local.encode_chat
-        self.token_bytes, self.export_media = local.token_bytes, local.export_media
+        self.token_bytes = local.token_bytes
         self._last_stats = rank_stats
         self._worker, self._executor = worker, Executor(worker)
         self._monitor = worker.parallel.monitor
-        # Of a context group, only the first rank takes requests.
-        self._loads = dict.fromkeys(
-            range(0, len(rank_stats), self.settings.context_parallel_size), 0
-        )
+        # Requests go to the first rank of a group, and to its peers if it is a tensor group.
+        self._loads = dict.fromkeys(range(0, len(rank_stats), group_size(self.settings)), 0)
+        self._num_peers = self.settings.tensor_parallel_size
         self._ids = itertools.count()
         self._open: dict[int, _Request] = {}
         self._unsent: defaultdict[int, list[Any]] = defaultdict(list)
@@ -96,6 +98,10 @@ class DistributedEngine:
         self.check_ready()
         request_id = next(self._ids)
         rank = min(self._loads, key=self._loads.__getitem__) if messages.can_travel(prompt) else 0
+        if self._num_peers > 1 and not messages.can_travel(prompt):
+            raise RequestError("with tensor_parallel_size, the data of media must be tensors")
+        if self._num_peers > 1 and params.seed is None:
+            params = params.model_copy(update={"seed": secrets.randbits(SEED_BITS)})
         output = min(params.max_tokens or USUAL_OUTPUT_TOKENS, USUAL_OUTPUT_TOKENS)
         request = _Request(rank, len(prompt.token_ids) + params.n * output, params)
         how: dict[str, Any] = {
@@ -105,31 +111,40 @@ class DistributedEngine:
             "owner": owner,
         }
         with interrupts_deferred():
+            if workers := self._workers_of(rank):
+                self._worker.engine.input_processor.check(prompt, params, resume)
+                message = messages.submit(request_id, prompt, params, **how)
             if rank == 0:
                 self._worker.submit(request_id, prompt, params, **how)
-            else:
-                self._worker.engine.input_processor.check(prompt, params, resume)
-                self._unsent[rank].append(messages.submit(request_id, prompt, params, **how))
+            for worker in workers:
+                self._unsent[worker].append(message)
             self._open[request_id] = request
             self._loads[rank] += request.load
         return request_id
 
     def abort(self, request_id: int) -> None:
         if request := self._open.get(request_id):
-            request.aborted = True
-            if request.rank == 0:
-                self._worker.abort(request_id)
-            else:
-                self._unsent[request.rank].append({"abort": request_id})
+            with interrupts_deferred():
+                request.aborted = True
+                if request.rank == 0:
+                    self._worker.abort(request_id)
+                for worker in self._workers_of(request.rank):
+                    self._unsent[worker].append({"abort": request_id})
 
     def export_state(self, prompt: Prompt, outputs: Sequence[Output] = ()) -> Callable[[], Entries]:
         """Any rank may hold some of it. Those that do are waited for here."""
         command = messages.export(prompt, outputs)
         export = partial(self._worker.engine.export_state, prompt, outputs)
+        holders = [worker for rank in self._loads for worker in self._workers_of(rank)]
         with interrupts_deferred():
-            ours, answers = self._executor.call({r: command for r in self._loads if r}, export)
+            commands = {rank: command | {"step": self._unsent.pop(rank, [])} for rank in holders}
+            ours, answers = self._executor.call(commands, export)
         theirs = messages.read_entries(ChainMap(*answers))
         return lambda: {**ours(), **theirs}
+
+    def export_media(self, prompt: Prompt) -> Callable[[], Entries]:
+        """An encoder that is split cannot run on one rank, so its vectors are not handed over."""
+        return dict if self._num_peers > 1 else self._worker.engine.export_media(prompt)
 
     def step(self) -> list[Update]:
         if self._monitor.failure or (self._open and not self._closed):
@@ -187,7 +202,7 @@ class DistributedEngine:
 
     def stats(self) -> dict[str, int]:
         """Sums over the ranks that take requests, except for the steps."""
-        serving = self.rank_stats()[:: self.settings.context_parallel_size]
+        serving = self.rank_stats()[:: group_size(self.settings)]
         totals: Counter[str] = Counter()
         for stats in serving:
             totals.update(stats)
@@ -208,6 +223,10 @@ class DistributedEngine:
                     self._step()  # For what the aborted requests had produced.
             self._last_stats, self._closed = self.rank_stats(), True
             self._end()
+
+    def _workers_of(self, rank: int) -> range:
+        """Return the ranks that run the requests which are given to one, except rank 0."""
+        return range(rank or 1, rank + self._num_peers)
 
     def _load(self, name: str) -> None:
         folder = Path(name).expanduser()
@@ -247,7 +266,11 @@ class DistributedEngine:
         commands = {rank: {"step": self._unsent[rank]} for rank in self._executor.worker_ranks}
         updates, answers = self._executor.call(commands, self._worker.step)
         self._unsent.clear()
+        sums = [self._worker.checksum, *(answer["checksum"] for answer in answers)]
         for rank, answer in zip(commands, answers, strict=True):
+            if sums[rank] != sums[first := rank - rank % self._num_peers]:
+                with self._monitor.guard():
+                    raise EngineDeadError(f"ranks {first} and {rank} have drawn different tokens")
             self._last_stats[rank] = answer["stats"]
             updates += messages.read_updates(answer["updates"])
         for update in updates:

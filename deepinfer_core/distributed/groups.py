@@ -66,7 +66,12 @@ class DeviceGroup(Ranks):
 
     def gather(self, rows: Tensor) -> Tensor:
         """Return [ranks, *rows.shape]."""
-        return self.exchange(rows.expand(self.size, *rows.shape))()
+        source = (rows if self.direct else rows.cpu()).contiguous()
+        target = source.new_empty(self.size, *rows.shape)
+        if source.numel():
+            as_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (target, source))
+            self.backend._allgather_base(*as_bytes).wait()
+        return target.to(rows.device)
 
     def broadcast(self, rows: Tensor) -> Tensor:
         """Return rank 0's rows. The others' give only the shape."""

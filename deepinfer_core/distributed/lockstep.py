@@ -18,7 +18,17 @@ from deepinfer_core.engine.device.states import SequenceStates
 from deepinfer_core.engine.sequence import SchedulerOutput
 
 
-class Lockstep(Coordinator):
+class SameSizes(Coordinator):
+    """Enough for a tensor group without experts, whose ranks schedule the same steps anyway."""
+
+    def __init__(self, host: HostGroup) -> None:
+        self._host = host
+
+    def most(self, *numbers: int) -> list[int]:
+        return [max(column) for column in zip(*self._host.gather(numbers), strict=True)]
+
+
+class Lockstep(SameSizes):
     # In a graph every rank would send as many tokens as the one with the longest prompt.
     captures_prompts = False
 
@@ -30,11 +40,9 @@ class Lockstep(Coordinator):
         balancer: ExpertLoadBalancer | None,
         splitter: PromptSplitter | None,
     ) -> None:
-        self._host, self._devices, self._model = host, devices, model
+        super().__init__(host)
+        self._devices, self._model = devices, model
         self._balancer, self._splitter = balancer, splitter
-
-    def most(self, *numbers: int) -> list[int]:
-        return [max(column) for column in zip(*self._host.gather(numbers), strict=True)]
 
     def begin_step(
         self,

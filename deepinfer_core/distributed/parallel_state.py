@@ -44,8 +44,11 @@ class ParallelState:
         if world.on_one_machine and platform.device.type != "cpu":
             # These have no other way to be told to listen on loopback.
             os.environ.update(NCCL_SOCKET_IFNAME="lo", HCCL_SOCKET_IFNAME="lo")
-        self.host = HostGroup(self._gloo("host", world.rank, world.size), self._timeout)
+        self.host = self.new_host_group("host", world.rank, world.size)
         self.devices = self.new_device_group("all", world.rank, world.size)
+
+    def new_host_group(self, name: str, rank_in_group: int, size: int) -> HostGroup:
+        return HostGroup(self._gloo(name, rank_in_group, size), self._timeout)
 
     def new_device_group(self, name: str, rank_in_group: int, size: int) -> DeviceGroup:
         group = self._device_group(name, rank_in_group, size)

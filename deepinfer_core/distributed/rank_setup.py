@@ -7,26 +7,31 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
-from deepinfer_core.api import Backends, BuildContext, Model, PromptChunk
+from deepinfer_core.api import Backends, BuildContext, Dispatch, Model, PromptChunk, TensorGroup
 from deepinfer_core.api.errors import lacks
+from deepinfer_core.distributed.constraints import SharedConstraints
 from deepinfer_core.distributed.context_attention import SplitAttention
 from deepinfer_core.distributed.context_parallel import PromptSplitter
 from deepinfer_core.distributed.eplb import ExpertLoadBalancer
-from deepinfer_core.distributed.lockstep import Lockstep
+from deepinfer_core.distributed.lockstep import Lockstep, SameSizes
 from deepinfer_core.distributed.parallel_state import ParallelState
+from deepinfer_core.distributed.tensor_parallel import DividedDispatch, TensorPeers
 from deepinfer_core.engine.capacity import Capacity
+from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.device.coordinator import Coordinator
+from deepinfer_core.engine.peers import Peers
 from deepinfer_core.engine.startup.rank_setup import RankSetup
-from deepinfer_core.engine.startup.resolver import Resolver
+from deepinfer_core.engine.startup.resolver import Resolver, build_if_offered
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.identity import ModelIdentity
+from deepinfer_core.registry import Choice
 
 
 class DistributedSetup(RankSetup):
     def __init__(self, parallel: ParallelState) -> None:
-        self.parallel = parallel
+        self.parallel, self.peers = parallel, Peers()
         self._balancer: ExpertLoadBalancer | None = None
         self._splitter: PromptSplitter | None = None
 
@@ -40,9 +45,25 @@ class DistributedSetup(RankSetup):
         self.parallel.connect(resolver.platform)
         resolver.ranks = self.parallel.devices
         self.allows_graphs = self.parallel.devices.direct
+        if (size := resolver.settings.tensor_parallel_size) > 1:
+            index, rank = divmod(self.parallel.world.rank, size)
+            devices = self.parallel.new_device_group(f"tensor/{index}", rank, size)
+            resolver.tensor_group = group = TensorGroup(rank, size, devices.gather)
+            self.peers = TensorPeers(
+                self.parallel.new_host_group(f"peers/{index}", rank, size), group
+            )
+            # Each draws the tokens for itself, and another kind of chip may round otherwise.
+            # Its memory sets how many rows of logits are gathered at a time.
+            platform = resolver.platform
+            kind = {"device": platform.description, "memory": platform.memory().total}
+            self.parallel.rendezvous.require_same("kind of device", kind)
 
     def wrap_backends(self, backends: Backends, features: frozenset[str]) -> Backends:
         self._has_experts = "experts" in features
+        if self.peers.size > 1:
+            group, ranks = self._resolver.tensor_group, self.parallel.devices
+            dispatch = DividedDispatch(backends.dispatch, group, ranks)
+            return replace(backends, dispatch=cast(Dispatch, dispatch))
         if (size := self._resolver.settings.context_parallel_size) == 1:
             return backends
         index, rank_in_group = divmod(self.parallel.world.rank, size)
@@ -62,9 +83,14 @@ class DistributedSetup(RankSetup):
         self.parallel.rendezvous.require_same(
             "loaded", {"config.json": digest, "graphs": graphs, **choices}
         )
+        coordinator = self._coordinator(model, context)
+        coordinator.peers = self.peers
+        return coordinator
 
+    def _coordinator(self, model: Model, context: BuildContext) -> Coordinator:
         if not (self._has_experts or self._splitter):
-            return Coordinator()
+            peers = self.peers
+            return SameSizes(peers.host) if isinstance(peers, TensorPeers) else Coordinator()
         placed, settings = context.backends.dispatch.placed, context.settings
         if self._has_experts and settings.eplb_interval:
             if not placed:
@@ -84,7 +110,14 @@ class DistributedSetup(RankSetup):
             "sized", [capacity.num_pages, capacity.max_model_len]
         )
         pages, length = map(min, zip(*sizes, strict=True))
-        return replace(capacity, num_pages=pages, max_model_len=length)
+        paces = self.peers.first(capacity.paces_streams)
+        return replace(capacity, num_pages=pages, max_model_len=length, paces_streams=paces)
+
+    def constraints(self, engine: Choice | None, vocab_size: int) -> Constraints:
+        if self.peers.size == 1:
+            return super().constraints(engine, vocab_size)
+        built = None if self.peers.rank else build_if_offered(engine)
+        return SharedConstraints(built, vocab_size, self.peers)
 
     def confirm(self, checkpoint: Checkpoint, identity: ModelIdentity) -> None:
         # Another rank may have come later, and read the files that have replaced these.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,8 @@ class Worker:
         self._local_ids: dict[int, int] = {}
         self._request_ids: dict[int, int] = {}
         self._refusals: list[Update] = []
+        self.checksum = 0
+        """Of the last step's results, which must be those of the peers."""
 
     def submit(self, request_id: int, prompt: Prompt, params: SamplingParams, **how: Any) -> None:
         local_id = self._local_ids[request_id] = self.engine.submit(prompt, params, **how)
@@ -31,12 +34,17 @@ class Worker:
             self.engine.abort(self._local_ids[request_id])
 
     def step(self) -> list[Update]:
+        """Of a tensor group's ranks, only the first reports what they have all produced."""
         updates, self._refusals = self._refusals, []
         for update in self.engine.step():
             updates.append(replace(update, request_id=self._request_ids[update.request_id]))
             if update.result:
                 del self._local_ids[self._request_ids.pop(update.request_id)]
-        return updates
+        if self._setup.peers.size > 1:
+            results = [update.result for update in updates if update.result]
+            drawn = [output.token_ids for result in results for output in result.outputs]
+            self.checksum = zlib.crc32(repr((len(updates), drawn)).encode())
+        return [] if self._setup.peers.rank else updates
 
     def control(self, command: Mapping[str, Any]) -> bool:
         """Do this rank's part in an update, a sleep or a waking. True: it dropped its graphs."""
@@ -82,10 +90,10 @@ class Worker:
     def _answer(self, command: Mapping[str, Any]) -> Any:
         if command == messages.PING:
             return None
-        if "export" in command:
-            return self.engine.export_state(*messages.read_export(command))()
         for change in command["step"]:
             self._apply(change)
+        if "export" in command:
+            return self.engine.export_state(*messages.read_export(command))()
         if "control" in command:
             try:
                 return {"dropped_graphs": self.control(command)}
@@ -93,7 +101,7 @@ class Worker:
                 return {"error": f"{type(error).__name__}: {error}"}
         if "identify" in command:
             return self.engine.model_identity
-        return {"updates": self.step(), "stats": self.stats()}
+        return {"updates": self.step(), "stats": self.stats(), "checksum": self.checksum}
 
     def _apply(self, change: Mapping[str, Any]) -> None:
         if "abort" in change:

@@ -26,7 +26,17 @@ class World:
 
 
 def world_size(settings: Settings) -> int:
-    return settings.data_parallel_size * settings.context_parallel_size
+    return settings.data_parallel_size * group_size(settings)
+
+
+def group_size(settings: Settings) -> int:
+    """Return how many neighbouring ranks serve each that takes requests, itself included."""
+    if settings.tensor_parallel_size > 1 < settings.context_parallel_size:
+        raise SettingsError(
+            "tensor_parallel_size and context_parallel_size cannot both be above 1; the first"
+            " shares out a long prompt's work too"
+        )
+    return settings.tensor_parallel_size * settings.context_parallel_size
 
 
 def torchrun_world(settings: Settings) -> World | None:
@@ -39,7 +49,7 @@ def torchrun_world(settings: Settings) -> World | None:
     if started != size:
         raise SettingsError(
             f"torchrun started {started} ranks, and data_parallel_size times "
-            f"context_parallel_size is {size}"
+            f"tensor_parallel_size times context_parallel_size is {size}"
         )
     return World(rank, size, local_rank, local_size)
 

@@ -6,6 +6,7 @@ import copy
 from collections import abc
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,8 @@ from deepinfer_core.engine.request import Request
 from deepinfer_core.engine.sequence import Sequence
 from deepinfer_core.engine.thinking_budget import ThinkingBudget
 from deepinfer_core.text import Part, ReplyParser
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -230,6 +233,10 @@ class Constraints:
                 budget.restrict(masks[row:], draft)
             row += 1 + len(draft)
         return masks
+
+    def following(self, tokens: abc.Iterable[T]) -> abc.Iterable[T]:
+        """Return a step's tokens, for each of which `advance` may be called as it comes."""
+        return tokens
 
     def advance(self, sequence: Sequence, token_id: int) -> bool:
         """Follow a drawn token. If this returns False, the request fails with `failure`."""

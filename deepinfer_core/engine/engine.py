@@ -341,7 +341,7 @@ class LocalEngine:
                 generation.add_routes(routes)
 
         recorded = 0
-        for sequence, token_id, logprob, top in output.tokens:
+        for sequence, token_id, logprob, top in self._constraints.following(output.tokens):
             generation = self._generations.get(sequence)
             if generation is None:
                 continue  # It ended while this step was on its way, or earlier in the step.

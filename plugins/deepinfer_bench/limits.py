@@ -85,7 +85,14 @@ class Ceilings:
     def least_seconds(self, engine: Engine, steps: Iterable[Work]) -> float | None:
         """Add up the limits of steps. None if the model cannot count them, or has several ranks."""
         settings, seconds = engine.settings, 0.0
-        if settings.data_parallel_size * settings.context_parallel_size > 1:
+        if (
+            max(
+                settings.data_parallel_size,
+                settings.tensor_parallel_size,
+                settings.context_parallel_size,
+            )
+            > 1
+        ):
             return None
         for work in steps:
             # The products and the reading of the KV cache come one after the other.

@@ -18,6 +18,8 @@ class BenchOptions(Options):
     """The deviation of the logarithms of a rank slice's experts' popularity. 0: even routing."""
     engram_gb: PositiveFloat = 4
     """The size of a rank slice's Engram tables together, in host memory."""
+    tensor_slice: PositiveInt | None = None
+    """Run as one of this many tensor-parallel ranks. `bench tensor-slice` sets this."""
     record: bool = False
     """List the operations that the model asks the backends for. `bench kernels` sets this."""
     scripted_acceptance: bool = False

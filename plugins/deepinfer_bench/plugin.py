@@ -61,6 +61,11 @@ def deepinfer_model(
 
         whole = partial(find_model, options.changed(settings, rank_slice=None))
         yield Offer(name, partial(RankSlice, whole, config, settings), priority=PRIORITY)
+    elif ranks := wanted.tensor_slice:
+        from deepinfer_bench.studies.tensor_slice import TensorSlice
+
+        model = partial(find_model, options.changed(settings, tensor_slice=None), config)
+        yield Offer(name, lambda: TensorSlice(model(), ranks, settings), priority=PRIORITY)
 
 
 @hookimpl

@@ -67,5 +67,5 @@ class TransformersArchitecture(LayeredArchitecture):
                 )
         if settings.context_parallel_size > 1:
             raise Unsupported("needs a native family for context_parallel_size")
-        if traced.experts and settings.data_parallel_size > 1:
+        if traced.experts and settings.data_parallel_size * settings.tensor_parallel_size > 1:
             raise Unsupported("has experts, which need a native family to spread over ranks")

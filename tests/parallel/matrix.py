@@ -12,6 +12,8 @@ from tests.deepseek_v41.support import TINY
 from tests.parallel.support import RESTLESS, assert_gone, generated, outputs, params, start, tokens
 from tests.parallel.test_batch import arguments, torchrun_nodes  # noqa: F401
 from tests.parallel.test_one_answer import DSPARK, check, expected  # noqa: F401
+from tests.parallel.test_tensor import HEADS, check_features, mixture, shares, work
+from tests.quant.writers import VARIANTS, write_pair
 from tests.support import GRANITE
 from tests.support.checkpoints import write_checkpoint
 
@@ -35,6 +37,42 @@ def test_context_parallelism_under_other_replay(swa_replay):
     (alone, its_stats), (split, stats) = run(), run(context_parallel_size=2)
     assert split == alone and stats["context_parallel_tokens"] > 200
     assert stats["cached_tokens"] == its_stats["cached_tokens"]
+
+
+@pytest.mark.parametrize(("data", "tensor"), [(1, 2), (1, 4), (2, 2)])
+def test_tensor_groups_of_processes(tmp_path, data, tensor):
+    check_features(tmp_path, data_parallel_size=data, tensor_parallel_size=tensor)
+
+
+def test_tensor_groups_with_moving_experts_and_a_draft_model(tmp_path, tiny_moe):
+    folder = mixture(tmp_path / "model")
+    with start(folder, ["structured"]) as llm:
+        alone = work(llm)
+    plugins = {"structured": {}, "spec": {"method": "draft_model", "model": str(tiny_moe)}}
+    with start(folder, plugins, tensor_parallel_size=2, data_parallel_size=2, **RESTLESS) as llm:
+        assert work(llm) == alone
+        assert llm.stats()["rebalances"] and llm.stats()["drafted_tokens"]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_tensor_parallelism_with_each_format(tmp_path, name):
+    family = "Llama" if VARIANTS[name].linears else "GraniteMoe"
+    packed, _ = write_pair(tmp_path, VARIANTS[name], family, **HEADS, intermediate_size=192)
+    assert shares(packed, 4, dtype="bfloat16")[0] < 1
+
+
+def test_a_tensor_group_over_two_torchrun_nodes(tiny_llama, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import sys\n"
+        "from tests.parallel.support import outputs, params, start, tokens\n"
+        "with start(sys.argv[1], tensor_parallel_size=2) as llm:\n"
+        "    print(outputs(llm.generate(tokens(150), params(5))))\n"
+    )
+    with start(tiny_llama) as llm:
+        alone = outputs(llm.generate(tokens(150), params(5)))
+    with torchrun_nodes(2, [script, tiny_llama], stdout=PIPE, text=True) as nodes:
+        printed = [node.communicate(timeout=600)[0] for node in nodes]
+    assert printed == [f"{alone}\n", ""]
 
 
 def test_a_script_under_torchrun_need_not_close_its_engine(tmp_path, capfd):

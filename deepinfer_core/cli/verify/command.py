@@ -34,7 +34,12 @@ OTHER_COUNTERS = {
     "expert moves": "rebalances",
     "split prompts": "context_parallel_tokens",
 }
-RANKS = {"data_parallel_size", "context_parallel_size", "num_redundant_experts"}
+RANKS = {
+    "data_parallel_size",
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "num_redundant_experts",
+}
 
 
 def verify(

@@ -64,6 +64,7 @@ def plainest(settings: Settings, context: int, plugins: Sequence[str]) -> Settin
         "async_scheduling": False,
         "enforce_eager": True,
         "data_parallel_size": 1,
+        "tensor_parallel_size": 1,
         "context_parallel_size": 1,
         "num_redundant_experts": 0,
         "eplb_interval": 0,

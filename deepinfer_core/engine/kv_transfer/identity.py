@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 import torch
 
 from deepinfer_core.api import BuildContext, Model, Settings
+from deepinfer_core.engine.peers import Peers
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.folder import CONFIG, INDEX, TOKENIZER
 from deepinfer_core.loader.hashes import digest
@@ -29,6 +30,7 @@ class Identity:
         checkpoints: list[Checkpoint],
         context: BuildContext,
         model: Model,
+        peers: Peers,
     ) -> None:
         """`checkpoints` are the model's, and then any drafter's."""
         platform, settings = context.platform, context.settings
@@ -51,6 +53,8 @@ class Identity:
         self.model = ModelIdentity(checkpoints[0], settings)
         if self.model.quantized_on_load:
             self._facts.append({"quantization": self.model.quantized_on_load})
+        if peers.size > 1:  # Each has the state of its own heads.
+            self._facts.append({"tensor_parallel": [peers.rank, peers.size]})
         self._dummy = settings.load_format == "dummy"
         self._updated = False
 

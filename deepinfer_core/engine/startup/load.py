@@ -8,7 +8,6 @@ import torch
 
 from deepinfer_core.api import Model, Settings
 from deepinfer_core.engine.capacity import Capacity
-from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.engine import LocalEngine
 from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.kv_transfer.identity import Identity, file_hashes
@@ -59,11 +58,11 @@ def load_engine(settings: Settings, setup: RankSetup | None = None) -> LocalEngi
         runner.graphs.reserve(step_bytes)
 
     inputs = _input_processor(spec, capacity, model)
-    constraints = Constraints(build_if_offered(spec.constraint_engine), inputs.vocab_size)
+    constraints = setup.constraints(spec.constraint_engine, inputs.vocab_size)
     resolved = report.resolved_settings(spec, context.settings, capacity, graphs=graphs)
     report.introduce(spec, resolved)
     checkpoints = [spec.checkpoint, *resolver.draft_checkpoints.values()]
-    identity = Identity(resolver.choices, checkpoints, context, model)
+    identity = Identity(resolver.choices, checkpoints, context, model, coordinator.peers)
     store = build_if_offered(spec.cache_store)
     setup.confirm(spec.checkpoint, identity.model)
     weights = WeightManager(model, drafter, context, architecture, spec.checkpoint)

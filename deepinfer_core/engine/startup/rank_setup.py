@@ -7,10 +7,12 @@ from typing import Any
 
 from deepinfer_core.api import Backends, BuildContext, Model
 from deepinfer_core.engine.capacity import Capacity
+from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.device.coordinator import Coordinator
-from deepinfer_core.engine.startup.resolver import Resolver
+from deepinfer_core.engine.startup.resolver import Resolver, build_if_offered
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.identity import ModelIdentity
+from deepinfer_core.registry import Choice
 
 
 class RankSetup:
@@ -31,6 +33,9 @@ class RankSetup:
 
     def agree_on_capacity(self, capacity: Capacity) -> Capacity:
         return capacity
+
+    def constraints(self, engine: Choice | None, vocab_size: int) -> Constraints:
+        return Constraints(build_if_offered(engine), vocab_size)
 
     def confirm(self, checkpoint: Checkpoint, identity: ModelIdentity) -> None:
         """Raise unless all that was read belongs to one model."""

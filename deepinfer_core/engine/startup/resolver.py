@@ -20,6 +20,7 @@ from deepinfer_core.api import (
     SettingsError,
     StartupError,
     Target,
+    TensorGroup,
     Vocabulary,
 )
 from deepinfer_core.engine.startup.fallback import CORE_FEATURES, FEATURES, combine, provided
@@ -35,6 +36,8 @@ class Resolver:
         self.settings = settings = with_declared(settings)
         self.choices: list[Choice] = []
         self.ranks: Ranks | None = None
+        # Until ranks connect, it serves only to describe a share.
+        self.tensor_group = TensorGroup(0, settings.tensor_parallel_size, _unconnected)
         self.draft_checkpoints: dict[str, Checkpoint] = {}
         named = None if settings.accelerator == "auto" else settings.accelerator
         self.platform: Platform = build(self.choose("platform", name=named, settings=settings))
@@ -44,7 +47,7 @@ class Resolver:
         return self.choices[-1]
 
     def architecture(self, config: Mapping[str, Any], *, drafts: bool = False) -> Architecture:
-        """A model that only `drafts` is not quantised on load."""
+        """A model that only `drafts` is neither quantised on load nor split."""
         settings = self.settings
         if drafts:
             settings = settings.model_copy(update={"quantization": None})
@@ -54,6 +57,8 @@ class Resolver:
         on_load = settings.quantization and not config.get("quantization_config")
         if on_load and not any(choice.kind == "weight_format" for choice in self.choices):
             raise SettingsError(f"quantization: {choice.chosen} cannot be quantised on load")
+        if self.tensor_group.size > 1 and not drafts:
+            architecture.split(self.tensor_group)
         return architecture
 
     def _find_model(self, settings: Settings, config: Mapping[str, Any]) -> Architecture:
@@ -219,6 +224,10 @@ class Resolver:
             )
         self.choices += fallbacks
         return _chain(replace(first, fallbacks=takers), fallbacks) if fallbacks else first
+
+
+def _unconnected(_: torch.Tensor) -> torch.Tensor:
+    raise AssertionError("tensor_parallel_size needs an engine of several ranks")
 
 
 def _spells(name: str, model_type: str, suffix: str) -> bool:

@@ -66,6 +66,18 @@ def rl(settings: Settings, repeats: common.Repeats = 3) -> None:
     rl.run(settings, repeats)
 
 
+def tensor_slice(
+    settings: Settings,
+    ranks: Annotated[int, typer.Option(min=1, help="The size of the tensor group.")] = 8,
+    batch: Annotated[str, typer.Option(metavar="N,N", help="One line for each.")] = "1,64,256",
+    context: Annotated[int, typer.Option(min=1, help="The length of each prompt.")] = 512,
+) -> None:
+    """Time a decode step of one tensor-parallel rank, and compute what its gathers would cost."""
+    from deepinfer_bench.studies import tensor_slice
+
+    tensor_slice.run(settings, ranks, common.counts("--batch", batch), context)
+
+
 def ngram(settings: Settings, output_tokens: Tokens = 128, repeats: common.Repeats = 3) -> None:
     """Time single requests with and without n-gram drafts."""
     from deepinfer_bench.studies import speculation
@@ -176,6 +188,7 @@ COMMANDS = (
     routing,
     store,
     rl,
+    tensor_slice,
     ngram,
     acceptance,
     draft_schedule,

@@ -36,6 +36,10 @@ class ProcessGroupHCCL:
 
         return _Work(output, exchange(input))
 
+    def _allgather_base(self, output, input, /):
+        assert len(output) == self.size() * len(input)
+        return self.alltoall_base(output, input.repeat(self.size()), [], [])
+
     def shutdown(self):
         self._gloo.shutdown()
 
