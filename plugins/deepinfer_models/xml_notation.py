@@ -6,12 +6,15 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from deepinfer_core.api import Call, Notation, Tool
 from deepinfer_core.api.grammar import Fields, Grammar, OneOf, Repeated
 
 MAX_SCHEMA_DEPTH = 8
+# Calls are read within a step, and references can multiply a short schema's branches without end.
+MAX_VISITS = 1_000
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*(.*)</function>\s*", re.DOTALL)
 # If a value has lines of its own, a closing tag in the midst of one of them is part of it.
@@ -53,7 +56,7 @@ class Qwen3Coder(Notation):
             if not (parameter := _PARAMETER.match(body, position)):
                 raise ValueError("a function tag holds nothing but parameters")
             key, text = parameter[1], parameter[2] or parameter[3] or ""
-            arguments[key] = _value(text, _types(schema, schema, key))
+            arguments[key] = _value(text, _types(schema, key))
             position = parameter.end()
         return [Call(name, arguments)]
 
@@ -91,7 +94,7 @@ class Glm45(Notation):
             if pieces[position + 3].strip() or pieces[end + 1].strip():
                 raise ValueError("a call holds nothing but arguments")
             key, text = pieces[position + 1], "".join(pieces[position + 5 : end])
-            arguments[key], position = _value(text, _types(schema, schema, key)), end + 2
+            arguments[key], position = _value(text, _types(schema, key)), end + 2
         return [Call(name, arguments)]
 
     def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
@@ -118,17 +121,23 @@ def _value(text: str, types: frozenset[type]) -> Any:
     return text
 
 
-def _types(schema: Any, root: Any, key: str | None, depth: int = 0) -> frozenset[type]:
-    """Return the types that a schema allows: for its property `key`, or else for itself."""
-    if not isinstance(schema, Mapping) or depth > MAX_SCHEMA_DEPTH:
-        return _ANY_TYPE
-    types = _own_types(schema) if key is None else _types(_property(schema, key), root, None, depth)
-    for keyword in ("anyOf", "oneOf"):
-        if options := _listed(schema, keyword):
-            types &= {each for one in options for each in _types(one, root, key, depth + 1)}
-    for part in (*_listed(schema, "allOf"), _follow(schema.get("$ref"), root)):
-        types &= _types(part, root, key, depth + 1)
-    return types
+def _types(root: Any, name: str) -> frozenset[type]:
+    """Return the types that a schema allows for one of its properties."""
+    visits = count()
+
+    def visit(schema: Any, key: str | None, depth: int) -> frozenset[type]:
+        """Return them for the property `key`, or else for the schema itself."""
+        if not isinstance(schema, Mapping) or depth > MAX_SCHEMA_DEPTH or next(visits) > MAX_VISITS:
+            return _ANY_TYPE
+        types = _own_types(schema) if key is None else visit(_property(schema, key), None, depth)
+        for keyword in ("anyOf", "oneOf"):
+            if options := _listed(schema, keyword):
+                types &= {each for one in options for each in visit(one, key, depth + 1)}
+        for part in (*_listed(schema, "allOf"), _follow(schema.get("$ref"), root)):
+            types &= visit(part, key, depth + 1)
+        return types
+
+    return visit(root, name, 0)
 
 
 def _own_types(schema: Mapping[str, Any]) -> frozenset[type]:

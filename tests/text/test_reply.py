@@ -169,6 +169,13 @@ def test_a_value_in_xml_has_the_type_that_its_schema_gives(read, schema, written
     assert read(call, notation=Qwen3Coder, tools=(tool,))[2] == [("f", {"a": value, "z": "x"})]
 
 
+def test_a_schema_that_branches_into_itself_is_not_followed_for_ever(read):
+    itself = {"$ref": "#/$defs/a"}
+    schema = {"properties": {"a": itself}, "$defs": {"a": {"anyOf": [itself] * 200}}}
+    call = "<tool_call><function=f><parameter=a>1</parameter></function></tool_call>"
+    assert read(call, notation=Qwen3Coder, tools=(Tool("f", schema),))[2] == [("f", {"a": 1})]
+
+
 def glm_call(*arguments, gap="\n"):
     inner = (f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>{gap}" for k, v in arguments)
     return f"<tool_call>f{gap}{''.join(inner)}</tool_call>"
