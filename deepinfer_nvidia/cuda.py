@@ -6,12 +6,14 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from deepinfer_core.api import Memory, Platform
+from deepinfer_nvidia.link import CudaLink
 from deepinfer_nvidia.plugin import triton_version
 
 T = TypeVar("T")
@@ -26,6 +28,7 @@ class CudaPlatform(Platform):
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.description = torch.cuda.get_device_name(self.device)
         self.toolkit = f"CUDA {torch.version.cuda}, Triton {triton_version()}"
+        self.host_link = CudaLink() if find_spec("triton") else None
         # Graphs never run at the same time, so they can share their scratch memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._capture_stream: torch.cuda.Stream | None = None

@@ -28,7 +28,7 @@ from deepinfer_nvidia.v41.router import route_biased
 class TritonLayerOps(LayerOps):
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._host_memory = HostMemory()
+        self._host_memory = HostMemory(target.platform.host_link)
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return rms_norm(x, gain, eps)

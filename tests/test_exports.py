@@ -23,6 +23,7 @@ EXPORTS = {
         Vocabulary Weight Weights WindowLayer Work hookimpl
         KnownModel MatrixKind Quantization Rewritable WeightFormat
         GroupedRouting
+        ExpertOffload Footprint HostLink Residency
         Call Notation PromptCodec PromptEncoder Tool
     """,
     "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",
@@ -42,7 +43,7 @@ EXPORTS = {
     "deepinfer_core.ray_data": "Generate",
     "deepinfer_core.reference": """
         AllToAllDispatch LocalDispatch ReferenceAttention ReferenceGemm ReferenceLayerOps
-        ReferenceSampler Rounds dequantize host_memory softplus weight_values
+        ReferenceSampler Rounds dequantize expect_random_reads host_memory softplus weight_values
     """,
     "deepinfer_core.testing": """
         DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite

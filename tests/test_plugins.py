@@ -187,6 +187,7 @@ def test_enabling_a_plugin_enables_those_that_it_depends_on(chip):
         "vendor",
         "batch",
         "models",
+        "offload",
         "quant",
         "v41",
     }

@@ -26,8 +26,10 @@ from deepinfer_core.api.errors import EngineDeadError, RequestError, SettingsErr
 from deepinfer_core.api.gemm import Experts, Gemm, Layer, MovableExperts, Rewritable
 from deepinfer_core.api.hooks import Command, KnownModel, Offer, Target, hookimpl
 from deepinfer_core.api.layer_ops import GroupedRouting, LayerOps
+from deepinfer_core.api.link import HostLink
 from deepinfer_core.api.model import Architecture, BoundedReplay, BuildContext, Hidden, Model
 from deepinfer_core.api.notation import Call, Notation, Tool
+from deepinfer_core.api.offload import ExpertOffload, Footprint, Residency
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Memory, Platform
 from deepinfer_core.api.prompt import (
@@ -102,11 +104,14 @@ __all__ = [
     "Engram",
     "EngramSpec",
     "Entries",
+    "ExpertOffload",
     "Experts",
+    "Footprint",
     "Gemm",
     "GlobalCache",
     "GroupedRouting",
     "Hidden",
+    "HostLink",
     "HyperConnection",
     "HyperConnectionSpec",
     "KnownModel",
@@ -136,6 +141,7 @@ __all__ = [
     "Ranks",
     "ReplyFormat",
     "RequestError",
+    "Residency",
     "Residual",
     "Result",
     "Rewritable",

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from deepinfer_core.api.gemm import Gemm, Layer, MovableExperts
+from deepinfer_core.api.errors import lacks
+from deepinfer_core.api.gemm import Experts, Gemm, Layer, MovableExperts
 from deepinfer_core.api.weights import MlpWeights
 
 if TYPE_CHECKING:
@@ -58,3 +59,7 @@ class Dispatch(ABC):
         shared: Layer | None = None,
     ) -> Mixture:
         """Make one MoE layer. `load` reads the experts that this process is to hold."""
+
+    def around(self, num_experts: int, experts: Experts, *, shared: Layer | None = None) -> Mixture:
+        """Like `mixture`, given the `held` experts ready to run. Needed if some are offloaded."""
+        raise lacks(self, "way to run experts that are not resident")

@@ -22,6 +22,7 @@ from deepinfer_core.api.gemm import Gemm
 from deepinfer_core.api.layer_ops import LayerOps
 from deepinfer_core.api.model import Architecture
 from deepinfer_core.api.notation import Notation
+from deepinfer_core.api.offload import ExpertOffload, Footprint
 from deepinfer_core.api.platform import Platform
 from deepinfer_core.api.ranks import Ranks
 from deepinfer_core.api.record import Options
@@ -164,6 +165,12 @@ class HookSpecs:
     @hookspec
     def deepinfer_dispatch(self, target: Target) -> Iterable[Offer[Dispatch]]:
         """Offer ways to take tokens to their experts and back."""
+
+    @hookspec
+    def deepinfer_offload(
+        self, target: Target, footprint: Footprint
+    ) -> Iterable[Offer[ExpertOffload]]:
+        """Offer a place for routed experts, if they exceed the device or `resident_experts_gb`."""
 
     @hookspec
     def deepinfer_layer_ops(self, target: Target) -> Iterable[Offer[LayerOps]]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from deepinfer_core.api.link import HostLink
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
@@ -41,6 +43,8 @@ class Platform(ABC):
     supports_graphs: bool = False
     has_own_memory: bool = True
     """False if to move a tensor to the host would free nothing."""
+    host_link: HostLink | None = None
+    """Without one, experts that do not fit are read from their files, and the host waits."""
 
     @abstractmethod
     def memory(self) -> Memory: ...

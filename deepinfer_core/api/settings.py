@@ -102,6 +102,9 @@ class Settings(Options):
     """The share of an accelerator's memory that the engine may fill."""
     kv_cache_tokens: int | None = Field(None, gt=0, le=1 << 40)
     """The size of the paged cache, rounded up to whole pages. Default: from free memory."""
+    resident_experts_gb: float | None = Field(None, ge=0, le=1e9)
+    """The most device memory for routed experts. The rest stay on the host, or on the CPU in the
+    checkpoint's files. Default: all that fit."""
     enforce_eager: bool = False
     """Never capture graphs."""
     self_check: bool = True

@@ -29,7 +29,7 @@ def plugins(
         bool, typer.Option("--check", help="Hold the chosen backends against the reference.")
     ] = False,
 ) -> int:
-    """Show what is installed, what would be chosen, and why."""
+    """Show what is installed, what would be chosen and why, and what a model needs."""
     with_model = "model" in settings.model_fields_set
     if check:
         return 0 if _check(settings, with_model=with_model, as_json=as_json) else 1
@@ -38,9 +38,12 @@ def plugins(
 
 
 def _show(settings: Settings, *, with_model: bool, as_json: bool) -> None:
+    from deepinfer_core.cli.needs import Needs
+    from deepinfer_core.distributed.world import world_size
     from deepinfer_core.engine.startup.survey import survey
 
-    found = survey(settings, with_model=with_model)
+    found = survey(settings, with_model=with_model, ranks=(ranks := world_size(settings)))
+    needs = found.spec and Needs.of(found.spec, ranks)
     if as_json:
         report = {
             "plugins": [asdict(plugin) for plugin in found.plugins],
@@ -49,7 +52,7 @@ def _show(settings: Settings, *, with_model: bool, as_json: bool) -> None:
                 for choice in found.choices
             ],
         }
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report | ({"needs": asdict(needs)} if needs else {}), indent=2))
         return
     installed = _table("Plugin", "Version", "State", "Detail")
     for plugin in found.plugins:
@@ -60,6 +63,11 @@ def _show(settings: Settings, *, with_model: bool, as_json: bool) -> None:
         choices.add_row(choice.kind, choice.chosen or "(none)", reasons)
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(installed, "", choices)
+    if needs:
+        room = _table("The model needs", "")
+        for row in needs.rows():
+            room.add_row(*row)
+        console.print("", room)
 
 
 def _check(settings: Settings, *, with_model: bool, as_json: bool) -> bool:

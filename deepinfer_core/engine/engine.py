@@ -252,6 +252,7 @@ class LocalEngine:
         return {
             **self._counts,
             **self._connector.counts,
+            **self.weights.stats(),
             "preemptions": scheduler.preemptions,
             "cached_tokens": scheduler.cached_tokens,
             "running": len(scheduler.running),

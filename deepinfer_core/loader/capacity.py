@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import replace
 from functools import cache
 
-from deepinfer_core.api import KnownModel, Platform, StartupError, TensorSpec
+from deepinfer_core.api import Footprint, KnownModel, Platform, StartupError, TensorSpec
 from deepinfer_core.loader.shards import ITEM_BYTES
 
+_LAYER = re.compile(r".*?\.\d+\.")  # A name, up to its first number.
 _HEADROOM = 1.25  # A suggestion must leave room for a cache.
 
 # float32 dequantises: an FP8 byte becomes one float, and a byte of two FP4 values becomes two.
@@ -34,6 +38,25 @@ def _device_bytes(
     )
 
 
+def footprint_of(
+    specs: Mapping[str, TensorSpec], float_bytes: int, held: Callable[[int], Sized]
+) -> Footprint:
+    layers: dict[str, list[TensorSpec]] = defaultdict(list)
+    for name, spec in specs.items():
+        if spec.of_experts:
+            layer = _LAYER.match(name)
+            layers[layer[0] if layer else ""].append(spec)
+    experts = [_device_bytes(layer, float_bytes, held) for layer in layers.values()]
+    others = [spec for spec in specs.values() if not spec.of_experts]
+    tables = (replace(spec, on_host=False) for spec in others if spec.on_host)
+    return Footprint(
+        dense=_device_bytes(others, float_bytes, held),
+        experts=sum(experts),
+        layer=max(experts, default=0),
+        tables=_device_bytes(tables, 2, held),
+    )
+
+
 def check_capacity(
     model: str,
     specs: Mapping[str, TensorSpec],
@@ -53,12 +76,12 @@ def check_capacity(
     shortages = []
     if needed > memory.free:
         shortages.append(
-            f"its weights need {_size(needed)} of memory, and {platform.description} has"
-            f" {_size(memory.free)} free of {_size(memory.total)}"
+            f"its weights need {size_text(needed)} of memory, and {platform.description} has"
+            f" {size_text(memory.free)} free of {size_text(memory.total)}"
         )
     if download > free_disk:
         shortages.append(
-            f"its download needs {_size(download)} of disk, and {_size(free_disk)} is free"
+            f"its download needs {size_text(download)} of disk, and {size_text(free_disk)} is free"
             " (HF_HOME moves the cache)"
         )
     if not shortages:
@@ -67,22 +90,24 @@ def check_capacity(
     advice = []
     halved = _device_bytes(specs.values(), 2, held)
     if halved <= memory.free and download <= free_disk:
-        advice.append(f'With dtype="bfloat16" it would fit, in {_size(halved)}')
+        advice.append(f'With dtype="bfloat16" it would fit, in {size_text(halved)}')
     for other in sorted(known, key=lambda other: -other.size):
         size = other.size / 2 * float_bytes
         if size * _HEADROOM <= memory.free and other.size <= free_disk:
-            advice.append(f"A model that would fit is {other.name} ({_size(size)})")
+            advice.append(f"A model that would fit is {other.name} ({size_text(size)})")
             break
     raise StartupError(". ".join([f"{model} does not fit: {'; '.join(shortages)}", *advice]))
 
 
 def advice_on_default(model: str, known: Sequence[KnownModel]) -> str:
     """Return what to tell a user who chose no model, and cannot have the default one."""
-    weights = "".join(f", with {_size(own.size)} of weights" for own in known if own.name == model)
+    weights = "".join(
+        f", with {size_text(own.size)} of weights" for own in known if own.name == model
+    )
     smallest = min(known, key=lambda other: other.size, default=None)
     example = f", such as {smallest.name}" if smallest else ""
     return f"This is the default model{weights}; choose another with --model{example}"
 
 
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

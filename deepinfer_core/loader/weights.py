@@ -6,7 +6,7 @@ import math
 import mmap
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -49,6 +49,8 @@ class WeightSource(ABC):
         self._specs = specs
         self._device = device
         self._dtype = dtype
+        self.on_read: Callable[[str], None] | None = None
+        """Told the name of each tensor that `load` has read."""
 
     def load(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
         specs = [self._specs[name] for name in names]
@@ -63,6 +65,8 @@ class WeightSource(ABC):
         joined = torch.empty(shape, dtype=dtype, device=self._device)
         for name, part in zip(names, torch.split(joined.view(-1), counts), strict=True):
             self._fill(name, part)
+            if self.on_read:
+                self.on_read(name)
         return joined
 
     @abstractmethod

@@ -7,7 +7,7 @@ from deepinfer_core.reference.all_to_all import AllToAllDispatch
 from deepinfer_core.reference.attention import ReferenceAttention
 from deepinfer_core.reference.dispatch import LocalDispatch
 from deepinfer_core.reference.gemm import ReferenceGemm
-from deepinfer_core.reference.host import host_memory
+from deepinfer_core.reference.host import expect_random_reads, host_memory
 from deepinfer_core.reference.invariant import softplus
 from deepinfer_core.reference.layer_ops import ReferenceLayerOps
 from deepinfer_core.reference.quantize import dequantize, weight_values
@@ -23,6 +23,7 @@ __all__ = [
     "ReferenceSampler",
     "Rounds",
     "dequantize",
+    "expect_random_reads",
     "host_memory",
     "softplus",
     "weight_values",

@@ -55,13 +55,17 @@ class AllToAllDispatch(LocalDispatch):
         shared: Layer | None = None,
     ) -> Mixture:
         weights = load(self.held(num_experts))
+        if not self.moves:
+            return self.around(num_experts, gemm.experts(weights), shared=shared)
         routes = _Routes(num_experts, self.slot_ranks(num_experts), self)
-        if routes.load is None:
-            fixed = gemm.experts(weights)
-            return Rewritable.of(_Mixture(self, routes, fixed, shared), fixed)
+        assert routes.load is not None
         experts = gemm.movable_experts(weights)
         self.placed = (*self.placed, Placed(routes.slot_ranks, routes.load, experts, routes.place))
         return _Mixture(self, routes, experts, shared)
+
+    def around(self, num_experts: int, experts: Experts, *, shared: Layer | None = None) -> Mixture:
+        routes = _Routes(num_experts, self.slot_ranks(num_experts), self)
+        return Rewritable.of(_Mixture(self, routes, experts, shared), experts)
 
     def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """`LayerOps.quantize` to fp8. The experts would, and it changes nothing to do it twice."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from deepinfer_core.api import Dispatch, Gemm, Layer, Mixture, MlpWeights, Rewritable
+from deepinfer_core.api import Dispatch, Experts, Gemm, Layer, Mixture, MlpWeights, Rewritable
 
 
 class LocalDispatch(Dispatch):
@@ -18,8 +18,9 @@ class LocalDispatch(Dispatch):
         gemm: Gemm,
         shared: Layer | None = None,
     ) -> Mixture:
-        experts = gemm.experts(load(range(num_experts)))
+        return self.around(num_experts, gemm.experts(load(range(num_experts))), shared=shared)
 
+    def around(self, num_experts: int, experts: Experts, *, shared: Layer | None = None) -> Mixture:
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             if not len(x):
                 return x

@@ -1,13 +1,17 @@
-"""How much of the host's memory this process can have."""
+"""The host's memory: how much this process can have, and how files are read into it."""
 
 from __future__ import annotations
 
+import ctypes
+import mmap
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from torch import Tensor
 
 from deepinfer_core.api import Memory
 
@@ -39,6 +43,14 @@ def host_memory() -> Memory:
     system = psutil.virtual_memory()
     limits = [Memory(system.total, system.available), *_cgroup_limits()]
     return Memory(min(each.total for each in limits), max(0, min(each.free for each in limits)))
+
+
+def expect_random_reads(*tables: Tensor) -> None:
+    """Have a row of a mapped file cost one page. The system would read a hundred around it."""
+    for storage in (table.untyped_storage() for table in tables if os.name == "posix"):
+        before = storage.data_ptr() % mmap.PAGESIZE
+        start, size = storage.data_ptr() - before, before + storage.nbytes()
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_RANDOM)
 
 
 def _cgroup_limits() -> Iterator[Memory]:

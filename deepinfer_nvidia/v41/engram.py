@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deepinfer_core.api import Batch, Engram, EngramSpec
+from deepinfer_core.reference import expect_random_reads
 from deepinfer_nvidia.kernels.launch import FUSED, await_inputs, cdiv, launch, power_of_two
 from deepinfer_nvidia.v41.host_memory import HostMemory
 from deepinfer_nvidia.v41.numerics import as_float, load_row, narrow
@@ -121,6 +122,7 @@ class TritonEngram(Engram):
         self._locked = memory.lock(*tensors) if self._stream else tensors
         if self._locked is None:
             self.capturable = False
+            expect_random_reads(*tensors)
             logger.warning(
                 "an Engram table of %.1f GB cannot be locked in host memory, so it is read from its"
                 " file: each step waits for the device, and graphs are off",

@@ -16,6 +16,8 @@ class BenchOptions(Options):
     """How many drafts a rank slice verifies for each request in each step."""
     routing_skew: float = Field(0, ge=0, le=10)
     """The deviation of the logarithms of a rank slice's experts' popularity. 0: even routing."""
+    deal_picks: bool = True
+    """False: a slice of one rank, which holds every expert, follows its own router."""
     engram_gb: PositiveFloat = 4
     """The size of a rank slice's Engram tables together, in host memory."""
     tensor_slice: PositiveInt | None = None

@@ -33,17 +33,17 @@ class Bench:
     def decode(self, requests: int, *, warm_up: int, steps: int, traced: int) -> dict[str, Any]:
         """Time steps in which all the requests decode, and none begins or ends."""
         engine, platform = self.engine, self.engine.platform
-        with self._decoding(requests) as cached:
-            self._step(warm_up)
+        with self.decoding(requests) as cached:
+            self.step(warm_up)
             before = engine.stats()
-            spans = [self._step(steps) / steps for _ in range(self.repeats)]
+            spans = [self.step(steps) / steps for _ in range(self.repeats)]
             after = engine.stats()
             # Tracing starts on an empty queue, so the first steps are not yet steady.
-            kernels = profiling.trace(platform, partial(self._step, traced))
+            kernels = profiling.trace(platform, partial(self.step, traced))
             idle = profiling.idle_share(kernels[len(kernels) // 4 :])
             if self.profile:
                 path = self.profile / f"decode-{requests}.trace.json"
-                profiling.write_profile(platform, partial(self._step, traced), path)
+                profiling.write_profile(platform, partial(self.step, traced), path)
             if engine.stats()["running"] != requests:
                 raise _does_not_fit(requests)
 
@@ -100,7 +100,7 @@ class Bench:
         }
 
     @contextmanager
-    def _decoding(self, requests: int) -> Iterator[float]:
+    def decoding(self, requests: int) -> Iterator[float]:
         """Bring the requests to the context's length together, and yield their mean length."""
         engine, params = self.engine, self._params(max_tokens=None)
         assert engine.settings.max_num_batched_tokens
@@ -126,7 +126,7 @@ class Bench:
             engine.abort(request_id)
         self._drain()
 
-    def _step(self, count: int) -> float:
+    def step(self, count: int) -> float:
         began = time.perf_counter()
         for _ in range(count):
             self.engine.step()

@@ -74,6 +74,7 @@ class RankSlice(Architecture):
             raise SettingsError(f"plugins.bench.drafts can be {whole.draft_block_size} at most")
 
         self._ranks, self._skew = wanted.rank_slice or 1, wanted.routing_skew
+        self._deals = wanted.deal_picks or self._ranks > 1
         self._experts = {"layers": text["n_routed_experts"]}
         self._experts["mtp"] = text.get("dspark_n_routed_experts", 0)
         for experts in self._experts.values():
@@ -98,7 +99,9 @@ class RankSlice(Architecture):
         backends, ranks = context.backends, LoneRank(self._ranks)
         if exchanges := 1 < self._ranks <= MAX_RANKS:
             backends = lone_backends(context, self.features, ranks)
-        dispatch = _ScriptedDispatch(backends.dispatch, self._ranks, exchanges, self._skew)
+        dispatch = backends.dispatch
+        if self._deals:
+            dispatch = _ScriptedDispatch(dispatch, self._ranks, exchanges, self._skew)
         backends = replace(backends, attention=attention, dispatch=dispatch)
         weights = _WholeTables(context.weights)
         model = self._whole.build(replace(context, backends=backends, weights=weights))

@@ -83,6 +83,10 @@ class _Spread(Dispatch):
 
         return Rewritable.of(run, mix)
 
+    def around(self, num_experts: int, experts: Experts, *, shared: Layer | None = None) -> Mixture:
+        """The link to the host is then the limit, and the other backend holds the same experts."""
+        return self._base.around(num_experts, experts, shared=shared)
+
     @abstractmethod
     def _mixture(
         self, num_experts: int, held: MlpWeights, gemm: Gemm, shared: Layer | None

@@ -99,9 +99,9 @@ def test_it_fits_the_devices_even_if_one_gets_every_pick(plan, ranks, card):
         assert even.received == PICKS and skewed.step < 1.01 * even.step
 
 
-def test_too_few_devices_are_refused_before_any_weight_is_read(plan):
+def test_too_small_a_device_is_refused_before_any_weight_is_read(plan):
     with pytest.raises(StartupError, match=r"need 85\.5 GB of memory"):
-        plan(4, H100, share=1)
+        plan(4, 12 << 30, share=1)
 
 
 class NoCopies(TorchDispatchMode):

@@ -145,6 +145,7 @@ def launch_ordinary_kernels(kit):
     from deepinfer_core.testing.sampler import random_draws
     from deepinfer_nvidia.attention import TritonAttention
     from deepinfer_nvidia.gemm import TritonDispatch, TritonGemm
+    from deepinfer_nvidia.kernels.gather import gather_rows
     from deepinfer_nvidia.layer_ops import TritonLayerOps
     from deepinfer_nvidia.sampler import TritonSampler
 
@@ -166,6 +167,9 @@ def launch_ordinary_kernels(kit):
         mixture(mlp(x), *ops.route(floats(rows, 32), 8, renormalize=True))
     ops.route_grouped(floats(64, 256), 8, floats(256), GroupedRouting(8, 4, scale=2.5))
     ops.sigmoid_gate(x, floats(len(x), 1))
+
+    rows = empty(2, 1 << 20, dtype=torch.uint8)
+    gather_rows(rows, rows, empty(2, dtype=torch.int32))
 
     logits, sampler = kit.random(2, 128256, dtype=torch.float32), TritonSampler()
     sampler.draw(logits, random_draws(kit, logits))

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from deepinfer_core.api import Settings
+from deepinfer_core.api import Residency, Settings
 from deepinfer_core.cli.verify.cases import Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
 from deepinfer_core.cli.verify.traffic import Finding, play
@@ -22,6 +22,9 @@ log = logging.getLogger("deepinfer")
 
 DIFFERS = 1
 CPU_CONTEXT, DEVICE_CONTEXT = 256, 2048
+OFFLOADED_BYTES = 2e8
+RESTLESS = {"eplb_interval": 4, "eplb_min_gain": 0}
+ALL_RESIDENT = {"resident_experts_gb": 1_000_000}
 # For each kind of offer that changes only the speed: its axis, its counter, and what it needs.
 OPTIONAL = {
     "drafter": ("drafts", "drafted_tokens", {}),
@@ -61,15 +64,19 @@ def verify(
     """Check that batching, caching and speculation change no bit of an answer."""
     from deepinfer_core.engine.startup.survey import survey
 
-    found = survey(settings.model_copy(update={"batch_invariant": True}), with_model=True)
+    invariant = settings.model_copy(update={"batch_invariant": True})
+    found = survey(invariant, with_model=True, ranks=world_size(settings))
     chosen = {choice.kind: choice for choice in found.choices if choice.offer}
     context = context or (CPU_CONTEXT if chosen["platform"].chosen == "cpu" else DEVICE_CONTEXT)
     needed = {c.plugin.name for kind, c in chosen.items() if c.plugin and kind not in OPTIONAL}
     plain = plainest(settings, context, sorted(needed))
     axes = [*engine_axes(context, sorted(needed)), *_plugin_axes(chosen, needed)]
+    if found.spec and found.spec.footprint.experts:
+        axes.append(_offload_axis(found.spec.build_offload().residency))
     if world_size(settings) > 1:
         ranks = settings.model_dump(include=RANKS)
-        restless = {"eplb_interval": 4, "eplb_min_gain": 0}
+        # Experts move between ranks only while all are resident.
+        restless = {} if "offload" in chosen else RESTLESS | ALL_RESIDENT
         if keep_ranks:
             plain = plain.model_copy(update=ranks)
         axes.append(Axis("ranks", [restless if keep_ranks else ranks | restless]))
@@ -103,6 +110,14 @@ def _plugin_axes(chosen: dict[str, Choice], needed: set[str]) -> Iterator[Axis]:
     for kind, (name, counter, table) in OPTIONAL.items():
         if kind in chosen and (plugin := chosen[kind].plugin) and plugin.name not in needed:
             yield Axis(name, [{"plugins": {"enabled": [plugin.name]}, **table}], counter)
+
+
+def _offload_axis(residency: Residency) -> Axis:
+    """If the settings offload no expert, only a few are, so that a draw stays quick."""
+    kept = residency.resident + residency.slots
+    budgets = [kept - min(kept / 2, OFFLOADED_BYTES), *([kept] if residency.streamed else [])]
+    choices = [{"resident_experts_gb": budget / 1e9} for budget in budgets]
+    return Axis("streamed experts", choices, "streamed_experts")
 
 
 def _narrow(draw: Draw, difference: str, run: Callable[[Draw], Finding]) -> tuple[Draw, str]:

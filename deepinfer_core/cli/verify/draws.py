@@ -71,7 +71,8 @@ def plainest(settings: Settings, context: int, plugins: Sequence[str]) -> Settin
         "plugins": {"enabled": plugins},
     }
     plain |= {key: values[0] for key, _, values in _same_answer(plugins)}
-    return Settings.model_validate(merge([settings.model_dump(exclude_unset=True), plain]))
+    given = settings.model_dump(exclude_unset=True, exclude={"resident_experts_gb"})
+    return Settings.model_validate(merge([given, plain]))
 
 
 def engine_axes(context: int, plugins: Sequence[str] = ()) -> list[Axis]:

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from deepinfer_core.api import Architecture, ChatFormat, Target, Vocabulary
+from deepinfer_core.api import (
+    Architecture,
+    ChatFormat,
+    ExpertOffload,
+    Footprint,
+    Residency,
+    Target,
+    TensorSpec,
+    Vocabulary,
+)
 from deepinfer_core.engine.startup.resolver import Resolver, build_if_offered
+from deepinfer_core.loader.capacity import footprint_of
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice
 from deepinfer_core.text import Tokenizer, load_chat_format
@@ -28,9 +39,14 @@ class EngineSpec:
     """None if there is no tokenizer to spell the vocabulary."""
     backends: list[Choice]
     cache_store: Choice
+    tensors: Mapping[str, TensorSpec]
+    footprint: Footprint
+    offload: Choice | None
+    """None if the model has no routed experts."""
 
     @classmethod
-    def choose(cls, resolver: Resolver) -> EngineSpec:
+    def choose(cls, resolver: Resolver, *, ranks: int = 1) -> EngineSpec:
+        """`ranks` is for a process that only asks what would happen in one of so many."""
         checkpoint = Checkpoint.of(resolver.settings, resolver.registry.known_models())
         architecture = resolver.architecture(checkpoint.config)
         if not architecture.batch_invariant:
@@ -48,6 +64,12 @@ class EngineSpec:
             lambda source: build_if_offered(resolver.choose("chat_notation", template=source)),
             template=checkpoint.chat_template,
         )
+        tensors, ranks = architecture.tensors(), resolver.ranks.size if resolver.ranks else ranks
+        spares = target.settings.num_redundant_experts
+        footprint = footprint_of(
+            tensors, target.dtype.itemsize, lambda n: range(min(n, -(-(n + spares) // ranks)))
+        )
+        offload = partial(resolver.choose, "offload", target=target, footprint=footprint)
         return cls(
             resolver,
             checkpoint,
@@ -60,12 +82,19 @@ class EngineSpec:
             constraint_engine=resolver.constraint_engine(vocabulary) if vocabulary else None,
             backends=resolver.backend_choices(target),
             cache_store=resolver.cache_store(),
+            tensors=tensors,
+            footprint=footprint,
+            offload=offload(invariant=target.invariant) if footprint.experts else None,
         )
 
     @property
     def on_device(self) -> list[Choice]:
         """The choices whose code runs in a step."""
-        return [choice for choice in (*self.backends, self.drafter) if choice.offer]
+        parts = *self.backends, self.offload, self.drafter
+        return [choice for choice in parts if choice and choice.offer]
+
+    def build_offload(self) -> ExpertOffload:
+        return build_if_offered(self.offload) or ExpertOffload(Residency(self.footprint.experts))
 
     @property
     def allows_graphs(self) -> bool:

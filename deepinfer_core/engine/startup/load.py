@@ -32,13 +32,15 @@ def load_engine(settings: Settings, setup: RankSetup | None = None) -> LocalEngi
     report.warn_of_missing_kernels(spec)
     platform, architecture = resolver.platform, spec.architecture
     drafter_spec, check = build_if_offered(spec.drafter), self_check(spec)
+    offload = spec.build_offload()
+    report.tell_residency(offload.residency, platform, spec.target.settings)
 
     with platform.activate(), torch.inference_mode():
-        context = build_context(spec, setup, drafter_spec)
+        context = build_context(spec, setup, drafter_spec, offload)
         if spec.cache_store.offer:  # A file that is replaced later can no longer be hashed.
             file_hashes(spec.checkpoint)
         with check.watching(context.backends):
-            model, drafter = build_model(spec, context, drafter_spec)
+            model, drafter = build_model(spec, context, drafter_spec, offload)
         graphs = spec.allows_graphs and model.capturable and setup.allows_graphs
         coordinator = setup.coordinator(model, context, spec.checkpoint.config, graphs=graphs)
         make_runner = partial(
@@ -53,7 +55,9 @@ def load_engine(settings: Settings, setup: RankSetup | None = None) -> LocalEngi
             logprobs_mode=context.settings.logprobs_mode,
         )
         check.run()  # Any ranks have met, and the cache has not yet taken the memory.
-        capacity, step_bytes = size_engine(context, model, drafter, coordinator, make_runner)
+        capacity, step_bytes = size_engine(
+            context, model, drafter, coordinator, make_runner, bool(offload.residency.locked)
+        )
         runner = make_runner(capacity := setup.agree_on_capacity(capacity))
         runner.graphs.reserve(step_bytes)
 
@@ -65,7 +69,7 @@ def load_engine(settings: Settings, setup: RankSetup | None = None) -> LocalEngi
     identity = Identity(resolver.choices, checkpoints, context, model, coordinator.peers)
     store = build_if_offered(spec.cache_store)
     setup.confirm(spec.checkpoint, identity.model)
-    weights = WeightManager(model, drafter, context, architecture, spec.checkpoint)
+    weights = WeightManager(model, drafter, context, architecture, spec.checkpoint, offload)
     return LocalEngine(
         resolved, platform, architecture, inputs, runner, weights, constraints, identity, store
     )

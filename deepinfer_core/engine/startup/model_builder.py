@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from deepinfer_core.api import (
     BuildContext,
     Drafter,
     DrafterContext,
     DrafterSpec,
+    ExpertOffload,
+    Hidden,
     Model,
+    SettingsError,
     StartupError,
+    Target,
     TensorSpec,
     Weights,
 )
@@ -21,23 +27,30 @@ from deepinfer_core.engine.startup.rank_setup import RankSetup
 from deepinfer_core.engine.startup.resolver import Resolver, build_backends
 from deepinfer_core.engine.startup.sizing import context_limit
 from deepinfer_core.loader.checkpoint import Checkpoint
+from deepinfer_core.loader.progress import loading_progress
 
 # When the host learns of a token, the device may be two steps further.
 STEPS_IN_FLIGHT = 2
 
 
-def build_context(spec: EngineSpec, setup: RankSetup, drafter: DrafterSpec | None) -> BuildContext:
+def build_context(
+    spec: EngineSpec, setup: RankSetup, drafter: DrafterSpec | None, offload: ExpertOffload
+) -> BuildContext:
     target, architecture = spec.target, spec.architecture
     # A length that cannot work is refused before the weights are downloaded.
     max_model_len = context_limit(target.settings, architecture.max_positions)
-    backends = setup.wrap_backends(build_backends(spec.backends), target.features)
+    if streams := bool(offload.residency.streamed):
+        _check_offload(offload, target)
+    backends = build_backends(spec.backends)
+    backends = replace(backends, dispatch=offload.wrap(backends.dispatch))
+    backends = setup.wrap_backends(backends, target.features)
     dummy = target.settings.load_format == "dummy"
     weights = spec.checkpoint.weights(
-        architecture.tensors(),
+        spec.tensors,
         platform=target.platform,
         dtype=target.dtype,
         dummy=dummy,
-        held=backends.dispatch.held,
+        held=(lambda _: ()) if streams else backends.dispatch.held,
         ignores=architecture.ignores,
     )
     implied = {} if dummy else architecture.implied_settings(spec.checkpoint.shard_hash)
@@ -54,13 +67,40 @@ def build_context(spec: EngineSpec, setup: RankSetup, drafter: DrafterSpec | Non
 
 
 def build_model(
-    spec: EngineSpec, context: BuildContext, drafter_spec: DrafterSpec | None
+    spec: EngineSpec,
+    context: BuildContext,
+    drafter_spec: DrafterSpec | None,
+    offload: ExpertOffload,
 ) -> tuple[Model, Drafter | None]:
-    model = spec.architecture.build(context)
+    ranks, residency = spec.target.ranks, offload.residency
+    read = 1 - residency.in_files / spec.footprint.experts if residency.in_files else 1
+    share = read / (ranks.size if ranks else 1)
+    with loading_progress(context.weights, spec.tensors, expert_share=share):
+        model = spec.architecture.build(context)
+    if residency.streamed:
+        model.forward = partial(_forward, offload, model.forward)  # type: ignore[method-assign]
+        # A step with prompts then waits for the link, and a graph of it would only take memory.
+        model.captures_prompts = False
     if drafter_spec is None:
         return model, None
     drafter = _build_drafter(drafter_spec, model, context, spec.resolver, spec.target.features)
     return DraftedModel(model, drafter), drafter
+
+
+def _forward(
+    offload: ExpertOffload, forward: Callable[..., Hidden], *args: Any, **options: Any
+) -> Hidden:
+    with offload.forward_pass():
+        return forward(*args, **options)
+
+
+def _check_offload(offload: ExpertOffload, target: Target) -> None:
+    if target.ranks and target.settings.eplb_interval:
+        raise SettingsError(
+            "eplb_interval and num_redundant_experts need every expert on a device, and"
+            f" {offload.residency.streamed / 1e9:,.1f} GB of each rank's are not resident"
+        )
+    offload.check()
 
 
 def _build_drafter(

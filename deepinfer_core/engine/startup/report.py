@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
-from deepinfer_core.api import Settings
+from deepinfer_core.api import Platform, Residency, Settings
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.startup.engine_spec import EngineSpec
 from deepinfer_core.engine.startup.resolver import Resolver
+from deepinfer_core.loader.capacity import size_text
 
 logger = logging.getLogger("deepinfer")
 
@@ -42,6 +43,23 @@ def introduce(spec: EngineSpec, resolved: Settings) -> None:
         "off" if resolved.enforce_eager else "on",
         "on" if resolved.batch_invariant else "off",
         ", ".join(f"{choice.kind}={choice.chosen}" for choice in spec.on_device),
+    )
+
+
+def tell_residency(residency: Residency, platform: Platform, settings: Settings) -> None:
+    """A user who did not ask for this is warned, since it makes small steps far slower."""
+    if not residency.streamed:
+        return
+    where = "in the checkpoint's files" if residency.in_files else "in page-locked host memory"
+    slots = f", and pass through {size_text(residency.slots)} of slots" if residency.slots else ""
+    logger.log(
+        logging.WARNING if settings.resident_experts_gb is None else logging.INFO,
+        "routed experts: %s are %s; %s stay %s%s",
+        size_text(residency.resident),
+        "on the device" if platform.has_own_memory else "in memory",
+        size_text(residency.streamed),
+        where,
+        slots,
     )
 
 

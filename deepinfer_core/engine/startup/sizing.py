@@ -6,12 +6,14 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from deepinfer_core.api import BuildContext, Drafter, Model, Settings, SettingsError, StartupError
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device import graphs, sampling_table
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.model_runner import ModelRunner
+from deepinfer_core.engine.startup.large_steps import LargeSteps
 from deepinfer_core.engine.startup.profile_run import step_bytes
 
 SNAPSHOTS_PER_SEQUENCE = 2
@@ -43,8 +45,9 @@ def size_engine(
     drafter: Drafter | None,
     coordinator: Coordinator,
     make_runner: Callable[[Capacity], ModelRunner],
+    experts_stream: bool,
 ) -> tuple[Capacity, int]:
-    """Fill in the limits that the user left open, and return them with a step's scratch bytes."""
+    """Fill in the limits that the user left open, and return them with a graph's scratch bytes."""
     settings, platform, max_model_len = context.settings, context.platform, context.max_model_len
     capacity = _step_limits(context, model, drafter, coordinator)
     page_bytes = max(_state_bytes(model, paged=True), 1)
@@ -56,20 +59,30 @@ def size_engine(
             wanted = max(min(capacity.pages_for(default), useful), required)
             room *= SHARED_MEMORY_FRACTION
     else:
-        reachable = _within(capacity, required) if settings.kv_cache_tokens else capacity
-        scratch, memory = step_bytes(platform, reachable, make_runner), platform.memory()
+
+        def measure(limits: Capacity) -> int:
+            reachable = _within(limits, required) if settings.kv_cache_tokens else limits
+            return step_bytes(platform, reachable, make_runner)
+
+        scratch, memory = measure(capacity), platform.memory()
         # Twice: graphs keep their scratch memory apart from that of the steps that run eagerly.
         wanted, room = required, memory.free - 2 * scratch - graphs.spare_bytes(platform)
         if not settings.kv_cache_tokens:
             wanted, room = useful, room - (1 - settings.gpu_memory_utilization) * memory.total
+        if experts_stream:
+            room, fixed = room + 2 * scratch, partial(_fixed_bytes, model)
+            steps = LargeSteps(settings, coordinator, room, required, page_bytes, fixed, measure)
+            each = useful // capacity.max_num_seqs
+            capacity, eager, scratch = steps.grow(capacity, scratch)
+            room -= eager + scratch
+            wanted = required if settings.kv_cache_tokens else each * capacity.max_num_seqs
 
     if _is_recurrent(model) and not settings.max_num_seqs:
         # Only now is it known what a step leaves.
         left = max(0, room - required * page_bytes) * (FIXED_SHARE if default else RECURRENT_SHARE)
         seqs = -coordinator.most(-_recurrent_sequences(model, left, capacity.max_num_seqs))[0]
         capacity = _with_snapshots(replace(capacity, max_num_seqs=seqs), model, settings)
-    fixed_bytes = _state_bytes(model, paged=False) * capacity.snapshot_slots.stop
-    fixed_bytes += _row_bytes(model, max_model_len) * capacity.num_rows
+    fixed_bytes = _fixed_bytes(model, capacity)
 
     if required > (addressable := _addressable_pages(model)):
         raise StartupError(
@@ -85,6 +98,7 @@ def size_engine(
             f"{'' if default else ' and a step'} there is room for {pages * model.page_size:,} "
             "tokens; lower kv_cache_tokens, max_model_len or max_num_seqs"
             f"{', or raise gpu_memory_utilization' if by_utilization else ''}"
+            f"{', or lower resident_experts_gb' if experts_stream else ''}"
         )
     capacity = replace(capacity, num_pages=pages)
     return replace(capacity, max_model_len=settings.max_model_len or capacity.max_length), scratch
@@ -143,6 +157,11 @@ def _recurrent_sequences(model: Model, num_bytes: float, most: int) -> int:
     items = num_bytes // _state_bytes(model, paged=False)
     sizes = (seqs for seqs in range(most, 0, -1) if seqs in (most, graphs.padded_size(seqs)))
     return next((seqs for seqs in sizes if 1 + seqs + _snapshots(model, seqs) <= items), 1)
+
+
+def _fixed_bytes(model: Model, capacity: Capacity) -> int:
+    state = _state_bytes(model, paged=False) * capacity.snapshot_slots.stop
+    return state + _row_bytes(model, capacity.max_model_len) * capacity.num_rows
 
 
 def _state_bytes(model: Model, *, paged: bool) -> int:

@@ -17,18 +17,20 @@ BYTE_VOCABULARY = Vocabulary(256, lambda: [bytes([byte]) for byte in range(256)]
 class Survey:
     plugins: list[PluginStatus]
     choices: list[Choice]
+    spec: EngineSpec | None
+    """None without a model."""
 
 
-def survey(settings: Settings, *, with_model: bool) -> Survey:
+def survey(settings: Settings, *, with_model: bool, ranks: int = 1) -> Survey:
     """Say what `start_engine` would choose, without loading any weights."""
-    resolver = Resolver(settings)
+    resolver, spec = Resolver(settings), None
     if with_model:
-        EngineSpec.choose(resolver)
+        spec = EngineSpec.choose(resolver, ranks=ranks)
     else:
         resolver.constraint_engine(BYTE_VOCABULARY)
         resolver.backend_choices(resolver.target(ORDINARY_FEATURES))
         resolver.cache_store()
-    return Survey(resolver.registry.plugins, resolver.choices)
+    return Survey(resolver.registry.plugins, resolver.choices, spec)
 
 
 def identify(settings: Settings) -> tuple[Platform, list[PluginStatus]]:

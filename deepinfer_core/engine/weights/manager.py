@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from deepinfer_core.api import (
     Architecture,
     BuildContext,
     Drafter,
+    ExpertOffload,
     Model,
     SamplingParams,
     StartupError,
@@ -34,8 +35,11 @@ class WeightManager:
         context: BuildContext,
         architecture: Architecture,
         checkpoint: Checkpoint,
+        experts: ExpertOffload,
     ) -> None:
         self.asleep = False
+        self.stats: Callable[[], dict[str, int]] = experts.stats
+        self._reads_files = bool(experts.residency.in_files)
         self._model = model.target if isinstance(model, DraftedModel) else model
         self._drafter, self._context = drafter, context
         self._architecture, self._checkpoint = architecture, checkpoint
@@ -68,6 +72,11 @@ class WeightManager:
         return checkpoint
 
     def load_tensors(self, source: Iterable[object], *, final: bool) -> None:
+        if self._reads_files:
+            raise RuntimeError(
+                "some experts are read from the checkpoint's files, so new weights must come as a"
+                " folder too"
+            )
         # A generator, or a caller who will come back, may use one buffer for all its tensors.
         copy = not (final and isinstance(source, Collection))
         with self._updating(final=final):
@@ -111,6 +120,7 @@ class WeightManager:
         self.asleep = False
 
     def close(self) -> None:
+        self.stats = self.stats().copy  # The offload holds memory of the device.
         vars(self).pop("_updater", None)
         del self._model, self._drafter, self._context, self._offload, self._drafter_offload
 

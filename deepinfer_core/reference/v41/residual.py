@@ -16,6 +16,7 @@ from deepinfer_core.api import (
     LayerOps,
     Residual,
 )
+from deepinfer_core.reference.host import expect_random_reads
 from deepinfer_core.reference.invariant import matmul, sigmoid
 from deepinfer_core.reference.quantize import dequantize
 
@@ -76,6 +77,7 @@ class ReferenceEngram(Engram):
         self._primes = torch.tensor(spec.primes, device=device)
         sizes = self._primes.flatten()
         self._offsets = sizes.cumsum(0) - sizes
+        expect_random_reads(spec.table, spec.scales)
 
     def hash(self, batch: Batch) -> Tensor:
         spec = self.spec

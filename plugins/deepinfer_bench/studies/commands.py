@@ -12,6 +12,8 @@ import typer
 from deepinfer_bench import common, workloads
 from deepinfer_core.api import Settings, SettingsError
 
+HOST_CASES = "decode", "dspark", "one-request", "long-prompts", "short-prompts", "job"
+
 Questions = Annotated[Path, typer.Argument(help="JSON lines, each with a `question`.")]
 Count = Annotated[int, typer.Option(min=1, help="How many of the first questions to take.")]
 Tokens = Annotated[int, typer.Option(min=1, help="The most tokens of an output.")]
@@ -37,6 +39,25 @@ def experts(
 
     texts = workloads.read_texts(data, "question", fewest=2, most=questions)
     expert_balance.run(settings, texts, ranks)
+
+
+def host_experts(
+    settings: Settings,
+    cases: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join(HOST_CASES)}. Default: all.")
+    ] = None,
+    context: Annotated[int, typer.Option(min=1, help="The tokens of each request.")] = 2000,
+    long_prompt: Annotated[int, typer.Option(min=1, help="Those of a long prompt.")] = 65_536,
+    steps: Annotated[int, typer.Option(min=1, help="How many large steps to time.")] = 4,
+    pool_gb: Annotated[
+        float, typer.Option(min=0, help="Layers share host buffers of this size. 0: they do not.")
+    ] = 32,
+) -> None:
+    """Time all of DeepSeek-V4.1 on one device, with random weights and experts on the host."""
+    from deepinfer_bench.studies.host_experts import Study
+
+    for case in common.chosen(cases, HOST_CASES):
+        Study(settings, context, long_prompt, steps, pool_gb).run(case)
 
 
 def routing() -> None:
@@ -185,6 +206,7 @@ def v41_kernels(
 
 COMMANDS = (
     experts,
+    host_experts,
     routing,
     store,
     rl,

@@ -1,0 +1,57 @@
+"""Page-locked memory for experts. It cannot be reclaimed, so none is taken that is not there."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+
+from torch import Tensor
+
+from deepinfer_core.api import SettingsError, StartupError, Target
+from deepinfer_core.reference import host_memory
+from deepinfer_offload.plan import OffloadOptions, Plan, local_ranks
+
+# For each rank's own code, requests and staging buffers, and for the system.
+SPARE_BYTES, SPARE_SHARE = 2e9, 0.03
+
+
+class HostBuffers:
+    def __init__(self, target: Target, plan: Plan) -> None:
+        assert target.platform.host_link
+        self._link, self._model = target.platform.host_link, target.settings.model
+        self._ranks, self._size = local_ranks(target), plan.residency.locked
+        self._pool: dict[int, deque[Tensor]] | None = None
+        if pool_gb := target.settings.plugins.options("offload", OffloadOptions).pool_gb:
+            if target.settings.load_format != "dummy":
+                raise SettingsError('plugins.offload.pool_gb needs load_format = "dummy"')
+            self._size, self._pool = min(self._size, pool_gb * 1e9), defaultdict(deque)
+        self._taken = 0
+
+    def check(self) -> None:
+        self._require(self._size * self._ranks)
+
+    def promise(self) -> None:
+        self._link.promised = max(0, self._size - self._taken) * self._ranks
+
+    def keep(self, rows: Tensor) -> Tensor:
+        """Return a copy of a device's bytes. Past the size of a pool, it is another layer's."""
+        like = deque[Tensor]() if self._pool is None else self._pool[rows.nbytes]
+        if like and self._taken >= self._size:
+            like.rotate()
+            return like[0].view(rows.shape)
+        self._require(rows.nbytes)  # Another program may have taken it since the start.
+        like.append(buffer := self._link.allocate(rows.nbytes))
+        self._taken += rows.nbytes
+        self.promise()
+        return buffer.view(rows.shape).copy_(rows)
+
+    def _require(self, nbytes: float) -> None:
+        memory = host_memory()
+        spare = SPARE_BYTES * self._ranks + SPARE_SHARE * nbytes
+        if nbytes + spare > memory.free:
+            raise StartupError(
+                f"{self._model} does not fit: the experts that are not resident need"
+                f" {nbytes / 1e9:,.1f} GB{' more' if self._taken else ''} of host memory, with"
+                f" {spare / 1e9:,.1f} GB to spare, and {memory.free / 1e9:,.1f} GB is free of the"
+                f" {memory.total / 1e9:,.1f} GB that this process may use. Raise any limit of its"
+                " container, use more devices, or keep more resident with resident_experts_gb"
+            )

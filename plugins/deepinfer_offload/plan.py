@@ -1,0 +1,86 @@
+"""Divides the device's memory between routed experts and the engine's work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pydantic import PositiveFloat
+
+from deepinfer_core.api import Footprint, Options, Residency, Target
+
+SLOTS = 2
+# Shares of the device's memory. With less than the first beside its weights, an engine cannot run.
+LEAST_WORK, LITTLE_WORK = 0.03, 0.1
+# Of what the other weights leave. Beyond this, a step takes longer to compute than to stream.
+MOST_WORK = 0.45
+FEW_SEQUENCES = 64
+
+
+class OffloadOptions(Options):
+    pool_gb: PositiveFloat | None = None
+    """For benchmarks with dummy weights: layers share host buffers of this size in all."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    residency: Residency
+    layer: float
+    objection: str | None = None
+    """Why all the experts should stay on the device."""
+
+    @property
+    def slots(self) -> int:
+        return round(self.residency.slots / self.layer)
+
+    def resident(self, experts: int) -> int:
+        """Return how many of a layer's stay. With equal shares, the link is busy at every layer."""
+        residency = self.residency
+        return int(experts * residency.resident / (residency.resident + residency.streamed))
+
+
+def plan(target: Target, footprint: Footprint) -> Plan:
+    settings, platform, experts = target.settings, target.platform, footprint.experts
+    memory = platform.memory()
+    room = memory.free - footprint.dense
+    if platform.default_kv_cache_tokens is None and not settings.kv_cache_tokens:
+        room -= (1 - settings.gpu_memory_utilization) * memory.total
+    most = room - LEAST_WORK * _scale(target, memory.total, memory.free)
+
+    def refuse(reason: str) -> Plan:
+        return Plan(Residency(experts), footprint.layer, reason)
+
+    given = settings.resident_experts_gb
+    budget = most if given is None else min(most, given * 1e9)
+    if experts <= budget or not experts:
+        return refuse("all the experts fit")
+    if given is None:
+        work = LITTLE_WORK * _scale(target, memory.total, memory.free)
+        if (settings.max_num_seqs or FEW_SEQUENCES + 1) > FEW_SEQUENCES:
+            # A batch's throughput rises with the memory for work, and one request's speed falls.
+            # Their product is largest where that memory equals what the experts lack.
+            work = max(work, min(experts - room, MOST_WORK * room))
+        budget = room - work
+
+    if platform.host_link is None:
+        if most <= 0:
+            return refuse("the other weights do not fit")
+        if not platform.has_own_memory:  # The page cache needs room too, and so do other ranks.
+            budget /= 1 if given is not None else 2 * local_ranks(target)
+        resident = max(0, budget)
+        return Plan(Residency(resident, in_files=experts - resident), footprint.layer)
+    # With one slot, no layer can be fetched while another runs.
+    slots = min(SLOTS, int(most // footprint.layer)) * footprint.layer
+    if slots <= 0:
+        return refuse("the other weights and one layer's experts do not fit")
+    resident = max(0, budget - slots)
+    return Plan(Residency(resident, slots, locked=experts - resident), footprint.layer)
+
+
+def local_ranks(target: Target) -> int:
+    """Return how many ranks are known to share this machine's memory."""
+    return target.ranks.size if target.ranks and target.ranks.on_one_machine else 1
+
+
+def _scale(target: Target, total: int, free: int) -> int:
+    """The host's memory is shared with other programs, so there only what is free counts."""
+    return total if target.platform.has_own_memory else free

@@ -1,0 +1,114 @@
+"""Where an expert lies changes no bit."""
+
+import os
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.deepseek_v41.support import TINY
+from tests.offload.support import EXPERT_GB, FORMS, answers, start
+from tests.parallel.support import outputs, params, tokens
+from tests.quant.writers import VARIANTS, write_pair
+from tests.support.checkpoints import write_checkpoint
+
+DSPARK = {"spec": {"schedule": "fixed", "max_draft_tokens": 2}}
+every_form = pytest.mark.parametrize("accelerator", FORMS.values(), ids=FORMS)
+
+
+def run(folder, accelerator, work=answers, **settings):
+    with start(folder, accelerator, **settings) as llm:
+        found = work(llm)
+    return found, llm.stats()
+
+
+def check(folder, accelerator, budgets, **settings):
+    expected, stats = run(folder, accelerator, **settings)
+    assert stats["streamed_experts"] == 0
+    for budget in budgets:
+        found, stats = run(folder, accelerator, resident_experts_gb=budget, **settings)
+        assert found == expected
+        assert stats["streamed_experts"] > 0
+    return stats
+
+
+@every_form
+def test_no_expert_resident_or_some(moe, accelerator):
+    stats = check(moe, accelerator, [0, 23 * EXPERT_GB])
+    assert stats["cached_tokens"] and bool(stats["graph_replays"]) == (accelerator == "linked")
+
+
+def test_files_keep_the_bits_outside_invariant_mode(moe):
+    check(moe, "cpu", [12 * EXPERT_GB], batch_invariant=False)
+
+
+@every_form
+@pytest.mark.parametrize(
+    ("family", "variant"), [("Qwen3Moe", "gptq act-order"), ("GraniteMoe", "compressed nvfp4")]
+)
+def test_packed_experts_apart_and_stacked(tmp_path, accelerator, family, variant):
+    packed, _ = write_pair(tmp_path, VARIANTS[variant], family)
+
+    def work(llm):
+        return outputs(llm.generate(tokens(30), params(2)))
+
+    check(packed, accelerator, [0], dtype="bfloat16", work=work)
+
+
+@every_form
+def test_v41_with_its_drafter(accelerator):
+    def work(llm):
+        return outputs(llm.generate(tokens(40), params(5)))
+
+    assert check(TINY, accelerator, [0], plugins=DSPARK, work=work)["drafted_tokens"]
+
+
+SPREAD = [("linked", {"data_parallel_size": 2})]
+if os.environ.get("ALL_RANKS"):
+    SPREAD += [(form, {"data_parallel_size": 4}) for form in FORMS.values()]
+    SPREAD += [(form, {"tensor_parallel_size": 2}) for form in FORMS.values()]
+
+
+@pytest.mark.parametrize(("accelerator", "ranks"), SPREAD, ids=str)
+def test_several_ranks(moe, accelerator, ranks):
+    expected, _ = run(moe, accelerator)
+    found, stats = run(moe, accelerator, resident_experts_gb=4 * EXPERT_GB, **ranks)
+    assert found == expected and stats["streamed_experts"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    return write_checkpoint(folder, "Qwen3MoeForCausalLM", num_hidden_layers=5, seed=1)
+
+
+def test_host_experts_sleep_and_take_a_trainers_tensors(moe, trained):
+    (old, _), (new, _) = run(moe, "linked"), run(trained, "linked")
+    assert old != new
+    with start(moe, "linked", resident_experts_gb=23 * EXPERT_GB) as llm:
+        llm.sleep()
+        llm.wake_up()
+        assert answers(llm) == old
+        llm.update_weights(load_file(trained / "model.safetensors"))
+        assert answers(llm) == new
+        llm.sleep(level=2)
+        llm.update_weights(moe)
+        llm.wake_up()
+        assert answers(llm) == old
+
+
+def test_experts_in_files_take_new_weights_only_from_a_folder(moe, trained):
+    with start(moe, "cpu", resident_experts_gb=12 * EXPERT_GB) as llm:
+        with pytest.raises(RuntimeError, match="must come as a folder"):
+            llm.update_weights(load_file(trained / "model.safetensors"))
+        assert answers(llm) == run(moe, "cpu")[0]
+        llm.update_weights(trained)
+        assert answers(llm) == run(trained, "cpu")[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("enforce_eager", [True, False])
+@pytest.mark.parametrize("model", ["bfloat16", "fp4"])
+def test_on_a_gpu(moe, model, enforce_eager):
+    folder, budget = (TINY, 0) if model == "fp4" else (moe, 23 * EXPERT_GB / 2)
+    stats = check(folder, "nvidia", [budget], enforce_eager=enforce_eager)
+    assert bool(stats["graph_replays"]) != enforce_eager
