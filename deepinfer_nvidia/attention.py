@@ -9,6 +9,8 @@ from torch import Tensor
 from deepinfer_core.api import (
     AttentionBackend,
     Batch,
+    DeltaRule,
+    DeltaRuleSpec,
     DenseAttention,
     DenseAttentionSpec,
     Rotary,
@@ -19,6 +21,7 @@ from deepinfer_core.api import (
     Target,
 )
 from deepinfer_nvidia.csrc import attention as hopper
+from deepinfer_nvidia.delta_rule import TritonDeltaRule
 from deepinfer_nvidia.kernels.attention import Shape, Work, attend, cut_into_tiles
 from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, multiprocessors, power_of_two
 from deepinfer_nvidia.kernels.rotary import rotate_and_cache
@@ -38,6 +41,9 @@ class TritonAttention(AttentionBackend):
         if is_hopper(self.target.platform.device) and hopper.fits(spec, self.target.dtype):
             return HopperDenseAttention(spec, self.target)
         return TritonDenseAttention(spec, self.target)
+
+    def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
+        return TritonDeltaRule(spec, self.target.dtype)
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         if not spec.quantized:

@@ -27,6 +27,7 @@ AMPERE, HOPPER, BLACKWELL, DESKTOP_BLACKWELL = 8, 9, 10, 12
 # Compilers have faults too, so under any other release the kernels check themselves at start-up.
 PROVEN_TRITON = "3.6."
 FEATURES = frozenset({"dense_attention", "experts", "grouped_routing", "packed_weights"})
+FEATURES |= {"delta_rule"}
 BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
 )

@@ -34,6 +34,11 @@ class TestAttention(testing.DenseAttentionSuite):
     settings = CPU
 
 
+class TestDeltaRule(testing.DeltaRuleSuite):
+    settings = CPU
+    invariance = (True,)
+
+
 class TestLayerOps(testing.LayerOpsSuite):
     settings = CPU
     invariance = (True,)

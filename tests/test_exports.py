@@ -24,6 +24,7 @@ EXPORTS = {
         KnownModel MatrixKind Quantization Rewritable WeightFormat
         GroupedRouting
         ExpertOffload Footprint HostLink Residency
+        DeltaInputs DeltaLayer DeltaRule DeltaRuleSpec
         Call Notation PromptCodec PromptEncoder Tool
     """,
     "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",
@@ -32,6 +33,7 @@ EXPORTS = {
         CHAT COMPLETIONS MAX_LOGPROBS Request RequestParser Responder TextOffsets
     """,
     "deepinfer_core.layers": """
+        GatedDeltaNet GatedSelfAttention LinearAttention
         Attention CausalLM Decoder DecoderConfig DecoderLayer Embedding ExpertCount ExpertMatrices
         LMHead LayeredArchitecture Linear MAX_EXPERTS MAX_LAYERS MLP Matrix MoE MoEConfig Module
         Operation Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding
@@ -46,6 +48,7 @@ EXPORTS = {
         ReferenceSampler Rounds dequantize expect_random_reads host_memory softplus weight_values
     """,
     "deepinfer_core.testing": """
+        DeltaRuleSuite
         DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite
         GroupedRoutingSuite
         PackedSuite SparseAttentionSuite

@@ -10,6 +10,7 @@ from deepinfer_core.api.backends import Backends
 from deepinfer_core.api.batch import Batch, PromptChunk, StateSpec
 from deepinfer_core.api.constraint import Constraint, ConstraintEngine, Matcher, Vocabulary
 from deepinfer_core.api.cost import Cost, Work
+from deepinfer_core.api.delta_rule import DeltaInputs, DeltaLayer, DeltaRule, DeltaRuleSpec
 from deepinfer_core.api.dispatch import Dispatch, Mixture, Placed
 from deepinfer_core.api.drafter import (
     Budgets,
@@ -88,6 +89,10 @@ __all__ = [
     "Constraint",
     "ConstraintEngine",
     "Cost",
+    "DeltaInputs",
+    "DeltaLayer",
+    "DeltaRule",
+    "DeltaRuleSpec",
     "DenseAttention",
     "DenseAttentionSpec",
     "Dispatch",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from deepinfer_core.api.batch import Batch, StateSpec
+from deepinfer_core.api.delta_rule import DeltaRule, DeltaRuleSpec
 from deepinfer_core.api.errors import lacks
 from deepinfer_core.api.v41.sparse_attention import SparseAttention, SparseAttentionSpec
 
@@ -75,6 +76,10 @@ class DenseAttention(ABC):
 class AttentionBackend(ABC):
     @abstractmethod
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention: ...
+
+    def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
+        """Needed for the feature `delta_rule`."""
+        raise lacks(self, "delta rule")
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         """Needed for the feature `sparse_attention`."""

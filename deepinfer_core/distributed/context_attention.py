@@ -17,11 +17,14 @@ from torch.nn.functional import pad
 from deepinfer_core.api import (
     AttentionBackend,
     Batch,
+    DeltaRule,
+    DeltaRuleSpec,
     DenseAttention,
     DenseAttentionSpec,
     GlobalCache,
     Rotary,
     Selection,
+    SettingsError,
     SparseAttention,
     SparseAttentionSpec,
     StateSpec,
@@ -64,6 +67,12 @@ class SplitAttention(AttentionBackend):
 
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
         return _Dense(self._inner.dense(spec), spec, self)
+
+    def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
+        raise SettingsError(
+            "context_parallel_size: a model with linear attention reads a prompt in order, and"
+            " cannot share it out; use tensor_parallel_size"
+        )
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         return _Sparse(self._inner.sparse(spec), spec, self)

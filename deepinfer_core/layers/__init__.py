@@ -14,7 +14,9 @@ from deepinfer_core.layers.config import (
     Size,
 )
 from deepinfer_core.layers.decoder import Decoder, DecoderLayer
+from deepinfer_core.layers.delta_net import GatedDeltaNet, LinearAttention
 from deepinfer_core.layers.embedding import Embedding, LMHead
+from deepinfer_core.layers.gated_attention import GatedSelfAttention
 from deepinfer_core.layers.linear import Linear
 from deepinfer_core.layers.matrix import ExpertMatrices, Matrix, Plain, StackedMatrices
 from deepinfer_core.layers.mlp import MLP, UnfusedMLP, gated_mlp
@@ -45,11 +47,14 @@ __all__ = [
     "Embedding",
     "ExpertCount",
     "ExpertMatrices",
+    "GatedDeltaNet",
     "GatedExpert",
+    "GatedSelfAttention",
     "GroupedMoE",
     "LMHead",
     "LayeredArchitecture",
     "Linear",
+    "LinearAttention",
     "Matrix",
     "MoE",
     "MoEConfig",

@@ -19,6 +19,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.layers.attention import Attention
 from deepinfer_core.layers.config import DecoderConfig
+from deepinfer_core.layers.delta_net import LinearAttention
 from deepinfer_core.layers.embedding import Embedding, LMHead
 from deepinfer_core.layers.model import CausalLM
 from deepinfer_core.layers.module import Module
@@ -70,13 +71,14 @@ class Decoder(CausalLM):
         self._attentions = [module for module in self.modules() if isinstance(module, Attention)]
         [self.page_size] = {attention.page_size for attention in self._attentions}
         self.captures_prompts = all(attention.captures_prompts for attention in self._attentions)
+        self._linear = [module for module in self.modules() if isinstance(module, LinearAttention)]
         self.reports_routing = any(isinstance(module, RoutedExperts) for module in self.modules())
 
     def rebind(self, context: BuildContext) -> bool:
         return True
 
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:
-        plans = {attention: attention.plan(batch) for attention in self._attentions}
+        plans = {kind: kind.plan(batch) for kind in self._attentions + self._linear}
         stream = ResidualStream(self.embed(batch.token_ids), batch, plans)
         with RoutingRecorder(batch) as routing:
             for index, layer in enumerate(self.layers):

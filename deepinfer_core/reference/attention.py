@@ -13,6 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from deepinfer_core.api import (
     AttentionBackend,
     Batch,
+    DeltaRule,
+    DeltaRuleSpec,
     DenseAttention,
     DenseAttentionSpec,
     Rotary,
@@ -21,6 +23,7 @@ from deepinfer_core.api import (
     StateSpec,
     Target,
 )
+from deepinfer_core.reference.delta_rule import ReferenceDeltaRule
 from deepinfer_core.reference.invariant import batched_matmul, normalize
 from deepinfer_core.reference.v41.sparse_attention import ReferenceSparseAttention
 
@@ -60,6 +63,9 @@ class ReferenceAttention(AttentionBackend):
 
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
         return ReferenceDenseAttention(spec, self.target)
+
+    def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
+        return ReferenceDeltaRule(spec, self.target.dtype)
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         return ReferenceSparseAttention(spec)

@@ -36,6 +36,7 @@ T = TypeVar("T")
 GEMM_FEATURES = frozenset(
     {"experts", "block_diagonal", "quantized_weights", "packed_weights", "swiglu_limit"}
 )
+ATTENTION_FEATURES = frozenset({"dense_attention", "sparse_attention", "delta_rule"})
 
 
 def _reference(target: Target, build: Callable[[], T], *, capturable: bool = False) -> Offer[T]:
@@ -51,7 +52,9 @@ def deepinfer_platform(settings: Settings) -> Iterator[Offer[Platform]]:
 
 @hookimpl
 def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
-    yield _reference(target, partial(ReferenceAttention, target))
+    yield replace(
+        _reference(target, partial(ReferenceAttention, target)), features=ATTENTION_FEATURES
+    )
 
 
 @hookimpl

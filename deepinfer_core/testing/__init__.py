@@ -15,6 +15,7 @@ if pytest := sys.modules.get("pytest"):
     pytest.register_assert_rewrite(*(f"{__name__}.{each.name}" for each in iter_modules(__path__)))
 
 from deepinfer_core.testing.attention import DenseAttentionSuite
+from deepinfer_core.testing.delta_rule import DeltaRuleSuite
 from deepinfer_core.testing.gemm import GemmSuite
 from deepinfer_core.testing.layer_ops import GroupedRoutingSuite, LayerOpsSuite
 from deepinfer_core.testing.packed import PackedSuite
@@ -24,6 +25,7 @@ from deepinfer_core.testing.v41.residual import ResidualSuite
 from deepinfer_core.testing.v41.sparse_attention import SparseAttentionSuite
 
 __all__ = [
+    "DeltaRuleSuite",
     "DenseAttentionSuite",
     "GemmSuite",
     "GroupedRoutingSuite",

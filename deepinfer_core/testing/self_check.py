@@ -13,6 +13,7 @@ import torch
 
 from deepinfer_core.api import (
     Backends,
+    DeltaRuleSpec,
     DenseAttentionSpec,
     EngramSpec,
     HyperConnectionSpec,
@@ -24,6 +25,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.registry import Choice
 from deepinfer_core.testing import (
+    DeltaRuleSuite,
     DenseAttentionSuite,
     GemmSuite,
     GroupedRoutingSuite,
@@ -73,6 +75,9 @@ class SelfCheck:
     def watching(self, backends: Backends) -> Iterator[None]:
         """Shadow some methods for a while. A wrapper would stay, in the way of every step."""
         with ExitStack() as stack:
+            if "delta_rule" in self._target.features:  # Otherwise no backend need have the method.
+                shadow = partial(self._watch, backends.attention.delta_rule, self._delta_rule)
+                stack.enter_context(_shadowed(backends.attention, "delta_rule", shadow))
             for backend, name, watcher in (
                 (backends.attention, "dense", self._dense),
                 (backends.attention, "sparse", self._sparse),
@@ -144,6 +149,11 @@ class SelfCheck:
     def _dense(self, spec: DenseAttentionSpec) -> None:
         shape = spec.num_heads, spec.num_kv_heads, spec.head_dim, CONTEXT
         self._add("attention", DenseAttentionSuite.test_dense_attention, shape)
+
+    def _delta_rule(self, spec: DeltaRuleSpec) -> None:
+        heads, dims = (spec.num_key_heads, spec.num_value_heads), (spec.key_dim, spec.value_dim)
+        shape = *heads, *dims, spec.conv_width, ROWS
+        self._add("attention", DeltaRuleSuite.test_delta_rule, shape)
 
     def _sparse(self, spec: SparseAttentionSpec) -> None:
         suite, first = SparseAttentionSuite, shape_of(spec, 1)

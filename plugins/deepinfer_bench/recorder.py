@@ -14,6 +14,8 @@ from deepinfer_core.api import (
     Architecture,
     AttentionBackend,
     BuildContext,
+    DeltaRule,
+    DeltaRuleSpec,
     DenseAttention,
     DenseAttentionSpec,
     Dispatch,
@@ -97,6 +99,9 @@ class RecordedAttention(AttentionBackend):
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
         self.dense_made.append((spec, self._backend.dense(spec)))
         return self.dense_made[-1][1]
+
+    def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
+        return self._backend.delta_rule(spec)
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         self.sparse_made.append((spec, self._backend.sparse(spec)))

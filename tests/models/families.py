@@ -69,6 +69,40 @@ GRANITE = {
     "logits_scaling": 1.7,
 }
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+HYBRID_EXPERTS = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32}
+LINEAR_AT_BOTH_ENDS = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+QWEN_VISION |= {"out_hidden_size": 96, "patch_size": 2, "num_position_embeddings": 4}
+
+
+def remember_long(model):
+    """With the usual weights, linear attention would forget within a few tokens."""
+    for key, tensor in model.state_dict().items():
+        if key.endswith("A_log"):
+            tensor.copy_(torch.linspace(-6, 0, len(tensor)))
+        elif "norm" in key and "linear_attn" not in key:
+            tensor -= 1  # These gains are stored less one.
+
+
+def hybrid(model_type, config, **options):
+    return Family(model_type, config, adjust=remember_long, **options)
+
+
+def with_vision(model_type, text):
+    config = {"text_config": text, "vision_config": QWEN_VISION}
+    return hybrid(model_type, config, variant=True, auto="AutoModelForImageTextToText")
+
 
 FAMILIES = {
     "llama": Family("llama", {"rope_parameters": LLAMA3_ROPE}),
@@ -77,6 +111,11 @@ FAMILIES = {
     "qwen3": Family("qwen3", {"head_dim": 32}),
     "qwen3_moe": Family("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
     "qwen3_moe-sparse": Family("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, variant=True),
+    "qwen3_next": hybrid("qwen3_next", HYBRID_EXPERTS | {"mlp_only_layers": [1]}),
+    "qwen3_5": hybrid("qwen3_5_text", HYBRID | LINEAR_AT_BOTH_ENDS | {"attention_bias": True}),
+    "qwen3_5_moe": hybrid("qwen3_5_moe_text", HYBRID_EXPERTS),
+    "qwen3_5-vision": with_vision("qwen3_5", HYBRID | {"rope_parameters": dict(YARN)}),
+    "qwen3_5_moe-vision": with_vision("qwen3_5_moe", HYBRID_EXPERTS),
     "mistral": Family("mistral", {"sliding_window": None, "head_dim": 32}),
     "mixtral": Family("mixtral", {"num_local_experts": 5, "sliding_window": 256}),
     "granite": Family("granite", GRANITE | {"mlp_bias": True}),

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from deepinfer_core import LLM, SamplingParams
+from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_models.families import MODEL_TYPES
 from deepinfer_structured.compiler import Compiler
 from tests.models.families import FAMILIES
@@ -94,6 +95,8 @@ def test_transformers_scores_through_chunked_prefill_and_a_prefix_hit(subjects, 
     greedy = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
     with subject.engine(dtype="float32", batch_invariant=False, max_num_batched_tokens=70) as llm:
         results = llm.generate(PROMPTS, greedy.model_copy(update={"prompt_logprobs": 0}))
+        # A prompt that is only scored leaves no snapshot of recurrent state.
+        results += llm.generate(PROMPTS[0], greedy)
         results += llm.generate(PROMPTS[0] + PROMPTS[3][:20], greedy)
     assert results[-1].num_cached_tokens >= 64
     assert_agrees(subject.oracle, results)
@@ -120,6 +123,7 @@ def test_speculation_in_graphs(subject, install_plugin, monkeypatch):
     if subject.accelerator == "cpu":
         # The attention of its strict graphs has other bits than the reference's.
         monkeypatch.setattr(graphs, "can_tape", lambda _: False)
+        monkeypatch.setattr(graphs, "ReferenceGemm", OneDnnGemm)  # As the other engines have.
     texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in subject.alone]
     drafter = {"foresight": {"texts": texts, "drafts": 3, "wrong": [1]}}
     platform = "replaying" if subject.accelerator == "cpu" else subject.accelerator

@@ -188,6 +188,17 @@ def launch_invariant_attention():
         attention.attend(empty(count + padding, 16, 64), batch.state["kv"], attention.plan(batch))
 
 
+def launch_delta_rule(kit):
+    from deepinfer_core.api import DeltaInputs, DeltaLayer, DeltaRuleSpec
+    from deepinfer_nvidia.attention import TritonAttention
+
+    rule = TritonAttention(kit.target).delta_rule(DeltaRuleSpec(1, 16, 32, 128, 128, 4, 1e-6, 2))
+    batch = Cache(kit, rule.state, 64, rows=1, length=64).batch([(1, 32)])
+    inputs = DeltaInputs(*(empty(32, 16, width) for width in (128, 128, 256, 256, 2, 2)))
+    layer = DeltaLayer(0, floats(4, 8192), floats(32), floats(32), floats(128))
+    rule.run(inputs, layer, rule.plan(batch, batch.state))
+
+
 def launch_block_scaled_products(kit):
     """One with FP8 weights and the wide tile, then two with FP4 experts and the narrow one."""
     from deepinfer_nvidia.sm100.gemm import BlockScaledGemm
@@ -278,6 +289,7 @@ def main(capability):
     launch_invariant_attention()
     invariant = list(compiled)
     launch_ordinary_kernels(kit)
+    launch_delta_rule(kit)
     launch_block_scaled_products(kit)
     launch_weight_only_products(kit)
     launch_v41_products()

@@ -31,6 +31,10 @@ class TestAttention(OnTriton, testing.DenseAttentionSuite):
     pass
 
 
+class TestDeltaRule(OnTriton, testing.DeltaRuleSuite):
+    invariance = (True,)  # Chunks lie at fixed positions, so the interpreter is invariant too.
+
+
 class TestLayerOps(OnTriton, testing.LayerOpsSuite):
     invariance = (True,)
 

@@ -164,16 +164,18 @@ def can_tape(target):
     return target.features == {"dense_attention"} and not target.ranks
 
 
-def offer(backend, target):
+def offer(backend, target, **more):
     if isinstance(platform := target.platform, Replaying):
         platform.tapes, platform.ranks = can_tape(target), target.ranks
         build = partial(backend, target)
-        yield Offer("replaying", build, priority=99, batch_invariant=True, capturable=True)
+        yield Offer("replaying", build, priority=99, batch_invariant=True, capturable=True, **more)
 
 
 @hookimpl
 def deepinfer_attention(target):
-    return offer(Attention if can_tape(target) else ReferenceAttention, target)
+    return offer(
+        Attention if can_tape(target) else ReferenceAttention, target, features=target.features
+    )
 
 
 @hookimpl

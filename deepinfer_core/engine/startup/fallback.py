@@ -21,7 +21,11 @@ from deepinfer_core.api import (
 
 # The optional methods of each kind of backend, and the feature that each belongs to.
 METHODS: Mapping[str, Mapping[str, str]] = {
-    "attention": {"dense": "dense_attention", "sparse": "sparse_attention"},
+    "attention": {
+        "dense": "dense_attention",
+        "sparse": "sparse_attention",
+        "delta_rule": "delta_rule",
+    },
     "layer_ops": {
         "route": "experts",
         "route_grouped": "grouped_routing",
@@ -43,7 +47,11 @@ CORE_FEATURES = frozenset().union(*FEATURES.values())
 
 def provided(offer: Offer[Any]) -> frozenset[str]:
     """A backend that knows nothing of packed weights would take their codes for values."""
-    return CORE_FEATURES - {"packed_weights"} if offer.features is None else offer.features
+    return (
+        CORE_FEATURES - {"packed_weights", "delta_rule"}
+        if offer.features is None
+        else offer.features
+    )
 
 
 def combine(kind: str, backends: Sequence[tuple[frozenset[str], Any]]) -> Any:
