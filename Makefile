@@ -1,6 +1,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+# What installs the packages other than torch. `uv pip` also works, and takes a fraction of the time.
+PIP ?= $(BIN)/pip
 CHIP := $(filter nvidia ascend,$(DEEPINFER_ACCELERATOR))
 INSTALLED := .venv/installed$(CHIP:%=-%)
 # torch-npu refuses to load beside CUDA.
@@ -42,11 +44,11 @@ $(INSTALLED): requirements-dev.txt $(wildcard pyproject.toml */pyproject.toml pl
 	@$(BIN)/pip install $(TORCH) || { echo "error: no $(TORCH). Set PIP_EXTRA_INDEX_URL to an" \
 		"index that has it: https://pytorch.org/get-started/locally/"; exit 1; }
 	$(if $(CHIP),$(BIN)/pip install $(TORCH) -e '.[$(CHIP)]')
-	$(BIN)/pip show -qq triton || $(BIN)/pip install 'triton==$(OLDEST_TRITON); sys_platform == "linux"'
-	$(BIN)/pip install -r requirements-dev.txt
+	$(BIN)/pip show -qq triton || $(PIP) install 'triton==$(OLDEST_TRITON); sys_platform == "linux"'
+	$(PIP) install -r requirements-dev.txt
 	touch $@
 
 $(APART)/$(NEWEST_TRITON): | $(INSTALLED)
 	rm -rf $(APART) && mkdir $(APART)
-	$(BIN)/pip install --no-deps --target $(APART) 'triton==$(NEWEST_TRITON); sys_platform == "linux"'
+	$(PIP) install --no-deps --target $(APART) 'triton==$(NEWEST_TRITON); sys_platform == "linux"'
 	touch $@

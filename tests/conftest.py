@@ -8,13 +8,17 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import interpreter
 from tests.support.checkpoints import write_checkpoint
-from tests.support.plugins import write_entry_point
+from tests.support.plugins import remember_entry_points, write_entry_point
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
     interpreter.speed_up()
+
+remember_entry_points()
+# Imports and tests make many objects and few cycles, so frequent collections only cost time.
+gc.set_threshold(100_000)
 
 # A job in a shell's background inherits an ignored Ctrl-C, and would pass that on to its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
