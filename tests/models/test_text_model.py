@@ -8,7 +8,8 @@ from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Settings, StartupError
 from deepinfer_core.loader import names
 from deepinfer_models.families import architecture
-from tests.models.test_against_transformers import COMMON, assert_agrees
+from tests.models.families import COMMON
+from tests.models.support import assert_agrees
 
 MISTRAL3 = "Mistral3ForConditionalGeneration"
 VISION = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
