@@ -68,13 +68,6 @@ class TritonGemm(Gemm):
 
         return Rewritable(run, (weight.data,))
 
-    def attention_output(
-        self, grouped: Weight, groups: int, joined: Weight, *, rounded: bool = False
-    ) -> Layer:
-        if "plain" in (grouped.format, joined.format):
-            return super().attention_output(grouped, groups, joined)
-        return quantized.attention_output(grouped, groups, joined, rounded=rounded)
-
     def mlp(self, weights: MlpWeights) -> Layer:
         if weights.down.format != "plain" and not packed.takes(weights):
             return quantized.mlp(weights)

@@ -326,11 +326,11 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   __syncthreads();
 
   if (warp < 8) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    take_registers<232>();
     if (team < call.teams)
       Attender{call, header_of(team), ring_of(team), stages, team, warp % WARPS}.run();
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    give_registers<40>();
     if (team < call.teams)
       Loader{call, queries, cache, header_of(team), ring_of(team), stages}.run(team);
   }

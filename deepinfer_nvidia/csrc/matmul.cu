@@ -94,11 +94,6 @@ DEVICE void load(const Product& product, const TensorMap& x, const TensorMap& we
   }
 }
 
-DEVICE float swiglu(float gate, float up) {
-  constexpr float LOG2_E = 1.4426950408889634f;
-  return gate * reciprocal(1 + power_of_two(-LOG2_E * gate)) * up;
-}
-
 DEVICE void write_pair(u8* to, float first, float second) {
   if constexpr (GATED) *reinterpret_cast<u16*>(to) = to_bfloat16_pair(swiglu(first, second), 0);
   else if constexpr (OUT_BYTES == 2) *reinterpret_cast<u32*>(to) = to_bfloat16_pair(first, second);

@@ -42,21 +42,25 @@ def _wgmma(columns: int) -> str:
     """Write `sums = a @ b.T`, or `+=`. C++ has no way to list a varying number of registers."""
     n = columns // 2
     outputs = ", ".join(f'"+f"(sums[{index}])' for index in range(n))
-    instruction = (
+    sums = ", ".join(f"%{index}" for index in range(n))
+    fragment = ", ".join(f"%{n + 2 + index}" for index in range(4))
+    from_registers = '"r"(adds), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])'
+    bfloat16, fp8 = (
         f"{{ .reg .pred adds; setp.ne.b32 adds, %{n}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 "
-        f"{{{', '.join(f'%{index}' for index in range(n))}}}"
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k{inner}.f32.{kind}.{kind} {{{sums}}}"
+        for inner, kind in ((16, "bf16"), (32, "e4m3"))
     )
-    fragment = ", ".join(f"%{n + 3 + index}" for index in range(4))
     return f"""
 DEVICE void multiply_shared(float (&sums)[{n}], u64 a, u64 b, int adds) {{
-  asm volatile("{instruction}, %{n + 1}, %{n + 2}, adds, 1, 1, 0, 0; }}"
+  asm volatile("{bfloat16}, %{n + 1}, %{n + 2}, adds, 1, 1, 0, 0; }}"
                : {outputs} : "r"(adds), "l"(a), "l"(b));
 }}
 template <int TRANSPOSED>
 DEVICE void multiply_registers(float (&sums)[{n}], const u32* a, u64 b, int adds) {{
-  asm volatile("{instruction}, {{{fragment}}}, %{n + 1}, adds, 1, 1, %{n + 2}; }}"
-               : {outputs} : "r"(adds), "l"(b), "n"(TRANSPOSED),
-                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+  asm volatile("{bfloat16}, {{{fragment}}}, %{n + 1}, adds, 1, 1, %{n + 6}; }}"
+               : {outputs} : {from_registers}, "n"(TRANSPOSED));
+}}
+DEVICE void multiply_fp8(float (&sums)[{n}], const u32* a, u64 b, int adds) {{
+  asm volatile("{fp8}, {{{fragment}}}, %{n + 1}, adds, 1, 1; }}" : {outputs} : {from_registers});
 }}
 """

@@ -33,6 +33,17 @@ DEVICE bool is_elected() {
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// A whole group of four warps changes its registers for each thread.
+template <int COUNT>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
 // Programmatic dependent launch.
 
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -143,6 +154,13 @@ DEVICE void multicast_tile(u32 to, u32 barrier, const TensorMap& map, int x, int
                : "memory");
 }
 
+DEVICE void load_bytes(u32 to, u32 barrier, const void* from, u32 bytes) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::
+          "r"(to), "r"(barrier), "l"(from), "r"(bytes)
+      : "memory");
+}
+
 DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void store_tile(const TensorMap& map, int x, int y, u32 from) {
@@ -158,6 +176,14 @@ template <int PENDING>
 DEVICE void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
+
+// A thread's own copies of 16 bytes, which take no registers while they last.
+
+DEVICE void begin_copy(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Tensor cores. `wgmma.cuh`, which nvrtc.py writes, has the products themselves.
 
@@ -194,12 +220,37 @@ DEVICE void load_fragment(u32* fragment, u32 row) {
                : "memory");
 }
 
+// Transpose the 8 by 8 values of 16 bits of which each lane has two.
+DEVICE u32 transpose(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Arithmetic.
+
+// Each of the low four nibbles of `indices` names one of the eight bytes.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(indices));
+  return picked;
+}
+
+DEVICE u32 to_fp8_pair(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
 
 DEVICE u32 to_bfloat16_pair(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+DEVICE u32 multiply_pairs(u32 first, u32 second) {
+  u32 products;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(products) : "r"(first), "r"(second));
+  return products;
 }
 
 DEVICE float from_bfloat16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
@@ -214,4 +265,9 @@ DEVICE float reciprocal(float value) {
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
   return inverse;
+}
+
+DEVICE float swiglu(float gate, float up) {
+  constexpr float LOG2_E = 1.4426950408889634f;
+  return gate * reciprocal(1 + power_of_two(-LOG2_E * gate)) * up;
 }

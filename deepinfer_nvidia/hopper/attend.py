@@ -33,13 +33,12 @@ from deepinfer_nvidia.hopper.groups import (
     rows_of,
     span,
 )
-from deepinfer_nvidia.kernels.launch import await_inputs
+from deepinfer_nvidia.kernels.launch import await_inputs, opaque
 from deepinfer_nvidia.v41.attend import LOG2_E, Sources, find_window_entries
 from deepinfer_nvidia.v41.entries import entry_words, unpack_global_entries, unpack_window_entries
-from deepinfer_nvidia.v41.numerics import as_bits, beside, narrow, opaque, widen
+from deepinfer_nvidia.v41.numerics import as_bits, beside, narrow, widen
 from deepinfer_nvidia.v41.packing import GROW
 from deepinfer_nvidia.v41.places import read_place
-from deepinfer_nvidia.v41.quantize import nearest_fp8
 
 HEADS, WIDTH, ROPE = gl.constexpr(64), gl.constexpr(512), gl.constexpr(64)
 TILE = gl.constexpr(64)
@@ -237,7 +236,6 @@ def _mix(
     rotary: gl.tensor,
     reach: gl.constexpr,
     FIRST: gl.constexpr,
-    ROUNDS: gl.constexpr,
 ) -> None:
     BY_HEAD: gl.constexpr = gl.SliceLayout(1, MIXED)
     staging, turn = gl.allocate_shared_memory(gl.bfloat16, (HEADS, ROPE), SWIZZLED), 0
@@ -266,8 +264,6 @@ def _mix(
             values = staging.load(VALUES)
             if FIRST + (piece + 1) * ROPE == WIDTH:
                 values = _turn_back(values, rotary + position.to(gl.int64) * ROPE)
-            if ROUNDS:
-                values = beside(nearest_fp8(values), values)
             gl.store(span(own + piece * ROPE + rows_of(VALUES, HEADS) * WIDTH, ROPE), values)
 
 
@@ -280,7 +276,6 @@ def hopper_attend(
     sinks: gl.tensor,
     places: gl.tensor,
     reach: gl.constexpr,
-    ROUNDS: gl.constexpr,
     count: gl.tensor,
 ) -> None:
     buffers = Buffers(
@@ -299,8 +294,8 @@ def hopper_attend(
     gl.warp_specialize(
         [
             (_weigh, (buffers, tokens, sinks, reach)),
-            (_mix, (buffers, tokens, out, rotary, reach, 0, ROUNDS)),
-            (_mix, (buffers, tokens, out, rotary, reach, 2 * QUARTER, ROUNDS)),
+            (_mix, (buffers, tokens, out, rotary, reach, 0)),
+            (_mix, (buffers, tokens, out, rotary, reach, 2 * QUARTER)),
             (_gather, (buffers, tokens, sources, table_stride, reach)),
         ],
         [4, 4, 4],

@@ -30,7 +30,7 @@ from deepinfer_nvidia.hopper.groups import (
     rows_of,
     span,
 )
-from deepinfer_nvidia.hopper.schedule import Product, find_job, find_rows, own_share
+from deepinfer_nvidia.hopper.schedule import Product, find_job, find_rows, tile_ends
 from deepinfer_nvidia.kernels.experts import PickLists
 from deepinfer_nvidia.kernels.launch import await_inputs, launch, multiprocessors, power_of_two
 from deepinfer_nvidia.kernels.matmul import swiglu
@@ -56,9 +56,9 @@ def _copy(
     weights: tma.tensor_descriptor,
     MAX_EXPERTS: gl.constexpr,
 ) -> None:
-    share, turn = own_share(product, M, MAX_EXPERTS, CUTS=False), 0
-    for number in range(share.jobs):
-        job = find_job(number, product, share, M)
+    ends, turn = tile_ends(product, M, MAX_EXPERTS), 0
+    for tile in range(gl.program_id(0), gl.max(ends, 0), gl.num_programs(0)):
+        job = find_job(tile, product, ends, M)
         picks, mask = find_rows(product, job, rows_of(by_rows(8, 8), M))
         rows = span(x + (picks // picks_per_row).to(gl.int64) * x_stride, K)
         for step in range(product.steps):
@@ -89,9 +89,9 @@ def _multiply(
     GROUP: gl.constexpr,
 ) -> None:
     staging = gl.allocate_shared_memory(gl.bfloat16, (M // 2, N // 2), SWIZZLED)
-    share, turn = own_share(product, M, MAX_EXPERTS, CUTS=False), 0
-    for number in range(share.jobs):
-        job = find_job(number, product, share, M)
+    ends, turn = tile_ends(product, M, MAX_EXPERTS), 0
+    for tile in range(gl.program_id(0), gl.max(ends, 0), gl.num_programs(0)):
+        job = find_job(tile, product, ends, M)
         running = _step(ring, turn, gl.zeros((M // 2, N), gl.float32, PRODUCT), GROUP)
         picks, mask = find_rows(product, job, GROUP * M // 2 + rows_of(STORED, M // 2))
         if factors is not None:

@@ -62,6 +62,23 @@ def await_inputs_briefly() -> None:
         gdc_wait()
 
 
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Begin to bring these lines of 128 bytes into L2, as of weights before `await_inputs`."""
+    if not INTERPRETED:
+        ASK: tl.constexpr = "prefetch.global.L2 [$1];"
+        tl.inline_asm_elementwise(ASK, "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """Return `x`, at no cost. Triton will not move, repeat or overlap the work that makes it."""
+    if not INTERPRETED:
+        PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACK)
+    return x
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Launch a kernel that begins with `await_inputs`."""
     if all(grid):

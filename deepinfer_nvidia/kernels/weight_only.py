@@ -20,7 +20,7 @@ from triton.language.target_info import cuda_capability_geq
 
 from deepinfer_core.api import Weight
 from deepinfer_nvidia.kernels.experts import PickLists, find_picks
-from deepinfer_nvidia.kernels.launch import INTERPRETED, Tile, await_inputs, cdiv, launch
+from deepinfer_nvidia.kernels.launch import INTERPRETED, Tile, await_inputs, cdiv, launch, opaque
 from deepinfer_nvidia.kernels.matmul import store_rows, swiglu
 
 
@@ -100,7 +100,9 @@ def _dot_packed(
                 runs *= _from_e4m3(tl.load(scales + at))[:, :, None]
             else:
                 runs *= tl.load(scales + at).to(tl.float32)[:, :, None]
-        weights = runs.reshape(BLOCK_N, BLOCK_K).to(a.dtype)
+        # If Triton sees that these were bytes, it deals the columns of a small tile's instructions
+        # out in another order, and the sums then round otherwise than in a large tile.
+        weights = opaque(runs.reshape(BLOCK_N, BLOCK_K).to(a.dtype))
         total = tl.dot(a, weights.T, total, input_precision="ieee")
         x += BLOCK_K
         data += BLOCK_K // PER_BYTE

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Gemm, Layer, MlpWeights, MovableExperts, Rewritable, Weight
+from deepinfer_core.api import Layer, MlpWeights, MovableExperts, Rewritable, Weight
 from deepinfer_nvidia.gemm import TritonGemm
 from deepinfer_nvidia.kernels.experts import list_picks
 from deepinfer_nvidia.sm100.matmul import Fp8, activation, product
@@ -35,9 +35,6 @@ class BlockScaledGemm(TritonGemm):
             return super().block_diagonal(weight, groups)
         tiled = to_tiles(weight, matrices=groups)
         return Rewritable(lambda x: product(_to_fp8(x), tiled), (tiled.codes, tiled.scales))
-
-    # Not the parent's, which would fuse the parent's own two products.
-    attention_output = Gemm.attention_output
 
     def mlp(self, weights: MlpWeights) -> Layer:
         if weights.down.format == "plain":

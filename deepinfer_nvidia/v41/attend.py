@@ -22,7 +22,6 @@ from deepinfer_nvidia.v41.entries import (
 from deepinfer_nvidia.v41.numerics import dot, narrow, rotate, rounded
 from deepinfer_nvidia.v41.packing import GROW
 from deepinfer_nvidia.v41.places import read_place
-from deepinfer_nvidia.v41.quantize import nearest_fp8
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -105,7 +104,6 @@ def attend(
     sinks: tl.tensor,
     places: tl.tensor,
     reach: tl.constexpr,
-    ROUNDS: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -155,6 +153,4 @@ def attend(
     _, mass, mixed = state
     result = rounded(mixed * (1 / tl.sum(mass, 1) * GROW)[:, None])
     result = narrow(rotate(result, rotary, position, WIDTH, ROPE, -1))
-    tl.store(
-        out + token * (HEADS * WIDTH) + offsets, nearest_fp8(result) if ROUNDS else result, mask
-    )
+    tl.store(out + token * (HEADS * WIDTH) + offsets, result, mask)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from deepinfer_core.api import HyperConnection, HyperConnectionSpec, Residual
-from deepinfer_nvidia.kernels.launch import await_inputs, cdiv, launch, power_of_two
+from deepinfer_nvidia.kernels.launch import await_inputs, cdiv, launch, power_of_two, prefetch
 from deepinfer_nvidia.v41 import tiles
 from deepinfer_nvidia.v41.numerics import dot, narrow, narrow_in_pairs, widen
 
@@ -65,9 +65,13 @@ def _mix(
     BLOCK: tl.constexpr,
 ) -> None:
     """It adds if there is an `output`, collapses by `pre`, and normalises if there is a `gain`."""
-    await_inputs()
     token, first = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     BLOCKS: tl.constexpr = (D + BLOCK - 1) // BLOCK
+    gains: tl.tuple = ()
+    if gain is not None:
+        for block in tl.static_range(BLOCKS):
+            gains += (tl.load(gain + block * BLOCK + first, block * BLOCK + first < D),)
+    await_inputs()
     # Every load comes first, since none would be moved ahead of a store.
     loaded: tl.tuple = ()
     for block in tl.static_range(BLOCKS):
@@ -102,7 +106,7 @@ def _mix(
     for block in tl.static_range(len(singles)):
         channels, single = block * BLOCK + first, singles[block]
         if gain is not None:
-            single = narrow(widen(single) * factor * widen(tl.load(gain + channels, channels < D)))
+            single = narrow(widen(single) * factor * widen(gains[block]))
         tl.store(collapsed + token * D + channels, single, channels < D)
 
 
@@ -119,11 +123,12 @@ def _project(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    await_inputs()
     SLICES: tl.constexpr = (WIDTH + SLICE - 1) // SLICE
     index, tile_n = tl.program_id(0) % SLICES, tl.program_id(1)
     tokens = ((tl.program_id(0) // SLICES).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     weights = projection + (tile_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :] * (SLICES * SLICE)
+    prefetch(weights + index * SLICE + (tl.arange(0, (SLICE + 63) // 64) * 64)[:, None])
+    await_inputs()
     products = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(0, SLICE, BLOCK_K):
         channels = index * SLICE + step + tl.arange(0, BLOCK_K)

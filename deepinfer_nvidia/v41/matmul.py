@@ -1,22 +1,26 @@
-"""Products with packed weights: dense, block-diagonal, and by expert.
+"""Products with packed weights, for chips without Hopper's: dense, block-diagonal, and by expert.
 
-The product is formed transposed, weights times activations. Tensor cores take their left operand
-from registers, where the weights are unpacked, and let the right one be as narrow as 16 tokens.
+Every quantised value is exact in bfloat16, so the weights are widened to that in registers. The
+product is formed transposed, because tensor cores take their left operand from there, and let the
+right one be as narrow as 16 tokens.
 """
 
 from __future__ import annotations
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from deepinfer_core.api import Weight
 from deepinfer_nvidia.kernels.experts import PickLists, find_picks
-from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
+from deepinfer_nvidia.kernels.launch import await_inputs, cdiv, launch, opaque
 from deepinfer_nvidia.kernels.matmul import store_rows
-from deepinfer_nvidia.v41.numerics import beside, dot, narrow, opaque, widen
+from deepinfer_nvidia.v41 import tiles
+from deepinfer_nvidia.v41.numerics import dot, narrow, widen
 from deepinfer_nvidia.v41.packing import GROW
-from deepinfer_nvidia.v41.quantize import nearest_fp8
-from deepinfer_nvidia.v41.weights import Packed, unpack_tile
+from deepinfer_nvidia.v41.quantize import round_to_fp8
+from deepinfer_nvidia.v41.weights import pack, unpack_tile
 
 # Programs walk this many tiles of tokens for each tile of weights, which keeps both in L2.
 GROUP = tl.constexpr(8)
@@ -49,25 +53,19 @@ def find_tile(
 
 
 @triton.jit
-def finish(
-    products: tl.tensor,
-    factors: tl.tensor,
-    rows: tl.tensor,
-    LIMIT: tl.constexpr,
-    ROUNDS: tl.constexpr,
+def _activate(
+    products: tl.tensor, factors: tl.tensor, rows: tl.tensor, LIMIT: tl.constexpr
 ) -> tl.tensor:
-    """From bfloat16 [tokens, rows of weights] to what is stored."""
-    if LIMIT is not None:
-        TOKENS: tl.constexpr = products.shape[0]
-        ROWS: tl.constexpr = products.shape[1]
-        halves = widen(products).reshape(TOKENS, ROWS // 16, 2, 8).permute(0, 1, 3, 2)
-        gate, up = halves.reshape(TOKENS, ROWS // 2, 2).split()
-        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
-        activation = gate * tl.sigmoid(gate) * up
-        if factors is not None:
-            activation *= beside(tl.load(factors + rows)[:, None], activation)
-        products = narrow(activation)
-    return nearest_fp8(products) if ROUNDS else products
+    """From bfloat16 [tokens, rows of a gated matrix] to half as many activations."""
+    TOKENS: tl.constexpr = products.shape[0]
+    ROWS: tl.constexpr = products.shape[1]
+    halves = widen(products).reshape(TOKENS, ROWS // 16, 2, 8).permute(0, 1, 3, 2)
+    gate, up = halves.reshape(TOKENS, ROWS // 2, 2).split()
+    gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+    activation = gate * tl.sigmoid(gate) * up
+    if factors is not None:
+        activation *= tl.load(factors + rows)[:, None]
+    return narrow(activation)
 
 
 @triton.jit(do_not_specialize=["count", "tiles_m"])
@@ -83,7 +81,6 @@ def _packed_matmul(
     tiles_m: tl.tensor,
     PICKS_PER_ROW: tl.constexpr,
     LIMIT: tl.constexpr,
-    ROUNDS: tl.constexpr,
     MATRICES: tl.constexpr,
     BITS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -117,37 +114,49 @@ def _packed_matmul(
 
     values = total.T * GROW
     if out.dtype.element_ty == tl.bfloat16:
-        values = finish(narrow(values), factors, rows, LIMIT, ROUNDS)
+        values = narrow(values)
+    if LIMIT is not None:
+        values = _activate(values, factors, rows, LIMIT)
     store_rows(out + rows.to(tl.int64) * WIDTH, mask, values, tile_n, WIDTH)
 
 
-def packed_matmul(
-    x: Tensor,
-    weight: Packed,
-    out: Tensor,
-    tile: Tile,
-    *,
-    limit: float | None = None,
-    rounds: bool = False,
-    lists: PickLists | None = None,
-    factors: Tensor | None = None,
-) -> Tensor:
-    """Fill and return `out`. `x` is as `round_to_fp8` gives it.
+class PackedProduct:
+    """A product with a stack of `matrices`, or with one whose rows make so many.
 
-    Without `lists`, each matrix of the stack takes its share of every row of `x`. With them, `out`
-    has a row for each pick, and `x` one for each token or each pick. A `limit` marks a gated
-    matrix: the result is the activation, times any `factors`. With `rounds` the result is
-    quantised for the next product.
+    A `limit` marks a gated matrix, whose result is the activation.
     """
-    count, matrices = len(out), len(weight.words)
-    tiles_m = cdiv(count, tile.m) if lists is None else lists.max_tiles(tile.m)
-    launch(
-        _packed_matmul,
-        (tiles_m * (weight.rows // tile.n), matrices if lists is None else 1),
-        *(x, weight.words, weight.scales, out, factors, *(lists or (None, None)), count, tiles_m),
-        *(count // max(len(x), 1), limit, rounds, matrices, weight.bits, weight.outputs),
-        *(weight.rows, weight.columns, tile.m, tile.n, tile.k),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
-    return out
+
+    def __init__(self, weight: Weight, matrices: int = 1, limit: float | None = None) -> None:
+        self._weight, self._limit = pack(weight, matrices, gated=limit is not None), limit
+        self.tensors: tuple[Tensor, ...] = self._weight.words, self._weight.scales
+
+    def __call__(
+        self,
+        x: Tensor,
+        *,
+        dtype: torch.dtype | None = None,
+        lists: PickLists | None = None,
+        expected_picks: int = 0,
+        factors: Tensor | None = None,
+    ) -> Tensor:
+        """Quantise `x`, and multiply it. An activation is multiplied by its pick's `factors`.
+
+        Without `lists`, each matrix takes its share of every row of `x`. With them, the result has
+        a row for each pick, and `x` one for each token or each pick.
+        """
+        weight, matrices = self._weight, len(self._weight.words)
+        count, groups = (lists.picks.shape[1], 1) if lists else (len(x), matrices)
+        x = round_to_fp8(x, weight.columns, groups)
+        out = x.new_empty(count, groups * weight.outputs, dtype=dtype)
+        tile = tiles.for_product(cdiv(expected_picks, matrices) if lists else count)
+        tiles_m = lists.max_tiles(tile.m) if lists else cdiv(count, tile.m)
+        launch(
+            _packed_matmul,
+            (tiles_m * (weight.rows // tile.n), groups),
+            *(x, *self.tensors, out, factors, *(lists or (None, None)), count, tiles_m),
+            *(count // max(len(x), 1), self._limit, matrices, weight.bits, weight.outputs),
+            *(weight.rows, weight.columns, tile.m, tile.n, tile.k),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        return out

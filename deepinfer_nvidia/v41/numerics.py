@@ -54,15 +54,6 @@ def rounded(x: tl.tensor) -> tl.tensor:
     return widen(narrow(x))
 
 
-@triton.jit
-def opaque(x: tl.tensor) -> tl.tensor:
-    """Return `x`, at no cost. Triton will not move, repeat or overlap the work that makes it."""
-    if not INTERPRETED:
-        PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
-        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACK)
-    return x
-
-
 @triton.constexpr_function
 def _layout_of(tensor_type: tl.block_type) -> object:
     return getattr(tensor_type, "layout", None)

@@ -28,7 +28,16 @@ def _nearest(x: tl.tensor, FP8: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _scale_codes(peak: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+def fp8_codes(x: tl.tensor) -> tl.tensor:
+    """Return the nearest E4M3 numbers as bytes. The interpreter's own conversion rounds wrongly."""
+    if INTERPRETED:
+        return _nearest(x, True)[0].to(tl.uint8)
+    else:
+        return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+
+
+@triton.jit
+def scale_codes(peak: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     """Return the exponent of the least power of two that scales the format up to `peak`."""
     if FP8:
         least = tl.maximum(peak, 1e-4) * (1 / 448)
@@ -44,14 +53,14 @@ def quantize(x: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, 
     runs = x.reshape(x.shape[0], x.shape[1] // RUN, RUN)
     peak = tl.max(tl.abs(runs), 2)
     if FORMAT == "fp4_e4m3":
-        scale_codes, scales = _nearest(tl.div_rn(tl.maximum(peak, 6 * 2.0**-9), 6.0), True)
+        stored, scales = _nearest(tl.div_rn(tl.maximum(peak, 6 * 2.0**-9), 6.0), True)
         scaled = tl.div_rn(runs, scales[:, :, None])
     else:
-        scale_codes = _scale_codes(peak, FORMAT == "fp8")
-        scales = as_float(scale_codes << 23)
-        scaled = runs * as_float((254 - scale_codes) << 23)[:, :, None]
+        stored = scale_codes(peak, FORMAT == "fp8")
+        scales = as_float(stored << 23)
+        scaled = runs * as_float((254 - stored) << 23)[:, :, None]
     codes, values = _nearest(scaled, FORMAT == "fp8")
-    return codes.reshape(x.shape), scale_codes, (values * scales[:, :, None]).reshape(x.shape)
+    return codes.reshape(x.shape), stored, (values * scales[:, :, None]).reshape(x.shape)
 
 
 # For two bfloat16 at once. The last bit of 16 times the leading one is a step of E4M3, so adding
@@ -77,7 +86,7 @@ def nearest_fp8(x: tl.tensor) -> tl.tensor:
     else:
         runs = x.reshape(x.shape[0], x.shape[1] // 32, 32)
         peak = tl.max(tl.abs(widen(runs)), 2, keep_dims=True)
-        least_normal = narrow(as_float((_scale_codes(peak, True) - 6) << 23))
+        least_normal = narrow(as_float((scale_codes(peak, True) - 6) << 23))
         arguments = [runs, least_normal]
         runs = tl.inline_asm_elementwise(_ROUND_PAIR, "=&r,r,r", arguments, x.dtype, True, 2)
         return runs.reshape(x.shape)

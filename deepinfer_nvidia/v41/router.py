@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deepinfer_nvidia.kernels.experts import ordered_bits
-from deepinfer_nvidia.kernels.launch import await_inputs, launch
+from deepinfer_nvidia.kernels.launch import await_inputs, launch, prefetch
 
 
 @triton.jit
@@ -30,6 +30,7 @@ def _route_biased(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> None:
+    prefetch(biases + tl.minimum(32 * tl.arange(0, 32), EXPERTS - 1))
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     experts, slots = (
@@ -42,11 +43,13 @@ def _route_biased(
     scores = tl.sqrt_rn(_softplus(tl.load(logits + token * EXPERTS + experts, real, 0.0)))
     TAKEN: tl.constexpr = -(2**31)
     keys = tl.where(real, ordered_bits(scores + tl.load(biases + experts, real, 0.0)), TAKEN)
-    ids, chosen = tl.zeros(slots.shape, tl.int32), tl.zeros(slots.shape, tl.float32)
+    ids = tl.zeros(slots.shape, tl.int32)
     for slot in tl.static_range(TOP_K):
         best = tl.min(tl.where(keys == tl.max(keys), experts, EXPERTS))
         keys, ids = tl.where(experts == best, TAKEN, keys), tl.where(slots == slot, best, ids)
-        chosen = tl.where(slots == slot, tl.sum(tl.where(experts == best, scores, 0.0)), chosen)
+    # Scoring the few picks again is quicker than taking each out of all the scores.
+    chosen = tl.sqrt_rn(_softplus(tl.load(logits + token * EXPERTS + ids)))
+    chosen = tl.where(slots < TOP_K, chosen, 0.0)
     shares = tl.div_rn(chosen, tl.sum(chosen) + 1e-20) * scale
     tl.store(expert_ids + token * TOP_K + slots, ids, slots < TOP_K)
     tl.store(weights + token * TOP_K + slots, shares, slots < TOP_K)

@@ -33,7 +33,7 @@ class Plan(NamedTuple):
 
 class TritonSparseAttention(SparseAttention):
     def __init__(self, spec: SparseAttentionSpec) -> None:
-        self.spec, self.rounds_output = spec, spec.may_round_output
+        self.spec = spec
         # With a multiple of four keys, every page of them starts on 16 bytes.
         self.page_size = math.lcm(64, *(4 * ratio for ratio in spec.ratios))
         self._padded, self._key_padded = padded_width(spec.head_dim), padded_width(spec.index_dim)
@@ -178,10 +178,7 @@ class TritonSparseAttention(SparseAttention):
         sources = Sources(queries, queries.stride(0), window, fresh, *chosen)
         per_page = self.page_size // ratio
         reach = Reach(window.shape[1], spec.window + block, not block, top_k, ratio, per_page)
-        arguments = (
-            *(sources, table_stride, out, layer.rotary, layer.sinks, places),
-            *(reach, self.rounds_output),
-        )
+        arguments = sources, table_stride, out, layer.rotary, layer.sinks, places, reach
         shape = spec.num_heads, spec.head_dim, spec.rope_dim
         if is_hopper(out.device) and shape == (64, 512, 64) and top_k <= MAX_TOP_K:
             programs = min(len(out), multiprocessors(out.device))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from deepinfer_nvidia.kernels.launch import await_inputs
+from deepinfer_nvidia.kernels.launch import await_inputs, prefetch
 from deepinfer_nvidia.v41.entries import (
     entry_words,
     locate_keys,
@@ -37,6 +37,7 @@ def make_window_entry(
     RING: tl.constexpr,
 ) -> None:
     """Write a token's entry to its row of `fresh`, or else to its ring, and rotate any queries."""
+    prefetch(gain + tl.minimum(64 * tl.arange(0, 8), WIDTH - 1))
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     position, row, _, after, _ = read_place(places, token)

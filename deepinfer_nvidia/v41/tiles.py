@@ -1,48 +1,18 @@
 """Which tile serves which shape. In a product, `m` counts tokens and `n` rows of weights.
 
-Hopper's own tiles were timed on an H200 with `deepinfer bench v41-kernels`. Only tiles that
-leave the order of sums alone may depend on the batch.
+The tiles were timed on an H200 with `deepinfer bench v41-kernels`. Only those that leave
+the order of sums alone may depend on the batch.
 """
 
 from __future__ import annotations
 
-from deepinfer_nvidia.hopper.matmul import HopperTile
-from deepinfer_nvidia.kernels.launch import Tile, cdiv, is_hopper, power_of_two
-from deepinfer_nvidia.v41.weights import Packed
-
-ENOUGH_PROGRAMS = 100
+from deepinfer_nvidia.kernels.launch import Tile, power_of_two
 
 
-def for_dense(tokens: int, weight: Packed, *, widens: bool) -> Tile | HopperTile:
-    rows = weight.rows * len(weight.words)
-    if widens or not is_hopper(weight.words.device):
-        return _portable(tokens)
-    m = min(max(power_of_two(tokens), 32), 128)
-    if cdiv(tokens, m) * rows < ENOUGH_PROGRAMS * 128:
-        return HopperTile(min(m, 64), 64, 256, 1, 4)
-    if cdiv(tokens, m) * rows < ENOUGH_PROGRAMS * 256 or 64 < tokens <= 2048:
-        return HopperTile(m, 128, 128, 2, 4)
-    return _widest(m, weight)
-
-
-def for_experts(picks: int, weight: Packed) -> Tile | HopperTile:
-    each = cdiv(picks, len(weight.words))
-    if not is_hopper(weight.words.device):
-        return _portable(each)
-    # Some experts get more than their share, and a second tile would unpack the weights again.
-    return _widest(min(max(power_of_two(each * 3 // 2), 32), 128), weight)
-
-
-def _portable(tokens: int) -> Tile:
+def for_product(tokens: int) -> Tile:
     if tokens <= 32:
         return Tile(max(power_of_two(tokens), 16), 64, 256, 4, 4)
     return Tile(64, 128, 128, 4, 3) if tokens <= 64 else Tile(128, 128, 64, 4, 4)
-
-
-def _widest(m: int, weight: Packed) -> HopperTile:
-    if m > 64:
-        return HopperTile(m, 256, 64, 2, 5)
-    return HopperTile(m, 256, 128, 2, 4 if weight.bits == 8 else 6)
 
 
 def for_attention(heads: int, width: int) -> Tile:

@@ -17,14 +17,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from deepinfer_core.api import Weight
-from deepinfer_nvidia.kernels.launch import FUSED, cdiv, multiprocessors
+from deepinfer_nvidia.kernels.launch import FUSED, cdiv
 from deepinfer_nvidia.v41.numerics import as_bits
 from deepinfer_nvidia.v41.packing import arrange, bias_scales, bytes_of, power_factors, unpack
 
 # Both sides are filled up with zeros to a multiple of every tile, so no load needs a mask.
 MULTIPLE = 256
-# The most groups of warps that multiply in one program.
-MAX_GROUPS = 2
 
 
 class Packed(NamedTuple):
@@ -34,14 +32,12 @@ class Packed(NamedTuple):
     """[matrices, slabs, words] int32"""
     bits: int
     outputs: int
-    """The width of a product, without padding. For a gated matrix, of the activation, with it."""
+    """The width of a product, or of its activation, without padding."""
     rows: int
     columns: int
-    flags: Tensor
-    """Zeros, through which the programs of a product signal to each other."""
 
 
-def pack(weight: Weight, *, matrices: int = 1, gated: bool = False) -> Packed:
+def pack(weight: Weight, matrices: int, *, gated: bool) -> Packed:
     """Pack a stack, or a matrix as so many blocks of rows.
 
     A gated matrix gets a gate's row in each upper row of a slab, and its up row in the lower one.
@@ -70,9 +66,7 @@ def pack(weight: Weight, *, matrices: int = 1, gated: bool = False) -> Packed:
     words = data.view(torch.int32)
     _arrange_words[(words.numel() // 8192,)](words, bits, 8192, **FUSED)
     _bias_scales[(scales.numel() // 2048,)](scales, bits, 2048, **FUSED)
-    width = rows if gated else outputs
-    flags = words.new_zeros(MAX_GROUPS * multiprocessors(words.device))
-    return Packed(words, scales.view(torch.int32), bits, width, halves * rows, columns, flags)
+    return Packed(words, scales.view(torch.int32), bits, outputs, halves * rows, columns)
 
 
 @triton.jit

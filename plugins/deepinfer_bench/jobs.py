@@ -106,7 +106,7 @@ def jobs(
         from deepinfer_bench.limits import Ceilings, element_bytes
 
         engine, rng = llm.engine, random.Random(workloads.SEED)
-        ceilings = Ceilings.measure(engine.platform, engine.settings.dtype)
+        ceilings = Ceilings.measure(engine)
         common.print_line(heading | ceilings.describe())
         for name, job in chosen.items():
             if (longest := max(map(sum, job.requests))) > (engine.settings.max_model_len or 0):

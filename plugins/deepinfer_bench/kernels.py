@@ -54,7 +54,7 @@ def kernels(
         ]
         if not cases:
             raise SettingsError(f"no operation of this model has {only} in its name")
-        ceilings = Ceilings.measure(platform, engine.settings.dtype)
+        ceilings = Ceilings.measure(engine)
         common.print_line(common.describe(engine) | ceilings.describe())
 
         with platform.activate(), torch.inference_mode():

@@ -36,6 +36,18 @@ def timings(platform: Platform, work: Callable[[], object], repeats: int) -> lis
     return [platform.seconds(marks[index], marks[index + 1]) for index in range(repeats)]
 
 
+def _square_product(engine: Engine, side: int) -> Callable[[], object]:
+    """It is in FP8 if the model quantises its activations, and the chip can multiply those."""
+    device = engine.platform.device
+    values = torch.randn(2, side, side, device=device)
+    has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    if has_fp8 and "quantized_weights" in engine.architecture.features:
+        (a, b), one = values.to(torch.float8_e4m3fn), values.new_ones(())
+        return partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
+    a, b = values.to(getattr(torch, engine.settings.dtype))
+    return partial(torch.mm, a, b.T)
+
+
 @dataclass
 class Stopwatch:
     platform: Platform
@@ -58,8 +70,9 @@ class Ceilings:
     bytes_per_s: float
 
     @classmethod
-    def measure(cls, platform: Platform, dtype: str) -> Ceilings:
-        """Take the best of PyTorch's own products in `dtype`, and of its copies and sums."""
+    def measure(cls, engine: Engine) -> Ceilings:
+        """Take the best of PyTorch's own products, and of its copies and sums."""
+        platform = engine.platform
 
         def best(work: Callable[[], object]) -> float:
             return min(timings(platform, work, TRIES))
@@ -67,8 +80,7 @@ class Ceilings:
         with platform.activate(), torch.inference_mode():
             flops = 0.0
             for side in SIDES:
-                a, b = torch.randn(2, side, side, device=platform.device).to(getattr(torch, dtype))
-                seconds = best(partial(torch.mm, a, b.T))
+                seconds = best(_square_product(engine, side))
                 flops = max(flops, 2 * side**3 / seconds)
                 if seconds > LONG_ENOUGH_S:
                     break

@@ -53,7 +53,7 @@ def sweep(
         from deepinfer_bench.points import Bench
 
         engine = llm.engine
-        ceilings = Ceilings.measure(engine.platform, engine.settings.dtype)
+        ceilings = Ceilings.measure(engine)
         bench = Bench(engine, ceilings, context, repeats, profile)
         run: dict[str, Any] = common.describe(engine) | {"context": context} | ceilings.describe()
         run |= {"settings": engine.settings.model_dump(mode="json"), "decode": [], "prefill": []}

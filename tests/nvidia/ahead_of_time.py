@@ -86,16 +86,16 @@ def describe(kernel):
         "registers": int(usage[1]),
         "stack": int(usage[2]),
         "shared": kernel.metadata.shared,
+        "operand_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
         "units": [name for name in INSTRUCTIONS if name in kernel.asm["ptx"]],
     }
     if kernel.name == "_read_rows":
         facts["byte_loads"] = len(re.findall(r"LDG\.E\.U8", _dump(kernel, "--dump-sass")))
     if ".hopper." in facts["module"]:
-        # A product marked `gsb0` ends a batch. A wait says how many batches may run on.
+        # A product marked `gsb0` ends a batch.
         sass = _dump(kernel, "--dump-sass")
         facts["products"] = len(re.findall(r"HGMMA", sass))
         facts["batches"] = len(re.findall(r"HGMMA.*gsb0", sass))
-        facts["waits"] = [int(count) for count in re.findall(r"DEPBAR\.LE gsb0, 0x(\d)", sass)]
     return facts
 
 
@@ -223,10 +223,17 @@ def launch_weight_only_products(kit):
 def launch_v41_products():
     """At the released shapes: a prompt's tile, a decode step's, and those of the experts."""
     from deepinfer_nvidia.all_to_all import from_fp8
+    from deepinfer_nvidia.kernels.experts import list_picks
     from deepinfer_nvidia.v41 import gemm
+    from deepinfer_nvidia.v41.fp8_rows import to_fp8_rows
 
     received = empty(32, 5296, dtype=torch.uint8)
     from_fp8(received[:, :5120], received[:, 5120:5280])
+    if gemm.is_hopper(received.device):  # The product itself is in CUDA C++.
+        lists = list_picks(empty(32, 2, dtype=torch.int32), 2)
+        to_fp8_rows(empty(32, 5120), 5120, 2, lists, floats(32, 2))
+        to_fp8_rows(empty(32, 1280), 1280, 1)
+        return
     linear = gemm.linear(weight("fp8", 1792, 5120))
     for tokens in (8192, 32):
         linear(empty(tokens, 5120))
@@ -238,7 +245,7 @@ def launch_v41_attention(kit):
     from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
     from tests.nvidia.test_v41_memory import RELEASED
 
-    attention = TritonSparseAttention(replace(RELEASED, may_round_output=True))
+    attention = TritonSparseAttention(RELEASED)
     specs = attention.entries(2), attention.index_keys(2), attention.pending(2), attention.window
     cache = Cache(kit, dict(enumerate(specs)), attention.page_size, rows=1, length=64)
     batch, (entries, keys, pending, window) = cache.batch([(1, 32)]), cache.rows.state.values()

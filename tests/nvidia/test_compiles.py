@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 NEWEST = Path(sys.prefix) / "newest-triton"
 # A few spilled registers cost little. Many mean that Triton has chosen a bad layout.
 MAX_STACK_BYTES = 256
-HOPPERS_OWN = {"_hopper_matmul", "_hopper_experts", "hopper_score", "hopper_attend"}
+HOPPERS_OWN = {"_hopper_experts", "hopper_score", "hopper_attend"}
 THEIR_TWINS = {"_packed_matmul", "score", "attend"}
 
 
@@ -76,7 +76,8 @@ def test_the_pin_ends_at_the_versions_that_make_installs():
 
 def test_no_kernel_is_left_out(capability, report):
     missed = {line["missed"] for line in report if "missed" in line}
-    replaced = THEIR_TWINS if capability == 90 else HOPPERS_OWN
+    for_packed = {"_round_to_fp8", "_arrange_words", "_bias_scales"}
+    replaced = THEIR_TWINS | for_packed if capability == 90 else HOPPERS_OWN | {"_to_fp8_rows"}
     assert missed == replaced, "launch the others in ahead_of_time.py"
 
 
@@ -95,6 +96,12 @@ def test_invariant_attention_keeps_to_one_unit_on_blackwell(kernels):
     """There the small tiles' unit sums along a line in another order."""
     units = [each["units"] for each in kernels if each["invariant"] and each["name"] == "_attend"]
     assert units == [["tcgen05.mma"]] * 3
+
+
+def test_products_with_packed_weights_sum_in_one_order_whatever_the_tile(kernels):
+    """With more than two neighbouring columns in a thread, Triton has permuted them."""
+    packed = [each for each in kernels if each["name"].startswith("_weight_only")]
+    assert {width for each in packed for width in each["operand_widths"]} == {"2"}
 
 
 def test_fp8_and_fp4_products_are_block_scaled_on_blackwell(capability, kernels):
@@ -123,6 +130,3 @@ def test_the_assembler_lets_hoppers_products_overlap(kernels):
     assert {kernel["name"] for kernel in own} == HOPPERS_OWN
     for kernel in own:
         assert kernel["products"] >= 4 * kernel["batches"] > 0, kernel
-        if kernel["name"] == "_hopper_matmul":
-            # Only the last of a tile's four waits leaves no product running.
-            assert kernel["waits"].count(1) >= 3 * kernel["waits"].count(0) > 0, kernel

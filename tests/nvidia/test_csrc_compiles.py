@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 triton = pytest.importorskip("triton")
 
-from deepinfer_nvidia.csrc import attention, matmul  # noqa: E402
+from deepinfer_nvidia.csrc import attention, fp8_matmul, matmul  # noqa: E402
 from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES  # noqa: E402
 from deepinfer_nvidia.csrc.nvrtc import compile_source  # noqa: E402
 from deepinfer_nvidia.csrc.tiling import MAX_WIDTH, MIN_STAGES, Output, choose_tiling  # noqa: E402
@@ -29,8 +29,8 @@ def dump(tmp_path):
             subprocess.run([tool, option, cubin], capture_output=True, check=True, text=True).stdout
             for option in ("--dump-resource-usage", "--dump-sass")
         )
-        names = {"HGMMA": "product", "0x0": "wait_all", "0x1": "wait_one", "MUFU.EX2": "exp"}
-        found = re.findall(r"(HGMMA)|DEPBAR\.LE gsb0, (0x\d)|(MUFU\.EX2)", sass)
+        names = {"GMMA": "product", "0x0": "wait_all", "0x1": "wait_one", "MUFU.EX2": "exp"}
+        found = re.findall(r"[HQ](GMMA)|DEPBAR\.LE gsb0, (0x\d)|(MUFU\.EX2)", sass)
         stack = max(map(int, re.findall(r"STACK:(\d+)", usage)))
         return stack, " ".join(names["".join(groups)] for groups in found)
 
@@ -49,6 +49,23 @@ def test_attention_weighs_a_page_while_it_mixes_the_last(variant, dump):
     stack, instructions = dump(attention.module(*variant))
     assert stack <= MAX_STACK_BYTES
     assert re.search(r"(product ){8,}wait_one (exp ){32,}wait_all", instructions)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 128, 1), (2, 1, 64, 2), (4, 1, 48, 1)], ids=str)
+def test_the_widest_fp8_products_fit_the_registers_and_wait_once_a_step(shape, dump):
+    tiling = fp8_matmul.Fp8Tiling(*shape)
+    stack, instructions = dump(fp8_matmul.module(tiling, 4, OUTPUTS[sum(shape) % 3]))
+    assert tiling in fp8_matmul.TILINGS and stack == 0
+    step = "product " * 4 * tiling.depth + "wait_all "
+    assert f"{instructions} ".replace("exp ", "") == 2 * tiling.parts * step, (
+        "a whole and a half tile"
+    )
+
+
+def test_every_fp8_tiling_has_room_for_its_stages():
+    for tiling in fp8_matmul.TILINGS:
+        stages, shared_bytes = tiling.stages(bits=8, matrices=1024)
+        assert stages >= 3 and shared_bytes <= MAX_SHARED_BYTES
 
 
 def test_the_planner_compiles(dump):

@@ -28,19 +28,13 @@ if not pytest.importorskip("triton").__version__.startswith("3.6."):
 
 from deepinfer_nvidia import gemm as plain_gemm
 from deepinfer_nvidia.attention import TritonAttention
-from deepinfer_nvidia.hopper import matmul
-from deepinfer_nvidia.hopper.matmul import HopperTile
-from deepinfer_nvidia.kernels.launch import Tile
+from deepinfer_nvidia.hopper.experts import hopper_experts
+from deepinfer_nvidia.kernels.experts import list_picks
 from deepinfer_nvidia.v41 import gemm, selector, sparse_attention, tiles
 from deepinfer_nvidia.v41.quantize import round_to_fp8
 from tests.nvidia.ptx import Fault, emulate_launches, launcher
 from tests.nvidia.ptx.launcher import execute
 
-PORTABLE = Tile(64, 64, 128, 4, 3)
-ONE_GROUP, TWO_GROUPS = HopperTile(32, 64, 256, 1, 4), HopperTile(32, 256, 64, 2, 3)
-EXCHANGE = "atom.global.gpu.{}.exch.b32"
-# It divides no product's number of tiles here, so some tiles are cut.
-PROGRAMS = 3
 LAUNCHES = []
 
 
@@ -57,7 +51,6 @@ def _set_up_worker():
     emulate_launches(LAUNCHES)
     # This fills new tensors with NaN, so that an earlier result cannot pass for a kernel's own.
     torch.set_deterministic_debug_mode("warn")
-    matmul.multiprocessors = lambda device: PROGRAMS
     selector.is_hopper = sparse_attention.is_hopper = lambda device: True
 
 
@@ -86,53 +79,13 @@ def launches_of(name):
     return found
 
 
-def with_tile(tile, layer, *inputs):
-    with patch.multiple(tiles, for_dense=lambda *_, **__: tile, for_experts=lambda *_: tile):
-        return layer(*inputs)
-
-
-def check_product(kit, tile, layer, inputs, expected):
-    ours = with_tile(tile, layer, *inputs)
-    kit.assert_close(ours, expected)
-    for launch in launches_of("_hopper_matmul"):
-        handed, taken = (launch.executed[EXCHANGE.format(way)] for way in ("release", "acquire"))
-        assert handed == taken > 0, "no sums passed between programs"
-        assert not launch.arguments["results"].ready.any(), "the next product would not wait"
-    assert torch.equal(with_tile(PORTABLE, layer, *inputs), ours)
-    launches_of("_packed_matmul")
-
-
-def block_diagonal(kit):
+@emulated()
+def test_the_portable_product_with_packed_weights(kit):
     """Two blocks that each end in part of a tile, both ways."""
     weight, x = _weight(kit, "fp8", 2 * 160, 512), kit.random(40, 2 * 512)
-    return gemm.linear(_copy(weight), groups=2), x, kit.reference.gemm.block_diagonal(weight, 2)(x)
-
-
-@emulated(one_group=[ONE_GROUP], two_groups=[TWO_GROUPS])
-def test_dense_product(kit, tile):
-    layer, x, expected = block_diagonal(kit)
-    check_product(kit, tile, layer, [x], expected)
-
-
-@emulated()
-def test_tiles_stay_whole_if_the_last_round_is_nearly_full(kit):
-    """Seventeen tiles for nine programs."""
-    weight, x = _weight(kit, "fp8", 160, 256), kit.random(17 * TWO_GROUPS.m - 3, 256)
-    with patch.object(matmul, "multiprocessors", lambda device: 9):
-        ours = with_tile(TWO_GROUPS, gemm.linear(_copy(weight)), x)
-    kit.assert_close(ours, kit.reference.gemm.linear(weight)(x))
-    assert not launches_of("_hopper_matmul")[0].executed[EXCHANGE.format("release")]
-
-
-@emulated(whole_tiles=(TWO_GROUPS,), half_tiles=(HopperTile(64, 256, 128, 2, 3),))
-def test_gated_fp4_experts(kit, tile):
-    gate_up, down = _weight(kit, "fp4", 5, 2 * 256, 256), _weight(kit, "fp4", 5, 256, 256)
-    # Expert 0 takes two tiles of 32 rows or one of 64, expert 2 none, and the others half of one.
-    ids = torch.tensor([[0, 1], [3, 0], [0, 4]] * 12, dtype=torch.int32)
-    inputs = kit.random(36, 256, scale=2), ids, kit.random(36, 2, dtype=torch.float32).sigmoid()
-    layer = gemm.experts(MlpWeights(_copy(gate_up), _copy(down), 1.0))
-    expected = kit.reference.gemm.experts(MlpWeights(gate_up, down, 1.0))(*inputs)
-    check_product(kit, tile, layer, inputs, expected)
+    expected = kit.reference.gemm.block_diagonal(weight, 2)(x)
+    kit.assert_close(gemm.linear(_copy(weight), groups=2)(x), expected)
+    launches_of("_packed_matmul")
 
 
 @emulated()
@@ -158,30 +111,29 @@ def test_plain_experts_give_the_bits_of_the_portable_kernel(kit):
     no_wait_for_products=[r"wgmma.wait_group.sync.aligned 1;", "", "operand changed"],
     barrier_counts_too_many=[r"(mbarrier.init.*), 2;", r"\1, 3;", "deadlock"],
     barrier_counts_too_few=[r"(mbarrier.init.*), 2;", r"\1, 1;", "deadlock|operand changed"],
-    no_signal_to_the_next_program=[r".*atom.*release.*", "", "deadlock"],
     store_out_of_bounds=[r"(st.global.v4.* \+) 0 ", r"\1 0x10000000000 ", "out of bounds"],
     misaligned_store=[r"(st.global.v4.* \+) 0 ", r"\1 8 ", "misaligned"],
     unknown_instruction=[r"\badd.s32", "add.sat.s32", "lacks this instruction"],
     no_wait_at_barriers=[r"mbarrier.try_wait.*", "mov.pred complete, 1;", "arrivals|changed"],
 )
 def test_a_planted_fault_is_found(kit, pattern, replacement, complaint):
-    layer, x, _ = block_diagonal(kit)
+    x, weights = kit.random(130, 512), kit.random(1, 256, 512)
+    lists = list_picks(torch.zeros(130, 1, dtype=torch.int32), 1)
 
     def spoil(launch, ptx, seed):
-        if launch.kernel.name == "_hopper_matmul":
-            ptx, count = re.subn(pattern, replacement, ptx)
-            assert count
+        ptx, count = re.subn(pattern, replacement, ptx)
+        assert count
         execute(launch, ptx, seed)
 
     with patch.object(launcher, "execute", spoil), pytest.raises(Fault, match=complaint):
-        with_tile(TWO_GROUPS, layer, x)
+        hopper_experts(x, weights, lists)
 
 
-def attend(kit, backend, shape, steps, **options):
+def attend(kit, backend, shape, steps):
     """Return the results of `steps`, which follow a prompt in row 1 that is only stored."""
     kit.generator.manual_seed(2)
     widths = shape.heads * shape.dim, shape.dim, shape.dim, shape.index_dim
-    inputs, layer = _inputs(kit, shape.length, *widths), _Layer(kit, backend, shape, **options)
+    inputs, layer = _inputs(kit, shape.length, *widths), _Layer(kit, backend, shape)
 
     def store(batch, q, kv, latents, keys):
         plan = layer.attention.plan(batch)
@@ -202,10 +154,8 @@ def test_attention(kit):
     # The window and the selection each take a whole tile and part of another.
     shape, ours = _REAL[1]._replace(window=70, top_k=72, length=85), TritonAttention(kit.target)
     expected = attend(kit, kit.reference.attention, shape, [PREFILL, DECODE])
-    kit.assert_close(plain := attend(kit, ours, shape, [PREFILL, DECODE]), expected)
-    rounded = attend(kit, ours, shape, [PREFILL], may_round_output=True)
-    assert torch.equal(rounded, round_to(plain[[0, 1, 2, 5, 6]], "fp8"))
-    assert len(launches_of("hopper_attend")) == 3
+    kit.assert_close(attend(kit, ours, shape, [PREFILL, DECODE]), expected)
+    assert len(launches_of("hopper_attend")) == 2
 
 
 @emulated()

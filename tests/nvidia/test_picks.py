@@ -10,6 +10,7 @@ from deepinfer_core.api import MlpWeights, Settings, Target, Weight
 pytest.importorskip("triton")
 
 from deepinfer_nvidia import tiles
+from deepinfer_nvidia.csrc import fp8_matmul
 from deepinfer_nvidia.gemm import TritonGemm
 from deepinfer_nvidia.kernels.experts import list_picks
 from deepinfer_nvidia.v41 import tiles as v41_tiles
@@ -27,9 +28,14 @@ def test_blocks_share_out_each_list():
 @pytest.mark.parametrize("format", ["plain", "fp4"])
 def test_a_tile_suits_the_picks_of_this_rank_not_the_room_for_all(format, monkeypatch):
     device, seen = "cuda" if torch.cuda.is_available() else "cpu", []
-    rules = tiles if format == "plain" else v41_tiles
-    choose = rules.for_experts
-    monkeypatch.setattr(rules, "for_experts", lambda n, w: seen.append(n) or choose(n, w))
+
+    def watch(module, name, picks_of):
+        choose = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda n, *w: seen.append(picks_of(n)) or choose(n, *w))
+
+    watch(tiles, "for_experts", lambda picks: picks)
+    watch(v41_tiles, "for_product", lambda each: 2 * each)
+    watch(fp8_matmul, "choose_tiling", lambda shape: shape.rows)
 
     def stack(rows, columns):
         if format == "plain":

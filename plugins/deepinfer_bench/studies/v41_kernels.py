@@ -1,7 +1,7 @@
 """Time DeepSeek-V4.1's kernels at the released model's shapes, on one Hopper GPU.
 
 Each case is replayed as a graph, on random values, with weights too many to stay in L2. `--sweep`
-also tries other tiles than those that `deepinfer_nvidia/v41/tiles.py` chooses.
+also tries other tiles than those that the kernels choose.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ from deepinfer_core.api import (
     Weight,
     WindowLayer,
 )
-from deepinfer_nvidia.hopper.matmul import HopperTile
+from deepinfer_nvidia.csrc import fp8_matmul
 from deepinfer_nvidia.kernels.launch import Tile
-from deepinfer_nvidia.v41 import gemm, tiles
+from deepinfer_nvidia.v41 import gemm
 from deepinfer_nvidia.v41.hyper_connection import TritonHyperConnection
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
@@ -42,10 +42,7 @@ DENSE = {
     "wo_a": (8192, 4096, 8),
     "wo_b": (D, 8192, 1),
 }
-# Tokens, rows of weights, inner step, groups of warps, stages.
-FEW = [(32, 64, 256, 1, 4), (32, 128, 256, 2, 4), (32, 256, 128, 2, 4)]
-SOME = [(64, 64, 256, 1, 4), (64, 128, 128, 2, 4), (64, 256, 128, 2, 4)]
-MANY = [(128, 128, 128, 2, 4), (128, 256, 64, 2, 5)]
+CHOOSE_TILING = "csrc.fp8_matmul.choose_tiling"
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class Case:
     flops: float
     bytes: float
     rule: str = ""
-    """The function of `tiles` that `others` stand in for."""
+    """The function in `deepinfer_nvidia` whose result `others` stand in for."""
     others: Sequence[Any] = ()
 
 
@@ -77,12 +74,18 @@ def mlp_weights(format: str, *stack: int) -> MlpWeights:
     return MlpWeights(gate_up, weight(format, *stack, D, EXPERT_WIDTH), limit=10)
 
 
+def tilings(tokens: float) -> list[fp8_matmul.Fp8Tiling]:
+    """Return those that might suit a matrix with so many tokens."""
+    fewest, most = min(tokens / 4, 80), max(2 * tokens, 32)
+    return [tiling for tiling in fp8_matmul.TILINGS if fewest <= tiling.tokens <= most]
+
+
 def dense() -> Iterator[Case]:
     def cases(name: str, layers: list[Any], width: int, size: int) -> Iterator[Case]:
-        for tokens, others in ((32, FEW), (256, SOME + MANY), (1024, MANY), (8192, MANY)):
+        for tokens in (32, 128, 384, 1024, 8192):
             calls = [partial(layer, x) for x in [normal(tokens, width)] for layer in layers]
-            tried = [HopperTile(*each) for each in others]
-            yield Case(f"{name} x{tokens}", calls, 2 * tokens * size, size, "for_dense", tried)
+            others = tilings(tokens)
+            yield Case(f"{name} x{tokens}", calls, 2 * tokens * size, size, CHOOSE_TILING, others)
 
     for name, (rows, columns, groups) in DENSE.items():
         copies = range(int(1.5e8) // (rows * columns))
@@ -94,21 +97,17 @@ def dense() -> Iterator[Case]:
 
 def experts() -> Iterator[Case]:
     size = 3 * D * EXPERT_WIDTH
-    some = FEW[1:] + SOME[1:]
-    for count, runs in (
-        (48, ((8, FEW), (256, some), (1024, SOME[1:] + MANY), (8192, MANY))),
-        (6, ((32, some), (1024, MANY))),
-    ):
+    for count, runs in ((48, (8, 256, 1024, 8192)), (6, (32, 128, 1024))):
         layer = gemm.experts(mlp_weights("fp4", count))
-        for tokens, others in runs:
+        for tokens in runs:
             shares, ids = torch.rand(tokens, count).topk(6)
             yield Case(
                 f"{count} experts x{tokens}",
                 [partial(layer, normal(tokens, D), ids.int(), shares)],
                 2 * 6 * tokens * size,
                 len(ids.unique()) * size * 17 / 32,
-                "for_experts",
-                [HopperTile(*each) for each in others],
+                CHOOSE_TILING,
+                tilings(6 * tokens / count),
             )
 
 
@@ -162,7 +161,7 @@ def indexer() -> Iterator[Case]:
         ):
             label = f"indexer {sequences}x{tokens} of {context}, {name}"
             costs = count * keys * 8192, readers * keys * 68
-            yield Case(label, [call], *costs, "for_choice", others)
+            yield Case(label, [call], *costs, "v41.tiles.for_choice", others)
 
 
 def streams() -> Iterator[Case]:
@@ -178,7 +177,7 @@ def streams() -> Iterator[Case]:
             [partial(connection.cross, normal(tokens, D), residual)],
             tokens * 4 * D * 48,
             tokens * 10 * D * 2,
-            "for_projection",
+            "v41.tiles.for_projection",
             [Tile(16, 16, 512, 2, 3), Tile(64, 64, 64, 4, 4), Tile(128, 64, 64, 4, 4)],
         )
 
@@ -195,5 +194,5 @@ def run(kinds: Sequence[str], *, sweep: bool) -> None:
         rates = f"{case.flops / time / 1e6:6.0f} TFLOP/s {case.bytes / time / 1e3:6.0f} GB/s"
         print(f"{case.name:40} {time:9.1f} us {rates}", flush=True)
         for other in case.others if sweep else ():
-            with mock.patch.object(tiles, case.rule, return_value=other):
+            with mock.patch(f"deepinfer_nvidia.{case.rule}", return_value=other):
                 print(f"{microseconds(calls):50.1f} us with {other}", flush=True)
