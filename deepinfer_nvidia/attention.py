@@ -13,6 +13,8 @@ from deepinfer_core.api import (
     DeltaRuleSpec,
     DenseAttention,
     DenseAttentionSpec,
+    LatentAttention,
+    LatentAttentionSpec,
     Rotary,
     SparseAttention,
     SparseAttentionSpec,
@@ -25,6 +27,7 @@ from deepinfer_nvidia.delta_rule import TritonDeltaRule
 from deepinfer_nvidia.kernels.attention import Shape, Work, attend, cut_into_tiles
 from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, multiprocessors, power_of_two
 from deepinfer_nvidia.kernels.rotary import rotate_and_cache
+from deepinfer_nvidia.latent_attention import TritonLatentAttention
 from deepinfer_nvidia.tiles import PAGE_SIZE, for_attention
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
@@ -44,6 +47,9 @@ class TritonAttention(AttentionBackend):
 
     def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
         return TritonDeltaRule(spec, self.target.dtype)
+
+    def latent(self, spec: LatentAttentionSpec) -> LatentAttention:
+        return TritonLatentAttention(spec, self.target)
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         if not spec.quantized:

@@ -26,7 +26,9 @@ PRIORITY = 10
 AMPERE, HOPPER, BLACKWELL, DESKTOP_BLACKWELL = 8, 9, 10, 12
 # Compilers have faults too, so under any other release the kernels check themselves at start-up.
 PROVEN_TRITON = "3.6."
-FEATURES = frozenset({"dense_attention", "experts", "grouped_routing", "packed_weights"})
+FEATURES = frozenset(
+    {"dense_attention", "experts", "grouped_routing", "latent_attention", "packed_weights"}
+)
 FEATURES |= {"delta_rule"}
 BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
@@ -110,8 +112,10 @@ def _offer(
         unsupported=_why_no_kernels(target) or objection,
         features=_features(target),
         batch_invariant=True,
-        # There the same kernels serve both modes.
-        cheap_invariance=generation == HOPPER and str(target.dtype) == "torch.bfloat16",
+        # There the same kernels serve both modes. Latent attention could not split a context.
+        cheap_invariance=generation == HOPPER
+        and str(target.dtype) == "torch.bfloat16"
+        and "latent_attention" not in target.features,
         capturable=True,
         proven=generation is None
         or (generation == HOPPER and triton_version().startswith(PROVEN_TRITON)),

@@ -39,6 +39,10 @@ class TestDeltaRule(testing.DeltaRuleSuite):
     invariance = (True,)
 
 
+class TestLatentAttention(testing.LatentAttentionSuite):
+    settings = CPU
+
+
 class TestLayerOps(testing.LayerOpsSuite):
     settings = CPU
     invariance = (True,)

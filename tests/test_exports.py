@@ -22,7 +22,7 @@ EXPORTS = {
         TensorSpec Update
         Vocabulary Weight Weights WindowLayer Work hookimpl
         KnownModel MatrixKind Quantization Rewritable WeightFormat
-        GroupedRouting
+        GroupedRouting LatentAttention LatentAttentionSpec LatentLayer
         ExpertOffload Footprint HostLink Residency
         DeltaInputs DeltaLayer DeltaRule DeltaRuleSpec
         Call Notation PromptCodec PromptEncoder Tool
@@ -39,7 +39,7 @@ EXPORTS = {
         Operation Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding
         RoutedExperts RoutingRecorder SelfAttention Size StackedMatrices UnfusedMLP expert_matrices
         gated_mlp
-        GatedExpert GroupedMoE shared_expert
+        GatedExpert GroupedMoE LatentSelfAttention MLA shared_expert
     """,
     "deepinfer_core.loader": "identify_model",
     "deepinfer_core.ray_data": "Generate",
@@ -50,7 +50,7 @@ EXPORTS = {
     "deepinfer_core.testing": """
         DeltaRuleSuite
         DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite
-        GroupedRoutingSuite
+        GroupedRoutingSuite LatentAttentionSuite
         PackedSuite SparseAttentionSuite
     """,
 }

@@ -26,6 +26,7 @@ from deepinfer_core.api.engine import Engine
 from deepinfer_core.api.errors import EngineDeadError, RequestError, SettingsError, StartupError
 from deepinfer_core.api.gemm import Experts, Gemm, Layer, MovableExperts, Rewritable
 from deepinfer_core.api.hooks import Command, KnownModel, Offer, Target, hookimpl
+from deepinfer_core.api.latent_attention import LatentAttention, LatentAttentionSpec, LatentLayer
 from deepinfer_core.api.layer_ops import GroupedRouting, LayerOps
 from deepinfer_core.api.link import HostLink
 from deepinfer_core.api.model import Architecture, BoundedReplay, BuildContext, Hidden, Model
@@ -120,6 +121,9 @@ __all__ = [
     "HyperConnection",
     "HyperConnectionSpec",
     "KnownModel",
+    "LatentAttention",
+    "LatentAttentionSpec",
+    "LatentLayer",
     "Layer",
     "LayerOps",
     "Matcher",

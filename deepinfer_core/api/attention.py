@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from deepinfer_core.api.batch import Batch, StateSpec
 from deepinfer_core.api.delta_rule import DeltaRule, DeltaRuleSpec
 from deepinfer_core.api.errors import lacks
+from deepinfer_core.api.latent_attention import LatentAttention, LatentAttentionSpec
 from deepinfer_core.api.v41.sparse_attention import SparseAttention, SparseAttentionSpec
 
 if TYPE_CHECKING:
@@ -80,6 +81,10 @@ class AttentionBackend(ABC):
     def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
         """Needed for the feature `delta_rule`."""
         raise lacks(self, "delta rule")
+
+    def latent(self, spec: LatentAttentionSpec) -> LatentAttention:
+        """Needed for the feature `latent_attention`."""
+        raise lacks(self, "latent attention")
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         """Needed for the feature `sparse_attention`."""

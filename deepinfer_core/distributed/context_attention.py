@@ -22,6 +22,9 @@ from deepinfer_core.api import (
     DenseAttention,
     DenseAttentionSpec,
     GlobalCache,
+    LatentAttention,
+    LatentAttentionSpec,
+    LatentLayer,
     Rotary,
     Selection,
     SettingsError,
@@ -74,6 +77,9 @@ class SplitAttention(AttentionBackend):
             " cannot share it out; use tensor_parallel_size"
         )
 
+    def latent(self, spec: LatentAttentionSpec) -> LatentAttention:
+        return _Latent(self._inner.latent(spec), self)
+
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         return _Sparse(self._inner.sparse(spec), spec, self)
 
@@ -96,6 +102,23 @@ class _Dense(DenseAttention):
 
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
         return self._inner.attend(queries, cache, plan)
+
+
+class _Latent(LatentAttention):
+    def __init__(self, inner: LatentAttention, owner: SplitAttention) -> None:
+        self._inner, self._owner = inner, owner
+        self.page_size, self.cache = inner.page_size, inner.cache
+
+    def plan(self, batch: Batch) -> Any:
+        return self._inner.plan(batch)
+
+    def store(self, kv: Tensor, layer: LatentLayer, cache: Tensor, batch: Batch) -> None:
+        if split := self._owner.split:
+            kv, batch = split.gather(kv), split.whole
+        self._inner.store(kv, layer, cache, batch)
+
+    def attend(self, queries: Tensor, layer: LatentLayer, cache: Tensor, plan: Any) -> Tensor:
+        return self._inner.attend(queries, layer, cache, plan)
 
 
 @dataclass(frozen=True)

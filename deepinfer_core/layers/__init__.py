@@ -17,6 +17,7 @@ from deepinfer_core.layers.decoder import Decoder, DecoderLayer
 from deepinfer_core.layers.delta_net import GatedDeltaNet, LinearAttention
 from deepinfer_core.layers.embedding import Embedding, LMHead
 from deepinfer_core.layers.gated_attention import GatedSelfAttention
+from deepinfer_core.layers.latent_attention import MLA, LatentSelfAttention
 from deepinfer_core.layers.linear import Linear
 from deepinfer_core.layers.matrix import ExpertMatrices, Matrix, Plain, StackedMatrices
 from deepinfer_core.layers.mlp import MLP, UnfusedMLP, gated_mlp
@@ -38,6 +39,7 @@ from deepinfer_core.layers.routing import RoutingRecorder
 __all__ = [
     "MAX_EXPERTS",
     "MAX_LAYERS",
+    "MLA",
     "MLP",
     "Attention",
     "CausalLM",
@@ -52,6 +54,7 @@ __all__ = [
     "GatedSelfAttention",
     "GroupedMoE",
     "LMHead",
+    "LatentSelfAttention",
     "LayeredArchitecture",
     "Linear",
     "LinearAttention",

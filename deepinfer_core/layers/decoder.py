@@ -21,6 +21,7 @@ from deepinfer_core.layers.attention import Attention
 from deepinfer_core.layers.config import DecoderConfig
 from deepinfer_core.layers.delta_net import LinearAttention
 from deepinfer_core.layers.embedding import Embedding, LMHead
+from deepinfer_core.layers.latent_attention import MLA
 from deepinfer_core.layers.model import CausalLM
 from deepinfer_core.layers.module import Module
 from deepinfer_core.layers.moe import RoutedExperts
@@ -68,7 +69,9 @@ class Decoder(CausalLM):
             self.embed_tokens.split_channels(group)
 
     def bind(self, context: BuildContext) -> None:
-        self._attentions = [module for module in self.modules() if isinstance(module, Attention)]
+        self._attentions = [
+            module for module in self.modules() if isinstance(module, Attention | MLA)
+        ]
         [self.page_size] = {attention.page_size for attention in self._attentions}
         self.captures_prompts = all(attention.captures_prompts for attention in self._attentions)
         self._linear = [module for module in self.modules() if isinstance(module, LinearAttention)]

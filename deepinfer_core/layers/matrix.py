@@ -46,6 +46,8 @@ class Plain(WeightFormat):
 class Matrix(Module):
     """Matrices with one input, joined by rows. `parts` gives the name and the rows of each."""
 
+    quantizable = True
+    """False if every checkpoint keeps it plain, whatever its `quantization_config` covers."""
     _runs: Sequence[range] | None = None
 
     def __init__(

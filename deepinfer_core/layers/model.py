@@ -32,6 +32,8 @@ class CausalLM(Module, Model):
     max_positions: int
     renamed: ClassVar[Mapping[str, str]] = {}
     """Pieces of tensors' names, and what other ways of saving the model write in their place."""
+    ignored: tuple[str, ...] = ()
+    """Beginnings of the names of stored tensors that cannot change an answer."""
 
 
 class LayeredArchitecture(Architecture):
@@ -72,7 +74,8 @@ class LayeredArchitecture(Architecture):
         return tensors
 
     def ignores(self, tensor: str) -> bool:
-        return any(format.ignores(tensor) for format in self._formats)
+        of_format = any(format.ignores(tensor) for format in self._formats)
+        return of_format or tensor.startswith(self.layers.ignored)
 
     def cost(self, work: Work) -> Cost:
         return self.layers.cost(work, work.rows)
@@ -93,7 +96,7 @@ class LayeredArchitecture(Architecture):
     def _new_model(self) -> CausalLM:
         model = self._construct()
         for module in model.modules():
-            if self._quantization and isinstance(module, Matrix):
+            if self._quantization and isinstance(module, Matrix) and module.quantizable:
                 module.quantize(self._quantization)
         if self._group:
             model.split(self._group)

@@ -152,6 +152,7 @@ class GroupedMoE(Module):
             raise StartupError("config.json: topk_group groups hold fewer than num_experts_per_tok")
         width = experts.gate_up.columns
         self.router = Linear(width, {router: experts.count}, out_dtype=torch.float32, kind="router")
+        self.router.weight.quantizable = False  # It is no linear module, so no list names it.
         bias = f"{router}.e_score_correction_bias"
         self.bias = Parameter(bias, experts.count, dtype=torch.float32)
         self.experts, self.rule = experts, rule

@@ -30,6 +30,8 @@ _INERT = re.compile(
 def unwrap(name: str) -> str:
     while (shorter := _WRAPPERS.sub("", name)) != name:
         name = shorter
+    # transformers 5 saves Kimi K2.5 so: a rule for its image encoder catches the text model too.
+    name = name.replace("language_model.model.blocks.", "language_model.model.layers.")
     return _TEXT_MODEL.sub(lambda found: found[1] or BODY, name)
 
 

@@ -17,6 +17,8 @@ from deepinfer_core.api import (
     DeltaRuleSpec,
     DenseAttention,
     DenseAttentionSpec,
+    LatentAttention,
+    LatentAttentionSpec,
     Rotary,
     SparseAttention,
     SparseAttentionSpec,
@@ -25,6 +27,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.reference.delta_rule import ReferenceDeltaRule
 from deepinfer_core.reference.invariant import batched_matmul, normalize
+from deepinfer_core.reference.latent_attention import ReferenceLatentAttention
 from deepinfer_core.reference.v41.sparse_attention import ReferenceSparseAttention
 
 # In invariant mode a tile has this many tokens, and takes this many keys at a time.
@@ -66,6 +69,12 @@ class ReferenceAttention(AttentionBackend):
 
     def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
         return ReferenceDeltaRule(spec, self.target.dtype)
+
+    def latent(self, spec: LatentAttentionSpec) -> LatentAttention:
+        entries = DenseAttentionSpec(spec.num_heads, 1, spec.latent_dim + spec.rope_dim, spec.scale)
+        return ReferenceLatentAttention(
+            spec, ReferenceDenseAttention(entries, self.target), self.target
+        )
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         return ReferenceSparseAttention(spec)

@@ -36,7 +36,9 @@ T = TypeVar("T")
 GEMM_FEATURES = frozenset(
     {"experts", "block_diagonal", "quantized_weights", "packed_weights", "swiglu_limit"}
 )
-ATTENTION_FEATURES = frozenset({"dense_attention", "sparse_attention", "delta_rule"})
+ATTENTION_FEATURES = frozenset(
+    {"dense_attention", "latent_attention", "sparse_attention", "delta_rule"}
+)
 
 
 def _reference(target: Target, build: Callable[[], T], *, capturable: bool = False) -> Offer[T]:

@@ -17,6 +17,7 @@ if pytest := sys.modules.get("pytest"):
 from deepinfer_core.testing.attention import DenseAttentionSuite
 from deepinfer_core.testing.delta_rule import DeltaRuleSuite
 from deepinfer_core.testing.gemm import GemmSuite
+from deepinfer_core.testing.latent_attention import LatentAttentionSuite
 from deepinfer_core.testing.layer_ops import GroupedRoutingSuite, LayerOpsSuite
 from deepinfer_core.testing.packed import PackedSuite
 from deepinfer_core.testing.quantized import QuantizedSuite
@@ -29,6 +30,7 @@ __all__ = [
     "DenseAttentionSuite",
     "GemmSuite",
     "GroupedRoutingSuite",
+    "LatentAttentionSuite",
     "LayerOpsSuite",
     "PackedSuite",
     "QuantizedSuite",

@@ -17,6 +17,7 @@ from deepinfer_core.api import (
     DenseAttentionSpec,
     EngramSpec,
     HyperConnectionSpec,
+    LatentAttentionSpec,
     MlpWeights,
     SparseAttentionSpec,
     StartupError,
@@ -29,6 +30,7 @@ from deepinfer_core.testing import (
     DenseAttentionSuite,
     GemmSuite,
     GroupedRoutingSuite,
+    LatentAttentionSuite,
     LayerOpsSuite,
     PackedSuite,
     QuantizedSuite,
@@ -80,6 +82,7 @@ class SelfCheck:
                 stack.enter_context(_shadowed(backends.attention, "delta_rule", shadow))
             for backend, name, watcher in (
                 (backends.attention, "dense", self._dense),
+                (backends.attention, "latent", self._latent),
                 (backends.attention, "sparse", self._sparse),
                 (backends.gemm, "linear", self._linear),
                 (backends.gemm, "block_diagonal", self._block_diagonal),
@@ -154,6 +157,9 @@ class SelfCheck:
         heads, dims = (spec.num_key_heads, spec.num_value_heads), (spec.key_dim, spec.value_dim)
         shape = *heads, *dims, spec.conv_width, ROWS
         self._add("attention", DeltaRuleSuite.test_delta_rule, shape)
+
+    def _latent(self, spec: LatentAttentionSpec) -> None:
+        self._add("attention", LatentAttentionSuite.test_latent_attention, (spec, CONTEXT))
 
     def _sparse(self, spec: SparseAttentionSpec) -> None:
         suite, first = SparseAttentionSuite, shape_of(spec, 1)

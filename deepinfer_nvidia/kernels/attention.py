@@ -260,6 +260,12 @@ def attend(queries: Tensor, cache: Tensor, work: Work, scale: float) -> Tensor:
         enable_fp_fusion=False,
     )
     if totals is not None:
-        arguments = parts, totals, out, splits, head_dim, min(splits, 16)
-        launch(_merge_splits, (len(parts),), *arguments, num_warps=1, enable_fp_fusion=False)
+        merge_splits(parts, totals, out)
     return out
+
+
+def merge_splits(parts: Tensor, totals: Tensor, out: Tensor) -> None:
+    """Join [lines, splits, width] sums by their peaks and masses, into [T, heads, width]."""
+    lines, splits, width = parts.shape
+    arguments = parts, totals, out, splits, width, min(splits, 16)
+    launch(_merge_splits, (lines,), *arguments, num_warps=1, enable_fp_fusion=False)

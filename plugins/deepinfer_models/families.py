@@ -11,6 +11,9 @@ from deepinfer_core.api import Architecture, Settings, StartupError
 
 # A family's `model_type`, less `_text`, names its module, with the classes `NAME` and `NAMEConfig`.
 MODEL_TYPES = {
+    "DeepseekV3ForCausalLM": "deepseek_v3",
+    "Glm4MoeForCausalLM": "glm4_moe",
+    "Glm4MoeLiteForCausalLM": "glm4_moe_lite",
     "GraniteForCausalLM": "granite",
     "GraniteMoeForCausalLM": "granitemoe",
     "LlamaForCausalLM": "llama",
@@ -25,10 +28,15 @@ MODEL_TYPES = {
 }
 # A multimodal model runs as its text model. Each has its own `model_type`, and that one's name.
 MULTIMODAL = {
+    "Glm4vMoeForConditionalGeneration": ("glm4v_moe", "Glm4MoeForCausalLM"),
+    "KimiK25ForConditionalGeneration": ("kimi_k25", "DeepseekV3ForCausalLM"),
+    "Kimi_K25ForConditionalGeneration": ("kimi_k25", "DeepseekV3ForCausalLM"),
     "Mistral3ForConditionalGeneration": ("mistral3", "MistralForCausalLM"),
     "Qwen3_5ForConditionalGeneration": ("qwen3_5", "Qwen3_5ForCausalLM"),
     "Qwen3_5MoeForConditionalGeneration": ("qwen3_5_moe", "Qwen3_5MoeForCausalLM"),
 }
+# Other names of a model type, whose maths for text are the same.
+_ALIASES = {"deepseek_v3": "kimi_k2", "glm4_moe": "glm4v_moe_text"}
 _TEXT_BODIES = ("model.language_model.", "language_model.model.")
 
 
@@ -58,7 +66,7 @@ def _text_model(name: str, config: Mapping[str, Any]) -> tuple[str, Mapping[str,
 
 def _check_type(name: str, model_type: str, config: Mapping[str, Any]) -> None:
     # transformers goes by the model type alone, and would run another model.
-    if config.get("model_type") not in (None, model_type):
+    if config.get("model_type") not in (None, model_type, _ALIASES.get(model_type)):
         raise StartupError(
             f"config.json: model_type is {config['model_type']!r}, but that of {name} is"
             f" {model_type!r}"

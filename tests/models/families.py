@@ -104,7 +104,56 @@ def with_vision(model_type, text):
     return hybrid(model_type, config, variant=True, auto="AutoModelForImageTextToText")
 
 
+GROUPED = {
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.7,
+}
+LATENT = GROUPED | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+SHARPENED = YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}
+UNUSUAL = {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+UNUSUAL |= {"attention_bias": True, "n_shared_experts": 2, "rms_norm_eps": 0.1}
+GLM = GROUPED | {"head_dim": 32, "attention_bias": True}
+MROPE = {"rope_type": "default", "mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
+EYES = {"hidden_size": 16, "intermediate_size": 16}
+
 FAMILIES = {
+    "deepseek_v3": Family("deepseek_v3", LATENT | {"rope_parameters": SHARPENED}),
+    "deepseek_v3-unusual": Family("deepseek_v3", LATENT | UNUSUAL, variant=True),
+    "deepseek_v3-kimi_k25": Family(
+        "kimi_k25",
+        {
+            "text_config": LATENT | {"n_group": 1, "topk_group": 1},
+            "vision_config": EYES | {"num_hidden_layers": 1, "num_attention_heads": 2},
+            "projection_hidden_size": 16,
+            "tie_word_embeddings": False,
+        },
+        variant=True,
+        auto="AutoModelForImageTextToText",
+    ),
+    "glm4_moe": Family("glm4_moe", GLM | {"use_qk_norm": True}),
+    "glm4_moe-vision": Family(
+        "glm4v_moe",
+        {
+            "text_config": GLM | {"rope_parameters": MROPE},
+            "vision_config": EYES | {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
+        },
+        variant=True,
+        auto="AutoModelForImageTextToText",
+    ),
+    "glm4_moe_lite": Family("glm4_moe_lite", LATENT | {"mlp_layer_types": ["sparse", "dense"]}),
     "llama": Family("llama", {"rope_parameters": LLAMA3_ROPE}),
     "llama-biased": Family("llama", BIASED | {"rope_parameters": LINEAR_ROPE}, variant=True),
     "qwen2": Family("qwen2", {"rope_parameters": YARN, "max_position_embeddings": 64}),

@@ -41,17 +41,19 @@ def test_every_key_that_transformers_declares_is_read_with_its_default(name):
     theirs = transformers.AutoConfig.for_model(MODEL_TYPES[name], **SIZES)
     ours = read(name, Settings(max_model_len=64))
     declared = theirs.to_dict().keys() - transformers.PreTrainedConfig().to_dict().keys()
-    keys = declared - NO_MATHS - {"hidden_act", "num_experts", "num_local_experts"}
+    keys = declared - NO_MATHS - {"hidden_act", "num_experts", "num_local_experts", "qk_head_dim"}
     assert keys <= type(ours).model_fields.keys()
 
     spec = ours.attention().spec
-    assert spec.num_kv_heads == theirs.num_key_value_heads
+    assert spec.num_kv_heads == theirs.num_key_value_heads or "kv_lora_rank" in keys
     assert spec.head_dim == (getattr(theirs, "head_dim", None) or 16)
     assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
     assert ours.window == getattr(theirs, "sliding_window", None)
-    assert getattr(ours, "num_experts", None) == getattr(theirs, "num_local_experts", None)
+    assert getattr(ours, "num_experts", getattr(ours, "n_routed_experts", None)) == getattr(
+        theirs, "num_local_experts", None
+    )
     derived = {"num_key_value_heads", "head_dim", "rope_parameters", "sliding_window"}
-    for key in keys - derived - {"layer_types", "mlp_only_layers"}:
+    for key in keys - derived - {"layer_types", "mlp_only_layers", "mlp_layer_types"}:
         assert getattr(ours, key) == getattr(theirs, key), key
 
 

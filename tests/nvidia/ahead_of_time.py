@@ -23,6 +23,8 @@ from deepinfer_core.api import (
     GlobalCache,
     GroupedRouting,
     HyperConnectionSpec,
+    LatentAttentionSpec,
+    LatentLayer,
     MlpWeights,
     Residual,
     Rotary,
@@ -199,6 +201,18 @@ def launch_delta_rule(kit):
     rule.run(inputs, layer, rule.plan(batch, batch.state))
 
 
+def launch_latent_attention(kit):
+    """At DeepSeek-V3's shape."""
+    from deepinfer_nvidia.attention import TritonAttention
+
+    attention = TritonAttention(kit.target).latent(LatentAttentionSpec(128, 512, 128, 64, 128, 0.1))
+    cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=600)
+    batch, kv = cache.batch([(1, 599)]), cache.rows.state["kv"]
+    layer = LatentLayer(floats(600, 64), empty(512), 1e-6, empty(128, 256, 512))
+    attention.store(empty(599, 576), layer, kv, batch)
+    attention.attend(empty(599, 128, 192), layer, kv, attention.plan(batch))
+
+
 def launch_block_scaled_products(kit):
     """One with FP8 weights and the wide tile, then two with FP4 experts and the narrow one."""
     from deepinfer_nvidia.sm100.gemm import BlockScaledGemm
@@ -296,6 +310,7 @@ def main(capability):
     launch_invariant_attention()
     invariant = list(compiled)
     launch_ordinary_kernels(kit)
+    launch_latent_attention(kit)
     launch_delta_rule(kit)
     launch_block_scaled_products(kit)
     launch_weight_only_products(kit)

@@ -35,6 +35,10 @@ class TestDeltaRule(OnTriton, testing.DeltaRuleSuite):
     invariance = (True,)  # Chunks lie at fixed positions, so the interpreter is invariant too.
 
 
+class TestLatentAttention(OnTriton, testing.LatentAttentionSuite):
+    pass
+
+
 class TestLayerOps(OnTriton, testing.LayerOpsSuite):
     invariance = (True,)
 

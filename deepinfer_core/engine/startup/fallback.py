@@ -23,6 +23,7 @@ from deepinfer_core.api import (
 METHODS: Mapping[str, Mapping[str, str]] = {
     "attention": {
         "dense": "dense_attention",
+        "latent": "latent_attention",
         "sparse": "sparse_attention",
         "delta_rule": "delta_rule",
     },
