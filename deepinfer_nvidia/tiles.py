@@ -99,4 +99,5 @@ def for_attention(
         lines, stages = 16, 3
     line_bytes = power_of_two(head_dim) * dtype.itemsize
     tile = Tile(lines, PAGE_SIZE, head_dim, warps, stages)
-    return tile.fitted(2 * PAGE_SIZE * line_bytes, other_bytes=lines * line_bytes)
+    # A page's number is loaded a stage before its keys and values, so those take every other one.
+    return tile.fitted(PAGE_SIZE * line_bytes, other_bytes=lines * line_bytes)

@@ -37,6 +37,16 @@ def test_experts_counts_each_pick_of_each_half(study, tiny_moe, tiny_llama, ques
     assert "has no experts" in study("experts -m", tiny_llama, questions, status=2)
 
 
+def test_a_tensor_slice_counts_the_gathers_of_its_model(study, tiny_llama, tiny_moe):
+    command = "tensor-slice --accelerator cpu --ranks 2 --batch 3 --context 8 -m"
+    line = json.loads(study(command, tiny_llama))
+    # The embedding; in each layer the heads, their product, the activation and its; the logits.
+    values = 32 + 2 * (96 + 32 + 64 + 32) + 172
+    assert (line["gathers"], line["received_bytes"]) == (10, 3 * 4 * values)
+    assert line["step_ms"] > 0 and line["computed_pcie_ms"] > line["computed_nvlink_ms"]
+    assert "without experts" in study(command, tiny_moe, status=2)
+
+
 def test_a_model_accepts_its_own_drafts(study, tiny_llama, questions):
     command = "acceptance --accelerator cpu --questions 1 --output-tokens 13 -m"
     printed = study(command, tiny_llama, "--draft-model", tiny_llama, questions)

@@ -175,6 +175,15 @@ def test_ranks(subject):
         assert all(generated(llm))
 
 
+def test_tensor_parallelism(subject):
+    with (
+        ranks_as_threads(subject.accelerator == "cpu"),
+        subject.engine(tensor_parallel_size=2) as llm,
+    ):
+        subject.check(llm)
+        assert any(spec.kept < 1 for spec in llm.engine.architecture.tensors().values())
+
+
 def test_rescoring_a_rollout_gives_its_own_bits(subject):
     with subject.engine() as llm:
         routed = {"return_routed_experts": "experts" in llm.engine.architecture.features}

@@ -1,10 +1,12 @@
-"""Compiles the ordinary families' kernels for a chip with little shared memory. Give it a process.
+"""Compiles the ordinary families' kernels for chips with little shared memory. Give it a process.
 
-python -m tests.nvidia.small_chips 89 [all]
+python -m tests.nvidia.small_chips [--all] 80 89
 """
 
 import json
 import sys
+
+import triton
 
 from deepinfer_core.api import DenseAttentionSpec, Weight
 from deepinfer_core.testing.kit import Cache, Kit
@@ -53,29 +55,40 @@ def launch_all():
         launch_linear(kit, rows, columns, 4096)
     launch_linear(kit_for("float32"), 1, 64, 1024)
     for head_dim in (64, 128, 256):
-        for each in (kit, kit_for(invariant=True), kit_for("float32")):
+        in_float32 = [kit_for("float32")] if head_dim <= 128 else []
+        for each in (kit, kit_for(invariant=True), *in_float32):
             launch_attention(each, head_dim, (2000, 0, 0), (1, 1, 0), (1, 1, 20), (1, 1, 40))
 
 
-def main(architecture, everything=None):
-    """Print a line of JSON for each kernel, and with `all` for each that was not reached."""
+class Chip(ahead_of_time.AbsentDriver):
+    """Triton keeps kernels by device, so each chip has a number of its own."""
+
+    def get_current_device(self):
+        return self.target.arch
+
+
+def main(architectures, everything):
+    """Print a line of JSON for each kernel, and with `--all` for each that was not reached."""
     from deepinfer_nvidia.kernels import launch
 
     launch.multiprocessors = lambda device: 108
-    compiled = ahead_of_time.compile_instead_of_launching(int(architecture))
-    launch_what_differs_by_chip()
-    if everything:
-        launch_all()
-        reached = {id(kernel.src.fn) for kernel in compiled}
-        for kernel in ahead_of_time.all_kernels():
-            if id(kernel) not in reached and ".kernels." in kernel.fn.__module__:
-                print(json.dumps({"missed": kernel.fn.__name__}))
+    compiled = ahead_of_time.compile_instead_of_launching(architectures[0])
+    for architecture in architectures:
+        triton.runtime.driver.set_active(Chip(architecture))
+        launch_what_differs_by_chip()
+        if everything:
+            launch_all()
+    reached = {id(kernel.src.fn) for kernel in compiled}
+    for kernel in ahead_of_time.all_kernels() if everything else ():
+        ordinary = ".kernels." in kernel.fn.__module__ and kernel.fn.__name__ != "_streaming_matmul"
+        if ordinary and id(kernel) not in reached:
+            print(json.dumps({"missed": kernel.fn.__name__}))
     for kernel in compiled:
-        ptx = kernel.asm["ptx"]
-        facts = {"overlaps": "griddepcontrol" in ptx, "converts_fp8": ".e4m3x2" in ptx}
-        facts["launch_overlaps"] = kernel.metadata.launch_pdl
+        ptx, metadata = kernel.asm["ptx"], kernel.metadata
+        facts = {"architecture": metadata.target.arch, "overlaps": metadata.launch_pdl}
+        facts |= {"waits": "griddepcontrol.wait" in ptx, "converts_fp8": ".e4m3x2" in ptx}
         print(json.dumps(ahead_of_time.describe(kernel) | facts))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main([int(each) for each in sys.argv[1:] if each != "--all"], "--all" in sys.argv)

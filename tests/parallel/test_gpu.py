@@ -1,5 +1,6 @@
 """What one GPU can show. The first test runs on the CPU too, with gloo in NCCL's place."""
 
+import json
 from dataclasses import replace
 from functools import cache, partial
 from unittest import mock
@@ -15,6 +16,7 @@ from deepinfer_core.engine.startup.resolver import Resolver, build_backends
 from tests.deepseek_v41.support import TINY
 from tests.parallel.support import RESTLESS, generated, on, outputs, parallel_state, params, tokens
 from tests.parallel.test_dispatch import inputs, load
+from tests.support.checkpoints import TINY as CONFIG
 
 
 def work(llm):
@@ -68,6 +70,38 @@ def test_two_processes_that_share_the_card_split_a_deepseek_v41_prompt():
 
     (whole, _), (split, stats) = run(), run(context_parallel_size=2)
     assert split == whole and stats["context_parallel_tokens"] > 100
+
+
+@pytest.mark.gpu
+def test_a_tensor_group_on_one_card_has_its_bits_at_real_widths(tmp_path):
+    """A rank has a single key head, and one layer is dense."""
+    widths = {"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
+    config = {"architectures": ["Qwen3MoeForCausalLM"], "mlp_only_layers": [0], "vocab_size": 32008}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | config | widths | heads))
+
+    def run(**ranks):
+        with on(tmp_path, "nvidia", load_format="dummy", **ranks) as llm:
+            prompts = [tokens(200), tokens(14, 1)]
+            return outputs(llm.generate(prompts, params(6, prompt_logprobs=0)))
+
+    assert run() == run(tensor_parallel_size=2)
+
+
+@pytest.mark.gpu
+def test_a_gather_over_nccl_can_be_captured(tmp_path):
+    platform = Resolver(Settings(accelerator="nvidia", plugins={"enabled": ["nvidia"]})).platform
+    (parallel := ParallelState(World(0, 1, 0, 1, str(tmp_path)), 600)).connect(platform)
+    with platform.activate(), torch.inference_mode():
+        rows = torch.zeros(3, 40, dtype=torch.bfloat16, device=platform.device)
+        parallel.devices.gather(rows)
+        replay = platform.capture(lambda: parallel.devices.gather(rows))
+        rows.normal_()
+        same = replay().equal(rows[None])
+        del replay  # Graphs must go before NCCL does.
+    platform.close()
+    parallel.close()
+    assert same
 
 
 @pytest.mark.gpu
