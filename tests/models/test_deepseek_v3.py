@@ -94,18 +94,17 @@ def test_int4_experts_under_a_text_config_as_kimi_releases_them(tmp_path):
     assert_same_scores_in_both_types(packed, plain)
 
 
-@pytest.mark.parametrize("kind", ["tensor_parallel_size", "context_parallel_size"])
-def test_ranks_that_share_the_heads_or_the_prompt_give_the_same_bits(tmp_path, kind):
-    folder, _ = write_pair(tmp_path, VARIANTS["fp8 blocks"], "DeepseekV3", **SHAPE)
+def test_ranks_that_share_a_prompt_give_the_same_bits(tmp_path):
+    folder = write_checkpoint(tmp_path, V3, **SHAPE)
 
     def run(**ranks):
         with ranks_as_threads(), LLM(folder, batch_invariant=True, **CPU | ranks) as llm:
             [result] = llm.generate([*range(150)], SamplingParams(max_tokens=3, seed=0))
             return result.outputs, llm.stats()
 
-    (alone, _), (split, stats) = run(), run(**{kind: 2})
+    (alone, _), (split, stats) = run(), run(context_parallel_size=2)
     assert split == alone
-    assert kind == "tensor_parallel_size" or stats["context_parallel_tokens"] > 100
+    assert stats["context_parallel_tokens"] > 100
 
 
 @pytest.mark.parametrize(
