@@ -89,7 +89,7 @@ def test_the_state_limits_the_default_number_of_sequences(folders, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"layer_types": ["linear_attention"] * 2}, "without a full_attention layer"),
+        ({"layer_types": ["linear_attention"] * 2}, "no full_attention layer"),
         ({"layer_types": ["full_attention"]}, "num_hidden_layers entries"),
         ({"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ({"linear_num_value_heads": 5}, "must divide linear_num_value_heads"),
