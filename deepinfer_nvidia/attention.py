@@ -34,6 +34,9 @@ from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 MAX_SPLITS = 32
 # Invariant mode can split only into single pages, whose results must all be kept for the merge.
 MAX_KEPT_PAGES = 4096
+# Registers cannot hold a page's result beside the running one for a wider head. In invariant mode
+# its pages are folded in one run, and never split.
+WIDEST_MERGED_HEAD = 128
 
 
 class TritonAttention(AttentionBackend):
@@ -41,7 +44,10 @@ class TritonAttention(AttentionBackend):
         self.target = target
 
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
-        if is_hopper(self.target.platform.device) and hopper.fits(spec, self.target.dtype):
+        # Beside a window, the pages of every cache may lie apart.
+        pages_adjoin = "sliding_window" not in self.target.features
+        fits = pages_adjoin and hopper.fits(spec, self.target.dtype)
+        if fits and is_hopper(self.target.platform.device):
             return HopperDenseAttention(spec, self.target)
         return TritonDenseAttention(spec, self.target)
 
@@ -68,7 +74,10 @@ class _PagedAttention(DenseAttention):
         self._spec = spec
 
     def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
-        return rotate_and_cache(qkv, rotary, cache, batch)
+        return rotate_and_cache(qkv, rotary, cache, batch, value_norm=self._spec.value_norm)
+
+    def rotate(self, queries: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        return rotate_and_cache(queries, rotary, None, batch)
 
 
 class HopperDenseAttention(_PagedAttention):
@@ -91,8 +100,12 @@ class TritonDenseAttention(_PagedAttention):
         spec, invariant = self._spec, self._invariant
         decoding = not (batch.chunks or batch.unlisted_prompts)
         decodes = batch.num_decodes * spec.num_kv_heads if decoding else 0
-        pages = power_of_two(cdiv(batch.max_seq_len, PAGE_SIZE))
-        splits = self._splits(batch, decodes, pages) if decodes else 1
+        seen = batch.max_seq_len
+        if spec.window:  # A tile has at most a page of tokens, and may begin anywhere in a page.
+            seen = min(seen, spec.window + 2 * PAGE_SIZE)
+        pages = power_of_two(cdiv(seen, PAGE_SIZE))
+        by_page = invariant and spec.head_dim <= WIDEST_MERGED_HEAD
+        splits = self._splits(batch, decodes, pages) if decodes and by_page == invariant else 1
         tile = for_attention(
             spec.head_dim,
             self._dtype,
@@ -102,11 +115,14 @@ class TritonDenseAttention(_PagedAttention):
             pages=pages,
             invariant=invariant,
         )
-        shape = Shape(tile, splits, decoding, invariant)
+        shape = Shape(tile, splits, decoding, by_page)
         return cut_into_tiles(batch, spec.num_heads // spec.num_kv_heads, shape)
 
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
-        return attend(queries, cache, plan, self._spec.scale)
+        return attend(queries, cache, plan, self._spec)
+
+    def attend_with_sinks(self, queries: Tensor, cache: Tensor, plan: Any, sinks: Tensor) -> Tensor:
+        return attend(queries, cache, plan, self._spec, sinks)
 
     def _splits(self, batch: Batch, programs: int, pages: int) -> int:
         """Share out each context until there are programs enough to keep memory busy."""

@@ -21,9 +21,17 @@ from deepinfer_core.reference import LocalDispatch
 from deepinfer_nvidia import packed, tiles
 from deepinfer_nvidia.csrc import matmul as hopper
 from deepinfer_nvidia.hopper.experts import fits, hopper_experts
-from deepinfer_nvidia.kernels.experts import PickLists, expert_matmul, list_picks, sum_slots
+from deepinfer_nvidia.kernels.experts import (
+    Ending,
+    Endings,
+    PickLists,
+    expert_matmul,
+    list_picks,
+    sum_slots,
+)
 from deepinfer_nvidia.kernels.launch import Tile, is_hopper
 from deepinfer_nvidia.kernels.matmul import (
+    Gate,
     can_stream,
     interleave,
     matmul,
@@ -76,7 +84,12 @@ class TritonGemm(Gemm):
     def mlp_halves(self, weights: MlpWeights) -> tuple[Layer, Layer]:
         if packed.takes(weights):
             return packed.mlp_halves(weights)
-        gate_up = _Linear(interleave(weights.gate_up.data), may_use_cublas=False, gated=True)
+        gate_up = _Linear(
+            interleave(weights.gate_up.data),
+            may_use_cublas=False,
+            gated=True,
+            gate=Gate.of(weights),
+        )
         down = _Linear(weights.down.data, self._cublas)
         return Rewritable(gate_up, (gate_up.weight,)), Rewritable(down, (down.weight,))
 
@@ -90,22 +103,25 @@ class TritonGemm(Gemm):
         if weights.down.format != "plain":
             return quantized.experts(weights, self.expected_picks)
         gate_up, down = interleave(weights.gate_up.data), weights.down.data
+        endings = Endings(weights)
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             lists = list_picks(expert_ids, len(down), few_in_place=True)
             tile = tiles.for_experts(self.expected_picks(expert_ids), down)
-            activation = _by_expert(x, gate_up, lists, tile, factors=weights.contiguous())
-            return _by_expert(activation, down, lists, tile).view(*expert_ids.shape, x.shape[1])
+            first, second = endings(weights)
+            activation = _by_expert(x, gate_up, lists, tile, first)
+            return _by_expert(activation, down, lists, tile, second).view(
+                *expert_ids.shape, x.shape[1]
+            )
 
-        return MovableExperts(run, (gate_up, down))
+        return MovableExperts(run, (gate_up, down, *endings.biases))
 
 
-def _by_expert(
-    x: Tensor, weights: Tensor, lists: PickLists, tile: Tile, factors: Tensor | None = None
-) -> Tensor:
-    if tile == tiles.MANY_PICKS and is_hopper(x.device) and fits(x, weights):
-        return hopper_experts(x, weights, lists, factors=factors)
-    return expert_matmul(x, weights, lists, tile, factors=factors)
+def _by_expert(x: Tensor, weights: Tensor, lists: PickLists, tile: Tile, ending: Ending) -> Tensor:
+    plain = ending.biases is None and ending.gate is None
+    if plain and tile == tiles.MANY_PICKS and is_hopper(x.device) and fits(x, weights):
+        return hopper_experts(x, weights, lists, factors=ending.factors)
+    return expert_matmul(x, weights, lists, tile, ending)
 
 
 @dataclass(frozen=True)
@@ -114,11 +130,12 @@ class _Linear:
     may_use_cublas: bool
     bias: Tensor | None = None
     gated: bool = False
+    gate: Gate | None = None
     out_dtype: torch.dtype | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        weight, bias, gated = self.weight, self.bias, self.gated
-        if is_hopper(x.device) and hopper.fits(weight, bias, gated=gated):
+        weight, bias, gated, gate = self.weight, self.bias, self.gated, self.gate
+        if gate is None and is_hopper(x.device) and hopper.fits(weight, bias, gated=gated):
             return hopper.hopper_linear(x, weight, bias=bias, gated=gated, out_dtype=self.out_dtype)
         widens = self.out_dtype not in (None, x.dtype)
         if self.may_use_cublas and tiles.cublas_is_faster(len(x), weight, widens=widens):
@@ -128,8 +145,8 @@ class _Linear:
                 return torch.mm(x, weight.T, out_dtype=torch.float32)
         tile, streams = tiles.for_matmul(len(x), weight, not widens and can_stream(x, weight))
         if streams:
-            return streaming_matmul(x, weight, tile, bias=bias, gated=gated)
-        return matmul(x, weight, tile, bias=bias, gated=gated, out_dtype=self.out_dtype)
+            return streaming_matmul(x, weight, tile, bias=bias, gated=gated, gate=gate)
+        return matmul(x, weight, tile, bias=bias, gated=gated, gate=gate, out_dtype=self.out_dtype)
 
 
 class TritonDispatch(LocalDispatch):

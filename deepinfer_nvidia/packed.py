@@ -10,9 +10,9 @@ from torch import Tensor
 
 from deepinfer_core.api import Layer, MlpWeights, MovableExperts, Rewritable, Weight
 from deepinfer_nvidia import tiles
-from deepinfer_nvidia.kernels.experts import PickLists, expert_matmul, list_picks
+from deepinfer_nvidia.kernels.experts import Ending, Endings, PickLists, expert_matmul, list_picks
 from deepinfer_nvidia.kernels.launch import Tile
-from deepinfer_nvidia.kernels.matmul import interleave, matmul
+from deepinfer_nvidia.kernels.matmul import Gate, interleave, matmul
 from deepinfer_nvidia.kernels.weight_only import weight_only_experts, weight_only_matmul
 
 # These spill next to no registers. They have not been timed.
@@ -34,20 +34,24 @@ def linear(
 
 def mlp_halves(weights: MlpWeights) -> tuple[Layer, Layer]:
     gate_up = _interleave(weights.gate_up)
-    activate = Rewritable.of(partial(_product, gate_up, gated=True), linear(gate_up))
+    activate = Rewritable.of(
+        partial(_product, gate_up, gated=True, gate=Gate.of(weights)), linear(gate_up)
+    )
     return activate, linear(weights.down)
 
 
 def experts(weights: MlpWeights, expected_picks: Callable[[Tensor], int]) -> MovableExperts:
-    gate_up, down = _interleave(weights.gate_up), weights.down
+    gate_up, down, endings = _interleave(weights.gate_up), weights.down, Endings(weights)
 
     def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         lists = list_picks(expert_ids, len(down.data), few_in_place=True)
         by_expert = partial(_by_expert, expert_ids, lists, expected_picks(expert_ids))
-        activation = by_expert(x, gate_up, weights.contiguous())
-        return by_expert(activation, down).view(*expert_ids.shape, x.shape[1])
+        first, second = endings(weights)
+        return by_expert(by_expert(x, gate_up, first), down, second).view(
+            *expert_ids.shape, x.shape[1]
+        )
 
-    return MovableExperts(run, (*gate_up.tensors.values(), *down.tensors.values()))
+    return MovableExperts(run, (*gate_up.tensors.values(), *down.tensors.values(), *endings.biases))
 
 
 def _interleave(gate_up: Weight) -> Weight:
@@ -63,15 +67,18 @@ def _product(
     *,
     bias: Tensor | None = None,
     gated: bool = False,
+    gate: Gate | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     if not weight.packed:
         tile, _ = tiles.for_matmul(len(x), weight.data, can_stream=False)
-        return matmul(x, weight.data, tile, gated=gated)
+        return matmul(x, weight.data, tile, gated=gated, gate=gate)
     if weight.order is not None:
         x = x.index_select(1, weight.order)
     tile = _tile(len(x), x.dtype)
-    return weight_only_matmul(x, weight, tile, bias=bias, gated=gated, out_dtype=out_dtype)
+    return weight_only_matmul(
+        x, weight, tile, bias=bias, gated=gated, gate=gate, out_dtype=out_dtype
+    )
 
 
 def _by_expert(
@@ -80,19 +87,19 @@ def _by_expert(
     picks: int,
     x: Tensor,
     weights: Weight,
-    factors: Tensor | None = None,
+    ending: Ending,
 ) -> Tensor:
     """x has a row for each token, or for each pick."""
     if not weights.packed:
         tile = tiles.for_experts(picks, weights.data)
-        return expert_matmul(x, weights.data, lists, tile, factors=factors)
+        return expert_matmul(x, weights.data, lists, tile, ending)
     if weights.order is not None and len(x):
         # Each expert has its own order, so each pick needs its own row.
         orders = weights.order.index_select(0, expert_ids.flatten().clamp(min=0))
         x = x.gather(1, orders.view(len(x), -1).long()).view(-1, x.shape[1])
     # Some experts get more than their share, and a second tile would read the weights again.
     tile = _tile(2 * picks // len(weights.data), x.dtype)
-    return weight_only_experts(x, weights, lists, tile, factors=factors)
+    return weight_only_experts(x, weights, lists, tile, ending)
 
 
 def _tile(rows: int, dtype: torch.dtype) -> Tile:

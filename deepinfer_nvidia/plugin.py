@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from deepinfer_core.api import (
+    DENSE_FEATURES,
     AttentionBackend,
     Dispatch,
     Gemm,
@@ -29,11 +30,13 @@ PROVEN_TRITON = "3.6."
 FEATURES = frozenset(
     {"dense_attention", "experts", "grouped_routing", "latent_attention", "packed_weights"}
 )
-FEATURES |= {"delta_rule"}
+FEATURES |= DENSE_FEATURES | {"delta_rule", "activations", "expert_biases", "swiglu_limit"}
 BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
 )
-QUANTIZED_FEATURES = frozenset({"quantized_weights", "swiglu_limit"})
+QUANTIZED_FEATURES = frozenset({"quantized_weights"})
+# Models with these attend on the Triton kernel, where the cost of invariance has not been timed.
+UNTIMED_FEATURES = DENSE_FEATURES - {"partial_rope"}
 # Their tiles take twice the shared memory that the other chips have.
 V41_FEATURES = frozenset({"sparse_attention", "hyper_connections", "engram", "quantized_weights"})
 
@@ -115,7 +118,7 @@ def _offer(
         # There the same kernels serve both modes. Latent attention could not split a context.
         cheap_invariance=generation == HOPPER
         and str(target.dtype) == "torch.bfloat16"
-        and "latent_attention" not in target.features,
+        and not target.features & (UNTIMED_FEATURES | {"latent_attention"}),
         capturable=True,
         proven=generation is None
         or (generation == HOPPER and triton_version().startswith(PROVEN_TRITON)),

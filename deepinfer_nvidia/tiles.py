@@ -87,10 +87,12 @@ def for_attention(
     invariant: bool,
 ) -> Tile:
     """`decodes` counts the programs of a batch that only decodes."""
-    if dtype == torch.float32 or head_dim > 128:
+    if dtype == torch.float32 or head_dim > 256:
         return Tile(16, PAGE_SIZE, head_dim, warps=4, stages=1)
     lines, warps, stages = 64, 4, 5
-    if splits > 1:
+    if head_dim > 128:  # Not timed.
+        lines, stages = 16 if decodes and not invariant else 64, 3
+    elif splits > 1:
         lines, stages = 64 if invariant else 16, 1 if splits == pages else 5
     # Only on Hopper does one warp of 16 lines sum along a line as four warps of 64 do.
     elif decodes and head_dim <= 64 and (is_hopper(device) or not invariant):

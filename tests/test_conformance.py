@@ -34,6 +34,16 @@ class TestAttention(testing.DenseAttentionSuite):
     settings = CPU
 
 
+class TestAttentionVariants(testing.AttentionVariantsSuite):
+    settings = CPU
+    dtypes = ("float32",)
+
+
+class TestActivations(testing.ActivationsSuite):
+    settings = CPU
+    invariance = (True,)
+
+
 class TestDeltaRule(testing.DeltaRuleSuite):
     settings = CPU
     invariance = (True,)

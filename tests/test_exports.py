@@ -25,6 +25,7 @@ EXPORTS = {
         GroupedRouting LatentAttention LatentAttentionSpec LatentLayer
         ExpertOffload Footprint HostLink Residency
         DeltaInputs DeltaLayer DeltaRule DeltaRuleSpec
+        Activation Channels DENSE_FEATURES GELU SWIGLU
         Call Notation PromptCodec PromptEncoder Tool
     """,
     "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",
@@ -38,7 +39,7 @@ EXPORTS = {
         LMHead LayeredArchitecture Linear MAX_EXPERTS MAX_LAYERS MLP Matrix MoE MoEConfig Module
         Operation Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding
         RoutedExperts RoutingRecorder SelfAttention Size StackedMatrices UnfusedMLP expert_matrices
-        gated_mlp
+        gated_mlp BiasedStack LayerCount gelu
         GatedExpert GroupedMoE LatentSelfAttention MLA shared_expert
     """,
     "deepinfer_core.loader": "identify_model",
@@ -51,6 +52,7 @@ EXPORTS = {
         DeltaRuleSuite
         DenseAttentionSuite GemmSuite LayerOpsSuite QuantizedSuite ResidualSuite SamplerSuite
         GroupedRoutingSuite LatentAttentionSuite
+        ActivationsSuite AttentionVariantsSuite
         PackedSuite SparseAttentionSuite
     """,
 }

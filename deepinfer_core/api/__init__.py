@@ -1,6 +1,7 @@
 """What a plugin programs against. Importing it does not import torch."""
 
 from deepinfer_core.api.attention import (
+    DENSE_FEATURES,
     AttentionBackend,
     DenseAttention,
     DenseAttentionSpec,
@@ -30,7 +31,7 @@ from deepinfer_core.api.latent_attention import LatentAttention, LatentAttention
 from deepinfer_core.api.layer_ops import GroupedRouting, LayerOps
 from deepinfer_core.api.link import HostLink
 from deepinfer_core.api.model import Architecture, BoundedReplay, BuildContext, Hidden, Model
-from deepinfer_core.api.notation import Call, Notation, Tool
+from deepinfer_core.api.notation import Call, Channels, Notation, Tool
 from deepinfer_core.api.offload import ExpertOffload, Footprint, Residency
 from deepinfer_core.api.params import SamplingParams
 from deepinfer_core.api.platform import Memory, Platform
@@ -65,6 +66,9 @@ from deepinfer_core.api.v41.sparse_attention import (
     WindowLayer,
 )
 from deepinfer_core.api.weights import (
+    GELU,
+    SWIGLU,
+    Activation,
     MatrixKind,
     MlpWeights,
     Quantization,
@@ -76,6 +80,10 @@ from deepinfer_core.api.weights import (
 )
 
 __all__ = [
+    "DENSE_FEATURES",
+    "GELU",
+    "SWIGLU",
+    "Activation",
     "Architecture",
     "AttentionBackend",
     "Backends",
@@ -85,6 +93,7 @@ __all__ = [
     "BuildContext",
     "CacheStore",
     "Call",
+    "Channels",
     "ChatFormat",
     "Command",
     "Constraint",

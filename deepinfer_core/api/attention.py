@@ -15,7 +15,16 @@ from deepinfer_core.api.v41.sparse_attention import SparseAttention, SparseAtten
 if TYPE_CHECKING:
     from torch import Tensor
 
-DENSE_FEATURES = frozenset({"partial_rope"})
+DENSE_FEATURES = frozenset(
+    {
+        "partial_rope",
+        "sliding_window",
+        "attention_sinks",
+        "attention_softcap",
+        "value_norm",
+        "shared_kv",
+    }
+)
 """What dense attention may need beyond `dense_attention`. A backend has only those it lists."""
 
 
@@ -27,10 +36,28 @@ class DenseAttentionSpec:
     scale: float
     rotary_dim: int | None = None
     """RoPE turns only so many of a head's first channels. None: all. For `partial_rope`."""
+    window: int | None = None
+    """A query sees so many keys, its own included. For `sliding_window`.
+
+    A page that no query of the batch sees may hold anything. With this feature, the pages of any
+    cache may lie further apart than their size."""
+    sinks: bool = False
+    """`attend_with_sinks` is used. For `attention_sinks`."""
+    softcap: float | None = None
+    """A scaled score s becomes `softcap * tanh(s / softcap)`. For `attention_softcap`."""
+    value_norm: bool = False
+    """Each value head gets an RMS norm, with `Rotary.eps` and no gain. For `value_norm`."""
 
     @property
     def features(self) -> frozenset[str]:
-        needs = {"dense_attention": True, "partial_rope": self.rotary_dim}
+        needs = {
+            "dense_attention": True,
+            "partial_rope": self.rotary_dim,
+            "sliding_window": self.window,
+            "attention_sinks": self.sinks,
+            "attention_softcap": self.softcap,
+            "value_norm": self.value_norm,
+        }
         return frozenset(name for name, needed in needs.items() if needed)
 
 
@@ -47,7 +74,7 @@ class Rotary:
 
 
 class DenseAttention(ABC):
-    """Causal grouped-query attention, for all the layers of one model.
+    """Causal grouped-query attention, for all of a model's layers that have one spec.
 
     RoPE is done here, not by the layer ops, so that it can share a pass with the cache write.
     """
@@ -72,6 +99,14 @@ class DenseAttention(ABC):
     @abstractmethod
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
         """Return [T, heads, head_dim]: each query's attention to the keys up to its position."""
+
+    def attend_with_sinks(self, queries: Tensor, cache: Tensor, plan: Any, sinks: Tensor) -> Tensor:
+        """Like `attend`. A head's softmax has one more score, its float32 sink, with no value."""
+        raise lacks(self, "attention sinks")
+
+    def rotate(self, queries: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        """Like `store`, for a layer that has only queries. Needed for `shared_kv`."""
+        raise lacks(self, "layers that share their keys")
 
 
 class AttentionBackend(ABC):

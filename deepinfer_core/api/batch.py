@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -31,6 +32,14 @@ class StateSpec:
     paged: bool = True
     max_values: int | None = None
     """The most values that a kernel can address in a paged tensor. It limits the KV cache."""
+    window: int | None = None
+    """Only a sequence's last so many positions are read, so the engine may free earlier pages.
+    They are then those of `Batch.for_cache`, and the pages of all paged state may lie apart."""
+
+    @property
+    def item_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     recurrent: bool = False
     """It stands in place of a KV cache, so it gets a larger share of memory and few snapshots."""
 
@@ -103,3 +112,11 @@ class Batch:
     media_vectors: Tensor | None = None
     reports_routing: bool = False
     """`Hidden.routed_experts` is wanted. Only with `Model.reports_routing`."""
+    window_pages: Mapping[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """The `page_table` and `slots` of each tensor of `state` that is freed behind a window."""
+
+    def for_cache(self, cache: Tensor) -> Batch:
+        """Return the batch with the pages of one tensor of `state`."""
+        if own := self.window_pages.get(cache):
+            return replace(self, page_table=own[0], slots=own[1])
+        return self

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,12 @@ class Work:
         each = self.tokens * (self.cached + (self.tokens + 1) / 2)
         spared = 0 if self.cached else self._repeats * self.shared * (self.shared + 1) / 2
         return self.sequences * each - spared
+
+    def behind(self, window: int) -> Work:
+        """Return the part of the attention that lies behind a window, and so is spared."""
+        ends = self.cached, self.cached + self.tokens, self.shared
+        cached, length, shared = (max(0, end - window) for end in ends)
+        return replace(self, cached=cached, tokens=length - cached, shared=shared)
 
     @property
     def _repeats(self) -> int:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from deepinfer_core.api.errors import RequestError
 from deepinfer_core.api.grammar import Grammar, JsonObject
@@ -29,6 +29,19 @@ class Call(NamedTuple):
     arguments: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class Channels:
+    """For a reply that is a series of messages, each a header and then a text."""
+
+    header_starts: tuple[str, ...]
+    """Each of these markers ends a message's text, and belongs to the next header."""
+    header_end: str
+    channel_of: Callable[[str], Literal["reasoning", "answer", "call"]]
+    """Reads a header. A block of calls runs from its first header to the end of the reply."""
+    answer_header: Grammar
+    """What comes before a constrained answer."""
+
+
 class Notation:
     """The tags of a reply's parts, and the syntax of its calls. This base class has no calls.
 
@@ -47,6 +60,9 @@ class Notation:
     """A block is recognised only at the start of the answer."""
     calls_are_json: bool = False
     """A closer inside a JSON string belongs to the string."""
+    always_reasons: bool = False
+    """The model opens its reasoning by itself, and no prompt can stop it."""
+    channels: Channels | None = None
 
     def __init__(self, reasoning_tags: tuple[str, str] | None = None) -> None:
         self.reasoning_tags = reasoning_tags
@@ -66,6 +82,10 @@ class Notation:
         result, and all of it gives all the arguments. By default, calls are streamed whole.
         """
         return []
+
+    def prepare(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Rearrange a conversation that the model's template would not take as it is."""
+        return messages
 
     def write_calls(self, calls: Sequence[Call]) -> str | None:
         """Spell an earlier turn's calls, for a chat template that has no place for them."""

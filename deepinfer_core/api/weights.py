@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -121,9 +122,30 @@ class Weight:
         return self.with_tensors({name: change(tensor) for name, tensor in self.tensors.items()})
 
 
+class Activation(NamedTuple):
+    """g * sigmoid(alpha * (g + cubic * g ** 3)) * (u + up_offset), of a gate g and its `up` u.
+
+    The default is SwiGLU. Any other comes with the feature `activations`.
+    """
+
+    alpha: float = 1.0
+    cubic: float = 0.0
+    up_offset: float = 0.0
+
+    def features(self, limit: float | None) -> frozenset[str]:
+        """Return what a backend needs for it, with the `limit` of `MlpWeights`."""
+        needs = {"swiglu_limit": limit is not None, "activations": self != SWIGLU}
+        return frozenset(name for name, needed in needs.items() if needed)
+
+
+SWIGLU = Activation()
+GELU = Activation(alpha=2 * math.sqrt(2 / math.pi), cubic=0.044715)
+"""With the approximation by tanh, which is such a sigmoid."""
+
+
 @dataclass(frozen=True)
 class MlpWeights:
-    """down(silu(gate x) * up x)
+    """down(activation(gate x, up x))
 
     With quantised weights rounding is part of the model: each of the three products is rounded to
     bfloat16, and so, once, is the float32 activation, after an expert's weight has multiplied it.
@@ -135,6 +157,20 @@ class MlpWeights:
     limit: float | None = None
     """Before the activation, the gate is cut to at most this, and `up` to within plus or minus
     this. It comes with the feature `swiglu_limit`."""
+    activation: Activation = SWIGLU
+    biases: tuple[Tensor, Tensor] | None = None
+    """Only experts have them: [experts, rows], for `gate_up` and for `down`. An expert's weight
+    multiplies the second too. They come with the feature `expert_biases`."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> MlpWeights:
+        biases = self.biases and (change(self.biases[0]), change(self.biases[1]))
+        gate_up, down = self.gate_up.map(change), self.down.map(change)
+        return replace(self, gate_up=gate_up, down=down, biases=biases)
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What it needs beyond the formats of its matrices."""
+        return self.activation.features(self.limit).union(["expert_biases"] if self.biases else [])
 
 
 class WeightFormat(ABC):

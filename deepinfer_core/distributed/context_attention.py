@@ -103,6 +103,12 @@ class _Dense(DenseAttention):
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
         return self._inner.attend(queries, cache, plan)
 
+    def attend_with_sinks(self, queries: Tensor, cache: Tensor, plan: Any, sinks: Tensor) -> Tensor:
+        return self._inner.attend_with_sinks(queries, cache, plan, sinks)
+
+    def rotate(self, queries: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        return self._inner.rotate(queries, rotary, batch)
+
 
 class _Latent(LatentAttention):
     def __init__(self, inner: LatentAttention, owner: SplitAttention) -> None:

@@ -193,7 +193,7 @@ class Constraints:
             for tag in markup.tags(reply):
                 if markup.tokenizer.token_id(tag) in params.stop_token_ids:
                     raise RequestError(f"{what} must pass {tag}; leave it out of stop_token_ids")
-        if not (reply and reply.tools and markup):
+        if not (reply and markup and markup.needs_grammar(reply)):
             self._compiling.add(request, partial(self._engine.compile, params))
         elif reply.start == "calls":
             raise RequestError(f"{what} cannot follow a prompt that opens a tool call")

@@ -42,7 +42,7 @@ class InputProcessor:
             raise RequestError("the prompt is empty")
         if length >= self._longest(params):
             limit = f"max_model_len is {capacity.max_model_len:,}"
-            if capacity.max_length > capacity.num_pages * capacity.page_size:
+            if capacity.max_length > capacity.max_cached_tokens:
                 limit = f"the cache holds {capacity.max_length - 1:,} (kv_cache_tokens)"
             raise RequestError(
                 f"the prompt is too long: it has {length:,} tokens and needs room for an output, "
@@ -99,9 +99,7 @@ class InputProcessor:
         """A request that only scores may fill the context, since its one output is never run."""
         capacity = self.capacity
         only_scores = params.prompt_logprobs is not None and params.max_tokens == 1
-        return min(
-            capacity.max_model_len + only_scores, capacity.num_pages * capacity.page_size + 1
-        )
+        return min(capacity.max_model_len + only_scores, capacity.max_cached_tokens + 1)
 
     def _listed(self, count: int | None) -> int:
         return self.vocab_size if count == -1 else min(count or 0, self.vocab_size)

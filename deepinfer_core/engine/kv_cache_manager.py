@@ -6,6 +6,8 @@ owner's work later.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.pages import PagePool
 from deepinfer_core.engine.prefix import Hit, PrefixCache
@@ -25,7 +27,9 @@ class KVCacheManager:
         self._row_copies: dict[int, int] = {}
         """The row from which each row will get its per-sequence state."""
         self.pool = PagePool(capacity.num_pages)
-        self.prefixes = None
+        self._chain = self.pool
+        """Where `Sequence.pages` come from."""
+        self.prefixes: PrefixCache | None = None
         if prefix_caching:
             self.prefixes = PrefixCache(
                 self.pool, capacity.page_size, capacity.snapshot_slots, capacity.bounded_replay
@@ -40,18 +44,22 @@ class KVCacheManager:
         return self.prefixes.find(sequence) if self.prefixes else Hit()
 
     def cached_pages(self, sequence: Sequence) -> list[int]:
-        return self.pool.find(self.prefixes.usable_keys(sequence)) if self.prefixes else []
+        return self._chain.find(self.prefixes.usable_keys(sequence)) if self.prefixes else []
 
-    def pages_short(self, sequence: Sequence, found: list[int]) -> int:
+    def pages_short(self, sequence: Sequence, hit: Hit) -> int:
         """Return how many more free pages it would take to admit a sequence."""
-        return self.pool.shortfall(self._capacity.pages_for(len(sequence.tokens)), found)
+        return self._chain.shortfall(self._capacity.pages_for(len(sequence.tokens)), hit.pages)
+
+    def held_alone(self, sequence: Sequence) -> int:
+        """Return how many pages would come free without a sequence."""
+        return self.pool.held_alone(sequence.pages)
 
     def allocate(self, sequence: Sequence, hit: Hit, output: SchedulerOutput) -> None:
         """Give a sequence a row, and pages for all the tokens that it has.
 
         Taking every page at once means that two half-read prompts cannot block each other.
         """
-        pages = self.pool.acquire(self._capacity.pages_for(len(sequence.tokens)), found=hit.pages)
+        pages = self._chain.acquire(self._capacity.pages_for(len(sequence.tokens)), found=hit.pages)
         row = self._free_rows.pop()
         sequence.row, sequence.pages, sequence.shared_pages = row, pages, len(hit.pages)
         sequence.arrived = {}
@@ -65,10 +73,22 @@ class KVCacheManager:
         if hit.arrived_snapshot is not None:
             output.arrived_rows.append((hit.arrived_snapshot, row))
 
-    def append_page(self, sequence: Sequence, output: SchedulerOutput) -> None:
-        page = self.pool.take()
-        output.new_pages.append((sequence.row, len(sequence.pages), page))
-        sequence.pages.append(page)
+    def short_of_pages(
+        self, decodes: list[Sequence], running: Iterable[Sequence]
+    ) -> list[tuple[Sequence, int]]:
+        """Return the sequences that must `grow` for the next step, each with the length."""
+        size = self._capacity.page_size
+        return [(s, s.launched + 1) for s in decodes if s.launched >= len(s.pages) * size]
+
+    def grow(self, sequence: Sequence, length: int, output: SchedulerOutput) -> bool:
+        """Give a sequence pages for so many positions, if there are enough."""
+        indices = range(len(sequence.pages), self._capacity.pages_for(length))
+        if len(indices) > self._chain.free:
+            return False
+        for index in indices:
+            sequence.pages.append(page := self._chain.take())
+            output.new_pages.append((sequence.row, index, page))
+        return True
 
     def share(self, sequence: Sequence, length: int) -> None:
         """Let others find a sequence's first `length` positions, whose work has been queued."""
@@ -111,6 +131,6 @@ class KVCacheManager:
         return SchedulerOutput(copies, saves)
 
     def free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
+        self._chain.release(sequence.pages)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.pages = 0, []

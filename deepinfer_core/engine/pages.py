@@ -63,7 +63,7 @@ class PagePool:
         if self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
 
-    def release(self, pages: Reversible[int]) -> None:
+    def release(self, pages: Reversible[int], *, evict_first: bool = False) -> None:
         # The last page is evicted first: without the pages before it, nobody could find it.
         for page in reversed(pages):
             self._holders[page] -= 1
@@ -71,5 +71,7 @@ class PagePool:
                 continue
             if page in self._key_of:
                 self._idle[page] = None
+                if evict_first:
+                    self._idle.move_to_end(page, last=False)
             else:
                 self._blank.append(page)

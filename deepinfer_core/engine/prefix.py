@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import Any
 
 from deepinfer_core.api import BoundedReplay
 from deepinfer_core.engine.pages import PagePool
-from deepinfer_core.engine.sequence import Sequence
+from deepinfer_core.engine.sequence import Sequence, WindowPage
 
 SNAPSHOT = b"snapshot"
 """Outside the device, this comes before the key of a snapshot."""
@@ -30,6 +31,12 @@ class Hit:
     arrived_pages: list[memoryview] = field(default_factory=list)
     """The hit goes on with these, from outside the device."""
     arrived_snapshot: memoryview | None = None
+    window: Mapping[int, WindowPage | memoryview] = field(default_factory=dict)
+    """By index, the window pages at its end, on the device or from outside."""
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.pages) + len(self.arrived_pages)
 
 
 class PrefixCache:
@@ -106,7 +113,15 @@ class PrefixCache:
             reach = 0 if self._replay else min(reach, sequence.scores_from // self._page_size)
         return self._keys(sequence, reach)[:reach]
 
-    def locate(self, sequence: Sequence) -> tuple[dict[bytes, int], dict[bytes, int]]:
+    def companions(self, keys: list[bytes]) -> list[bytes]:
+        """Return the keys, outside the device, of what a hit may need beside some pages."""
+        return [SNAPSHOT + key for key in keys] if self._needs_snapshots else []
+
+    def entries_of_hit(self, keys: list[bytes], available: Container[bytes]) -> list[bytes]:
+        """Return all that a hit within an unbroken run of pages needs: those, and a snapshot."""
+        return keys + [key for key in self.companions(keys) if key in available][-1:]
+
+    def locate(self, sequence: Sequence) -> tuple[dict[bytes, int], dict[bytes, Any]]:
         """Return the pages and the snapshot slots that hold a sequence's beginning, by key."""
         keys = self._keys(sequence, len(sequence.tokens) // self._page_size)
         pages = dict(zip(keys, self._pool.find(keys), strict=False))

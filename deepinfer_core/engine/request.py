@@ -14,7 +14,7 @@ from deepinfer_core.api import Entries, Output, Prompt, Result, SamplingNeeds, S
 from deepinfer_core.engine.device.routing import Routes
 from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.sequence import Sampling, Sequence
-from deepinfer_core.text import Part, Reply, ReplyParser, StopStrings
+from deepinfer_core.text import ChannelParser, Part, Reply, ReplyParser, StopStrings
 
 # Any JSON reader can hold a drawn seed exactly.
 SEED_BITS = 53
@@ -84,7 +84,7 @@ class Request:
         """Return a parser at the start of an output, unless the model has no tokenizer."""
         if self.markup is None:
             return None
-        return ReplyParser(
+        return (ChannelParser if self.markup.notation.channels else ReplyParser)(
             self.markup,
             self.prompt,
             constrained=self.constrained,

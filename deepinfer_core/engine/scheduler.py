@@ -10,6 +10,7 @@ from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.kv_cache_manager import KVCacheManager
 from deepinfer_core.engine.prefix import Hit
 from deepinfer_core.engine.sequence import Prefill, SchedulerOutput, Sequence
+from deepinfer_core.engine.sliding_window import SlidingWindowManager
 from deepinfer_core.engine.waiting_queue import SHARES, WaitingQueue
 
 # A stream stands still for a whole step, so beside one a step reads only so many prompt tokens.
@@ -45,7 +46,8 @@ class Scheduler:
             self.waiting.put_back(sequence)
         self.running = {}
         self.waiting.running.clear()
-        self.kv_cache = KVCacheManager(self.capacity, prefix_caching=self._prefix_caching)
+        manager = SlidingWindowManager if self.capacity.windows else KVCacheManager
+        self.kv_cache = manager(self.capacity, prefix_caching=self._prefix_caching)
         self._full_at = 0  # How many were running, if the last try to admit found no room.
 
     def add(self, sequence: Sequence) -> None:
@@ -96,14 +98,11 @@ class Scheduler:
         return output
 
     def _schedule_decodes(self, output: SchedulerOutput) -> None:
-        page_size = self.capacity.page_size
         ready = [s for s in self.running if s.prefill_end <= s.launched < s.max_length - 1]
-        for sequence in [s for s in ready if s.launched >= len(s.pages) * page_size]:
-            while sequence.row and not self.kv_cache.pool.free:
+        for sequence, length in self.kv_cache.short_of_pages(ready, self.running):
+            while sequence.row and not self.kv_cache.grow(sequence, length, output):
                 self.waiting.room = len(self.running)
                 self._preempt(next(iter(self._surplus()), None) or next(reversed(self.running)))
-            if sequence.row:
-                self.kv_cache.append_page(sequence, output)
 
         output.decodes = [sequence for sequence in ready if sequence.row]
         for sequence in output.decodes:
@@ -168,11 +167,10 @@ class Scheduler:
         # One position is left over, so that the next step need not wait to learn what this made.
         room = min(capacity.max_drafts, sequence.max_length - sequence.launched - 2)
         reach = sequence.launched + capacity.lookahead
-        missing = capacity.pages_for(reach) - len(sequence.pages)
-        if room <= 0 or reach >= capacity.max_length or missing > self.kv_cache.pool.free:
+        if room <= 0 or reach >= capacity.max_length:
             return 0
-        for _ in range(missing):
-            self.kv_cache.append_page(sequence, output)
+        if not self.kv_cache.grow(sequence, reach, output):
+            return 0
         sequence.launched += room
         return room
 
@@ -185,7 +183,7 @@ class Scheduler:
         if hit is None:
             self._full_at = 0
             return None
-        if not self.kv_cache.has_free_row or self.kv_cache.pages_short(sequence, hit.pages):
+        if not self.kv_cache.has_free_row or self.kv_cache.pages_short(sequence, hit):
             self._full_at = self.waiting.room = len(self.running)
             if self._prefix_caching:
                 self.waiting.group_by_prefix(self.capacity.page_size)
@@ -203,7 +201,7 @@ class Scheduler:
             hit = self.kv_cache.find(sequence) if len(sequence.tokens) <= max_tokens else None
             if hit is None or 2 * len(hit.pages) < self.capacity.pages_for(sequence.prompt_length):
                 continue
-            if not self.kv_cache.pages_short(sequence, hit.pages):
+            if not self.kv_cache.pages_short(sequence, hit):
                 return self._place(sequence, hit, output)
         return None
 
@@ -212,7 +210,7 @@ class Scheduler:
         self.waiting.note_start(sequence)
         self.waiting.room = max(self.waiting.room, len(self.running))
         self.kv_cache.allocate(sequence, hit, output)
-        cached = (len(hit.pages) + len(hit.arrived_pages)) * self.capacity.page_size
+        cached = hit.num_pages * self.capacity.page_size
         sequence.launched = cached - len(hit.replayed)
         sequence.replayed = hit.replayed
         sequence.prefill_end = len(sequence.tokens)
@@ -228,19 +226,19 @@ class Scheduler:
 
     def _make_way(self) -> None:
         """Preempt what an owner runs beyond its share, if that lets another's sequence start."""
-        waiting, pool = self.waiting, self.kv_cache.pool
+        waiting, cache = self.waiting, self.kv_cache
         sequence = waiting.first()
         if not sequence or waiting.running[sequence.owner] >= waiting.share:
             return
         if not (surplus := self._surplus()):
             return
-        short = self.kv_cache.pages_short(sequence, self.kv_cache.cached_pages(sequence))
-        if sum(pool.held_alone(each.pages) for each in surplus) < short:
+        short = cache.pages_short(sequence, Hit(cache.cached_pages(sequence)))
+        if sum(map(cache.held_alone, surplus)) < short:
             return  # Siblings of one long prompt free little, and run best together.
         for victim in surplus:
             if short <= 0 and self.kv_cache.has_free_row:
                 break
-            short -= pool.held_alone(victim.pages)
+            short -= cache.held_alone(victim)
             self._preempt(victim)
         self._full_at = 0
 

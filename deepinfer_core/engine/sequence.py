@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from deepinfer_core.api import Media, PromptChunk, SamplingNeeds, SamplingParams
 
+WindowPage = tuple[int, ...]
+"""A page of each group of layers with a sliding window, for one run of positions."""
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -47,6 +50,9 @@ class Sequence:
     row: int = 0
     """0 while it waits."""
     pages: list[int] = field(default_factory=list)
+    window_pages: list[WindowPage] = field(default_factory=list)
+    window_start: int = 0
+    """How many window pages lie before those that it holds."""
     launched: int = 0
     """How many positions have been handed to the device, which may not have reached them yet.
     Until a step comes back, this counts every draft that the step had room for."""
@@ -99,10 +105,13 @@ class SchedulerOutput:
     arrived_rows: list[tuple[memoryview, int]] = field(default_factory=list)
     """The same, from the host to a row."""
     arrived_pages: list[tuple[memoryview, int]] = field(default_factory=list)
+    window_copies: list[tuple[WindowPage, WindowPage]] = field(default_factory=list)
+    """Like `page_copies`, and done with those."""
+    arrived_window_pages: list[tuple[memoryview, WindowPage]] = field(default_factory=list)
     admitted: list[tuple[Sequence, int]] = field(default_factory=list)
     """Each with the position that it starts from."""
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)
-    """Row, index in its page table, page."""
+    """Row, index in its page table, page. The rows of any further tables follow the first's."""
     decodes: list[Sequence] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
     rooms: list[int] = field(default_factory=list)

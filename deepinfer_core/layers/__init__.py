@@ -10,6 +10,7 @@ from deepinfer_core.layers.config import (
     MAX_LAYERS,
     DecoderConfig,
     ExpertCount,
+    LayerCount,
     MoEConfig,
     Size,
 )
@@ -19,8 +20,8 @@ from deepinfer_core.layers.embedding import Embedding, LMHead
 from deepinfer_core.layers.gated_attention import GatedSelfAttention
 from deepinfer_core.layers.latent_attention import MLA, LatentSelfAttention
 from deepinfer_core.layers.linear import Linear
-from deepinfer_core.layers.matrix import ExpertMatrices, Matrix, Plain, StackedMatrices
-from deepinfer_core.layers.mlp import MLP, UnfusedMLP, gated_mlp
+from deepinfer_core.layers.matrix import BiasedStack, ExpertMatrices, Matrix, Plain, StackedMatrices
+from deepinfer_core.layers.mlp import MLP, UnfusedMLP, gated_mlp, gelu
 from deepinfer_core.layers.model import CausalLM, LayeredArchitecture
 from deepinfer_core.layers.module import Module, Operation, Parameter
 from deepinfer_core.layers.moe import (
@@ -42,6 +43,7 @@ __all__ = [
     "MLA",
     "MLP",
     "Attention",
+    "BiasedStack",
     "CausalLM",
     "Decoder",
     "DecoderConfig",
@@ -55,6 +57,7 @@ __all__ = [
     "GroupedMoE",
     "LMHead",
     "LatentSelfAttention",
+    "LayerCount",
     "LayeredArchitecture",
     "Linear",
     "LinearAttention",
@@ -77,5 +80,6 @@ __all__ = [
     "UnfusedMLP",
     "expert_matrices",
     "gated_mlp",
+    "gelu",
     "shared_expert",
 ]

@@ -5,14 +5,16 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from deepinfer_core.api import (
     Batch,
     BuildContext,
     Cost,
+    DenseAttention,
     DenseAttentionSpec,
     Rotary,
     SettingsError,
@@ -21,16 +23,31 @@ from deepinfer_core.api import (
     Work,
 )
 from deepinfer_core.layers.linear import Linear
-from deepinfer_core.layers.module import Module
+from deepinfer_core.layers.module import Module, Parameter
 from deepinfer_core.layers.norm import RMSNorm
 from deepinfer_core.layers.residual import ResidualStream
 from deepinfer_core.layers.rope import RotaryEmbedding
 
 
+class Plans:
+    """A backend's plans of one batch. Layers with a window have several page tables among them."""
+
+    def __init__(self, kernels: DenseAttention, batch: Batch, *, now: bool) -> None:
+        self._plan, self._batch = kernels.plan, batch
+        self._by_table: dict[Tensor, Any] = {batch.page_table: self._plan(batch)} if now else {}
+
+    def of(self, cache: Tensor) -> Any:
+        batch = self._batch.for_cache(cache)
+        if batch.page_table not in self._by_table:
+            self._by_table[batch.page_table] = self._plan(batch)
+        return self._by_table[batch.page_table]
+
+
 class Attention(Module):
     """One kind of attention. The layers of that kind share it, and so its plan of a step.
 
-    A `rope` for fewer channels than `head_dim` turns the first of them.
+    A `rope` for fewer channels than `head_dim` turns the first of them. The options are those of
+    `DenseAttentionSpec`.
     """
 
     _share: Attention | None = None
@@ -43,11 +60,17 @@ class Attention(Module):
         rope: RotaryEmbedding,
         *,
         scale: float | None = None,
+        window: int | None = None,
+        sinks: bool = False,
+        softcap: float | None = None,
+        value_norm: bool = False,
     ) -> None:
         scale = head_dim**-0.5 if scale is None else scale
         turned = 2 * len(rope.frequencies)
         rotary_dim = turned if turned < head_dim else None
-        self.spec = DenseAttentionSpec(num_heads, num_kv_heads, head_dim, scale, rotary_dim)
+        self.spec = DenseAttentionSpec(
+            num_heads, num_kv_heads, head_dim, scale, rotary_dim, window, sinks, softcap, value_norm
+        )
         self.rope, self.features = rope, self.spec.features
 
     def heads(self, group: TensorGroup) -> tuple[range, range]:
@@ -68,29 +91,43 @@ class Attention(Module):
 
     def bind(self, context: BuildContext) -> None:
         self._kernels = kernels = context.backends.attention.dense(self.spec)
-        self.page_size, self.cache = kernels.page_size, kernels.cache
+        self.page_size, self.cache = (
+            kernels.page_size,
+            replace(kernels.cache, window=self.spec.window),
+        )
         self.captures_prompts = kernels.captures_prompts
 
     def rebind(self, context: BuildContext) -> bool:
         return True
 
-    def plan(self, batch: Batch) -> Any:
-        return self._kernels.plan(batch)
+    def plan(self, batch: Batch) -> Plans:
+        return Plans(self._kernels, batch, now=not self.spec.window)
 
     def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
         """Rotate [T, (heads + 2 * kv_heads) * head_dim], cache its keys and values, and return its
         queries as [T, heads, head_dim]."""
-        return self._kernels.store(qkv.unflatten(1, (-1, self.spec.head_dim)), rotary, cache, batch)
+        heads = qkv.unflatten(1, (-1, self.spec.head_dim))
+        return self._kernels.store(heads, rotary, cache, batch.for_cache(cache))
 
-    def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
-        return self._kernels.attend(queries, cache, plan)
+    def rotate(self, queries: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        """Like `store`, for [T, heads * head_dim] alone. It needs the feature `shared_kv`."""
+        return self._kernels.rotate(queries.unflatten(1, (-1, self.spec.head_dim)), rotary, batch)
+
+    def attend(
+        self, queries: Tensor, cache: Tensor, plans: Plans, sinks: Tensor | None = None
+    ) -> Tensor:
+        if sinks is None:
+            return self._kernels.attend(queries, cache, plans.of(cache))
+        return self._kernels.attend_with_sinks(queries, cache, plans.of(cache), sinks)
 
 
 class SelfAttention(Module):
     """An attention sublayer: `q_proj`, `k_proj`, `v_proj` and `o_proj` under `name`.
 
     `cache` names its KV cache. With `qk_norm_eps`, each query and key head goes through `q_norm`
-    or `k_norm` before RoPE, whose `offset` is `qk_norm_offset`.
+    or `k_norm` before RoPE, whose `offset` is `qk_norm_offset`. If the attention has sinks, they
+    are in `sinks`. Of the `projections`, `qk` takes the keys for values too, and `q` attends to a
+    cache that an earlier layer has written.
     """
 
     _group: TensorGroup | None = None
@@ -102,6 +139,7 @@ class SelfAttention(Module):
         attention: Attention,
         *,
         cache: str,
+        projections: Literal["qkv", "qk", "q"] = "qkv",
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm_eps: float | None = None,
@@ -109,15 +147,19 @@ class SelfAttention(Module):
     ) -> None:
         spec = attention.spec
         queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self.attention, self.cache = attention, cache
+        outputs = {f"{name}.{p}_proj": queries if p == "q" else keys for p in projections}
+        self.attention, self.cache, self.projections = attention, cache, projections
+        self.features = frozenset({"shared_kv"} if projections == "q" else ())
+        self.sinks, self._heads = None, slice(None)
+        if spec.sinks:
+            self.sinks = Parameter(f"{name}.sinks", spec.num_heads, dtype=torch.float32)
         self.qkv_proj = Linear(width, outputs, bias=qkv_bias)
         self.o_proj = Linear(queries, {f"{name}.o_proj": width}, bias=out_bias)
         self.qk_norms: list[RMSNorm] = []
         if qk_norm_eps is not None:
             self.qk_norms = [
                 RMSNorm(f"{name}.{p}_norm", spec.head_dim, qk_norm_eps, offset=qk_norm_offset)
-                for p in "qk"
+                for p in projections[:2]
             ]
 
     def split(self, group: TensorGroup) -> None:
@@ -133,8 +175,8 @@ class SelfAttention(Module):
             return
         spec, (queries, keys) = self.attention.spec, self.attention.heads(group)
         firsts = 0, spec.num_heads, spec.num_heads + spec.num_kv_heads
-        runs = zip(firsts, (queries, keys, keys), strict=True)
-        dim = spec.head_dim
+        runs = list(zip(firsts, (queries, keys, keys), strict=True))[: len(self.projections)]
+        dim, self._heads = spec.head_dim, slice(queries.start, queries.stop)
         self.qkv_proj.keep(*(range((at + r.start) * dim, (at + r.stop) * dim) for at, r in runs))
         self.o_proj.split(group)
         self.attention, self._group = self.attention.share(group), group
@@ -145,7 +187,7 @@ class SelfAttention(Module):
     def bind(self, context: BuildContext) -> None:
         self.rotary = Rotary(self.attention.rope.table)
         if self.qk_norms:
-            query, key = self.qk_norms
+            query, key = self.qk_norms[0], self.qk_norms[-1]
             self.rotary = Rotary(self.rotary.table, query.data, key.data, query.eps)
 
     def rebind(self, context: BuildContext) -> bool:
@@ -154,19 +196,30 @@ class SelfAttention(Module):
     def cost(self, work: Work, rows: int) -> Cost:
         """Every token needs its keys, however few `rows` go on."""
         spec = self.attention.spec
-        flops = 4 * spec.num_heads * spec.head_dim * work.attended
-        read = 2 * spec.num_kv_heads * spec.head_dim * work.cached_tokens * work.element_bytes
+        pairs, keys = work.attended, work.cached_tokens
+        if spec.window:
+            spared = work.behind(spec.window)
+            pairs, keys = pairs - spared.attended, keys - spared.cached_tokens
+        flops = 4 * spec.num_heads * spec.head_dim * pairs
+        read = 2 * spec.num_kv_heads * spec.head_dim * keys * work.element_bytes
         products = self.qkv_proj.cost(work, work.rows) + self.o_proj.cost(work, rows)
         return products + Cost(flops, read)
 
     def project(self, x: Tensor) -> Tensor:
         """Return each token's queries, keys and values, side by side."""
-        return self.qkv_proj(x)
+        projected = self.qkv_proj(x)
+        if self.projections == "qk":
+            return torch.cat([projected, projected[:, -self.qkv_proj.widths[-1] :]], dim=1)
+        return projected
 
     def __call__(self, x: Tensor, stream: ResidualStream) -> Tensor:
         attention, cache = self.attention, stream.batch.state[self.cache]
-        queries = attention.store(self.project(x), self.rotary, cache, stream.batch)
-        heads = attention.attend(queries, cache, stream.plans[attention])
+        if self.projections == "q":
+            queries = attention.rotate(self.project(x), self.rotary, stream.batch)
+        else:
+            queries = attention.store(self.project(x), self.rotary, cache, stream.batch)
+        sinks = self.sinks.data[self._heads] if self.sinks else None
+        heads = attention.attend(queries, cache, stream.plans[attention], sinks)
         return self.output(stream.drop_unwanted(heads.flatten(1)))
 
     def output(self, heads: Tensor) -> Tensor:

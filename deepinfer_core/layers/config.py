@@ -23,6 +23,7 @@ from deepinfer_core.layers.rope import RopeParameters
 # Far above any real model. Past these, start-up would overflow, or list tensors without end.
 MAX_LAYERS, MAX_EXPERTS = 1 << 10, 1 << 13
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
+LayerCount = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
 ExpertCount = Annotated[
     int,
     Field(ge=0, le=MAX_EXPERTS, validation_alias=AliasChoices("num_experts", "num_local_experts")),
@@ -48,7 +49,7 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: int = Field(gt=0, le=MAX_LAYERS)
+    num_hidden_layers: LayerCount
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
@@ -63,6 +64,8 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
     partial_rotary_factor: float = 1
     original_max_position_embeddings: Size | None = None
 
+    _max_length: int = 1 << 62
+
     @classmethod
     def read(cls, raw: Mapping[str, Any], settings: Settings) -> Self:
         """Check a config.json. A key that would change the maths is honoured or refused."""
@@ -74,9 +77,8 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
             config = cls.model_validate(given)
         except ValidationError as error:
             raise StartupError(f"config.json: {explain(error)}") from None
-        if config.rope.rotary_dim != config.rope.head_dim and not cls.partial_rope:
-            raise StartupError("config.json: partial_rotary_factor is not supported for this model")
-        config._check_length(settings.max_model_len or config.rope.max_positions)
+        config._max_length = settings.max_model_len or config.rope.max_positions
+        config.check_rope(config.rope)
         return config
 
     @property
@@ -84,12 +86,19 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
         """How many tokens a query sees, in the layers that have a sliding window, if any do."""
         return None
 
+    def slides(self, layer: int) -> bool:
+        """Whether a layer has the `window`."""
+        if 0 < len(self.layer_types) <= layer:
+            raise StartupError("config.json: layer_types must have an entry for each layer")
+        return not self.layer_types or self.layer_types[layer] == "sliding_attention"
+
     @cached_property
     def rope(self) -> RopeParameters:
-        original, own = (
-            "original_max_position_embeddings",
-            self.rope_scaling or self.rope_parameters,
-        )
+        return self.read_rope(self.rope_scaling or self.rope_parameters)
+
+    def read_rope(self, own: Mapping[str, Any], head_dim: int | None = None) -> RopeParameters:
+        """Fill in a table of RoPE's parameters from the config's other keys."""
+        original = "original_max_position_embeddings"
         values = {
             "rope_theta": self.rope_theta,
             "partial_rotary_factor": self.partial_rotary_factor,
@@ -97,7 +106,7 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
             **{key: value for key, value in own.items() if value is not None},
             **self.model_dump(include={original}, exclude_none=True),
             "max_position_embeddings": self.max_position_embeddings,
-            "head_dim": self.head_dim or self.hidden_size // self.num_attention_heads,
+            "head_dim": head_dim or self.head_dim or self.hidden_size // self.num_attention_heads,
         }
         try:
             return RopeParameters.model_validate(values)
@@ -105,29 +114,46 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
             kind = own.get("rope_type", own.get("type", "default"))
             raise StartupError(f"config.json: RoPE of type {kind!r}: {explain(error)}") from None
 
-    def attention(self, *, scale: float | None = None) -> Attention:
-        """Return the attention that the model's layers are to share."""
-        heads, rope = self.num_attention_heads, self.rope
-        kv_heads = self.num_key_value_heads or heads
-        return Attention(heads, kv_heads, rope.head_dim, rope.embedding(), scale=scale)
+    def check_rope(self, rope: RopeParameters) -> None:
+        """Refuse what is not implemented, unless the context is too short for it to matter."""
+        if rope.rotary_dim != rope.head_dim and not self.partial_rope:
+            raise StartupError("config.json: partial_rotary_factor is not supported for this model")
+        limit = rope.original_max_position_embeddings
+        if rope.rope_type == "longrope" and self._max_length > limit:
+            raise StartupError(
+                f"config.json: longrope's long_factor is not supported, and applies after {limit:,}"
+                f" tokens; set max_model_len to {limit} or less"
+            )
+
+    def attention(
+        self,
+        *,
+        window: int | None = None,
+        rope: RopeParameters | None = None,
+        kv_heads: int | None = None,
+        **options: Any,
+    ) -> Attention:
+        """Return an attention for the model's layers to share. `options` are `Attention`'s.
+
+        A window that no context can outgrow is left out, so that any backend will do.
+        """
+        heads, rope = self.num_attention_heads, rope or self.rope
+        kv_heads = kv_heads or self.num_key_value_heads or heads
+        window = window if window and window < self._max_length else None
+        return Attention(heads, kv_heads, rope.head_dim, rope.embedding(), window=window, **options)
+
+    def attentions(self, **options: Any) -> list[Attention]:
+        """Return the attention of each layer: one with the `window` if it `slides`."""
+        full, local = (self.attention(window=size, **options) for size in (None, self.window))
+        local.rope = full.rope
+        layers = range(self.num_hidden_layers)
+        return [local if local.spec.window and self.slides(layer) else full for layer in layers]
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         if self.num_attention_heads % (self.num_key_value_heads or 1):
             raise ValueError("num_key_value_heads must divide num_attention_heads")
         return self
-
-    def _check_length(self, length: int) -> None:
-        """Refuse what is not implemented, unless the context is too short for it to matter."""
-        limits = {"a sliding_window": self.window}
-        if self.rope.rope_type == "longrope":
-            limits["longrope's long_factor"] = self.rope.original_max_position_embeddings
-        for feature, limit in limits.items():
-            if limit is not None and length > limit:
-                raise StartupError(
-                    f"config.json: {feature} is not supported, and applies after {limit:,} tokens;"
-                    f" set max_model_len to {limit} or less"
-                )
 
 
 class MoEConfig(DecoderConfig, frozen=True):

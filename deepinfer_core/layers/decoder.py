@@ -46,11 +46,14 @@ class Decoder(CausalLM):
         *,
         embedding_scale: float = 1,
         logits_divisor: float = 1,
+        logits_softcap: float | None = None,
         norm_offset: float = 0,
     ) -> None:
         self.vocab_size, self.max_positions = config.vocab_size, config.rope.max_positions
         words, width, eps = config.vocab_size, config.hidden_size, config.rms_norm_eps
         self.embed_tokens = Embedding("model.embed_tokens", words, width, scale=embedding_scale)
+        self._softcap = logits_softcap
+        logits_divisor *= logits_softcap or 1
         self.norm = RMSNorm(
             "model.norm",
             width,
@@ -82,7 +85,8 @@ class Decoder(CausalLM):
 
     def forward(self, batch: Batch, *, taps: Sequence[int] = ()) -> Hidden:
         plans = {kind: kind.plan(batch) for kind in self._attentions + self._linear}
-        stream = ResidualStream(self.embed(batch.token_ids), batch, plans)
+        stream = ResidualStream(embeddings := self.embed(batch.token_ids), batch, plans)
+        stream.beside = self.beside_stream(batch, embeddings)
         with RoutingRecorder(batch) as routing:
             for index, layer in enumerate(self.layers):
                 if index in taps:
@@ -96,11 +100,16 @@ class Decoder(CausalLM):
             final, tuple(tapped[index] for index in taps), batch, routing.routed_experts()
         )
 
+    def beside_stream(self, batch: Batch, embeddings: Tensor) -> dict[str, Tensor]:
+        """Return `ResidualStream.beside`."""
+        return {}
+
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embed_tokens(token_ids)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(hidden)
+        logits = self.lm_head(hidden)
+        return logits.tanh_().mul_(self._softcap) if self._softcap else logits
 
     def splittable(self, chunk: PromptChunk) -> int:
         return chunk.length

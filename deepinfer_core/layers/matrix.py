@@ -143,6 +143,10 @@ class ExpertMatrices(Matrix):
         names = [self._names([expert]) for expert in experts]
         return self.format.load_stack(names, context.weights, context.dtype)
 
+    def read_biases(self, context: BuildContext, experts: Sequence[int]) -> Tensor | None:
+        """Return [experts, rows], if the matrices have biases."""
+        return None
+
     def _names(self, experts: Iterable[int]) -> list[str]:
         return [name.format(expert) for expert in experts for name in self.parts]
 
@@ -167,9 +171,56 @@ class StackedMatrices(ExpertMatrices):
         return {name: replace(spec, of_experts=self.count) for name, spec in tensors.items()}
 
     def read_experts(self, context: BuildContext, experts: Sequence[int]) -> Weight:
+        return self.format.load([self.name], self._source(context, experts), context.dtype)
+
+    def _source(self, context: BuildContext, experts: Sequence[int]) -> Weights:
         everyone = list(experts) == list(range(self.count))
-        weights = context.weights if everyone else _SomeExperts(context, list(experts))
-        return self.format.load([self.name], weights, context.dtype)
+        return context.weights if everyone else _SomeExperts(context, list(experts))
+
+
+class BiasedStack(StackedMatrices):
+    """Experts as gpt-oss stores them: `NAME` is [experts, columns, rows], beside `NAME_bias`.
+
+    In the checkpoint, the gate and up rows of a `gated` stack alternate.
+    """
+
+    def __init__(
+        self, name: str, count: int, columns: int, rows: int, *, gated: bool = False
+    ) -> None:
+        super().__init__(name, count, columns, rows)
+        self.gated = gated
+        self.features |= {"expert_biases"}
+
+    def quantize(self, quantization: Quantization) -> None:
+        super().quantize(quantization)
+        self.features |= {"expert_biases"}
+        # Other formats store tensors under a module's name, and this name is a parameter's.
+        of_module = any(name.startswith(f"{self.name}.") for name in super().own_tensors())
+        if of_module and type(self.format) is not Plain:
+            raise StartupError(f"{self.name} can be quantised only by the method mxfp4")
+
+    def own_tensors(self) -> Mapping[str, TensorSpec]:
+        count = self.count
+        bias = {f"{self.name}_bias": TensorSpec((count, self.rows), of_experts=count)}
+        if not isinstance(self.format, Plain):
+            return {**super().own_tensors(), **bias}
+        shape = count, self.columns, self.rows
+        return {self.name: TensorSpec(shape, of_experts=count, transposed=True), **bias}
+
+    def read_experts(self, context: BuildContext, experts: Sequence[int]) -> Weight:
+        if not isinstance(self.format, Plain):
+            return super().read_experts(context, experts).map(self._in_order)
+        stored = self._source(context, experts).load(self.name, dtype=context.dtype)
+        return Weight(self._in_order(stored.mT))
+
+    def read_biases(self, context: BuildContext, experts: Sequence[int]) -> Tensor:
+        stored = self._source(context, experts).load(f"{self.name}_bias", dtype=context.dtype)
+        return self._in_order(stored)
+
+    def _in_order(self, stack: Tensor) -> Tensor:
+        if self.gated:
+            stack = stack.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+        return stack.contiguous()
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,20 @@
-"""Dense feed-forward layers: down(silu(gate x) * up x)."""
+"""Dense feed-forward layers: down(activation(gate x, up x))."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import BuildContext, Layer, MlpWeights, Rewritable, TensorGroup
+from deepinfer_core.api import (
+    GELU,
+    SWIGLU,
+    Activation,
+    BuildContext,
+    Layer,
+    MlpWeights,
+    Rewritable,
+    TensorGroup,
+)
 from deepinfer_core.layers.linear import Linear
 from deepinfer_core.layers.matrix import Matrix
 from deepinfer_core.layers.module import Module, Operation
@@ -15,13 +24,20 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class MLP(Operation):
-    """The backend fuses the activation with the products. `limit` is that of `MlpWeights`."""
+    """The backend fuses the activation with the products. The options are those of `MlpWeights`."""
 
     _shares: tuple[Share, Share] | None = None
 
-    def __init__(self, gate_up: Matrix, down: Matrix, *, limit: float | None = None) -> None:
-        self.gate_up, self.down, self.limit = gate_up, down, limit
-        self.features = frozenset() if limit is None else frozenset({"swiglu_limit"})
+    def __init__(
+        self,
+        gate_up: Matrix,
+        down: Matrix,
+        *,
+        limit: float | None = None,
+        activation: Activation = SWIGLU,
+    ) -> None:
+        self.gate_up, self.down, self.limit, self.activation = gate_up, down, limit, activation
+        self.features = activation.features(limit)
 
     def split(self, group: TensorGroup) -> None:
         if self.gate_up.splits and self.down.splits:
@@ -35,7 +51,7 @@ class MLP(Operation):
 
     def make(self, context: BuildContext) -> Layer:
         gate_up, down = self.gate_up.read_kept(context), self.down.read_kept(context)
-        weights = MlpWeights(gate_up, down, self.limit)
+        weights = MlpWeights(gate_up, down, self.limit, self.activation)
         if not self._shares:
             return context.backends.gemm.mlp(weights)
         halves = context.backends.gemm.mlp_halves(weights)
@@ -57,10 +73,18 @@ class UnfusedMLP(Module):
         return self.down((gate / (1 + torch.exp(-gate)) * up).to(x.dtype))
 
 
-def gated_mlp(name: str, width: int, inner: int, *, bias: bool = False) -> MLP | UnfusedMLP:
+def gated_mlp(
+    name: str, width: int, inner: int, *, bias: bool = False, activation: Activation = SWIGLU
+) -> MLP | UnfusedMLP:
     """Return the MLP whose matrices are `gate_proj`, `up_proj` and `down_proj` under `name`."""
     gate, up, down = (f"{name}.{projection}" for projection in PROJECTIONS)
     first, second = (width, {gate: inner, up: inner}), (inner, {down: width})
     if bias:
+        assert activation == SWIGLU
         return UnfusedMLP(Linear(*first, bias=True), Linear(*second, bias=True))
-    return MLP(Matrix(*first), Matrix(*second))
+    return MLP(Matrix(*first), Matrix(*second), activation=activation)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """By the approximation with tanh. Unlike PyTorch's, it is batch-invariant on the CPU."""
+    return x / (1 + torch.exp(-GELU.alpha * (x + GELU.cubic * x * x * x)))

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import (
+    SWIGLU,
+    Activation,
     BuildContext,
     Cost,
     GroupedRouting,
@@ -54,7 +56,8 @@ def shared_expert(
 class RoutedExperts(Operation):
     """Runs each token's `top_k` experts, wherever they are, and adds the `shared` one.
 
-    The dispatch backend says which experts this process reads. `limit` is that of `MlpWeights`.
+    The dispatch backend says which experts this process reads. `limit` and `activation` are those
+    of `MlpWeights`.
     """
 
     def __init__(
@@ -65,12 +68,13 @@ class RoutedExperts(Operation):
         *,
         shared: MLP | GatedExpert | None = None,
         limit: float | None = None,
+        activation: Activation = SWIGLU,
     ) -> None:
         if not 0 < top_k <= down.count:
             raise StartupError(f"config.json: num_experts_per_tok must be 1 to {down.count}")
         self.gate_up, self.down, self.shared = gate_up, down, shared
         self.count, self.top_k, self.limit = down.count, top_k, limit
-        self.features = frozenset({"experts"} if limit is None else {"experts", "swiglu_limit"})
+        self.activation, self.features = activation, activation.features(limit) | {"experts"}
 
     def split(self, group: TensorGroup) -> None:
         """The dispatch spreads whole experts, and gives the shared one a share of the tokens."""
@@ -78,7 +82,9 @@ class RoutedExperts(Operation):
     def make(self, context: BuildContext) -> Mixture:
         def read(experts: Sequence[int]) -> MlpWeights:
             gate_up, down = (m.read_experts(context, experts) for m in (self.gate_up, self.down))
-            return MlpWeights(gate_up, down, self.limit)
+            first, second = (m.read_biases(context, experts) for m in (self.gate_up, self.down))
+            biases = None if first is None or second is None else (first, second)
+            return MlpWeights(gate_up, down, self.limit, self.activation, biases)
 
         backends = context.backends
         return backends.dispatch.mixture(self.count, read, gemm=backends.gemm, shared=self.shared)
@@ -120,9 +126,13 @@ class MoE(Module):
     With `renormalize`, the weights of a token's experts sum to 1.
     """
 
-    def __init__(self, router: str, experts: RoutedExperts, *, renormalize: bool) -> None:
+    def __init__(
+        self, router: str, experts: RoutedExperts, *, renormalize: bool, bias: bool = False
+    ) -> None:
         width = experts.gate_up.columns
-        self.router = Linear(width, {router: experts.count}, out_dtype=torch.float32, kind="router")
+        self.router = Linear(
+            width, {router: experts.count}, bias=bias, out_dtype=torch.float32, kind="router"
+        )
         self.experts, self.renormalize = experts, renormalize
 
     def bind(self, context: BuildContext) -> None:
@@ -131,9 +141,12 @@ class MoE(Module):
     def rebind(self, context: BuildContext) -> bool:
         return True
 
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's experts and their weights."""
+        return self._route(self.router(x), self.experts.top_k, renormalize=self.renormalize)
+
     def __call__(self, x: Tensor) -> Tensor:
-        ids, weights = self._route(self.router(x), self.experts.top_k, renormalize=self.renormalize)
-        return self.experts(x, ids, weights)
+        return self.experts(x, *self.route(x))
 
 
 class GroupedMoE(Module):

@@ -14,7 +14,8 @@ from deepinfer_core.layers.module import Parameter
 class RMSNorm(Parameter):
     """`data` is the gain. A `divisor` of the result is folded into it, which spares a pass.
 
-    With an `offset`, the gain is that plus the stored weight, and is kept in float32.
+    With an `offset`, the gain is that plus the stored weight, and is kept in float32. `gain`
+    ends the tensor's name.
     """
 
     def __init__(
@@ -23,12 +24,13 @@ class RMSNorm(Parameter):
         width: int,
         eps: float,
         *,
+        gain: str = "weight",
         offset: float = 0,
         divisor: float = 1,
         stored: str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(f"{name}.weight", width, stored=stored, dtype=dtype)
+        super().__init__(f"{name}.{gain}", width, stored=stored, dtype=dtype)
         self.eps, self.offset, self.divisor = eps, offset, divisor
         if offset:
             self.dtype, self.spec = torch.float32, replace(self.spec, dummy=1 - offset)

@@ -21,6 +21,8 @@ class ResidualStream:
         self.batch = batch
         self.plans = plans
         """What each `Attention` has worked out for this batch."""
+        self.beside: dict[str, Tensor] = {}
+        """Further inputs of the layers, which keep a row for each token of the stream."""
         self.in_last_layer = False
         self.tapped: list[Tensor] = []
         self._sum = embeddings
@@ -31,6 +33,9 @@ class ResidualStream:
         if self._pending:
             self.read()
         self._pending = output, scale
+
+    def scale(self, factor: Tensor) -> None:
+        self._sum = self.read() * factor
 
     def norm(self, norm: RMSNorm) -> Tensor:
         """Return the normalised hidden states."""
@@ -45,7 +50,9 @@ class ResidualStream:
         """Return the hidden states themselves, which the next `norm` may overwrite."""
         if self._pending:
             (output, scale), self._pending = self._pending, None
-            self._sum = (self._sum + output.float() * scale).to(output.dtype)
+            self._sum = (self._sum + (output if scale == 1 else output.float() * scale)).to(
+                output.dtype
+            )
         self._note_tap()
         return self._sum
 
@@ -60,6 +67,7 @@ class ResidualStream:
             return attended
         self.in_last_layer = False
         attended, self._sum = attended[wanted], self.read()[wanted]
+        self.beside = {name: rows[wanted] for name, rows in self.beside.items()}
         return attended
 
     def _note_tap(self) -> None:

@@ -23,7 +23,7 @@ _INERT = re.compile(
     r"|^(?:model\.)?(?:mtp|mtp_layers|medusa_head)\."  # Heads that draft further tokens.
     # What reads images and sound.
     r"|^(?:model\.)?(?:vision_tower|visual|audio_tower|embed_vision|embed_audio)\."
-    r"|^(?:model\.)?(?:mm_projector|multi_modal_projector)\."
+    r"|^(?:model\.)?(?:vision_embedder|mm_projector|multi_modal_projector)\."
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ FIXED_KEYS = 64
 MAX_TOKENS = 256
 # Tiles are gathered in groups of about this many keys, which stay in the CPU's cache.
 GROUP_KEYS = 2048
+# Finite, so that a row that has seen no key yet does not compute infinity minus infinity.
+NO_PEAK = -1e30
 
 
 class _Tile(NamedTuple):
@@ -44,6 +47,8 @@ class _Tile(NamedTuple):
 
     num_tokens: int
     num_keys: int
+    """From `first_key`, which is where its block of keys begins, to its last token."""
+    first_key: int
     first_token: int
     row: int
 
@@ -54,8 +59,10 @@ class _Group:
 
     tokens: Tensor
     """[n, q]"""
-    slots: Tensor
+    pages: Tensor
     """[n, k]"""
+    slots: Tensor
+    """[n, k] Within the page."""
     mask: Tensor
     """[n, 1, q * heads in a group, k] 0 where the key is visible, else minus infinity."""
 
@@ -93,17 +100,20 @@ class ReferenceDenseAttention(DenseAttention):
 
     def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
         heads, kv_heads = self.spec.num_heads, self.spec.num_kv_heads
-        turned = qkv[:, : heads + kv_heads].float()
+        turned, values = qkv[:, : heads + kv_heads], qkv[:, heads + kv_heads :]
+        gains = None
         if rotary.query_gain is not None and rotary.key_gain is not None:
-            gains = [rotary.query_gain.expand(heads, -1), rotary.key_gain.expand(kv_heads, -1)]
-            turned = normalize(turned, torch.cat(gains), rotary.eps)
-        cos, sin = rotary.table[batch.positions, None].chunk(2, dim=-1)
-        half = cos.shape[-1]
-        low, high, unturned = turned.tensor_split([half, 2 * half], dim=-1)
-        parts = [low * cos - high * sin, high * cos + low * sin, unturned]
-        qkv[:, : heads + kv_heads] = torch.cat(parts, dim=-1)
-        cache.view(-1, 2 * kv_heads, self.spec.head_dim)[batch.slots] = qkv[:, heads:]
+            each = [rotary.query_gain.expand(heads, -1), rotary.key_gain.expand(kv_heads, -1)]
+            gains = torch.cat(each)
+        turned.copy_(_rotate(turned, gains, rotary, batch))
+        if self.spec.value_norm:
+            values.copy_(normalize(values, values.new_ones(()), rotary.eps))
+        pages, slots = batch.slots // self.page_size, batch.slots % self.page_size
+        cache[pages, slots] = qkv[:, heads:].unflatten(1, (2, kv_heads))
         return qkv[:, :heads]
+
+    def rotate(self, queries: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        return _rotate(queries, rotary.query_gain, rotary, batch).to(queries.dtype)
 
     def plan(self, batch: Batch) -> list[_Group]:
         # Sorted, so that a group's tiles need little padding.
@@ -118,8 +128,12 @@ class ReferenceDenseAttention(DenseAttention):
         return [self._pad(group, batch) for group in groups]
 
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
-        out = torch.zeros_like(queries, memory_format=torch.contiguous_format)
-        entries = cache.flatten(0, 1)
+        return self.attend_with_sinks(queries, cache, plan, None)
+
+    def attend_with_sinks(
+        self, queries: Tensor, cache: Tensor, plan: Any, sinks: Tensor | None
+    ) -> Tensor:
+        spec, out = self.spec, torch.zeros_like(queries, memory_format=torch.contiguous_format)
         for group in plan:
             n, q = group.tokens.shape
             # The heads that share a key head become further rows of its queries.
@@ -127,10 +141,11 @@ class ReferenceDenseAttention(DenseAttention):
             picked = queries.index_select(0, tokens).float()
             by_head = picked.view(n, q, self.spec.num_kv_heads, -1, self.spec.head_dim)
             rows = by_head.transpose(1, 2).flatten(2, 3)
-            gathered = entries.index_select(0, group.slots.flatten()).float().unflatten(0, (n, -1))
-            keys, values = gathered.permute(2, 0, 3, 1, 4)
-            if self._invariant:
-                mixed = _fold_blocks(rows * self.spec.scale, keys, values, group.mask)
+            keys, values = _gather(cache, group).float().permute(2, 0, 3, 1, 4)
+            if self._invariant or spec.sinks or spec.softcap:
+                by_row = None if sinks is None else sinks.view(len(keys[0]), -1, 1).repeat(1, q, 1)
+                scaled = rows * spec.scale
+                mixed = _fold_blocks(scaled, keys, values, group.mask, by_row, spec.softcap)
             else:
                 mixed = scaled_dot_product_attention(
                     rows, keys, values, group.mask, scale=self.spec.scale
@@ -148,32 +163,73 @@ class ReferenceDenseAttention(DenseAttention):
         for start, end, row, length in zip(starts, starts[1:], rows, lengths, strict=False):
             for first in range(start, end, size):
                 last = min(first + size, end)
-                yield _Tile(last - first, length - (end - last), first, row)
+                first_key = self._first_seen(length - (end - first)) // FIXED_KEYS * FIXED_KEYS
+                yield _Tile(last - first, length - (end - last) - first_key, first_key, first, row)
+
+    def _first_seen(self, position: int) -> int:
+        return max(0, position + 1 - self.spec.window) if self.spec.window else 0
 
     def _pad(self, tiles: list[_Tile], batch: Batch) -> _Group:
         q, k = tiles[0].num_tokens, max(tile.num_keys for tile in tiles)
         if self._invariant:
             q, k = FIXED_TOKENS, -(-k // FIXED_KEYS) * FIXED_KEYS
         device = batch.rows.device
-        num_tokens, num_keys, first_token, row = torch.tensor(tiles, device=device).T[..., None]
+        fields = torch.tensor(tiles, device=device).T[..., None]
+        num_tokens, num_keys, first_key, first_token, row = fields
         tokens = first_token + torch.arange(q, device=device).minimum(num_tokens - 1)
-        key_positions = torch.arange(k, device=device)
+        positions = batch.positions[tokens]
+        key_positions = first_key + torch.arange(k, device=device)
         # Padding repeats a real key, since an unwritten slot may hold NaN, which no mask cancels.
-        read = key_positions.minimum(num_keys - 1)
+        read = key_positions.minimum(first_key + num_keys - 1)
+        ages = positions[..., None] - key_positions[:, None]
+        hidden = ages < 0
+        if window := self.spec.window:
+            read = read.maximum(positions[:, :1] + 1 - window)
+            hidden |= ages >= window
         pages = batch.page_table[row, read // self.page_size].long()
-        hidden = key_positions > batch.positions[tokens][..., None]
         mask = torch.where(hidden, -torch.inf, 0.0).repeat_interleave(self._heads_in_group, dim=1)
-        return _Group(tokens, pages * self.page_size + read % self.page_size, mask[:, None])
+        return _Group(tokens, pages, read % self.page_size, mask[:, None])
 
 
-def _fold_blocks(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """Attend block by block from position 0. A hidden block leaves a row's bits as they are."""
+def _rotate(heads: Tensor, gains: Tensor | None, rotary: Rotary, batch: Batch) -> Tensor:
+    heads = heads.float() if gains is None else normalize(heads, gains, rotary.eps)
+    cos, sin = rotary.table[batch.positions, None].chunk(2, dim=-1)
+    low, high, unturned = heads.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, unturned], dim=-1)
+
+
+def _gather(cache: Tensor, group: _Group) -> Tensor:
+    """Return `cache[pages, slots]`, by `index_select`, which is several times as fast."""
+    entry = cache.shape[2:]
+    # The pages may lie apart, so an entry is taken to begin at any multiple of this.
+    unit = math.gcd(cache.stride(0), cache.stride(1))
+    page, slot = cache.stride(0) // unit, cache.stride(1) // unit
+    count = (len(cache) - 1) * page + (cache.shape[1] - 1) * slot + 1
+    entries = cache.as_strided((count, *entry), (unit, *cache.stride()[2:]))
+    at = group.pages * page + group.slots * slot
+    return entries.index_select(0, at.flatten()).unflatten(0, at.shape)
+
+
+def _fold_blocks(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    sinks: Tensor | None,
+    softcap: float | None,
+) -> Tensor:
+    """Attend block by block, in order. A hidden block leaves a row's bits as they are."""
     queries = queries.contiguous()
-    peak = queries.new_full((*queries.shape[:-1], 1), -torch.inf)
+    peak = queries.new_full((*queries.shape[:-1], 1), NO_PEAK)
     mass, mixed = torch.zeros_like(peak), torch.zeros_like(queries)
+    if sinks is not None:
+        peak, mass = sinks.expand_as(peak), torch.ones_like(peak)
     for start in range(0, keys.shape[2], FIXED_KEYS):
         block = slice(start, start + FIXED_KEYS)
-        scores = batched_matmul(queries, keys[:, :, block].contiguous().mT) + mask[..., block]
+        scores = batched_matmul(queries, keys[:, :, block].contiguous().mT)
+        if softcap:
+            scores = torch.tanh(scores / softcap) * softcap
+        scores = scores + mask[..., block]
         new_peak = peak.maximum(scores.amax(dim=-1, keepdim=True))
         weights, decay = torch.exp(scores - new_peak), torch.exp(peak - new_peak)
         mass = mass * decay + weights.sum(dim=-1, keepdim=True)

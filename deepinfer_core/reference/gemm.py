@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import (
+    SWIGLU,
     Experts,
     Gemm,
     Layer,
@@ -17,7 +18,7 @@ from deepinfer_core.api import (
     Target,
     Weight,
 )
-from deepinfer_core.reference.invariant import matmul, silu
+from deepinfer_core.reference.invariant import matmul, sigmoid, silu
 from deepinfer_core.reference.quantize import round_to, weight_values
 
 
@@ -70,7 +71,8 @@ class ReferenceGemm(Gemm):
                 outputs[order] = torch.cat(pieces)
             return outputs.view(tokens, k, x.shape[1])
 
-        return Rewritable.of(run, *(part for mlp in mlps for part in (mlp.gate_up, mlp.down)))
+        products = (part for mlp in mlps for part in (mlp.gate_up, mlp.down))
+        return Rewritable.of(run, *products, Rewritable(run, weights.biases or ()))
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
         """The stacks move, and the layers are then made anew, since `linear` may keep a copy.
@@ -87,7 +89,7 @@ class ReferenceGemm(Gemm):
             return experts(x, expert_ids, weights)
 
         tensors = [tensor for stack in stacks for tensor in stack.tensors.values()]
-        return MovableExperts(run, tensors, refresh)
+        return MovableExperts(run, [*tensors, *(weights.biases or ())], refresh)
 
     def block_diagonal(self, weight: Weight, groups: int) -> Layer:
         stack = weight.map(lambda tensor: tensor.unflatten(0, (groups, -1)))
@@ -104,25 +106,32 @@ class _Mlp:
     def __init__(self, gemm: ReferenceGemm, weights: MlpWeights) -> None:
         self.gate_up = gemm.linear(weights.gate_up)
         self.down = gemm.linear(weights.down)
-        self._limit = weights.limit
+        self._limit, self._activation, self._biases = (
+            weights.limit,
+            weights.activation,
+            weights.biases,
+        )
         self._rounds = gemm.rounds_activation
         self._silu = silu if gemm.invariant else torch.nn.functional.silu
 
     def activate(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).float().chunk(2, dim=-1)
+        products = self.gate_up(x).float()
+        gate, up = (products + self._biases[0] if self._biases else products).chunk(2, dim=-1)
         if self._limit is not None:
             gate, up = gate.clamp(max=self._limit), up.clamp(-self._limit, self._limit)
-        return self._silu(gate).mul_(up)
+        if self._activation == SWIGLU:
+            return self._silu(gate).mul_(up)
+        alpha, cubic, up_offset = self._activation
+        return gate * sigmoid(alpha * (gate + cubic * gate * gate * gate)) * (up + up_offset)
 
     def __call__(self, x: Tensor, factors: Tensor) -> Tensor:
         activation = self.activate(x).mul_(factors)
-        if not self._rounds:
-            return self.down(activation).to(x.dtype)
-        return self.down(activation.to(x.dtype))
+        output = self.down(activation.to(x.dtype) if self._rounds else activation)
+        return (output + factors * self._biases[1] if self._biases else output).to(x.dtype)
 
 
 def _one_expert(stacks: MlpWeights, index: int) -> MlpWeights:
-    return replace(stacks, gate_up=_pick(stacks.gate_up, index), down=_pick(stacks.down, index))
+    return stacks.map(lambda tensor: tensor[index])
 
 
 def _pick(stack: Weight, index: int) -> Weight:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from deepinfer_core.api import (
+    DENSE_FEATURES,
     AttentionBackend,
     Dispatch,
     Gemm,
@@ -35,8 +36,8 @@ T = TypeVar("T")
 
 GEMM_FEATURES = frozenset(
     {"experts", "block_diagonal", "quantized_weights", "packed_weights", "swiglu_limit"}
-)
-ATTENTION_FEATURES = frozenset(
+) | {"activations", "expert_biases"}
+ATTENTION_FEATURES = DENSE_FEATURES.union(
     {"dense_attention", "latent_attention", "sparse_attention", "delta_rule"}
 )
 

@@ -14,7 +14,8 @@ from pkgutil import iter_modules
 if pytest := sys.modules.get("pytest"):
     pytest.register_assert_rewrite(*(f"{__name__}.{each.name}" for each in iter_modules(__path__)))
 
-from deepinfer_core.testing.attention import DenseAttentionSuite
+from deepinfer_core.testing.activations import ActivationsSuite
+from deepinfer_core.testing.attention import AttentionVariantsSuite, DenseAttentionSuite
 from deepinfer_core.testing.delta_rule import DeltaRuleSuite
 from deepinfer_core.testing.gemm import GemmSuite
 from deepinfer_core.testing.latent_attention import LatentAttentionSuite
@@ -26,6 +27,8 @@ from deepinfer_core.testing.v41.residual import ResidualSuite
 from deepinfer_core.testing.v41.sparse_attention import SparseAttentionSuite
 
 __all__ = [
+    "ActivationsSuite",
+    "AttentionVariantsSuite",
     "DeltaRuleSuite",
     "DenseAttentionSuite",
     "GemmSuite",

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import AttentionBackend, DenseAttentionSpec, Rotary
-from deepinfer_core.api.attention import DENSE_FEATURES
+from deepinfer_core.api import DENSE_FEATURES, AttentionBackend, DenseAttentionSpec, Rotary
 from deepinfer_core.testing.kit import Cache, Kit, Suite, shapes
 
 
@@ -49,16 +49,33 @@ class DenseAttentionSuite(Suite):
 class AttentionVariantsSuite(Suite):
     kinds = ("attention",)
     features = DENSE_FEATURES | {"dense_attention"}
+    special_features = DENSE_FEATURES
 
     @shapes(
-        small=[(DenseAttentionSpec(2, 1, 32, 0.3, rotary_dim=12), 70)],
+        small=[
+            (DenseAttentionSpec(2, 1, 32, 0.3, rotary_dim=12, softcap=2, value_norm=True), 70),
+            (DenseAttentionSpec(4, 2, 16, 0.5, window=21, sinks=True), 150),
+        ],
         real=[
+            (DenseAttentionSpec(64, 8, 64, 0.2, window=128, sinks=True), 700),
+            (DenseAttentionSpec(64, 8, 64, 0.2, sinks=True), 700),
+            (DenseAttentionSpec(32, 8, 128, 0.1, window=4096), 5000),
+            (DenseAttentionSpec(16, 8, 256, 0.1, window=1024, softcap=50), 1500),
+            (DenseAttentionSpec(32, 4, 512, 0.05, value_norm=True), 700),
             (DenseAttentionSpec(16, 2, 256, 0.1, rotary_dim=64), 700),
             (DenseAttentionSpec(96, 8, 128, 0.1, rotary_dim=64), 700),
         ],
     )
     def test_variant(self, kit: Kit, shape: tuple[DenseAttentionSpec, int]) -> None:
         _check(kit, *shape)
+
+    def test_queries_alone(self, kit: Kit) -> None:
+        attention = kit.backends.attention.dense(DenseAttentionSpec(3, 1, 32, 1))
+        cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=9)
+        batch, qkv = cache.batch([(1, 9)]), kit.random(9, 5, 32)
+        rotary = Rotary(kit.random(9, 32, dtype=torch.float32), *kit.random(2, 32), eps=1e-6)
+        alone = attention.rotate(qkv[:, :3].clone(), rotary, batch)
+        kit.assert_close(alone, attention.store(qkv, rotary, batch.state["kv"], batch))
 
 
 def _check(kit: Kit, spec: DenseAttentionSpec, length: int) -> None:
@@ -69,11 +86,12 @@ def _check(kit: Kit, spec: DenseAttentionSpec, length: int) -> None:
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     gains = 1 + kit.random(2, spec.head_dim, scale=0.2)
     whole = [_Step(list(lengths.items()))]
+    sinks = kit.random(spec.num_heads, scale=3, dtype=torch.float32) if spec.sinks else None
 
     for rotary in (Rotary(table), Rotary(table, gains[0], gains[1], eps=1e-6)):
-        expected = _run(kit, kit.reference.attention, spec, rotary, inputs, whole)
-        at_once = _run(kit, kit.backends.attention, spec, rotary, inputs, whole)
-        ragged = _run(kit, kit.backends.attention, spec, rotary, inputs, _ragged_steps(length))
+        run = partial(_run, kit, spec, rotary, sinks, inputs)
+        expected, at_once = run(kit.reference.attention, whole), run(kit.backends.attention, whole)
+        ragged = run(kit.backends.attention, _ragged_steps(length))
         kit.assert_close(at_once, expected)
         kit.assert_close(ragged, expected)
         assert not kit.invariant or torch.equal(ragged, at_once)
@@ -81,17 +99,20 @@ def _check(kit: Kit, spec: DenseAttentionSpec, length: int) -> None:
 
 def _run(
     kit: Kit,
-    backend: AttentionBackend,
     spec: DenseAttentionSpec,
     rotary: Rotary,
+    sinks: Tensor | None,
     inputs: dict[int, Tensor],
+    backend: AttentionBackend,
     steps: list[_Step],
 ) -> Tensor:
     """Return the outputs of all the sequences, one after the other."""
     attention = backend.dense(spec)
     length = max(len(qkv) for qkv in inputs.values())
     cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=3, length=length)
-    unread = dict(inputs)
+    kv, unread = cache.rows.state["kv"], dict(inputs)
+    if spec.window:
+        kv = torch.stack([kv, kv], dim=1)[:, 1]  # Its pages lie apart.
     outputs: dict[int, list[Tensor]] = {row: [] for row in inputs}
     for step in steps:
         pieces = []
@@ -108,8 +129,15 @@ def _run(
         else:
             batch = cache.batch(step.runs)
             pieces.pop()
-        queries = attention.store(torch.cat(pieces), rotary, batch.state["kv"], batch)
-        out = attention.attend(queries, batch.state["kv"], attention.plan(batch)).flatten(1)
+        queries, plan = attention.store(torch.cat(pieces), rotary, kv, batch), attention.plan(batch)
+        if sinks is None:
+            out = attention.attend(queries, kv, plan).flatten(1)
+        else:
+            out = attention.attend_with_sinks(queries, kv, plan, sinks).flatten(1)
         for (row, _), piece in zip(step.runs, out.split([len(p) for p in pieces]), strict=False):
             outputs[row].append(piece)
+            if spec.window:  # The engine gives these pages to others.
+                behind = max(0, len(inputs[row]) - len(unread[row]) + 1 - spec.window)
+                pages = batch.page_table[row, : behind // attention.page_size].long()
+                kv.view(torch.uint8)[pages] = 0xFF
     return torch.cat([piece for pieces in outputs.values() for piece in pieces])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from unittest import SkipTest
 
@@ -33,11 +32,7 @@ def held_experts(weights: MlpWeights, experts: Sequence[int]) -> MlpWeights:
     """Return some of a stack's experts, for a dispatch that shares them among ranks."""
     if list(experts) == list(range(len(weights.down.data))):
         return weights
-
-    def pick(stack: Weight) -> Weight:
-        return stack.map(lambda tensor: tensor[list(experts)])
-
-    return replace(weights, gate_up=pick(weights.gate_up), down=pick(weights.down))
+    return weights.map(lambda tensor: tensor[list(experts)])
 
 
 def check_moving(kit: Kit, weights: MlpWeights, x: Tensor) -> None:

@@ -135,6 +135,8 @@ class Suite:
     rewrites: ClassVar[bool] = False
     """Require that new weights be written in place, which a backend need not be able to do."""
     features: ClassVar[frozenset[str]] = frozenset({"dense_attention", "experts"})
+    special_features: ClassVar[frozenset[str]] = frozenset()
+    """If it has any, it concerns only a model with one of these."""
     kinds: ClassVar[Sequence[str]] = ()
     """The backends that it holds against the reference."""
 

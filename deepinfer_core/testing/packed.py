@@ -108,6 +108,7 @@ def _counts(rows: int) -> list[int]:
 class PackedSuite(Suite):
     kinds = ("gemm", "dispatch")
     features = frozenset({"packed_weights", "experts"})
+    special_features = frozenset({"packed_weights"})
 
     @shapes(
         small=[(19, 72, 168, layout) for layout in LAYOUTS],

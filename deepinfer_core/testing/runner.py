@@ -71,9 +71,7 @@ def run_suites(settings: Settings, *, with_model: bool) -> Iterator[SuiteReport]
 
 
 def _concerns(suite: type[Suite], features: frozenset[str]) -> bool:
-    if "packed_weights" in suite.features:  # Its experts are no reason to try it.
-        return "packed_weights" in features
-    return bool(suite.features & features)
+    return bool((suite.special_features or suite.features) & features)
 
 
 def _run_suite(

@@ -6,12 +6,14 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from deepinfer_core.api import (
+    DENSE_FEATURES,
     Backends,
     DeltaRuleSpec,
     DenseAttentionSpec,
@@ -26,6 +28,8 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.registry import Choice
 from deepinfer_core.testing import (
+    ActivationsSuite,
+    AttentionVariantsSuite,
     DeltaRuleSuite,
     DenseAttentionSuite,
     GemmSuite,
@@ -38,6 +42,7 @@ from deepinfer_core.testing import (
     SamplerSuite,
     SparseAttentionSuite,
 )
+from deepinfer_core.testing.activations import Form
 from deepinfer_core.testing.kit import Kit
 from deepinfer_core.testing.packed import Layout
 from deepinfer_core.testing.runner import Check
@@ -150,6 +155,10 @@ class SelfCheck:
         return self._watch(method, lambda *_, **__: None, count, watched_load, **options)
 
     def _dense(self, spec: DenseAttentionSpec) -> None:
+        if spec.features & DENSE_FEATURES:
+            short = replace(spec, window=spec.window and min(spec.window, CONTEXT // 2))
+            self._add("attention", AttentionVariantsSuite.test_variant, (short, CONTEXT))
+            return
         shape = spec.num_heads, spec.num_kv_heads, spec.head_dim, CONTEXT
         self._add("attention", DenseAttentionSuite.test_dense_attention, shape)
 
@@ -200,7 +209,11 @@ class SelfCheck:
 
     def _mlp(self, weights: MlpWeights) -> None:
         d, width = self._norms(weights)
-        if layouts := _packed_layouts(weights):
+        if weights.features & ActivationsSuite.special_features:
+            self._add(
+                "gemm", ActivationsSuite.test_mlp_with_an_activation, (ROWS, Form.of(weights))
+            )
+        elif layouts := _packed_layouts(weights):
             self._add("gemm", PackedSuite.test_packed_mlp, (ROWS, d, width, layouts))
         elif weights.down.format == "plain":  # A quantised one is tried with the experts.
             self._add("gemm", GemmSuite.test_mlp, (ROWS, d, width))
@@ -220,7 +233,10 @@ class SelfCheck:
         else:
             self._add("layer_ops", LayerOpsSuite.test_route, (ROWS, count, k))
         shape = ROWS, d, width, max(3, k, min(count, -(-MAX_EXPERTS // ranks) * ranks)), k
-        if layouts := _packed_layouts(weights):
+        if weights.features & ActivationsSuite.special_features:
+            test = ActivationsSuite.test_experts_with_an_activation
+            self._add("gemm dispatch", test, (ROWS, shape[3], Form.of(weights)))
+        elif layouts := _packed_layouts(weights):
             self._add("gemm dispatch", PackedSuite.test_packed_experts, (*shape, layouts))
         elif (format := weights.down.format) == "plain":
             self._add("gemm dispatch", GemmSuite.test_mixture_of_experts, (*shape, False))

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
 
-from deepinfer_core.api import Notation, ReplyFormat, RequestError
+from deepinfer_core.api import Channels, Notation, ReplyFormat, RequestError
 from deepinfer_core.api.grammar import Answer, Grammar, OneOf, Prose, Repeated
 from deepinfer_core.text.tokenizer import Tokenizer
 
@@ -34,12 +34,12 @@ class Markup:
         self._mark_of = {spelling: chr(_FIRST_MARK + i) for i, spelling in enumerate(ids)}
         self._marks = {ids[spelling]: mark for spelling, mark in self._mark_of.items()}
         self._marker = re.compile(
-            f"({'|'.join(re.escape(self._marked(each)) for each in notation.markers) or '(?!)'})"
+            f"({'|'.join(re.escape(self.marked(each)) for each in notation.markers) or '(?!)'})"
         )
-        self.reasoning_opener, self.reasoning_closer = self._marked(opener), self._marked(closer)
+        self.reasoning_opener, self.reasoning_closer = self.marked(opener), self.marked(closer)
         self.reasoning_end, self.call_end = ids.get(closer), ids.get(notation.call_closer or "")
-        self.call_openers = tuple(map(self._marked, notation.call_openers))
-        self.call_closer = notation.call_closer and self._marked(notation.call_closer)
+        self.call_openers = tuple(map(self.marked, notation.call_openers))
+        self.call_closer = notation.call_closer and self.marked(notation.call_closer)
         self.call_markers = {each: ids[each] for each in notation.markers if each in ids}
         tags = self.reasoning_closer, *self.call_openers
         self._tag_starts = frozenset("\n").union(tag[:1] for tag in tags)
@@ -97,7 +97,7 @@ class Markup:
         found = {}
         for tag, given in product(self.tags(reply), stop):
             if given.strip() == tag:
-                found[self._marked(tag)] = given
+                found[self.marked(tag)] = given
             elif tag in given:
                 raise RequestError(
                     f"the stop string {given!r:.60} holds the tag {tag}, which is no part of the"
@@ -109,9 +109,15 @@ class Markup:
         """Return the tokens that spell a beginning of the reasoning's opener or of the gap."""
         return [token_id for token_id, piece in self._tag_pieces if text.startswith(piece)]
 
+    def needs_grammar(self, reply: ReplyFormat) -> bool:
+        """Whether a constrained answer can hold markup."""
+        return bool(reply.tools or (self.notation.channels and not reply.continues))
+
     def grammar(self, reply: ReplyFormat, *, constrained: bool) -> Grammar:
-        """Return the answers that a reply with tools may have, given any constraint of its own."""
+        """Return the answers that such a reply may have, given any constraint of its own."""
         notation = self.notation
+        if notation.channels:
+            return self._messages_grammar(notation.channels, reply, constrained=constrained)
         closer = notation.call_closer
         if closer and closer == self.call_closer and not notation.calls_are_json:
             raise RequestError(
@@ -128,7 +134,21 @@ class Markup:
             return OneOf((only_calls, Prose(notation.call_openers, at_start=True)))
         return Prose(notation.call_openers), Repeated(calls, 0, 1)
 
-    def _marked(self, tag: str) -> str:
+    def _messages_grammar(
+        self, channels: Channels, reply: ReplyFormat, *, constrained: bool
+    ) -> Grammar:
+        text: Grammar = Answer() if constrained else Prose(())
+        if reply.continues:
+            if reply.required:
+                raise RequestError("this model cannot add a tool call to a continued message")
+            return text
+        answer = channels.answer_header, text
+        if not reply.tools:
+            return answer
+        calls = self.notation.grammar(reply.tools, parallel=reply.parallel)
+        return calls if reply.required else OneOf((calls, answer))
+
+    def marked(self, tag: str) -> str:
         for spelling, mark in self._mark_of.items():
             tag = tag.replace(spelling, mark)
         return tag

@@ -74,7 +74,7 @@ class Renderer:
             variables = variables | {"messages": self._with_tools(variables), "tools": None}
         if self._writes_names:
             variables["messages"] = names_in_content(variables["messages"])
-        variables["messages"] = self._with_reasoning(variables["messages"])
+        variables["messages"] = self._with_reasoning(self._notation.prepare(variables["messages"]))
         if (moves_system := self._known_shapes.get(shape := _shape(variables))) is None:
             moves_system = self._try_shape(variables)
             if len(self._known_shapes) >= MAX_KNOWN_SHAPES:
@@ -237,6 +237,8 @@ class Renderer:
         return dict.fromkeys(self._switches, thinking)
 
     def _always_reasons(self) -> bool:
+        if self._notation.always_reasons:
+            return True
         tags = self._notation.reasoning_tags
         rendered = self._render({"messages": [{"role": "user", "content": "?"}], "tools": None})
         return tags is not None and rendered.rstrip().endswith(tags[0])

@@ -115,6 +115,8 @@ class _TemplateFormat(ChatFormat):
             return ReplyFormat(continues=bool(begun))
         opener, closer = self.notation.reasoning_tags
         ending = rendered.rstrip()
+        if continues and self.notation.channels:  # The prompt has the message's header.
+            return ReplyFormat(continues=True)
         if ending.endswith(opener):
             return ReplyFormat("reasoning")
         if not begun:

@@ -40,7 +40,8 @@ class Work(NamedTuple):
 
 def fits(spec: DenseAttentionSpec, dtype: torch.dtype) -> bool:
     group = spec.num_heads // spec.num_kv_heads
-    return dtype == torch.bfloat16 and spec.head_dim in (64, 128) and group <= 64 and spec.scale > 0
+    plain = not (spec.window or spec.sinks or spec.softcap) and spec.scale > 0
+    return plain and dtype == torch.bfloat16 and spec.head_dim in (64, 128) and group <= 64
 
 
 def count_segments(length: int) -> int:

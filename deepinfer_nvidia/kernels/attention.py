@@ -6,7 +6,7 @@ pages in order.
 
 In invariant mode each page is attended to by itself, and then merged into those before it. A line
 then gets the same bits wherever it falls, and whether one program takes all its pages or each page
-has its own.
+has its own. With a window, a program begins at the first page that its first line sees.
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from deepinfer_core.api import Batch
+from deepinfer_core.api import Batch, DenseAttentionSpec
 from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
 
 # For each tile: its sequence's row, first token, number of tokens and length; and its first line.
 FIELDS = tl.constexpr(8)
 # Finite, so that a line that has seen no key yet does not compute infinity minus infinity.
 NO_PEAK = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Shape(NamedTuple):
@@ -37,6 +38,7 @@ class Shape(NamedTuple):
     decoding: bool = False
     """Masks then cost little, and one masked loop keeps more loads in flight than two loops do."""
     invariant: bool = False
+    """Each page is attended to by itself. Without splits, one tile is invariant either way."""
 
 
 class Work(NamedTuple):
@@ -113,6 +115,15 @@ def _no_keys(LINES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
+def _reciprocal_mass(
+    peak: tl.tensor, mass: tl.tensor, sinks: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + heads) * LOG2_E - peak)
+    return (1 / mass)[:, None]
+
+
+@triton.jit
 def _fold_pages(
     state: tl.tuple,
     q: tl.tensor,
@@ -126,6 +137,9 @@ def _fold_pages(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     INVARIANT: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -135,7 +149,7 @@ def _fold_pages(
     offsets = slots[:, None] * HEAD_DIM + channels[None, :]
     VALUES: tl.constexpr = KV_HEADS * PAGE * HEAD_DIM
     for index in range(first, end):
-        keys = cache + tl.load(pages + index).to(tl.int64) * (2 * VALUES) + offsets
+        keys = cache + tl.load(pages + index).to(tl.int64) * PAGE_STRIDE + offsets
         key_positions = index * PAGE + slots
         if MASKED or q.shape[1] != HEAD_DIM:
             # An unwritten slot may hold NaN, which a weight of zero would not cancel.
@@ -144,8 +158,13 @@ def _fold_pages(
         else:
             k, v = tl.load(keys), tl.load(keys + VALUES)
         scores = tl.dot(q, k.T, input_precision="ieee")
+        if SOFTCAP is not None:  # tanh, before the cap multiplies it as the scale.
+            scores = 2 * tl.sigmoid(scores * (2 * SOFTCAP)) - 1
         if MASKED:
-            scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
+            visible = key_positions[None, :] <= positions[:, None]
+            if WINDOW is not None:
+                visible &= key_positions[None, :] > positions[:, None] - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
         top = tl.maximum(NO_PEAK if INVARIANT else peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(tl.fma(scores, scale, -top[:, None]))
         if INVARIANT:
@@ -164,6 +183,7 @@ def _attend(
     cache: tl.tensor,
     out: tl.tensor,
     totals: tl.tensor,
+    sinks: tl.tensor,
     records: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
@@ -173,6 +193,9 @@ def _attend(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     DECODING: tl.constexpr,
     INVARIANT: tl.constexpr,
@@ -194,24 +217,50 @@ def _attend(
 
     past = length - count
     seen = past + tl.minimum(tl.cdiv(first_line + BLOCK_M, GROUP), count)
-    share = tl.cdiv(tl.cdiv(seen, PAGE), splits)
-    first, end = split * share, tl.minimum((split + 1) * share, tl.cdiv(seen, PAGE))
+    oldest = 0
+    if WINDOW is not None:
+        oldest = tl.maximum(past + first_line // GROUP + 1 - WINDOW, 0) // PAGE
+    share = tl.cdiv(tl.cdiv(seen, PAGE) - oldest, splits)
+    first = oldest + split * share
+    end = tl.minimum(first + share, tl.cdiv(seen, PAGE))
     cache += kv_head * PAGE * HEAD_DIM
     pages = page_table + row.to(tl.int64) * table_stride
     state, inputs = _no_keys(BLOCK_M, q.shape[1]), (q, past + tokens, cache, pages, seen, scale)
-    if not DECODING:
+    if not DECODING and WINDOW is None:
         # Every line sees the whole of the pages before this one.
         diagonal = tl.maximum(first, tl.minimum((past + first_line // GROUP + 1) // PAGE, end))
         state = _fold_pages(
-            state, *inputs, first, diagonal, KV_HEADS, HEAD_DIM, PAGE, INVARIANT, MASKED=False
+            state,
+            *inputs,
+            first,
+            diagonal,
+            KV_HEADS,
+            HEAD_DIM,
+            PAGE,
+            PAGE_STRIDE,
+            WINDOW,
+            SOFTCAP,
+            INVARIANT,
+            MASKED=False,
         )
         first = diagonal
     peak, mass, mixed = _fold_pages(
-        state, *inputs, first, end, KV_HEADS, HEAD_DIM, PAGE, INVARIANT, MASKED=True
+        state,
+        *inputs,
+        first,
+        end,
+        KV_HEADS,
+        HEAD_DIM,
+        PAGE,
+        PAGE_STRIDE,
+        WINDOW,
+        SOFTCAP,
+        INVARIANT,
+        MASKED=True,
     )
 
     if totals is None:
-        mixed *= (1 / mass)[:, None]
+        mixed *= _reciprocal_mass(peak, mass, sinks, kv_head * GROUP + lines % GROUP)
     else:
         heads = heads * splits + split
         tl.store(totals + 2 * heads, peak, real)
@@ -223,8 +272,10 @@ def _attend(
 def _merge_splits(
     parts: tl.tensor,
     totals: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     splits: tl.tensor,
+    HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
@@ -238,12 +289,22 @@ def _merge_splits(
             peak, mass = tl.load(totals + 2 * split), tl.load(totals + 2 * split + 1)
             mixed = tl.load(parts + split[:, None] * HEAD_DIM + channels, mask)
             state = _merge(state, (peak, mass, mixed))
-    tl.store(out + head[:, None] * HEAD_DIM + channels, state[2] * (1 / state[1])[:, None], mask)
+    mixed = state[2] * _reciprocal_mass(state[0], state[1], sinks, head % HEADS)
+    tl.store(out + head[:, None] * HEAD_DIM + channels, mixed, mask)
 
 
-def attend(queries: Tensor, cache: Tensor, work: Work, scale: float) -> Tensor:
+def attend(
+    queries: Tensor,
+    cache: Tensor,
+    work: Work,
+    spec: DenseAttentionSpec,
+    sinks: Tensor | None = None,
+) -> Tensor:
     _, _, kv_heads, page_size, head_dim = cache.shape
     heads, (tile, splits, decoding, invariant) = queries.shape[1], work.shape
+    scale, inside_tanh = (
+        (spec.softcap, spec.scale / spec.softcap) if spec.softcap else (spec.scale, None)
+    )
     out = torch.empty_like(queries)
     parts, totals = out, None
     if splits > 1:
@@ -252,20 +313,21 @@ def attend(queries: Tensor, cache: Tensor, work: Work, scale: float) -> Tensor:
     launch(
         _attend,
         (len(work.records) * kv_heads, splits),
-        *(queries, cache, parts, totals, work.records, work.page_table),
-        *(work.page_table.stride(0), splits, scale * math.log2(math.e)),
-        *(heads // kv_heads, kv_heads, head_dim, page_size, tile.m, decoding, invariant),
+        *(queries, cache, parts, totals, sinks, work.records, work.page_table),
+        *(work.page_table.stride(0), splits, scale * LOG2_E.value),
+        *(heads // kv_heads, kv_heads, head_dim, page_size, cache.stride(0)),
+        *(spec.window, inside_tanh, tile.m, decoding, invariant),
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,
     )
     if totals is not None:
-        merge_splits(parts, totals, out)
+        merge_splits(parts, totals, out, sinks)
     return out
 
 
-def merge_splits(parts: Tensor, totals: Tensor, out: Tensor) -> None:
+def merge_splits(parts: Tensor, totals: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
     """Join [lines, splits, width] sums by their peaks and masses, into [T, heads, width]."""
     lines, splits, width = parts.shape
-    arguments = parts, totals, out, splits, width, min(splits, 16)
+    arguments = parts, totals, sinks, out, splits, out.shape[1], width, min(splits, 16)
     launch(_merge_splits, (lines,), *arguments, num_warps=1, enable_fp_fusion=False)

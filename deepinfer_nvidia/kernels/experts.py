@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from deepinfer_core.api import MlpWeights
 from deepinfer_nvidia.kernels.launch import (
     Tile,
     await_inputs,
@@ -21,7 +22,7 @@ from deepinfer_nvidia.kernels.launch import (
     launch,
     power_of_two,
 )
-from deepinfer_nvidia.kernels.matmul import dot_rows, store_rows, swiglu
+from deepinfer_nvidia.kernels.matmul import Gate, activate, dot_rows, interleave, store_rows
 
 # So many fit in any tile. A product finds them sooner by itself than through lists.
 FEW_PICKS = 16
@@ -104,11 +105,66 @@ def find_picks(
         return expert, tl.load(picks + expert.to(tl.int64) * total + places, mask, 0), mask
 
 
+class Ending(NamedTuple):
+    """What becomes of the products of picks."""
+
+    factors: Tensor | None = None
+    """One for each pick. It multiplies a gated product's activation, or else the bias."""
+    biases: Tensor | None = None
+    gated: bool = False
+    gate: Gate | None = None
+
+
+class Endings:
+    """Those of a stack's two products. It interleaves the gated bias in place."""
+
+    def __init__(self, weights: MlpWeights) -> None:
+        self.biases: tuple[Tensor, ...] = weights.biases or ()
+        self._gate = Gate.of(weights)
+        if self.biases:
+            interleave(self.biases[0][..., None])
+
+    def __call__(self, factors: Tensor) -> tuple[Ending, Ending]:
+        factors, (first, second) = factors.contiguous(), self.biases or (None, None)
+        down = Ending() if second is None else Ending(factors, second)
+        return Ending(factors, first, True, self._gate), down
+
+
+@triton.jit
+def store_picks(
+    products: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    tile_n: tl.tensor,
+    weight_rows: tl.tensor,
+    factors: tl.tensor,
+    biases: tl.tensor,
+    GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    if biases is not None:
+        bias = tl.load(biases + weight_rows).to(tl.float32)[None, :]
+        if GATED:
+            products += bias
+        else:
+            products = tl.fma(tl.load(factors + rows)[:, None], bias, products)
+    if GATED:
+        activation = activate(products, GATE) * tl.load(factors + rows)[:, None]
+        store_rows(out + rows.to(tl.int64) * (N // 2), mask, activation, tile_n, N // 2)
+    else:
+        store_rows(out + rows.to(tl.int64) * N, mask, products, tile_n, N)
+
+
 @triton.jit(do_not_specialize=["total"])
 def _expert_matmul(
     x: tl.tensor,
     weights: tl.tensor,
     factors: tl.tensor,
+    biases: tl.tensor,
+    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     out: tl.tensor,
     picks: tl.tensor,
     counts: tl.tensor,
@@ -128,29 +184,22 @@ def _expert_matmul(
     if expert >= EXPERTS:
         return
     columns = tl.minimum(tile_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
-    weight_rows = weights + (expert.to(tl.int64) * N + columns) * K
+    weight_rows = expert.to(tl.int64) * N + columns
     x_rows = x + (rows // PICKS_PER_ROW).to(tl.int64) * x_stride
-    products = dot_rows(x_rows, mask, weight_rows, K, BLOCK_K)
-    if factors is not None:
-        activation = swiglu(products) * tl.load(factors + rows)[:, None]
-        store_rows(out + rows.to(tl.int64) * (N // 2), mask, activation, tile_n, N // 2)
-    else:
-        store_rows(out + rows.to(tl.int64) * N, mask, products, tile_n, N)
+    products = dot_rows(x_rows, mask, weights + weight_rows * K, K, BLOCK_K)
+    store_picks(products, out, rows, mask, tile_n, weight_rows, factors, biases, GATED, GATE, N)
 
 
 def expert_matmul(
-    x: Tensor, weights: Tensor, lists: PickLists, tile: Tile, *, factors: Tensor | None = None
+    x: Tensor, weights: Tensor, lists: PickLists, tile: Tile, ending: Ending
 ) -> Tensor:
-    """Return a row for each pick: its row of x, which is its token's or its own, by its expert.
-
-    With `factors`, one for each pick, the weights are gated and the activation is scaled.
-    """
+    """Return a row for each pick: its row of x, which is its token's or its own, by its expert."""
     (experts, N, K), total = weights.shape, lists.picks.shape[1]
-    out = x.new_empty(total, N if factors is None else N // 2)
+    out = x.new_empty(total, N // 2 if ending.gated else N)
     launch(
         _expert_matmul,
         (lists.max_tiles(tile.m) * cdiv(N, tile.n),),
-        *(x, weights, factors, out, *lists, total, x.stride(0), total // max(len(x), 1)),
+        *(x, weights, *ending, out, *lists, total, x.stride(0), total // max(len(x), 1)),
         *(experts, N, K, tile.m, tile.n, tile.k),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -6,12 +6,15 @@ one thread's registers, and the activation costs no pass over memory.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from deepinfer_core.api import MlpWeights
 from deepinfer_nvidia.kernels.launch import (
     Tile,
     await_inputs,
@@ -24,6 +27,20 @@ from deepinfer_nvidia.kernels.launch import (
 GROUP = tl.constexpr(16)
 
 
+class Gate(NamedTuple):
+    """An `Activation` other than plain SwiGLU, and its limit."""
+
+    alpha: float
+    cubic: float
+    up_offset: float
+    limit: float | None
+
+    @staticmethod
+    def of(weights: MlpWeights) -> Gate | None:
+        special = weights.activation.features(weights.limit)
+        return Gate(*weights.activation, weights.limit) if special else None
+
+
 def interleave(gate_up: Tensor) -> Tensor:
     """Reorder [..., gate rows then up rows, in] in place, as a gated weight."""
     return gate_up.copy_(gate_up.unflatten(-2, (2, -1)).transpose(-3, -2).flatten(-3, -2).clone())
@@ -33,6 +50,19 @@ def interleave(gate_up: Tensor) -> Tensor:
 def swiglu(products: tl.tensor) -> tl.tensor:
     gate, up = products.reshape(products.shape[0], products.shape[1] // 2, 2).split()
     return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def activate(products: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    """No product is followed by a plain sum, so whether the two fuse cannot depend on the tile."""
+    if GATE is None:
+        return swiglu(products)
+    else:
+        gate, up = products.reshape(products.shape[0], products.shape[1] // 2, 2).split()
+        if GATE[3] is not None:
+            gate, up = tl.minimum(gate, GATE[3]), tl.minimum(tl.maximum(up, -GATE[3]), GATE[3])
+        slope = tl.fma(gate * gate, GATE[0] * GATE[1], GATE[0]) if GATE[1] != 0 else GATE[0]
+        return gate * tl.sigmoid(gate * slope) * (up + GATE[2] if GATE[2] != 0 else up)
 
 
 @triton.jit
@@ -90,6 +120,7 @@ def _matmul(
     width: tl.tensor,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -103,7 +134,7 @@ def _matmul(
     if bias is not None:
         total += tl.load(bias + columns).to(tl.float32)[None, :]
     if GATED:
-        total = swiglu(total)
+        total = activate(total, GATE)
     store_rows(out + rows * width, rows < M, total, tile_n, width)
 
 
@@ -114,6 +145,7 @@ def matmul(
     *,
     bias: Tensor | None = None,
     gated: bool = False,
+    gate: Gate | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Return x times the transpose of `weight`, for any shape and alignment."""
@@ -122,7 +154,7 @@ def matmul(
     launch(
         _matmul,
         (cdiv(M, tile.m) * cdiv(N, tile.n),),
-        *(x, weight, bias, out, M, N, x.stride(0), out.shape[1], K, gated),
+        *(x, weight, bias, out, M, N, x.stride(0), out.shape[1], K, gated, gate),
         *(tile.m, tile.n, tile.k),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -140,6 +172,7 @@ def _streaming_matmul(
     N: tl.tensor,
     K: tl.tensor,
     GATED: tl.constexpr,
+    GATE: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ) -> None:
     await_inputs()
@@ -165,7 +198,7 @@ def _streaming_matmul(
             columns = tl.minimum(column + tl.arange(0, BLOCK_N), N - 1)
             total += tl.load(bias + columns).to(tl.float32)[None, :]
         if GATED:
-            out.store([row, column // 2], swiglu(total).to(out.dtype))
+            out.store([row, column // 2], activate(total, GATE).to(out.dtype))
         else:
             # In halves, which leaves shared memory for one more stage of loads.
             left, right = total.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
@@ -181,7 +214,13 @@ def can_stream(x: Tensor, weight: Tensor) -> bool:
 
 
 def streaming_matmul(
-    x: Tensor, weight: Tensor, tile: Tile, *, bias: Tensor | None = None, gated: bool = False
+    x: Tensor,
+    weight: Tensor,
+    tile: Tile,
+    *,
+    bias: Tensor | None = None,
+    gated: bool = False,
+    gate: Gate | None = None,
 ) -> Tensor:
     """Like `matmul`, for many rows: one program on each multiprocessor, fed by the copy engine."""
     (M, K), N = x.shape, len(weight)
@@ -194,7 +233,7 @@ def streaming_matmul(
         TensorDescriptor.from_tensor(weight, [tile.n, tile.k]),
         bias,
         TensorDescriptor.from_tensor(out, [tile.m, tile.n // 2]),
-        *(M, N, K, gated, programs),
+        *(M, N, K, gated, gate, programs),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

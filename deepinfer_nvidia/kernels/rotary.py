@@ -25,12 +25,15 @@ def _move_heads(
     HEAD_DIM: tl.constexpr,
     TURNED: tl.constexpr,
     TARGET_STRIDE: tl.constexpr,
+    NORM: tl.constexpr = False,
 ) -> None:
-    """Copy heads, normalising them if there is a gain, and turning their first `TURNED` pairs."""
+    """Copy heads, turning their first `TURNED` pairs. A gain, or `NORM`, has them normalised."""
     HALF: tl.constexpr = HEAD_DIM // 2
     # With fewer, a thread would hold less of a head, and the norm would sum in another order. A
     # rank that has only some heads must give the bits of one device.
-    FEWEST: tl.constexpr = 1 if gain is None else FULL_BLOCK // triton.next_power_of_2(HALF)
+    FEWEST: tl.constexpr = (
+        FULL_BLOCK // triton.next_power_of_2(HALF) if NORM or gain is not None else 1
+    )
     heads = tl.arange(0, triton.next_power_of_2(max(HEADS, FEWEST)))[:, None]
     channels = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     in_half = channels < HALF
@@ -52,10 +55,12 @@ def _move_heads(
     source += heads * HEAD_DIM
     low = tl.load(source + lows, mask, 0.0).to(tl.float32)
     high = tl.load(source + highs, mask, 0.0).to(tl.float32)
-    if gain is not None:
+    if NORM or gain is not None:
         factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + eps)[:, None]
-        low *= factor * low_gain
-        high *= factor * high_gain
+        if gain is None:
+            low, high = low * factor, high * factor
+        else:
+            low, high = low * (factor * low_gain), high * (factor * high_gain)
     if TURNED > 0:
         low, high = low * cos - high * sin, high * cos + low * sin
     target += heads * TARGET_STRIDE
@@ -79,6 +84,8 @@ def _rotate_and_cache(
     HEAD_DIM: tl.constexpr,
     TURNED: tl.constexpr,
     PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     qkv += token * (HEADS + 2 * KV_HEADS) * HEAD_DIM
@@ -87,27 +94,33 @@ def _rotate_and_cache(
     if tl.program_id(1) == 0:
         queries += token * HEADS * HEAD_DIM
         _move_heads(qkv, queries, angles, query_gain, eps, HEADS, HEAD_DIM, TURNED, HEAD_DIM)
-    else:
+    elif KV_HEADS > 0:
         slot = tl.load(slots + token)
-        keys = cache + slot // PAGE * 2 * KV_HEADS * BLOCK + slot % PAGE * HEAD_DIM
+        keys = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE * HEAD_DIM
         qkv += HEADS * HEAD_DIM
         if tl.program_id(1) == 1:
             _move_heads(qkv, keys, angles, key_gain, eps, KV_HEADS, HEAD_DIM, TURNED, BLOCK)
         else:
             qkv += KV_HEADS * HEAD_DIM
-            _move_heads(qkv, keys + KV_HEADS * BLOCK, None, None, eps, KV_HEADS, HEAD_DIM, 0, BLOCK)
+            values = keys + KV_HEADS * BLOCK
+            _move_heads(qkv, values, None, None, eps, KV_HEADS, HEAD_DIM, 0, BLOCK, VALUE_NORM)
 
 
-def rotate_and_cache(qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
-    _, _, kv_heads, page_size, head_dim = cache.shape
-    tokens, heads = len(qkv), qkv.shape[1] - 2 * kv_heads
+def rotate_and_cache(
+    qkv: Tensor, rotary: Rotary, cache: Tensor | None, batch: Batch, *, value_norm: bool = False
+) -> Tensor:
+    """Without a cache, `qkv` has only queries."""
+    kv_heads, page_size, stride = (
+        (0, 0, 0) if cache is None else (*cache.shape[2:4], cache.stride(0))
+    )
+    tokens, heads, head_dim = len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]
     queries = qkv.new_empty(tokens, heads, head_dim)
     launch(
         _rotate_and_cache,
-        (tokens, 3),
+        (tokens, 3 if kv_heads else 1),
         *(qkv.contiguous(), queries, cache, batch.positions, batch.slots, rotary.table),
         *(rotary.query_gain, rotary.key_gain, rotary.eps, heads, kv_heads, head_dim),
-        *(rotary.table.shape[1] // 2, page_size),
+        *(rotary.table.shape[1] // 2, page_size, stride, value_norm),
         num_warps=WARPS,
     )
     return queries

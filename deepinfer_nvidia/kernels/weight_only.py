@@ -19,9 +19,9 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from deepinfer_core.api import Weight
-from deepinfer_nvidia.kernels.experts import PickLists, find_picks
+from deepinfer_nvidia.kernels.experts import Ending, PickLists, find_picks, store_picks
 from deepinfer_nvidia.kernels.launch import INTERPRETED, Tile, await_inputs, cdiv, launch, opaque
-from deepinfer_nvidia.kernels.matmul import store_rows, swiglu
+from deepinfer_nvidia.kernels.matmul import Gate, activate, store_rows
 
 
 @triton.jit
@@ -120,6 +120,7 @@ def _weight_only_matmul(
     N: tl.tensor,
     x_stride: tl.tensor,
     GATED: tl.constexpr,
+    GATE: tl.constexpr,
     data: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -154,7 +155,7 @@ def _weight_only_matmul(
     if bias is not None:
         total += tl.load(bias + columns).to(tl.float32)[None, :]
     if GATED:
-        store_rows(out + rows * (N // 2), rows < M, swiglu(total), tile_n, N // 2)
+        store_rows(out + rows * (N // 2), rows < M, activate(total, GATE), tile_n, N // 2)
     else:
         store_rows(out + rows * N, rows < M, total, tile_n, N)
 
@@ -163,6 +164,9 @@ def _weight_only_matmul(
 def _weight_only_experts(
     x: tl.tensor,
     factors: tl.tensor,
+    biases: tl.tensor,
+    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     out: tl.tensor,
     picks: tl.tensor,
     counts: tl.tensor,
@@ -189,10 +193,11 @@ def _weight_only_experts(
     if expert >= EXPERTS:
         return
     columns = tl.minimum(tile_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+    weight_rows = expert.to(tl.int64) * N + columns
     products = _dot_packed(
         x + (rows // PICKS_PER_ROW).to(tl.int64) * x_stride,
         mask,
-        expert.to(tl.int64) * N + columns,
+        weight_rows,
         data,
         scales,
         zeros,
@@ -203,11 +208,7 @@ def _weight_only_experts(
         K,
         BLOCK_K,
     )
-    if factors is not None:
-        activation = swiglu(products) * tl.load(factors + rows)[:, None]
-        store_rows(out + rows.to(tl.int64) * (N // 2), mask, activation, tile_n, N // 2)
-    else:
-        store_rows(out + rows.to(tl.int64) * N, mask, products, tile_n, N)
+    store_picks(products, out, rows, mask, tile_n, weight_rows, factors, biases, GATED, GATE, N)
 
 
 def weight_only_matmul(
@@ -217,27 +218,30 @@ def weight_only_matmul(
     *,
     bias: Tensor | None = None,
     gated: bool = False,
+    gate: Gate | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Like `matmul`. The columns of x must be in the weight's `order` already."""
     M, N = len(x), weight.shape[0]
     out = x.new_empty(M, N // 2 if gated else N, dtype=out_dtype)
     programs = cdiv(M, tile.m) * cdiv(N, tile.n)
-    _launch(_weight_only_matmul, programs, weight, tile, x, bias, out, M, N, x.stride(0), gated)
+    _launch(
+        _weight_only_matmul, programs, weight, tile, x, bias, out, M, N, x.stride(0), gated, gate
+    )
     return out
 
 
 def weight_only_experts(
-    x: Tensor, weights: Weight, lists: PickLists, tile: Tile, *, factors: Tensor | None = None
+    x: Tensor, weights: Weight, lists: PickLists, tile: Tile, ending: Ending
 ) -> Tensor:
     """Like `expert_matmul`. The columns of x must be in each expert's `order` already."""
     N, total = weights.shape[0], lists.picks.shape[1]
-    out = x.new_empty(total, N if factors is None else N // 2)
+    out = x.new_empty(total, N // 2 if ending.gated else N)
     _launch(
         _weight_only_experts,
         lists.max_tiles(tile.m) * cdiv(N, tile.n),
         *(weights, tile),
-        *(x, factors, out, *lists, total, x.stride(0), total // max(len(x), 1)),
+        *(x, *ending, out, *lists, total, x.stride(0), total // max(len(x), 1)),
         *(len(weights.data), N),
     )
     return out

@@ -12,8 +12,12 @@ from deepinfer_core.api import Architecture, Settings, StartupError
 # A family's `model_type`, less `_text`, names its module, with the classes `NAME` and `NAMEConfig`.
 MODEL_TYPES = {
     "DeepseekV3ForCausalLM": "deepseek_v3",
+    "Gemma3ForCausalLM": "gemma3_text",
+    "Gemma4ForCausalLM": "gemma4_text",
+    "Gemma4UnifiedForCausalLM": "gemma4_unified_text",
     "Glm4MoeForCausalLM": "glm4_moe",
     "Glm4MoeLiteForCausalLM": "glm4_moe_lite",
+    "GptOssForCausalLM": "gpt_oss",
     "GraniteForCausalLM": "granite",
     "GraniteMoeForCausalLM": "granitemoe",
     "LlamaForCausalLM": "llama",
@@ -28,6 +32,9 @@ MODEL_TYPES = {
 }
 # A multimodal model runs as its text model. Each has its own `model_type`, and that one's name.
 MULTIMODAL = {
+    "Gemma3ForConditionalGeneration": ("gemma3", "Gemma3ForCausalLM"),
+    "Gemma4ForConditionalGeneration": ("gemma4", "Gemma4ForCausalLM"),
+    "Gemma4UnifiedForConditionalGeneration": ("gemma4_unified", "Gemma4UnifiedForCausalLM"),
     "Glm4vMoeForConditionalGeneration": ("glm4v_moe", "Glm4MoeForCausalLM"),
     "KimiK25ForConditionalGeneration": ("kimi_k25", "DeepseekV3ForCausalLM"),
     "Kimi_K25ForConditionalGeneration": ("kimi_k25", "DeepseekV3ForCausalLM"),

@@ -46,5 +46,5 @@ class MistralLayer(DecoderLayer):
 
 class Mistral(Decoder):
     def __init__(self, config: MistralConfig) -> None:
-        attention, depth = config.attention(), config.num_hidden_layers
-        super().__init__(config, [MistralLayer(config, index, attention) for index in range(depth)])
+        attentions = enumerate(config.attentions())
+        super().__init__(config, [MistralLayer(config, *each) for each in attentions])

@@ -23,6 +23,9 @@ class MixtralConfig(MistralConfig, MoEConfig, frozen=True):
     rope_theta: float = 1_000_000.0
     sliding_window: Size | None = None
 
+    def slides(self, layer: int) -> bool:
+        return True
+
 
 class MixtralLayer(MistralLayer):
     def __init__(self, config: MixtralConfig, index: int, attention: Attention) -> None:
@@ -38,5 +41,5 @@ class Mixtral(Decoder):
     renamed: ClassVar = {".block_sparse_moe.": ".mlp."}
 
     def __init__(self, config: MixtralConfig) -> None:
-        attention, depth = config.attention(), config.num_hidden_layers
-        super().__init__(config, [MixtralLayer(config, index, attention) for index in range(depth)])
+        attentions = enumerate(config.attentions())
+        super().__init__(config, [MixtralLayer(config, *each) for each in attentions])

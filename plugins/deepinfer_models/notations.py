@@ -10,6 +10,8 @@ from typing import Any
 
 from deepinfer_core.api import Call, Notation, Tool
 from deepinfer_core.api.grammar import Grammar, OneOf, Repeated
+from deepinfer_models.gemma_notation import Gemma4
+from deepinfer_models.harmony import Harmony
 from deepinfer_models.section_notation import DeepSeekV3, DeepSeekV31, Kimi
 from deepinfer_models.xml_notation import Glm45, Glm47, Qwen3Coder
 
@@ -135,6 +137,8 @@ def notations(template: str) -> dict[str, tuple[type[Notation], bool]]:
         "deepseek_v3": (DeepSeekV3, deepseek and fenced),
         "deepseek_v31": (DeepSeekV31, deepseek and not fenced),
         "kimi_k2": (Kimi, Kimi.call_openers[0] in template),
+        "harmony": (Harmony, "<|channel|>" in template and "<|message|>" in template),
+        "gemma4": (Gemma4, "<|tool_call>" in template and "<tool_call|>" in template),
         "think": (Notation, reasoning_tags(template) is not None),
     }
 

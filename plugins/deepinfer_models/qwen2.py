@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from deepinfer_core.api import StartupError
 from deepinfer_core.layers import (
     Attention,
     Decoder,
@@ -24,10 +25,12 @@ class Qwen2Config(DecoderConfig, frozen=True):
 
     @property
     def window(self) -> int | None:
-        slides = self.max_window_layers < self.num_hidden_layers
-        if self.layer_types:
-            slides = "sliding_attention" in self.layer_types
-        return self.sliding_window if self.use_sliding_window and slides else None
+        if self.use_sliding_window and self.sliding_window is not None and self.sliding_window < 1:
+            raise StartupError("config.json: sliding_window must be positive")
+        return self.sliding_window if self.use_sliding_window else None
+
+    def slides(self, layer: int) -> bool:
+        return super().slides(layer) if self.layer_types else layer >= self.max_window_layers
 
 
 class Qwen2Layer(DecoderLayer):
@@ -47,5 +50,5 @@ class Qwen2Layer(DecoderLayer):
 
 class Qwen2(Decoder):
     def __init__(self, config: Qwen2Config) -> None:
-        attention, depth = config.attention(), config.num_hidden_layers
-        super().__init__(config, [Qwen2Layer(config, index, attention) for index in range(depth)])
+        attentions = enumerate(config.attentions())
+        super().__init__(config, [Qwen2Layer(config, *each) for each in attentions])

@@ -49,5 +49,5 @@ class Qwen3Layer(DecoderLayer):
 
 class Qwen3(Decoder):
     def __init__(self, config: Qwen3Config) -> None:
-        attention, depth = config.attention(), config.num_hidden_layers
-        super().__init__(config, [Qwen3Layer(config, index, attention) for index in range(depth)])
+        attentions = enumerate(config.attentions())
+        super().__init__(config, [Qwen3Layer(config, *each) for each in attentions])

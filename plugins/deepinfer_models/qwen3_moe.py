@@ -25,9 +25,8 @@ class Qwen3MoeConfig(Qwen3Config, MoEConfig, frozen=True):
     decoder_sparse_step: Size = 1
     mlp_only_layers: tuple[int, ...] = ()
 
-    @property
-    def window(self) -> int | None:
-        return self.sliding_window if self.use_sliding_window else None
+    def slides(self, layer: int) -> bool:
+        return True
 
     def has_experts(self, layer: int) -> bool:
         sparse = (layer + 1) % self.decoder_sparse_step == 0 and layer not in self.mlp_only_layers
@@ -47,5 +46,5 @@ class Qwen3MoeLayer(Qwen3Layer):
 
 class Qwen3Moe(Decoder):
     def __init__(self, config: Qwen3MoeConfig) -> None:
-        attention, depth = config.attention(), config.num_hidden_layers
-        super().__init__(config, [Qwen3MoeLayer(config, i, attention) for i in range(depth)])
+        attentions = enumerate(config.attentions())
+        super().__init__(config, [Qwen3MoeLayer(config, *each) for each in attentions])

@@ -157,8 +157,7 @@ class Simulation:
         assert scheduler.waiting.running == Counter(each.owner for each in scheduler.running)
         rows = {sequence.row for sequence in scheduler.running}
         assert len(rows & set(range(1, capacity.num_rows))) == len(scheduler.running)
-        held = {page for sequence in scheduler.running for page in sequence.pages}
-        assert len(held - {0}) + scheduler.kv_cache.pool.free == capacity.num_pages
+        assert len(self._held_pages() - {0}) + scheduler.kv_cache.pool.free == capacity.num_pages
         sources, targets = ({pair[side] for pair in plan.saves} for side in (0, 1))
         assert len(targets) == len(plan.saves) and sources.isdisjoint(targets)
         self.seen.update(row_copies=len(targets.difference(capacity.snapshot_slots)))
@@ -169,6 +168,9 @@ class Simulation:
                 self.scored[each.sequence].update(range(each.chunk.start, each.sequence.launched))
         self.seen.update(copies=len(plan.page_copies))
         self.seen.update(restores=len(plan.restores), gathering=scheduler._is_gathering(plan))
+
+    def _held_pages(self):
+        return {page for sequence in self.scheduler.running for page in sequence.pages}
 
     def _record(self):
         drawn, self.in_flight = self.in_flight, []

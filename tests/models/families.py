@@ -129,6 +129,30 @@ GLM = GROUPED | {"head_dim": 32, "attention_bias": True}
 MROPE = {"rope_type": "default", "mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
 EYES = {"hidden_size": 16, "intermediate_size": 16}
 
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+# Two pages of the CPU lie behind the window of the longest prompt.
+WINDOWED = {"num_hidden_layers": 3, "sliding_window": 100, "layer_types": [LOCAL, LOCAL, GLOBAL]}
+GEMMA = WINDOWED | {"head_dim": 16, "final_logit_softcapping": 3.0}
+GEMMA3 = GEMMA | {
+    "query_pre_attn_scalar": 24,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GEMMA4 = GEMMA | {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+PER_LAYER = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB_SIZE}
+SHARING = {"num_hidden_layers": 5, "layer_types": [LOCAL, LOCAL, GLOBAL, LOCAL, GLOBAL]}
+SHARING |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "sliding_window": 100}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+GEMMA_EXPERTS |= {"moe_intermediate_size": 48}
+GPT_OSS = {"head_dim": 16, "num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 2.0}
+GPT_OSS |= {"sliding_window": 100, "rope_parameters": YARN | {"truncate": False}}
+
+
+def near_one(model):
+    """Gemma 4's factors, which would otherwise all but erase what they multiply."""
+    for key, tensor in model.state_dict().items():
+        tensor += key.endswith(("layer_scalar", "scale"))
+
+
 FAMILIES = {
     "deepseek_v3": Family("deepseek_v3", LATENT | {"rope_parameters": SHARPENED}),
     "deepseek_v3-unusual": Family("deepseek_v3", LATENT | UNUSUAL, variant=True),
@@ -165,8 +189,22 @@ FAMILIES = {
     "qwen3_5_moe": hybrid("qwen3_5_moe_text", HYBRID_EXPERTS),
     "qwen3_5-vision": with_vision("qwen3_5", HYBRID | {"rope_parameters": dict(YARN)}),
     "qwen3_5_moe-vision": with_vision("qwen3_5_moe", HYBRID_EXPERTS),
-    "mistral": Family("mistral", {"sliding_window": None, "head_dim": 32}),
+    "qwen2-window": Family(
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1},
+        variant=True,
+    ),
+    "mistral": Family("mistral", {"sliding_window": 126, "head_dim": 32}),
     "mixtral": Family("mixtral", {"num_local_experts": 5, "sliding_window": 256}),
+    "gemma3": Family("gemma3_text", GEMMA3),
+    "gemma4": Family("gemma4_text", GEMMA4 | PER_LAYER | SHARING | GEMMA_EXPERTS, adjust=near_one),
+    "gemma4_unified": Family(
+        "gemma4_unified_text",
+        GEMMA4 | {"attention_k_eq_v": False, "sliding_window": 7},
+        variant=True,
+        adjust=near_one,
+    ),
+    "gpt_oss": Family("gpt_oss", GPT_OSS),
     "granite": Family("granite", GRANITE | {"mlp_bias": True}),
     "granitemoe": Family("granitemoe", GRANITE | {"num_local_experts": 5}),
 }

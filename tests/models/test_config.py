@@ -32,7 +32,8 @@ NO_MATHS = {
 
 
 def read(name, settings=None, **keys):
-    config = f"deepinfer_models.{MODEL_TYPES[name]}:{name.removesuffix('ForCausalLM')}Config"
+    module = MODEL_TYPES[name].removesuffix("_text")
+    config = f"deepinfer_models.{module}:{name.removesuffix('ForCausalLM')}Config"
     return resolve_name(config).read(SIZES | keys, settings or Settings())
 
 
@@ -42,12 +43,17 @@ def test_every_key_that_transformers_declares_is_read_with_its_default(name):
     ours = read(name, Settings(max_model_len=64))
     declared = theirs.to_dict().keys() - transformers.PreTrainedConfig().to_dict().keys()
     keys = declared - NO_MATHS - {"hidden_act", "num_experts", "num_local_experts", "qk_head_dim"}
+    keys -= {"_sliding_window_pattern", "per_layer_config"}  # Gemma reads them in other forms.
     assert keys <= type(ours).model_fields.keys()
 
+    ropes = theirs.rope_parameters
+    if "full_attention" in ropes:
+        assert ours.global_rope.rope_theta == ropes["full_attention"]["rope_theta"]
+        theirs.allow_global_per_layer_attribute_access, ropes = True, ropes["sliding_attention"]
     spec = ours.attention().spec
     assert spec.num_kv_heads == theirs.num_key_value_heads or "kv_lora_rank" in keys
     assert spec.head_dim == (getattr(theirs, "head_dim", None) or 16)
-    assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert ours.rope.rope_theta == ropes["rope_theta"]
     assert ours.window == getattr(theirs, "sliding_window", None)
     assert getattr(ours, "num_experts", getattr(ours, "n_routed_experts", None)) == getattr(
         theirs, "num_local_experts", None
@@ -121,24 +127,27 @@ def test_what_would_change_the_maths_is_refused(keys, named):
 @pytest.mark.parametrize(
     ("name", "keys", "slides"),
     [
-        ("Qwen2", {"sliding_window": 32, "max_window_layers": 0}, False),
-        ("Qwen2", SLIDING | {"max_window_layers": 2}, False),
-        ("Qwen2", SLIDING | {"max_window_layers": 1}, True),
-        ("Qwen3", SLIDING | {"max_window_layers": 0, "layer_types": ["full_attention"] * 2}, False),
-        ("Qwen3", SLIDING | {"layer_types": ["full_attention", "sliding_attention"]}, True),
-        ("Qwen3Moe", SLIDING, True),
-        ("Mistral", {"sliding_window": None}, False),
-        ("Mistral", {"sliding_window": 32}, True),
-        ("Mixtral", {"sliding_window": 32}, True),
+        ("Qwen2", {"sliding_window": 32, "max_window_layers": 0}, (0, 0)),
+        ("Qwen2", SLIDING | {"max_window_layers": 2}, (0, 0)),
+        ("Qwen2", SLIDING | {"max_window_layers": 1}, (0, 1)),
+        (
+            "Qwen3",
+            SLIDING | {"max_window_layers": 0, "layer_types": ["full_attention"] * 2},
+            (0, 0),
+        ),
+        ("Qwen3", SLIDING | {"layer_types": ["full_attention", "sliding_attention"]}, (0, 1)),
+        ("Qwen3Moe", SLIDING, (1, 1)),
+        ("Mistral", {"sliding_window": None}, (0, 0)),
+        ("Mistral", {"sliding_window": 32}, (1, 1)),
+        ("Mixtral", {"sliding_window": 32}, (1, 1)),
     ],
     ids=str,
 )
-def test_a_window_is_refused_if_a_context_could_outgrow_it(name, keys, slides):
+def test_which_layers_have_a_window_that_a_context_can_outgrow(name, keys, slides):
     name += "ForCausalLM"
-    assert read(name, Settings(max_model_len=32), **keys).window == (32 if slides else None)
-    for settings in (Settings(), Settings(max_model_len=33)) if slides else ():
-        with pytest.raises(StartupError, match=r"sliding_window.*max_model_len to 32"):
-            read(name, settings, **keys)
+    for length, window in ((None, 32), (33, 32), (32, None)):
+        attentions = read(name, Settings(max_model_len=length), **keys).attentions()
+        assert [each.spec.window for each in attentions] == [window if s else None for s in slides]
 
 
 @pytest.mark.parametrize("key", ["num_experts", "num_local_experts"])

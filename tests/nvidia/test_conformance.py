@@ -31,6 +31,14 @@ class TestAttention(OnTriton, testing.DenseAttentionSuite):
     pass
 
 
+class TestAttentionVariants(OnTriton, testing.AttentionVariantsSuite):
+    pass
+
+
+class TestActivations(OnTriton, testing.ActivationsSuite):
+    rewrites = True
+
+
 class TestDeltaRule(OnTriton, testing.DeltaRuleSuite):
     invariance = (True,)  # Chunks lie at fixed positions, so the interpreter is invariant too.
 

@@ -71,6 +71,6 @@ def test_tilelang_is_taken_by_name_if_it_is_installed(offers, monkeypatch, insta
 
 
 def test_a_feature_without_kernels_is_left_to_others_and_refuses_nothing(offers):
-    offer = offers((9, 0), deepinfer_gemm, "experts", "swiglu_limit", "unheard_of")["triton"]
+    offer = offers((9, 0), deepinfer_gemm, "experts", "unheard_of")["triton"]
     assert offer.unsupported is None
-    assert offer.features & {"experts", "swiglu_limit", "unheard_of"} == {"experts"}
+    assert offer.features & {"experts", "unheard_of"} == {"experts"}

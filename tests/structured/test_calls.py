@@ -55,7 +55,9 @@ SCHEMAS = {
     "g": {"type": "object", "additionalProperties": False},
 }
 TOOLS = [tool("f", SCHEMAS["f"], strict=True), tool("g")]
-NOTATIONS = {name: kind(THINK_TAGS) for name, (kind, _) in notations("").items() if name != "think"}
+# `test_channels.py` has the two whose reasoning has tags of its own.
+OTHERS = "think", "harmony", "gemma4"
+NOTATIONS = {n: kind(THINK_TAGS) for n, (kind, _) in notations("").items() if n not in OTHERS}
 NOTATIONS["dsml"] = Dsml()
 # The two others differ from their siblings only in a call's fixed text.
 WALKED = [name for name in NOTATIONS if name not in ("glm47", "deepseek_v31")]

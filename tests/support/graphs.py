@@ -143,6 +143,8 @@ class WholeTableAttention(ReferenceDenseAttention):
         entries = cache[plan.page_table[plan.token_rows].long()].flatten(1, 2)
         positions = torch.arange(entries.shape[1])
         unseen = (positions > plan.positions[:, None]) | (positions >= plan.max_seq_len)
+        if self.spec.window:
+            unseen |= positions <= plan.positions[:, None] - self.spec.window
         keys, values = entries.masked_fill(unseen[:, :, None, None, None], 0).double().unbind(2)
         grouped = queries.double().unflatten(1, (self.spec.num_kv_heads, -1))
         scores = torch.einsum("thgd,tkhd->thgk", grouped, keys) * self.spec.scale
@@ -161,21 +163,20 @@ def deepinfer_platform(settings):
 
 
 def can_tape(target):
-    return target.features == {"dense_attention"} and not target.ranks
+    return target.features - {"sliding_window"} == {"dense_attention"} and not target.ranks
 
 
-def offer(backend, target, **more):
+def offer(backend, target):
     if isinstance(platform := target.platform, Replaying):
         platform.tapes, platform.ranks = can_tape(target), target.ranks
         build = partial(backend, target)
-        yield Offer("replaying", build, priority=99, batch_invariant=True, capturable=True, **more)
+        promises = {"batch_invariant": True, "capturable": True, "features": target.features}
+        yield Offer("replaying", build, priority=99, **promises)
 
 
 @hookimpl
 def deepinfer_attention(target):
-    return offer(
-        Attention if can_tape(target) else ReferenceAttention, target, features=target.features
-    )
+    return offer(Attention if can_tape(target) else ReferenceAttention, target)
 
 
 @hookimpl

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 from deepinfer_core.api import Platform, StateSpec
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device.upload import upload
-from deepinfer_core.engine.sequence import SchedulerOutput
+from deepinfer_core.engine.sequence import SchedulerOutput, WindowPage
 
 # State moves in pieces of about this size, which bounds the device's scratch memory.
 PIECE_BYTES = 32 << 20
@@ -27,24 +29,78 @@ class KVCache:
     ) -> None:
         self._platform = platform
         items = {True: 1 + capacity.num_pages, False: capacity.num_rows + capacity.num_snapshots}
-        self.tensors = {
-            name: torch.zeros(
-                items[spec.paged], *spec.shape, dtype=spec.dtype, device=platform.device
-            )
-            for name, spec in specs.items()
-        }
+        groups = capacity.windows.groups if capacity.windows else ()
+        others = [name for name in specs if not any(name in group for group in groups)]
+        if capacity.windows:
+            shape = items[True], capacity.windows.page_bytes
+            pages = torch.zeros(shape, dtype=torch.uint8, device=platform.device)
+            self.tensors = _side_by_side(pages, specs, [others, *groups])
+        else:
+            self.tensors = {
+                name: torch.zeros(
+                    items[spec.paged], *spec.shape, dtype=spec.dtype, device=platform.device
+                )
+                for name, spec in specs.items()
+            }
         self.paged, self.per_sequence = (
-            StateItems(platform, [self.tensors[key] for key in specs if specs[key].paged == paged])
+            StateItems(platform, [self.tensors[key] for key in others if specs[key].paged == paged])
             for paged in (True, False)
         )
+        self.windows = WindowItems(
+            [StateItems(platform, [self.tensors[name] for name in group]) for group in groups]
+        )
+        self.companions: StateItems | WindowItems = self.windows if groups else self.per_sequence
+        """What a prefix hit needs beside its pages."""
 
     def update(self, scheduled: SchedulerOutput) -> None:
         """Copy pages and snapshots, and write what has arrived from outside the device."""
         self.paged.copy(scheduled.page_copies)
+        self.windows.copy(scheduled.window_copies)
         self.per_sequence.copy(scheduled.saves)
         self.per_sequence.copy(scheduled.restores)
         self.per_sequence.write(scheduled.arrived_rows)
         self.paged.write(scheduled.arrived_pages)
+        self.windows.write(scheduled.arrived_window_pages)
+
+
+def _side_by_side(
+    pages: Tensor, specs: Mapping[str, StateSpec], groups: Sequence[Sequence[str]]
+) -> dict[str, Tensor]:
+    """Divide each page's bytes among the state of a group, anew for each group."""
+    tensors = {}
+    for group in groups:
+        bounds = pairwise(accumulate((specs[name].item_bytes for name in group), initial=0))
+        for name, (start, end) in zip(group, bounds, strict=True):
+            spec = specs[name]
+            tensors[name] = pages[:, start:end].view(spec.dtype).unflatten(1, spec.shape)
+    return tensors
+
+
+class WindowItems:
+    """Like `StateItems`, for window pages. A payload is those of all its groups."""
+
+    def __init__(self, groups: Sequence[StateItems]) -> None:
+        self._groups = groups
+        self.item_bytes = sum(group.item_bytes for group in groups)
+
+    def copy(self, pairs: Sequence[tuple[WindowPage, WindowPage]]) -> None:
+        for index, group in enumerate(self._groups):
+            group.copy([(source[index], target[index]) for source, target in pairs])
+
+    def read(self, items: Sequence[Any]) -> Callable[[], list[memoryview]]:
+        waits = [
+            group.read([at[index] for at in items]) for index, group in enumerate(self._groups)
+        ]
+        return lambda: [
+            memoryview(b"".join(parts)) for parts in zip(*(wait() for wait in waits), strict=True)
+        ]
+
+    def write(self, payloads: Sequence[tuple[memoryview, WindowPage]]) -> None:
+        start = 0
+        for index, group in enumerate(self._groups):
+            end = start + group.item_bytes
+            group.write([(payload[start:end], at[index]) for payload, at in payloads])
+            start = end
 
 
 class StateItems:
@@ -69,6 +125,8 @@ class StateItems:
 
     def read(self, items: Sequence[int]) -> Callable[[], list[memoryview]]:
         """Queue copies to the host. Any thread may call the result, which waits for them."""
+        if not self.tensors:
+            return lambda: [memoryview(b"")] * len(items)
         downloads = []
         for first in range(0, len(items), self._piece):
             index = self._platform.upload(torch.tensor(items[first : first + self._piece]))
@@ -79,7 +137,7 @@ class StateItems:
 
     def write(self, payloads: Sequence[tuple[memoryview, int]]) -> None:
         """Queue copies of payloads into the items beside them."""
-        for first in range(0, len(payloads), self._piece):
+        for first in range(0, len(payloads) if self.tensors else 0, self._piece):
             piece, items = zip(*payloads[first : first + self._piece], strict=True)
             index = self._platform.upload(torch.tensor(items))
             joined = self._platform.upload(torch.from_numpy(np.stack(piece)))

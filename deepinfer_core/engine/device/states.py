@@ -32,7 +32,9 @@ class SequenceStates:
         self.history = zeros(rows, capacity.max_length + 1, dtype=torch.int32)
         self.lengths = zeros(rows, dtype=torch.int64)
         """How many of a row's tokens the model has run."""
-        self.page_table = zeros(rows, pages, dtype=torch.int32)
+        self._groups = capacity.windows.groups if capacity.windows else ()
+        self._page_tables = zeros(1 + len(self._groups), rows, pages, dtype=torch.int32)
+        self.page_table = self._page_tables[0]
         self.state, self.capacity = state, capacity
         self.upload = partial(upload, platform)
 
@@ -42,7 +44,7 @@ class SequenceStates:
         if scheduled.new_pages:
             triples = np.fromiter(chain.from_iterable(scheduled.new_pages), np.int32)
             rows, indices, pages = self.upload(triples.reshape(-1, 3).T, np.int32)
-            self.page_table[rows, indices] = pages
+            self._page_tables.flatten(0, 1)[rows, indices] = pages
 
     def batch(
         self,
@@ -64,19 +66,25 @@ class SequenceStates:
         owners = torch.searchsorted(starts[1:], tokens, right=True)
         token_rows = rows[owners]
         positions = ((first_positions - starts)[owners] + tokens) * (token_rows > 0)
-        pages = self.page_table[token_rows, positions // page_size]
+        pages = self._page_tables[:, token_rows, positions // page_size]
+        slots = (positions % page_size).add(pages, alpha=page_size)
+        window_pages: dict[Tensor, tuple[Tensor, Tensor]] = {}
+        for table, names in enumerate(self._groups, 1):
+            own = self._page_tables[table], slots[table]
+            window_pages |= {self.state[name]: own for name in names}
         token_ids = self.history[token_rows, positions].long()
         return Batch(
             token_ids=unmarked(token_ids) if known.get("chunks") else token_ids,
             positions=positions,
             token_rows=token_rows,
-            slots=(positions % page_size).add_(pages, alpha=page_size),
+            slots=slots[0],
             rows=rows[:-1],
             query_starts=starts,
             seq_lens=(first_positions + counts)[:-1],
             page_table=self.page_table,
             history=self.history,
             state=self.state,
+            window_pages=window_pages,
             **known,
         )
 

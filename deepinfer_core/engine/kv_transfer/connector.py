@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import abc, deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deepinfer_core.api import CacheStore, Entries, Media, Platform
 from deepinfer_core.engine.kv_transfer.entries import MEDIA, entry_name, pack_entry, pack_vectors
@@ -49,7 +49,7 @@ class KVConnector:
         self._platform, self._scheduler, self._runner = platform, scheduler, runner
         cache = runner.kv_cache
         self._loader = KVLoader(
-            self._name_of, self._store, scheduler, cache.paged, cache.per_sequence, runner.peers
+            self._name_of, self._store, scheduler, cache.paged, cache.companions, runner.peers
         )
         self._finished: list[Sequence] = []
         self._saves: deque[_Save] = deque()
@@ -127,14 +127,14 @@ class KVConnector:
         """Start to copy what the prefix cache has of some sequences."""
         prefixes, cache = self._scheduler.kv_cache.prefixes, self._runner.kv_cache
         pages: dict[bytes, int] = {}
-        slots: dict[bytes, int] = {}
+        slots: dict[bytes, Any] = {}
         if prefixes:
             cache.update(SchedulerOutput(saves=prefixes.take_snapshots()))
             for sequence in sequences:
                 for wanted, held in zip((pages, slots), prefixes.locate(sequence), strict=True):
                     wanted.update((key, at) for key, at in held.items() if key not in leave_out)
         wait_for_pages = cache.paged.read([*pages.values()])
-        wait_for_snapshots = cache.per_sequence.read([*slots.values()])
+        wait_for_snapshots = cache.companions.read([*slots.values()])
         keys, identity = [*pages, *slots], self.identity
 
         def collect() -> Entries:
@@ -143,5 +143,5 @@ class KVConnector:
             named = zip(names, payloads, strict=True)
             return {name: pack_entry(name, payload) for name, payload in named}
 
-        nbytes = len(pages) * cache.paged.item_bytes + len(slots) * cache.per_sequence.item_bytes
+        nbytes = len(pages) * cache.paged.item_bytes + len(slots) * cache.companions.item_bytes
         return _Download(keys, nbytes, collect)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 from deepinfer_core.api import Entries
-from deepinfer_core.engine.device.kv_cache import StateItems
+from deepinfer_core.engine.device.kv_cache import StateItems, WindowItems
 from deepinfer_core.engine.kv_transfer.entries import (
     MEDIA,
     unpack_entry,
@@ -21,7 +21,7 @@ from deepinfer_core.engine.kv_transfer.entries import (
 )
 from deepinfer_core.engine.kv_transfer.store_client import StoreClient
 from deepinfer_core.engine.peers import Peers
-from deepinfer_core.engine.prefix import SNAPSHOT
+from deepinfer_core.engine.prefix import PrefixCache
 from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sequence
 
@@ -53,12 +53,12 @@ class KVLoader:
         store: StoreClient | None,
         scheduler: Scheduler,
         pages: StateItems,
-        snapshots: StateItems,
+        companions: StateItems | WindowItems,
         peers: Peers,
     ) -> None:
         self.loaded_entries = 0
         self._name_of, self._store, self._scheduler = name_of, store, scheduler
-        self._page_bytes, self._snapshot_bytes = pages.item_bytes, snapshots.item_bytes
+        self._page_bytes, self._companion_bytes = pages.item_bytes, companions.item_bytes
         self._waiting: dict[Sequence, Entries] = {}
         """The sequences whose load has not ended, with what was handed over for each."""
         self._loads: dict[Sequence, _Load] = {}
@@ -134,29 +134,31 @@ class KVLoader:
         pages = prefixes.usable_keys(sequence)
         on_device = ChainMap(*prefixes.locate(sequence))
         media = [MEDIA + span.digest for span in sequence.media]
-        future = self._threads.submit(self._fetch, self._waiting[sequence], media, pages, on_device)
+        future = self._threads.submit(
+            self._fetch, prefixes, self._waiting[sequence], media, pages, on_device
+        )
         return _Load(future, time.monotonic() + TIMEOUT_SECONDS)
 
     def _fetch(
         self,
+        prefixes: PrefixCache,
         handed_over: Entries,
         media: list[bytes],
         pages: list[bytes],
         on_device: abc.Container[bytes],
     ) -> _Loaded:
         """On one of the threads: gather what would lengthen the hit that the device has."""
-        has_snapshots = self._scheduler.capacity.num_snapshots
-        snapshots = [SNAPSHOT + key for key in pages] if has_snapshots else []
-        names = {key: self._name_of(key) for key in (*media, *pages, *snapshots)}
+        companions = prefixes.companions(pages)
+        names = {key: self._name_of(key) for key in (*media, *pages, *companions)}
         sizes = dict.fromkeys(pages, self._page_bytes)
-        sizes |= dict.fromkeys(snapshots, self._snapshot_bytes)
+        sizes |= dict.fromkeys(companions, self._companion_bytes)
 
         def unpack(entries: Entries, keys: abc.Iterable[bytes]) -> dict[bytes, memoryview]:
             payloads = {key: unpack_entry(names[key], entries.get(names[key], b"")) for key in keys}
             return {
                 key: payload
                 for key, payload in payloads.items()
-                if payload and len(payload) == sizes.get(key, len(payload))
+                if payload is not None and len(payload) == sizes.get(key, len(payload))
             }
 
         payloads = unpack(handed_over, names)
@@ -165,9 +167,7 @@ class KVLoader:
         in_store = self._store.has({key: names[key] for key in sizes})
         at_hand = {key for key in sizes if key in on_device or key in payloads}
         available = at_hand.union(filter(in_store.get, sizes))
-        # A hit is an unbroken run of pages, and needs only the last snapshot within it.
-        hit = list(takewhile(available.__contains__, pages))
-        hit += [key for key in snapshots[: len(hit)] if key in available][-1:]
+        hit = prefixes.entries_of_hit(list(takewhile(available.__contains__, pages)), available)
         if wanted := [key for key in hit if key not in at_hand]:
             payloads |= unpack(self._store.get([names[key] for key in wanted]), wanted)
         return _Loaded(payloads, in_store | {key: key in payloads for key in wanted})

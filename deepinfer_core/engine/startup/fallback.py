@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deepinfer_core.api import (
+    DENSE_FEATURES,
     Experts,
     Gemm,
     Layer,
@@ -37,37 +38,42 @@ METHODS: Mapping[str, Mapping[str, str]] = {
         "engram": "engram",
     },
 }
+# These come as further fields of a record, which a backend that predates them would pass over.
+LISTED_FEATURES = frozenset({"packed_weights", "activations", "expert_biases"})
 FEATURES: Mapping[str, frozenset[str]] = {
     **{kind: frozenset(methods.values()) for kind, methods in METHODS.items()},
-    "gemm": frozenset(
-        {"experts", "block_diagonal", "quantized_weights", "packed_weights", "swiglu_limit"}
+    "attention": DENSE_FEATURES.union(METHODS["attention"].values()),
+    "gemm": LISTED_FEATURES.union(
+        {"experts", "block_diagonal", "quantized_weights", "swiglu_limit"}
     ),
 }
 CORE_FEATURES = frozenset().union(*FEATURES.values())
 
 
 def provided(offer: Offer[Any]) -> frozenset[str]:
-    """A backend that knows nothing of packed weights would take their codes for values."""
-    return (
-        CORE_FEATURES - {"packed_weights", "delta_rule"}
-        if offer.features is None
-        else offer.features
-    )
+    unlisted = CORE_FEATURES - LISTED_FEATURES - DENSE_FEATURES - {"delta_rule"}
+    return unlisted if offer.features is None else offer.features
 
 
-def combine(kind: str, backends: Sequence[tuple[frozenset[str], Any]]) -> Any:
-    """`backends` come best first, each after the features that it provides."""
-    return _CombinedGemm(kind, backends) if kind == "gemm" else _Combined(kind, backends)
+def combine(
+    kind: str, backends: Sequence[tuple[frozenset[str], Any]], lacking: Collection[str] = ()
+) -> Any:
+    """`backends` come best first, each after its features. The first is `lacking` some."""
+    return (_CombinedGemm if kind == "gemm" else _Combined)(kind, backends, lacking)
 
 
 class _Combined:
     """It hands out the backends' own methods, so a step pays nothing for it."""
 
-    def __init__(self, kind: str, backends: Sequence[tuple[frozenset[str], Any]]) -> None:
-        self._kind, self._backends = kind, backends
+    def __init__(
+        self, kind: str, backends: Sequence[tuple[frozenset[str], Any]], lacking: Collection[str]
+    ) -> None:
+        self._kind, self._backends, self._lacking = kind, backends, lacking
 
     def __getattr__(self, name: str) -> Any:
-        if feature := METHODS.get(self._kind, {}).get(name):
+        if name == "dense":  # A model's layers share their pages, and so their backend.
+            owner = self._having("dense_attention", *DENSE_FEATURES.intersection(self._lacking))
+        elif feature := METHODS.get(self._kind, {}).get(name):
             owner = self._having(feature)
         else:  # Every backend has it, or it belongs to a feature that only a plugin knows.
             owners = (backend for _, backend in self._backends if hasattr(backend, name))
@@ -119,7 +125,7 @@ class _CombinedGemm(_Combined, Gemm):
         for matrix in matrices:
             if matrix.format != "plain":
                 features += ("packed_weights" if matrix.packed else "quantized_weights",)
-        if isinstance(weights, MlpWeights) and weights.limit is not None:
-            features += ("swiglu_limit",)
+        if isinstance(weights, MlpWeights):
+            features += tuple(weights.features)
         gemm: Gemm = self._having(*features)
         return gemm

@@ -52,7 +52,7 @@ def _largest_steps(
     trial = replace(
         capacity,
         max_model_len=total,
-        num_pages=seqs * capacity.pages_for(total - 1),
+        num_pages=seqs * capacity.num_tables * capacity.pages_for(total - 1),
         num_snapshots=0,
     )
     scheduler, runner = Scheduler(trial, prefix_caching=False), make_runner(trial)

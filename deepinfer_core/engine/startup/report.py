@@ -27,7 +27,7 @@ def resolved_settings(
             "max_model_len": capacity.max_model_len,
             "max_num_seqs": capacity.max_num_seqs,
             "max_num_batched_tokens": capacity.max_num_batched_tokens,
-            "kv_cache_tokens": capacity.num_pages * capacity.page_size,
+            "kv_cache_tokens": capacity.kv_cache_tokens,
             "enforce_eager": not graphs,
         }
     )

@@ -23,7 +23,13 @@ from deepinfer_core.api import (
     TensorGroup,
     Vocabulary,
 )
-from deepinfer_core.engine.startup.fallback import CORE_FEATURES, FEATURES, combine, provided
+from deepinfer_core.engine.startup.fallback import (
+    CORE_FEATURES,
+    FEATURES,
+    LISTED_FEATURES,
+    combine,
+    provided,
+)
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.registry import Choice, Registry, other_models, with_declared
 
@@ -266,8 +272,8 @@ def _stack(top: Choice, base: Choice, features: frozenset[str]) -> Choice:
 
     def build_both() -> Any:
         both = upper.build(below := build(base))
-        if top.kind == "gemm" and "packed_weights" in features - provided(upper):
-            rest = CORE_FEATURES - {"packed_weights"}
+        if top.kind == "gemm" and (unknown := (features & LISTED_FEATURES) - provided(upper)):
+            rest = CORE_FEATURES - unknown
             return combine(top.kind, [(rest, both), (CORE_FEATURES, below)])
         return both
 
@@ -288,7 +294,9 @@ def _chain(first: Choice, fallbacks: Sequence[Choice]) -> Choice:
     offers = [offer for _, offer in links]
     offer = replace(
         offers[0],
-        build=lambda: combine(first.kind, [(provided(o), build(choice)) for choice, o in links]),
+        build=lambda: combine(
+            first.kind, [(provided(o), build(choice)) for choice, o in links], first.fallbacks
+        ),
         batch_invariant=all(offer.batch_invariant for offer in offers),
         capturable=all(offer.capturable for offer in offers),
         proven=all(offer.proven for offer in offers),

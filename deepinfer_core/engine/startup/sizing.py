@@ -15,6 +15,7 @@ from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.model_runner import ModelRunner
 from deepinfer_core.engine.startup.large_steps import LargeSteps
 from deepinfer_core.engine.startup.profile_run import step_bytes
+from deepinfer_core.engine.startup.window_layout import lay_out_windows
 
 SNAPSHOTS_PER_SEQUENCE = 2
 MIN_SNAPSHOTS = 16
@@ -50,13 +51,16 @@ def size_engine(
     """Fill in the limits that the user left open, and return them with a graph's scratch bytes."""
     settings, platform, max_model_len = context.settings, context.platform, context.max_model_len
     capacity = _step_limits(context, model, drafter, coordinator)
-    page_bytes = max(_state_bytes(model, paged=True), 1)
-    useful = capacity.max_num_seqs * capacity.pages_for(max_model_len)
-    required = capacity.pages_for(settings.kv_cache_tokens or settings.max_model_len or 1)
+    windows, tables = capacity.windows, capacity.num_tables
+    page_bytes = windows.page_bytes if windows else max(_state_bytes(model, paged=True), 1)
+    useful = capacity.max_num_seqs * capacity.most_pages_held(max_model_len)
+    required = capacity.most_pages_held(settings.max_model_len or 1)
+    if settings.kv_cache_tokens:
+        required = tables * capacity.pages_for(settings.kv_cache_tokens)
     if default := platform.default_kv_cache_tokens:
         wanted, room, scratch = required, float(platform.memory().free), 0
         if not settings.kv_cache_tokens:
-            wanted = max(min(capacity.pages_for(default), useful), required)
+            wanted = max(min(tables * capacity.pages_for(default), useful), required)
             room *= SHARED_MEMORY_FRACTION
     else:
 
@@ -93,10 +97,11 @@ def size_engine(
     if pages < required:
         by_utilization = not (settings.kv_cache_tokens or default)
         raise StartupError(
-            f"a cache of {required * model.page_size:,} tokens needs "
+            f"a cache of {required // tables * model.page_size:,} tokens needs "
             f"{(required * page_bytes + fixed_bytes) / 1e9:.2f} GB, and beside the weights"
-            f"{'' if default else ' and a step'} there is room for {pages * model.page_size:,} "
-            "tokens; lower kv_cache_tokens, max_model_len or max_num_seqs"
+            f"{'' if default else ' and a step'} there is room for "
+            f"{pages // tables * model.page_size:,} tokens; lower kv_cache_tokens, max_model_len"
+            " or max_num_seqs"
             f"{', or raise gpu_memory_utilization' if by_utilization else ''}"
             f"{', or lower resident_experts_gb' if experts_stream else ''}"
         )
@@ -131,6 +136,8 @@ def _step_limits(
     # Ranks share only large chunks of a prompt.
     paces = not settings.max_num_batched_tokens and settings.context_parallel_size == 1
     capacity = replace(capacity, bounded_replay=model.bounded_replay, paces_streams=paces)
+    if settings.context_parallel_size == 1:  # Its ranks pass a prompt's pages on by one table.
+        capacity = replace(capacity, windows=lay_out_windows(model.state))
     if drafter:
         capacity = replace(capacity, max_drafts=drafter.max_drafts, lookahead=drafter.lookahead)
     return _with_snapshots(capacity, model, settings)
@@ -166,7 +173,7 @@ def _fixed_bytes(model: Model, capacity: Capacity) -> int:
 
 def _state_bytes(model: Model, *, paged: bool) -> int:
     specs = [spec for spec in model.state.values() if spec.paged == paged]
-    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    return sum(spec.item_bytes for spec in specs)
 
 
 def _addressable_pages(model: Model) -> int:
@@ -183,7 +190,7 @@ def _row_bytes(model: Model, max_model_len: int) -> int:
 
 def _within(capacity: Capacity, pages: int) -> Capacity:
     """Return the limits that steps can reach with a cache of so many pages."""
-    tokens = pages * capacity.page_size
+    tokens = pages // capacity.num_tables * capacity.page_size
     return replace(
         capacity,
         max_num_seqs=min(capacity.max_num_seqs, pages),

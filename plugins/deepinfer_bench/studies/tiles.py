@@ -127,7 +127,8 @@ def matmul_cases() -> Iterator[Case]:
 
 def experts_cases() -> Iterator[Case]:
     def run(x: Tensor, shape: Any, lists: Any, tile: Tile, factors: Any, turn: int) -> Tensor:
-        return experts.expert_matmul(x, from_pool(turn, *shape), lists, tile, factors=factors)
+        ending = experts.Ending(factors, gated=factors is not None)
+        return experts.expert_matmul(x, from_pool(turn, *shape), lists, tile, ending)
 
     for tokens, candidates in EXPERT_TILES.items():
         ids, factors = experts.route(torch.randn(tokens, 32), 8, renormalize=True)

@@ -1,0 +1,172 @@
+"""Pages that are freed behind a window: their books, their layout, and what they save."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from itertools import chain
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deepinfer_core import LLM, SamplingParams
+from deepinfer_core.api import StateSpec
+from deepinfer_core.engine import kv_cache_manager
+from deepinfer_core.engine.capacity import Capacity, WindowLayout
+from deepinfer_core.engine.scheduler import Scheduler
+from deepinfer_core.engine.sequence import Sequence
+from deepinfer_core.engine.startup.window_layout import lay_out_windows
+from tests.engine.test_scheduler import (
+    PAGE,
+    SAMPLING,
+    Simulation,
+    next_token,
+    random_simulation,
+)
+from tests.support.checkpoints import write_checkpoint
+
+
+class WindowDevice:
+    """All tables point into one memory. An entry is its table and the whole prefix."""
+
+    def __init__(self, capacity):
+        self.windows, self.rows = capacity.windows, capacity.num_rows
+        self.tables = range(not self.windows.beside_full_attention, 1 + len(self.windows.groups))
+        self.entries, self.page_table, self.history, self.lengths = {}, {}, {}, {}
+
+    def run(self, plan):
+        copies = [pair for pages in plan.window_copies for pair in zip(*pages, strict=True)]
+        for source, target in copies + plan.page_copies * (0 in self.tables):
+            self.entries.update({(target, i): self.entries.get((source, i)) for i in range(PAGE)})
+        for sequence, start in plan.admitted:
+            self.history[sequence.row], self.lengths[sequence.row] = list(sequence.tokens), start
+        self.page_table.update({(row, index): page for row, index, page in plan.new_pages})
+
+        runs = [(sequence, 1) for sequence in plan.decodes]
+        work = []
+        for sequence, count in runs + [
+            (each.sequence, each.chunk.length) for each in plan.prefills
+        ]:
+            start = self.lengths[sequence.row]
+            work += [(t, sequence, at) for at in range(start, start + count) for t in self.tables]
+            self.lengths[sequence.row] += count
+        assert len({self._slot(*each) for each in work}) == len(work)
+        self.entries.update({self._slot(*each): self._entry(*each) for each in work})
+        for table, sequence, position in work:
+            for at in range(max(0, position + 1 - self.windows.size) if table else 0, position + 1):
+                seen = table, sequence, at
+                assert self.entries[self._slot(*seen)] == self._entry(*seen)
+
+        for sequence in plan.drawing:
+            self.history[sequence.row].append(next_token(self.history[sequence.row]))
+        return [(sequence, self.history[sequence.row][-1]) for sequence in plan.drawing]
+
+    def _slot(self, table, sequence, position):
+        return self.page_table[table * self.rows + sequence.row, position // PAGE], position % PAGE
+
+    def _entry(self, table, sequence, position):
+        images = [media.digest for media in sequence.media if media.start <= position]
+        return table, self.history[sequence.row][: position + 1], images
+
+
+class WindowSimulation(Simulation):
+    def _held_pages(self):
+        running, full = self.scheduler.running, self.capacity.windows.beside_full_attention
+        for sequence in running:
+            held = len(sequence.pages) * full + sum(map(len, sequence.window_pages))
+            assert held <= self.capacity.most_pages_held(self.capacity.max_length - 1)
+            self.seen.update(slid=sequence.window_start > 0)
+        return {page for s in running for page in chain(s.pages * full, *s.window_pages)}
+
+
+def test_every_sequence_ends_having_read_only_its_own_window(monkeypatch):
+    monkeypatch.setattr(kv_cache_manager, "MIN_COPIED_TOKENS", 1)
+    seen = Counter()
+
+    @settings(max_examples=150, deadline=None, derandomize=True, database=None)
+    @given(st.integers(0, 2**32))
+    def simulate(seed):
+        plain = random_simulation(rng := random.Random(seed))
+        groups = (("kv",),) * rng.choice([1, 1, 3])
+        windows = WindowLayout(rng.choice([1, 4, 5, 11]), groups, 1, rng.random() < 0.7)
+        capacity = replace(plain.capacity, num_snapshots=0, windows=windows)
+        capacity = replace(capacity, num_pages=capacity.num_pages * capacity.num_tables)
+        how = {"runs_ahead": plain.runs_ahead, "resets_at": plain.resets_at, "gather": 1}
+        simulation = WindowSimulation(capacity, plain.jobs, caches=rng.random() < 0.8, **how)
+        simulation.device = WindowDevice(capacity)
+        simulation.run()
+        seen.update(simulation.seen, longer=capacity.max_length > capacity.kv_cache_tokens + 1)
+
+    simulate()
+    assert all(seen[each] > 5 for each in ("slid", "hits", "copies", "preemptions", "longer")), seen
+
+
+def state(*kinds):
+    """Each kind is a number of layers, the KiB of a token, and a window."""
+    specs = [
+        StateSpec((64, kib << 9), torch.bfloat16, window=w) for n, kib, w in kinds for _ in range(n)
+    ]
+    return {f"kv.{index}": spec for index, spec in enumerate(specs)}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "groups", "page_kib"),
+    [
+        pytest.param([(8, 8, None), (40, 8, 1024)], 5, 64, id="gemma-3-12b"),
+        pytest.param([(10, 8, None), (52, 8, 1024)], 5, 88, id="gemma-3-27b"),
+        pytest.param([(10, 8, None), (50, 16, 1024)], 10, 80, id="gemma-4-31b"),
+        pytest.param([(12, 2, None), (12, 2, 128)], 1, 24, id="gpt-oss-20b"),
+        pytest.param([(32, 4, 4096)], 1, 128, id="mistral-7b"),
+    ],
+)
+def test_the_layout_of_real_shapes(kinds, groups, page_kib):
+    layout = lay_out_windows(state(*kinds))
+    assert (len(layout.groups), layout.page_bytes) == (groups, 64 * page_kib << 10)
+
+
+def test_nothing_is_freed_where_pages_would_be_mostly_empty():
+    assert lay_out_windows(state((70, 4, None), (10, 4, 4096))) is None
+
+
+def test_hundreds_of_gemma_3_12b_sequences_share_a_prefix_in_45_gb():
+    windows = lay_out_windows(state((8, 8, None), (40, 8, 1024)))
+    pages = int(45e9) // windows.page_bytes
+    capacity = Capacity(512, 8192, 131_072, 64, pages, windows=windows)
+    assert capacity.max_length == 131_072 > capacity.kv_cache_tokens
+    scheduler, prefix = Scheduler(capacity, prefix_caching=True), [0] * 4000
+    for index in range(400):
+        scheduler.add(Sequence(prefix + [index] * 200, 4200, 4300, SAMPLING))
+    while scheduler.waiting:
+        for sequence in scheduler.schedule().drawing:
+            sequence.tokens.append(0)
+    assert len(scheduler.running) == 400 and not scheduler.preemptions
+    assert scheduler.cached_tokens > 399 * 3900
+
+
+@pytest.mark.parametrize("layer_types", [None, ["sliding_attention"] * 2 + ["full_attention"]])
+def test_a_context_outgrows_the_cache_with_the_same_answer(layer_types, tmp_path):
+    config = {"sliding_window": 20, "num_hidden_layers": 3, "layer_types": layer_types}
+    folder = write_checkpoint(tmp_path, "MistralForCausalLM", **config)
+    prompt, params = list(range(200)), SamplingParams(max_tokens=30, ignore_eos=True, seed=1, n=2)
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "batch_invariant": True}
+    answers = []
+    for tokens in (1024, 160):
+        with LLM(folder, accelerator="cpu", kv_cache_tokens=tokens, **limits) as llm:
+            answers.append(llm.generate(prompt, params)[0].outputs)
+    assert answers[0] == answers[1] and len(answers[0][0].token_ids) == 30
+
+
+def test_a_recorded_graph_follows_each_groups_pages(tmp_path, install_plugin):
+    install_plugin("replaying", "tests.support.graphs")
+    kinds = ["sliding_attention"] * 2 + ["full_attention"]
+    config = {"sliding_window": 9, "num_hidden_layers": 3, "layer_types": kinds}
+    folder = write_checkpoint(tmp_path, "MistralForCausalLM", **config)
+    params, answers = SamplingParams(max_tokens=30, ignore_eos=True, temperature=0), []
+    limits = {"max_num_seqs": 2, "max_model_len": 64, "plugins": {"enabled": ["replaying"]}}
+    for accelerator in ("cpu", "replaying"):
+        with LLM(folder, accelerator=accelerator, **limits) as llm:
+            results = llm.generate([list(range(25)), [7]], params)
+            answers.append([result.outputs[0].token_ids for result in results])
+            replays = llm.stats()["graph_replays"]
+    assert answers[0] == answers[1] and replays > 20
