@@ -99,6 +99,8 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     ranges = (65_535,) if image.mode.startswith("I;16") else (1, 255, 65_535)
     top = float(values.max())
     white = next((each for each in ranges if top <= each), top)
+    if (transparent := image.info.get("transparency")) is not None:
+        values = np.where(values == transparent, white, values)
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 

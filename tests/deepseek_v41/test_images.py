@@ -75,6 +75,7 @@ def test_an_image_keeps_its_aspect_on_grey():
         ("LA", (0, 0), (0, 255), {}),
         ("P", (0, 0, 1), (0, 0, 0), {"transparency": 0}),
         ("RGB", (0, 0, 1), (0, 0, 0), {"transparency": (0, 0, 1)}),
+        ("I;16", 1, 0, {"transparency": 1}),
     ],
 )
 def test_what_is_transparent_is_laid_on_white(mode, clear, black, options):
