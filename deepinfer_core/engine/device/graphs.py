@@ -18,7 +18,7 @@ from deepinfer_core.engine.peers import Peers
 
 logger = logging.getLogger("deepinfer")
 
-Work = Callable[[], None]
+Launches = Callable[[], None]
 
 # A graph serves contexts up to a power of two, and at least this long.
 MIN_CONTEXT = 1024
@@ -74,8 +74,8 @@ class Graphs:
         """How often work that could have been replayed was run eagerly or captured."""
         self._platform, self._peers = platform, peers
         # Ranks replay some kinds of work together, and so must also drop the same graphs of those.
-        self._kinds: dict[type, OrderedDict[Hashable, Work | None]] = defaultdict(OrderedDict)
-        self._block: Work | None = None
+        self._kinds: dict[type, OrderedDict[Hashable, Launches | None]] = defaultdict(OrderedDict)
+        self._block: Launches | None = None
         self._spare_bytes = self.block_bytes = 0
 
     def reserve(self, num_bytes: int) -> None:
@@ -101,7 +101,7 @@ class Graphs:
     def pad_context(self, length: int, limit: int) -> int:
         return padded_context(length, limit) if self.enabled else min(length, limit)
 
-    def run(self, shape: Hashable, work: Work) -> None:
+    def run(self, shape: Hashable, work: Launches) -> None:
         """The type of `shape` names the kind of work."""
         if not self.enabled:
             return work()
@@ -133,9 +133,9 @@ class Graphs:
         self.release()
         self.enabled = False
 
-    def _capture(self, work: Work) -> Work | None:
+    def _capture(self, work: Launches) -> Launches | None:
         before = self._platform.reserved_memory()
-        graph: Work | None
+        graph: Launches | None
         try:
             graph = self._platform.capture(work)
         except torch.OutOfMemoryError:  # Nothing has run yet, so the work can still run eagerly.
