@@ -121,7 +121,7 @@ class LatentSelfAttention(Module):
         """Half of it is applied transposed, which a quantised layout does not allow. In float32 a
         format gives the values that its codes stand for."""
         values = self.kv_up.read_kept(replace(context, dtype=torch.float32)).data
-        return values.to(context.dtype).unflatten(0, (self.attention.spec.num_heads, -1))
+        return values.to(context.dtype).reshape(self.attention.spec.num_heads, -1, values.shape[1])
 
     def cost(self, work: Work, rows: int) -> Cost:
         """A prompt takes least with its keys expanded, and a decode step with `kv_up` absorbed."""
