@@ -36,7 +36,7 @@ BFLOAT16_FEATURES = frozenset(
 )
 QUANTIZED_FEATURES = frozenset({"quantized_weights"})
 # Models with these attend on the Triton kernel, where the cost of invariance has not been timed.
-UNTIMED_FEATURES = DENSE_FEATURES - {"partial_rope"}
+UNTIMED_FEATURES = DENSE_FEATURES - {"partial_rope"} | {"latent_attention", "delta_rule"}
 # Their tiles take twice the shared memory that the other chips have.
 V41_FEATURES = frozenset({"sparse_attention", "hyper_connections", "engram", "quantized_weights"})
 
@@ -118,7 +118,7 @@ def _offer(
         # There the same kernels serve both modes. Latent attention could not split a context.
         cheap_invariance=generation == HOPPER
         and str(target.dtype) == "torch.bfloat16"
-        and not target.features & (UNTIMED_FEATURES | {"latent_attention"}),
+        and not target.features & UNTIMED_FEATURES,
         capturable=True,
         proven=generation is None
         or (generation == HOPPER and triton_version().startswith(PROVEN_TRITON)),

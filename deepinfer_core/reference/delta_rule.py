@@ -99,4 +99,4 @@ class ReferenceDeltaRule(DeltaRule):
                 outputs.append((matrices * queries[index]).sum(dim=1))
             if position + 1 == run.folded_after:
                 stored.copy_(matrices)
-        return torch.stack(outputs) * spec.key_dim**-0.5
+        return torch.stack(outputs).mul_(spec.key_dim**-0.5)

@@ -56,7 +56,7 @@ def test_every_key_that_transformers_declares_is_read_with_its_default(name):
     assert ours.rope.rope_theta == ropes["rope_theta"]
     assert ours.window == getattr(theirs, "sliding_window", None)
     assert getattr(ours, "num_experts", getattr(ours, "n_routed_experts", None)) == getattr(
-        theirs, "num_local_experts", None
+        theirs, "num_local_experts", getattr(theirs, "num_experts", None)
     )
     derived = {"num_key_value_heads", "head_dim", "rope_parameters", "sliding_window"}
     for key in keys - derived - {"layer_types", "mlp_only_layers", "mlp_layer_types"}:
