@@ -20,7 +20,8 @@ class CudaLink(HostLink):
         return allocate_locked(nbytes)
 
     def mark(self) -> torch.cuda.Event:
-        return torch.cuda.current_stream().record_event()
+        event: torch.cuda.Event = torch.cuda.current_stream().record_event()
+        return event
 
     def copy(
         self, pairs: Sequence[tuple[Tensor, Tensor]], *, after: torch.cuda.Event
@@ -29,7 +30,7 @@ class CudaLink(HostLink):
         with torch.cuda.stream(self._stream):
             for out, source in pairs:
                 out.copy_(source, non_blocking=True)
-        return self._stream.record_event()
+            return self.mark()
 
     def wait(self, event: torch.cuda.Event) -> None:
         torch.cuda.current_stream().wait_event(event)

@@ -68,11 +68,13 @@ def plan(target: Target, footprint: Footprint) -> Plan:
             budget /= 1 if given is not None else 2 * local_ranks(target)
         resident = max(0, budget)
         return Plan(Residency(resident, in_files=experts - resident), footprint.layer)
+    # While a layer is loaded, the device holds it both as stored and as packed.
+    most = min(most, memory.free - footprint.dense - 2 * footprint.layer)
     # With one slot, no layer can be fetched while another runs.
     slots = min(SLOTS, int(most // footprint.layer)) * footprint.layer
     if slots <= 0:
-        return refuse("the other weights and one layer's experts do not fit")
-    resident = max(0, budget - slots)
+        return refuse("the other weights and three layers' experts do not fit")
+    resident = max(0, min(budget, most) - slots)
     return Plan(Residency(resident, slots, locked=experts - resident), footprint.layer)
 
 

@@ -11,6 +11,7 @@ from tests.parallel.support import outputs, params, tokens
 from tests.quant.writers import VARIANTS, write_pair
 from tests.support.checkpoints import write_checkpoint
 
+SWEEP = os.environ.get("OFFLOAD_SWEEP")  # For the cases that CI has no time for.
 DSPARK = {"spec": {"schedule": "fixed", "max_draft_tokens": 2}}
 every_form = pytest.mark.parametrize("accelerator", FORMS.values(), ids=FORMS)
 
@@ -37,6 +38,15 @@ def test_no_expert_resident_or_some(moe, accelerator):
     assert stats["cached_tokens"] and bool(stats["graph_replays"]) == (accelerator == "linked")
 
 
+def test_a_constraint_and_a_draft_model_whose_experts_stream_too(tiny_moe):
+    def work(llm):
+        return outputs(llm.generate(tokens(9), params(6, regex="[a-z]{9}")))
+
+    drafts = {"method": "draft_model", "model": str(tiny_moe), "schedule": "fixed"}
+    plugins = {"spec": drafts, "structured": {}}
+    assert check(tiny_moe, "linked", [0], plugins=plugins, work=work)["accepted_tokens"]
+
+
 def test_files_keep_the_bits_outside_invariant_mode(moe):
     check(moe, "cpu", [12 * EXPERT_GB], batch_invariant=False)
 
@@ -54,7 +64,7 @@ def test_packed_experts_apart_and_stacked(tmp_path, accelerator, family, variant
     check(packed, accelerator, [0], dtype="bfloat16", work=work)
 
 
-@every_form
+@pytest.mark.parametrize("accelerator", FORMS.values() if SWEEP else ["linked"])
 def test_v41_with_its_drafter(accelerator):
     def work(llm):
         return outputs(llm.generate(tokens(40), params(5)))
@@ -63,7 +73,7 @@ def test_v41_with_its_drafter(accelerator):
 
 
 SPREAD = [("linked", {"data_parallel_size": 2})]
-if os.environ.get("ALL_RANKS"):
+if SWEEP:
     SPREAD += [(form, {"data_parallel_size": 4}) for form in FORMS.values()]
     SPREAD += [(form, {"tensor_parallel_size": 2}) for form in FORMS.values()]
 

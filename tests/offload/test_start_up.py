@@ -1,7 +1,9 @@
 """The division of memory, the refusals, and what a user is told."""
 
+import gc
 import json
 import logging
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -49,9 +51,9 @@ def test_few_sequences_leave_more_to_the_experts():
     assert 60 < on_device(batch) < 70 and 100 < on_device(alone) < 110
 
 
-def test_a_device_without_room_for_one_layer_is_left_to_the_usual_refusal():
-    assert planned(V41, 24).slots == 1
-    assert "do not fit" in planned(V41, 20).objection
+def test_a_device_without_room_to_load_a_layer_is_left_to_the_usual_refusal():
+    assert planned(V41, 40).slots == 1
+    assert "do not fit" in planned(V41, 32).objection
 
 
 def test_experts_that_do_not_fit_need_no_setting(moe, monkeypatch, caplog):
@@ -60,7 +62,7 @@ def test_experts_that_do_not_fit_need_no_setting(moe, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "deepinfer")
     with start(moe, "linked", kv_cache_tokens=64, max_model_len=64, enforce_eager=True) as llm:
         assert llm.stats()["streamed_experts"]
-    assert "stay in page-locked host memory, and pass through 0.4 MB of slots" in caplog.text
+    assert "stay in page-locked host memory, and pass through 0.2 MB of slots" in caplog.text
     assert "loading weights: 100%" in caplog.text
 
 
@@ -133,3 +135,16 @@ def test_the_benchmark_counts_what_crosses_the_link(bare_environment, capfd):
     assert not main(["bench", *arguments, "--max-num-batched-tokens=16"])
     found = json.loads(capfd.readouterr().out)
     assert found["drafts_per_step"] == 3 and found["streamed_experts"] and found["link_gb_per_s"]
+
+
+def test_closing_frees_the_host_memory_at_once(moe):
+    gc.disable()
+    try:
+        with start(moe, "linked", resident_experts_gb=0, enforce_eager=True) as llm:
+            link = llm.engine.platform.host_link
+            buffer = weakref.ref(link.landed[0].pairs[0][1])
+            link.landed.clear()
+            assert buffer() is not None
+        assert buffer() is None and llm.stats()["streamed_experts"]
+    finally:
+        gc.enable()

@@ -41,7 +41,7 @@ def test_a_small_step_fetches_only_what_it_picked(moe):
 def test_with_room_for_one_slot_the_layers_take_turns(moe, monkeypatch):
     with start(moe, "linked") as llm:
         expected = answers(llm)
-    monkeypatch.setattr(Linked, "total", 1_100_000)
+    monkeypatch.setattr(Linked, "total", 1_500_000)
     wrap = HostOffload.wrap
 
     def then_more_room(offload, dispatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -78,7 +79,9 @@ def build_model(
     with loading_progress(context.weights, spec.tensors, expert_share=share):
         model = spec.architecture.build(context)
     if residency.streamed:
-        model.forward = partial(_forward, offload, model.forward)  # type: ignore[method-assign]
+        # A cycle would keep the weights until the next collection.
+        enclosed = partial(_forward, offload, weakref.WeakMethod(model.forward))
+        model.forward = enclosed  # type: ignore[method-assign]
         # A step with prompts then waits for the link, and a graph of it would only take memory.
         model.captures_prompts = False
     if drafter_spec is None:
@@ -88,8 +91,13 @@ def build_model(
 
 
 def _forward(
-    offload: ExpertOffload, forward: Callable[..., Hidden], *args: Any, **options: Any
+    offload: ExpertOffload,
+    method: weakref.WeakMethod[Callable[..., Hidden]],
+    *args: Any,
+    **options: Any,
 ) -> Hidden:
+    forward = method()
+    assert forward
     with offload.forward_pass():
         return forward(*args, **options)
 
