@@ -141,9 +141,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(agent, path, fields, cause):
 def test_a_format_and_a_forced_call_hold_against_a_model_that_would_not_follow_them(agent):
     schema = {"enum": [[7]]}
     chosen = {"format": {"type": "json_schema", "schema": schema}}
-    _, message = agent.ask(MESSAGES, BODIES[MESSAGES] | {"output_config": chosen})
+    _, message = agent.ask(
+        MESSAGES, BODIES[MESSAGES] | {"output_config": chosen, "max_tokens": 200}
+    )
     _, response = agent.ask(RESPONSES, BODIES[RESPONSES] | {"text": chosen})
-    for [part] in (message["content"], response["output"][0]["content"]):
+    # The model may reason first.
+    for part in (message["content"][-1], *response["output"][-1]["content"]):
         assert json.loads(part["text"]) == [7]
 
     schema = {"type": "object", "properties": {"x": {"const": 7}}, "required": ["x"]}
