@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from itertools import islice
 
 from rich.console import Console
@@ -40,18 +41,35 @@ def progress_bar(
     )
     task = bar.add_task("", total=total)
     began = drawn = time.monotonic()
-    counted = taken = made = 0
+    counted = taken = made = cut_off = refused = 0
 
     def update() -> None:
-        nonlocal drawn, counted, taken, made
+        nonlocal drawn, counted, taken, made, cut_off, refused
         if (now := time.monotonic()) - drawn < REFRESH_SECONDS and len(results) < total:
             return
         for result in islice(reversed(results.values()), len(results) - counted):
             taken += len(result.prompt_token_ids)
             made += sum(len(output.token_ids) for output in result.outputs)
+            cut_off += any(output.finish_reason == "length" for output in result.outputs)
+            refused += result.error is not None
         drawn, counted, seconds = now, len(results), max(now - began, 1e-9)
         rates = f"{taken / seconds:,.0f} tokens/s in, {made / seconds:,.0f} out"
-        bar.update(task, completed=counted, description=rates, refresh=True)
+        bar.update(task, completed=counted, description=rates)
+        draw()
 
-    with bar:
+    with _shown(bar) as draw:
         yield update
+    finished = total - cut_off - refused
+    outcomes = f"{finished:,} finished, {cut_off:,} cut off at the length limit, {refused:,} failed"
+    console.print(outcomes, highlight=False)
+
+
+@contextmanager
+def _shown(bar: Progress) -> Iterator[Callable[[], None]]:
+    """Yield what redraws a bar. In a notebook rich's own way needs ipywidgets, which many lack."""
+    if bar.console.is_jupyter:
+        output = import_module("IPython.display").display(bar, display_id=True)
+        yield lambda: output.update(bar)
+    else:
+        with bar:
+            yield bar.refresh

@@ -1,6 +1,8 @@
 """The parts of `LLM` that scripts written for vLLM call beside `generate`."""
 
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -29,8 +31,24 @@ def test_a_progress_bar_shows_only_on_a_terminal(llm, monkeypatch, capsys, termi
     assert not printed.out
     if terminal and use_tqdm:
         assert re.search(r"3/3 [1-9][\d,]* tokens/s in, [1-9][\d,]* out", shown) and "1/1" in shown
+        assert "0 finished, 2 cut off at the length limit, 1 failed" in shown
     else:
         assert not shown
+
+
+def test_a_notebook_needs_no_widgets_for_it(llm, monkeypatch):
+    shown = []
+
+    def display(thing, display_id=False):
+        shown.append(thing._repr_mimebundle_((), ())["text/plain"])
+        return SimpleNamespace(update=display)
+
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    monkeypatch.setitem(sys.modules, "ipywidgets", None)
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=display))
+    llm.generate([PROMPT, "a"], PARAMS)
+    assert "0/2" in shown[0] and "2/2" in shown[-2] and "2 cut off" in shown[-1]
 
 
 def test_a_reset_empties_the_prefix_cache_and_spares_open_streams(llm):
