@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,8 @@ from deepinfer_core.start import start_engine
 
 if TYPE_CHECKING:
     from deepinfer_core.text.script_tokenizer import ScriptTokenizer
+
+logger = logging.getLogger("deepinfer")
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None
@@ -237,6 +240,12 @@ class LLM:
         finally:
             for request_id in index_of:
                 self._engine.abort(request_id)
+        # A script that goes straight to `outputs[0]` would otherwise never learn the cause.
+        if refused := sorted(index for index, result in results.items() if result.error):
+            problem = "%d of %d prompts were refused, and have no outputs; at index %d: %s"
+            logger.warning(
+                problem, len(refused), len(inputs), refused[0], results[refused[0]].error
+            )
         return [from_vllm.complete(results[index], given) for index, given in enumerate(inputs)]
 
     def _step(self) -> list[Update]:

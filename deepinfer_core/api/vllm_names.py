@@ -15,10 +15,13 @@ _GENERATES = "this engine only generates; SamplingParams(prompt_logprobs=0) scor
 _PROMPT = "a prompt is text or a list of token ids"
 
 WITHOUT_EFFECT = {
+    "cpu_offload_gb": (0,),
     "disable_custom_all_reduce": (True, False),
     "disable_log_stats": (True, False),
     "enable_chunked_prefill": (True,),
+    "enable_lora": (False,),
     "enable_sleep_mode": (True, False),
+    "kv_cache_dtype": ("auto",),
     "pipeline_parallel_size": (1,),
     "tokenizer_mode": ("auto",),
     "trust_remote_code": (True, False),
@@ -28,6 +31,7 @@ WITHOUT_EFFECT = {
 SETTINGS = {
     "block_size": "the attention backend chooses the size of a page",
     "compilation_config": "graphs are captured as their shapes come up, unless enforce_eager",
+    "cpu_offload_gb": "routed experts that do not fit stay on the host: see resident_experts_gb",
     "device": "use accelerator",
     "distributed_executor_backend": _RANKS,
     "download_dir": "set the variable HF_HOME",
@@ -37,6 +41,7 @@ SETTINGS = {
     "enable_return_routed_experts": "use SamplingParams(return_routed_experts=True)",
     "generation_config": "only end tokens are read from it; put the rest in SamplingParams",
     "guided_decoding_backend": "see docs/structured-output.md for the table plugins.structured",
+    "kv_cache_dtype": "leave it out: the model and its attention backend choose the cache's type",
     "kv_cache_memory_bytes": "use kv_cache_tokens",
     "limit_mm_per_prompt": "leave it out: only max_model_len limits a prompt's images",
     "max_logprobs": "leave it out: logprobs may list the whole vocabulary",

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from deepinfer_core.api import Message, RequestError
 from deepinfer_core.text.encoder import Encoder
 from deepinfer_core.text.tokenizer import encode_with
+
+
+class Encoding(dict[str, Any]):
+    """Scripts read the ids both as a key and as an attribute."""
+
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
 
 
 class ScriptTokenizer:
@@ -27,6 +35,20 @@ class ScriptTokenizer:
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
+
+    def __call__(
+        self, text: str | Iterable[str], add_special_tokens: bool = True, **options: Any
+    ) -> Encoding:
+        if options:
+            raise TypeError(f"{min(options)} {_NOT_HERE}")
+        if isinstance(text, str):
+            return Encoding(input_ids=self.encode(text, add_special_tokens))
+        return Encoding(input_ids=[self.encode(each, add_special_tokens) for each in text])
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(f"{name} {_NOT_HERE}")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return encode_with(self._backend, text, add_special_tokens=add_special_tokens)
@@ -68,7 +90,7 @@ class ScriptTokenizer:
         if self._chat_format is None:
             raise RequestError("the model has no chat template")
         if unsupported := sorted(options.keys() & _ONLY_IN_TRANSFORMERS):
-            raise TypeError(f"{unsupported[0]} needs transformers' own AutoTokenizer")
+            raise TypeError(f"{unsupported[0]} {_NOT_HERE}")
         chat_format = self._chat_format
         if not add_generation_prompt:
             options["add_generation_prompt"] = False
@@ -87,6 +109,7 @@ class ScriptTokenizer:
         return apply(conversation)
 
 
+_NOT_HERE = "needs transformers' own AutoTokenizer"
 _ONLY_IN_TRANSFORMERS = {
     "chat_template",
     "max_length",

@@ -14,6 +14,7 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 @pytest.fixture(scope="module")
 def llm(tiny_llama):
     usual = {"trust_remote_code": True, "tensor_parallel_size": 1, "quantization": None}
+    usual |= {"kv_cache_dtype": "auto", "cpu_offload_gb": 0, "enable_lora": False}
     with LLM(model=str(tiny_llama), accelerator="cpu", batch_invariant=True, **usual) as llm:
         yield llm
 
@@ -49,6 +50,9 @@ def test_a_typical_script_runs(llm):
         ("llm.generate({'prompt': 'Hi', 'multi_modal_data': {}})", "llm.chat"),
         ("llm.generate(MESSAGES)", "llm.chat"),
         ("llm.chat(MESSAGES, chat_template='')", r"LLM\(model, chat_template"),
+        ("LLM('any', kv_cache_dtype='fp8')", "leave it out"),
+        ("llm.get_tokenizer()('a', padding=True)", "AutoTokenizer"),
+        ("llm.get_tokenizer().chat_template", "AutoTokenizer"),
         ("llm.llm_engine", "use engine"),
         ("Result().request_id", "in the order of the prompts"),
         ("Output().logprobs", "token_logprobs"),
@@ -60,6 +64,14 @@ def test_a_typical_script_runs(llm):
 def test_an_error_names_our_spelling(llm, line, ours):
     with pytest.raises((ValueError, TypeError, AttributeError, ImportError), match=ours):
         exec(line, globals() | {"llm": llm})
+
+
+def test_a_script_that_never_reads_errors_is_told_of_a_refusal(llm, caplog):
+    llm.generate("Hi", PARAMS)
+    assert not caplog.records
+    llm.generate(["Hi", ""], PARAMS)
+    [warning] = caplog.messages
+    assert "1 of 2 prompts were refused" in warning and "index 1: the prompt is empty" in warning
 
 
 def test_no_advice_is_about_a_name_that_we_have():

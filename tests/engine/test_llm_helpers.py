@@ -72,6 +72,7 @@ def test_the_tokenizer_answers_as_transformers_does(llm, tiny_llama):
     calls = [
         lambda t: t.encode("a é<|end|>"),
         lambda t: (t.decode(ids), t.decode(ids, skip_special_tokens=True), t.decode(97)),
+        lambda t: (t("a é").input_ids, t(["a", "bc"], add_special_tokens=False)["input_ids"]),
         lambda t: t.batch_decode([ids, ids[:1]]),
         lambda t: (len(t), t.get_vocab(), t.eos_token, t.eos_token_id, t.pad_token_id),
         lambda t: (t.convert_tokens_to_ids("<|turn|>"), t.convert_ids_to_tokens(ids)),
