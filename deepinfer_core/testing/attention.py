@@ -2,36 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import DENSE_FEATURES, AttentionBackend, DenseAttentionSpec, Rotary
+from deepinfer_core.api import DENSE_FEATURES, AttentionBackend, Batch, DenseAttentionSpec, Rotary
 from deepinfer_core.testing.kit import Cache, Kit, Suite, shapes
-
-
-@dataclass(frozen=True)
-class _Step:
-    runs: list[tuple[int, int]]
-    decodes: int = 0
-    padding: int = 0
-    captured: bool = False
-
-
-def _ragged_steps(length: int) -> list[_Step]:
-    """Bring rows 1 to 3 to `length`, 70 and 9 tokens by chunks, decodes, drafts and padding."""
-    return [
-        _Step([(1, length - 50), (3, 1)]),
-        _Step([(3, 1), (1, 37), (2, 30)], decodes=1),
-        _Step([(2, 33)], padding=2, captured=True),
-        # At real lengths this is a large batch, for which a backend may have other tiles.
-        _Step([(2, 1), (1, 1), (3, 1)], decodes=3, padding=length // 10),
-        _Step([(1, 6), (3, 2), (2, 1)], decodes=3, padding=3),
-        _Step([(1, 1)], decodes=1),
-        _Step([(1, 5), (2, 5), (3, 4)], decodes=2),
-    ]
+from deepinfer_core.testing.steps import Step, ragged_steps, run_steps
 
 
 class DenseAttentionSuite(Suite):
@@ -85,13 +63,13 @@ def _check(kit: Kit, spec: DenseAttentionSpec, length: int) -> None:
     angles = kit.random(length, pairs, scale=3, dtype=torch.float32)
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     gains = 1 + kit.random(2, spec.head_dim, scale=0.2)
-    whole = [_Step(list(lengths.items()))]
+    whole = [Step(list(lengths.items()))]
     sinks = kit.random(spec.num_heads, scale=3, dtype=torch.float32) if spec.sinks else None
 
     for rotary in (Rotary(table), Rotary(table, gains[0], gains[1], eps=1e-6)):
         run = partial(_run, kit, spec, rotary, sinks, inputs)
         expected, at_once = run(kit.reference.attention, whole), run(kit.backends.attention, whole)
-        ragged = run(kit.backends.attention, _ragged_steps(length))
+        ragged = run(kit.backends.attention, ragged_steps(length))
         kit.assert_close(at_once, expected)
         kit.assert_close(ragged, expected)
         assert not kit.invariant or torch.equal(ragged, at_once)
@@ -104,40 +82,26 @@ def _run(
     sinks: Tensor | None,
     inputs: dict[int, Tensor],
     backend: AttentionBackend,
-    steps: list[_Step],
+    steps: list[Step],
 ) -> Tensor:
     """Return the outputs of all the sequences, one after the other."""
     attention = backend.dense(spec)
     length = max(len(qkv) for qkv in inputs.values())
     cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=3, length=length)
-    kv, unread = cache.rows.state["kv"], dict(inputs)
+    kv = cache.rows.state["kv"]
     if spec.window:
         kv = torch.stack([kv, kv], dim=1)[:, 1]  # Its pages lie apart.
-    outputs: dict[int, list[Tensor]] = {row: [] for row in inputs}
-    for step in steps:
-        pieces = []
-        for row, count in step.runs:
-            pieces.append(unread[row][:count])
-            unread[row] = unread[row][count:]
-        pieces.append(pieces[0].new_full((step.padding, *pieces[0].shape[1:]), torch.nan))
 
-        if not step.captured:
-            batch = cache.batch(step.runs, decodes=step.decodes, padding=step.padding)
-        elif attention.captures_prompts:
-            batch = cache.batch(step.runs, decodes=len(step.runs), padding=step.padding)
-            batch = replace(batch, unlisted_prompts=True)
-        else:
-            batch = cache.batch(step.runs)
-            pieces.pop()
-        queries, plan = attention.store(torch.cat(pieces), rotary, kv, batch), attention.plan(batch)
+    def step(qkv: Tensor, batch: Batch) -> Tensor:
+        queries, plan = attention.store(qkv, rotary, kv, batch), attention.plan(batch)
         if sinks is None:
-            out = attention.attend(queries, kv, plan).flatten(1)
+            out = attention.attend(queries, kv, plan)
         else:
-            out = attention.attend_with_sinks(queries, kv, plan, sinks).flatten(1)
-        for (row, _), piece in zip(step.runs, out.split([len(p) for p in pieces]), strict=False):
-            outputs[row].append(piece)
-            if spec.window:  # The engine gives these pages to others.
-                behind = max(0, len(inputs[row]) - len(unread[row]) + 1 - spec.window)
-                pages = batch.page_table[row, : behind // attention.page_size].long()
-                kv.view(torch.uint8)[pages] = 0xFF
-    return torch.cat([piece for pieces in outputs.values() for piece in pieces])
+            out = attention.attend_with_sinks(queries, kv, plan, sinks)
+        if spec.window:  # The engine gives the pages behind it to others.
+            for row, end in zip(batch.rows.tolist(), batch.seq_lens.tolist(), strict=True):
+                behind = max(0, end + 1 - spec.window) // attention.page_size
+                kv.view(torch.uint8)[batch.page_table[row, :behind].long()] = 0xFF
+        return out
+
+    return run_steps(cache, step, inputs, steps, captures_prompts=attention.captures_prompts)
