@@ -61,3 +61,6 @@ class TritonAllToAll(AllToAllDispatch):
 
     def combine(self, outputs: Tensor, shared: Tensor | None) -> Tensor:
         return sum_slots(outputs, shared)
+
+    def combine_rows(self, rows: Tensor, places: Tensor, shared: Tensor | None) -> Tensor:
+        return sum_slots(rows, shared, places)

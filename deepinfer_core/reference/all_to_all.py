@@ -24,7 +24,8 @@ TURNS = 60
 PICK_BYTES = 8  # An int32 slot and a float32 weight.
 ROW_ALIGNMENT = 16  # A device then reads rows in wide loads.
 
-Meanwhile = Callable[[], object]
+Meanwhile = Callable[[], Tensor | None]
+"""Runs the shared expert once, and returns its output."""
 
 
 class AllToAllDispatch(LocalDispatch):
@@ -88,6 +89,10 @@ class AllToAllDispatch(LocalDispatch):
             return self.dequantize(rows[:, :width], rows[:, width : width + width // RUN["fp8"]])
         return rows.view(like.dtype)[:, :width].contiguous()
 
+    def combine_rows(self, rows: Tensor, places: Tensor, shared: Tensor | None) -> Tensor:
+        """`combine`, where the [T, k] `places` say which of the rows is each pick's output."""
+        return self.combine(rows[places], shared)
+
 
 def _with_picks(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     for room, values in zip(_picks_in(rows, slots.shape[1]), (slots, weights), strict=True):
@@ -150,8 +155,7 @@ class _Mixture:
             return self.shared(x) if self.shared and len(x) else None
 
         exchange = self._to_all if self.dispatch.ranks.same_shapes else self._to_owners
-        outputs = exchange(x, self.routes.slots(expert_ids), weights, shared)
-        return self.dispatch.combine(outputs, shared()) if len(x) else x
+        return exchange(x, self.routes.slots(expert_ids), weights, shared)
 
     def _to_all(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         """Every token goes to every rank, so no shape depends on the routing."""
@@ -165,20 +169,30 @@ class _Mixture:
             answers = self._round(rows[run.start : run.stop].repeat(size, 1), k, x, meanwhile)
             torch.index_select(answers.view(-1, d), 0, sources, out=outputs[picks])
             del answers
-        return outputs.view(tokens, k, d)
+        return self.dispatch.combine(outputs.view(tokens, k, d), meanwhile()) if tokens else x
 
     def _to_owners(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         """Each pick goes only to its expert's rank."""
         (tokens, k), d = slots.shape, x.shape[1]
+        packed = self.dispatch.pack(x, 1)  # The device does this while the host waits for counts.
         rounds = self.dispatch.rounds.of_picks(slots, self.routes.slot_starts)
-        packed, outputs = self.dispatch.pack(x, 1), x.new_zeros(tokens * k, d)
         slots, weights = slots.reshape(-1, 1), weights.reshape(-1, 1)
+        # A lone round needs no such room, but start-up must measure what several would take.
+        outputs, end = x.new_empty(tokens * k, d), 0
+        places = slots.new_zeros(tokens * k, dtype=torch.int64)
         for picks, sent, received in rounds:
-            outputs[picks] = self._round(
+            answers = self._round(
                 _with_picks(packed.index_select(0, picks // k), slots[picks], weights[picks]),
                 *(1, x, meanwhile, sent, received),
             )[:, 0]
-        return outputs.view(tokens, k, d)
+            start, end = end, end + len(picks)
+            places[picks] = torch.arange(start, end, device=x.device)
+            if len(rounds) == 1 and end:
+                outputs = answers
+            else:
+                outputs[start:end] = answers
+            del answers
+        return self.dispatch.combine_rows(outputs, places.view(-1, k), meanwhile()) if tokens else x
 
     def _round(
         self,

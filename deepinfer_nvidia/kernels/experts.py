@@ -212,6 +212,7 @@ def expert_matmul(
 @triton.jit
 def _sum_slots(
     outputs: tl.tensor,
+    places: tl.tensor,
     shared: tl.tensor,
     out: tl.tensor,
     D: tl.constexpr,
@@ -222,19 +223,23 @@ def _sum_slots(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < D
-    total = tl.load(outputs + token * SLOTS * D + columns, mask).to(tl.float32)
-    for slot in tl.static_range(1, SLOTS):
-        total += tl.load(outputs + (token * SLOTS + slot) * D + columns, mask).to(tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for slot in tl.static_range(SLOTS):
+        row = token * SLOTS + slot if places is None else tl.load(places + token * SLOTS + slot)
+        values = tl.load(outputs + row * D + columns, mask).to(tl.float32)
+        total += values
     if shared is not None:
         total += tl.load(shared + token * D + columns, mask).to(tl.float32)
     tl.store(out + token * D + columns, total, mask)
 
 
-def sum_slots(outputs: Tensor, shared: Tensor | None) -> Tensor:
-    tokens, slots, d = outputs.shape
+def sum_slots(outputs: Tensor, shared: Tensor | None, places: Tensor | None = None) -> Tensor:
+    """`outputs` is [T, k, d], or else has the rows that the [T, k] int64 `places` name."""
+    (tokens, slots), d = (outputs if places is None else places).shape[:2], outputs.shape[-1]
     out, block = outputs.new_empty(tokens, d), min(power_of_two(d), 1024)
     shared = None if shared is None else shared.contiguous()
-    launch(_sum_slots, (tokens, cdiv(d, block)), outputs.contiguous(), shared, out, d, slots, block)
+    arguments = outputs.contiguous(), places, shared, out, d, slots, block
+    launch(_sum_slots, (tokens, cdiv(d, block)), *arguments)
     return out
 
 

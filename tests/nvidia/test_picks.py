@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from deepinfer_nvidia import tiles
 from deepinfer_nvidia.csrc import fp8_matmul
 from deepinfer_nvidia.gemm import TritonGemm
-from deepinfer_nvidia.kernels.experts import list_picks
+from deepinfer_nvidia.kernels.experts import list_picks, sum_slots
 from deepinfer_nvidia.v41 import tiles as v41_tiles
 
 
@@ -23,6 +23,14 @@ def test_blocks_share_out_each_list():
     lists = list_picks(ids.int().to(device), experts=3)
     for expert, (picks, count) in enumerate(zip(lists.picks, lists.counts, strict=True)):
         assert sorted(picks[:count].tolist()) == (ids.flatten() == expert).nonzero()[:, 0].tolist()
+
+
+def test_outputs_are_summed_wherever_their_rows_lie():
+    device, generator = "cuda" if torch.cuda.is_available() else "cpu", torch.manual_seed(0)
+    rows, shared = torch.randn(19, 40, generator=generator).to(device).split([15, 4])
+    places = torch.randperm(15, generator=generator)[:12].view(4, 3).to(device)
+    first, second, third = rows[places].unbind(1)
+    assert torch.equal(sum_slots(rows, shared, places), first + second + third + shared)
 
 
 @pytest.mark.parametrize("format", ["plain", "fp4"])
