@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.deepseek_v41.support import TINY
+from tests.models.families import FAMILIES
 from tests.offload.support import EXPERT_GB, FORMS, answers, start
 from tests.parallel.support import outputs, params, tokens
 from tests.quant.writers import VARIANTS, write_pair
@@ -64,6 +65,22 @@ def test_packed_experts_apart_and_stacked(tmp_path, accelerator, family, variant
     check(packed, accelerator, [0], dtype="bfloat16", work=work)
 
 
+@pytest.mark.skipif(not SWEEP, reason="set OFFLOAD_SWEEP")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_with_experts(tmp_path, name):
+    FAMILIES[name].write(tmp_path)
+    with start(tmp_path, "cpu") as llm:
+        if "experts" not in llm.engine.architecture.features:
+            pytest.skip("it has none")
+    for accelerator in FORMS.values():
+        check(
+            tmp_path,
+            accelerator,
+            [0],
+            work=lambda llm: outputs(llm.generate(tokens(70), params(3))),
+        )
+
+
 @pytest.mark.parametrize("accelerator", FORMS.values() if SWEEP else ["linked"])
 def test_v41_with_its_drafter(accelerator):
     def work(llm):
@@ -91,10 +108,12 @@ def trained(tmp_path_factory):
     return write_checkpoint(folder, "Qwen3MoeForCausalLM", num_hidden_layers=5, seed=1)
 
 
-def test_host_experts_sleep_and_take_a_trainers_tensors(moe, trained):
-    (old, _), (new, _) = run(moe, "linked"), run(trained, "linked")
+def test_host_experts_sleep_and_take_a_trainers_tensors(moe, trained, accelerator):
+    accelerator, budget = ("linked", 23) if accelerator == "cpu" else (accelerator, 23 / 2)
+    (old, _), (new, _) = run(moe, accelerator), run(trained, accelerator)
     assert old != new
-    with start(moe, "linked", resident_experts_gb=23 * EXPERT_GB) as llm:
+    with start(moe, accelerator, resident_experts_gb=budget * EXPERT_GB) as llm:
+        assert llm.stats()["streamed_experts"]
         llm.sleep()
         llm.wake_up()
         assert answers(llm) == old
@@ -122,3 +141,14 @@ def test_on_a_gpu(moe, model, enforce_eager):
     folder, budget = (TINY, 0) if model == "fp4" else (moe, 23 * EXPERT_GB / 2)
     stats = check(folder, "nvidia", [budget], enforce_eager=enforce_eager)
     assert bool(stats["graph_replays"]) != enforce_eager
+
+
+@pytest.mark.gpu
+def test_thousands_of_sequences_on_a_gpu(moe):
+    def work(llm):
+        return outputs(llm.generate([tokens(20, seed) for seed in range(3000)], params(4)))
+
+    limits = {"kv_cache_tokens": 1 << 18, "max_num_seqs": None, "max_num_batched_tokens": None}
+    expected, _ = run(moe, "nvidia", work, **limits)
+    found, stats = run(moe, "nvidia", work, resident_experts_gb=0, **limits)
+    assert found == expected and stats["streamed_experts"] and stats["steps"] < 8

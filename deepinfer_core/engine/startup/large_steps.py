@@ -93,5 +93,5 @@ class LargeSteps:
     def _held(self, capacity: Capacity, tokens: int = TOKENS_PER_SEQUENCE) -> int:
         """Return the bytes of the sequences' own state, with pages for so many tokens each."""
         each = 0 if self.settings.kv_cache_tokens else min(tokens, capacity.max_model_len)
-        pages = max(capacity.max_num_seqs * capacity.pages_for(each), self.required_pages)
+        pages = max(capacity.max_num_seqs * capacity.most_pages_held(each), self.required_pages)
         return self.fixed_bytes(capacity) + pages * self.page_bytes

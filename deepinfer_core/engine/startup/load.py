@@ -33,7 +33,7 @@ def load_engine(settings: Settings, setup: RankSetup | None = None) -> LocalEngi
     platform, architecture = resolver.platform, spec.architecture
     drafter_spec, check = build_if_offered(spec.drafter), self_check(spec)
     offload = spec.build_offload()
-    report.tell_residency(offload.residency, platform, spec.target.settings)
+    report.tell_residency(offload.residency, spec.target)
 
     with platform.activate(), torch.inference_mode():
         context = build_context(spec, setup, drafter_spec, offload)

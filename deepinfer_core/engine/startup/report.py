@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from deepinfer_core.api import Platform, Residency, Settings
+from deepinfer_core.api import Residency, Settings, Target
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.startup.engine_spec import EngineSpec
 from deepinfer_core.engine.startup.resolver import Resolver
@@ -46,20 +46,22 @@ def introduce(spec: EngineSpec, resolved: Settings) -> None:
     )
 
 
-def tell_residency(residency: Residency, platform: Platform, settings: Settings) -> None:
+def tell_residency(residency: Residency, target: Target) -> None:
     """A user who did not ask for this is warned, since it makes small steps far slower."""
     if not residency.streamed:
         return
     where = "in the checkpoint's files" if residency.in_files else "in page-locked host memory"
     slots = f", and pass through {size_text(residency.slots)} of slots" if residency.slots else ""
+    advice = ' (dtype="bfloat16" would keep twice as many, and be faster)'
     logger.log(
-        logging.WARNING if settings.resident_experts_gb is None else logging.INFO,
-        "routed experts: %s are %s; %s stay %s%s",
+        logging.WARNING if target.settings.resident_experts_gb is None else logging.INFO,
+        "routed experts: %s are %s; %s stay %s%s%s",
         size_text(residency.resident),
-        "on the device" if platform.has_own_memory else "in memory",
+        "on the device" if target.platform.has_own_memory else "in memory",
         size_text(residency.streamed),
         where,
         slots,
+        advice if residency.in_files and target.dtype == torch.float32 else "",
     )
 
 
