@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from contextlib import closing, nullcontext
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import interpreter
 from tests.support.checkpoints import write_checkpoint
+from tests.support.compilers import Workers
 from tests.support.plugins import remember_entry_points, write_entry_point
 
 HAS_GPU = torch.cuda.is_available()
@@ -42,6 +44,19 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all the libraries that the tests import.
+
+
+@pytest.fixture(scope="session")
+def compilers():
+    with closing(Workers()) as workers:
+        yield workers
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_compilers(request, compilers):
+    """A file that tests the worker itself sets `OWN_COMPILERS`."""
+    with nullcontext() if hasattr(request.module, "OWN_COMPILERS") else compilers.shared():
+        yield
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("nvidia", marks=pytest.mark.gpu)])

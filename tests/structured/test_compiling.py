@@ -18,6 +18,7 @@ from deepinfer_structured.compiler import receive
 from tests.structured.support import END, SPELLINGS, accepts
 
 STALLING = "tests.structured.stalling"
+OWN_COMPILERS = True
 PATIENCE = 600  # Seconds, which only a test that fails ever waits.
 
 

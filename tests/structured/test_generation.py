@@ -73,10 +73,9 @@ def test_broken_constraints_fail_alone(llm):
     assert [first.outputs, last.outputs] == [llm.generate("a", one)[0].outputs for one in plain]
 
 
-def test_the_worker_has_one_thread_so_that_it_may_fork(llm):
+def test_the_worker_has_one_thread_so_that_it_may_fork(llm, compilers):
     finished(llm, regex="a")
-    worker, _ = llm.engine._constraints._engine._compiler._worker
-    assert psutil.Process(worker.pid).num_threads() == 1
+    assert {psutil.Process(pid).num_threads() for pid in compilers.process_ids()} == {1}
 
 
 def test_a_large_bound(llm):
