@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface
 
-from deepinfer_core.api import Batch, BuildContext, DenseAttentionSpec, Rotary, StateSpec
-from deepinfer_core.layers import Module
+from deepinfer_core.api import Batch, BuildContext, Rotary, StateSpec
+from deepinfer_core.layers import Attention, Module, RotaryEmbedding
 
 Attend = Callable[[Tensor, Tensor, Tensor, Any, Mapping[str, Any]], Tensor]
 """From queries, keys and values [T, heads, 1, channels], a mask and options, to [T, 1, ...]."""
@@ -54,60 +53,78 @@ class AttentionCall(NamedTuple):
     key_dim: int
     value_dim: int
     scale: float
+    window: int | None
+    softcap: float | None
+    sinks: bool
 
     @classmethod
-    def of(cls, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> AttentionCall:
-        scale = query.shape[3] ** -0.5 if scale is None else float(scale)
-        return cls(query.shape[1], key.shape[1], key.shape[3], value.shape[3], scale)
+    def of(
+        cls,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        options: Mapping[str, Any],
+    ) -> AttentionCall:
+        scale = options.get("scaling")
+        return cls(
+            *(query.shape[1], key.shape[1], key.shape[3], value.shape[3]),
+            scale=query.shape[3] ** -0.5 if scale is None else float(scale),
+            window=window,
+            softcap=options.get("softcap"),
+            sinks=options.get("s_aux") is not None,
+        )
 
-    @property
-    def spec(self) -> DenseAttentionSpec:
-        """Backends have one size for keys and values. Channels of zeros change neither."""
+    def layer(self) -> Attention:
+        # Backends have one size for keys and values. Channels of zeros change neither.
         head_dim = -(-max(self.key_dim, self.value_dim) // HEAD_ALIGNMENT) * HEAD_ALIGNMENT
-        return DenseAttentionSpec(self.num_heads, self.num_kv_heads, head_dim, self.scale)
+        # The model has applied its own RoPE, so ours turns by no angle.
+        rope = RotaryEmbedding(torch.zeros(head_dim // 2))
+        return Attention(
+            *(self.num_heads, self.num_kv_heads, head_dim, rope),
+            scale=self.scale,
+            window=self.window,
+            softcap=self.softcap,
+            sinks=self.sinks,
+        )
 
 
 class PagedAttention(Module):
     """Each of a pass's `calls` has a KV cache, so a layer may attend twice, or run twice."""
 
-    features = frozenset({"dense_attention"})
-
     def __init__(self, calls: Sequence[AttentionCall]) -> None:
-        self._specs = [call.spec for call in calls]
+        self.kinds = {call: call.layer() for call in dict.fromkeys(calls)}
+        self._caches = {f"kv.{index}": self.kinds[call] for index, call in enumerate(calls)}
 
     def bind(self, context: BuildContext) -> None:
-        backend, kinds = context.backends.attention, dict.fromkeys(self._specs)
-        self._kernels = {spec: backend.dense(spec) for spec in kinds}
-        [self.page_size] = {kernels.page_size for kernels in self._kernels.values()}
-        self.captures_prompts = all(kernels.captures_prompts for kernels in self._kernels.values())
-        # The model has applied its own RoPE, so ours turns by no angle: it has only position 0.
-        cos_and_sin = torch.tensor([[1.0, 0.0]], device=context.platform.device)
-        self._no_rotation = {
-            spec: Rotary(cos_and_sin.repeat_interleave(spec.head_dim // 2, dim=1)) for spec in kinds
-        }
+        [self.page_size] = {kind.page_size for kind in self.kinds.values()}
+        self.captures_prompts = all(kind.captures_prompts for kind in self.kinds.values())
 
     def rebind(self, context: BuildContext) -> bool:
         return True
 
     def own_state(self) -> Mapping[str, StateSpec]:
-        return {f"kv.{index}": self._kernels[spec].cache for index, spec in enumerate(self._specs)}
+        return {name: kind.cache for name, kind in self._caches.items()}
 
     def for_step(self, batch: Batch) -> Attend:
-        plans = {spec: kernels.plan(batch) for spec, kernels in self._kernels.items()}
-        unturned = replace(batch, positions=torch.zeros_like(batch.positions))
-        calls = enumerate(self._specs)
+        plans = {kind: kind.plan(batch) for kind in self.kinds.values()}
+        calls = iter(self._caches.items())
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-            index, spec = next(calls)
-            kernels, cache = self._kernels[spec], batch.state[f"kv.{index}"]
-            qkv = torch.cat([_widened(each[:, :, 0], spec) for each in (query, key, value)], dim=1)
-            queries = kernels.store(qkv.to(cache.dtype), self._no_rotation[spec], cache, unturned)
-            heads = kernels.attend(queries, cache, plans[spec])
+        def attend(
+            query: Tensor, key: Tensor, value: Tensor, _: Any, options: Mapping[str, Any]
+        ) -> Tensor:
+            name, kind = next(calls)
+            cache, parts = batch.state[name], (query, key, value)
+            qkv = torch.cat([_widened(part[:, :, 0], kind.spec.head_dim) for part in parts], dim=1)
+            rotary = Rotary(kind.rope.table)
+            queries = kind.store(qkv.flatten(1).to(cache.dtype), rotary, cache, batch)
+            sinks = options["s_aux"].flatten().float() if kind.spec.sinks else None
+            heads = kind.attend(queries, cache, plans[kind], sinks)
             return heads[:, None, :, : value.shape[3]].to(query.dtype).contiguous()
 
         return attend
 
 
-def _widened(heads: Tensor, spec: DenseAttentionSpec) -> Tensor:
-    missing = spec.head_dim - heads.shape[2]
+def _widened(heads: Tensor, head_dim: int) -> Tensor:
+    missing = head_dim - heads.shape[2]
     return pad(heads, (0, missing)) if missing else heads

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
-from deepinfer_core.api import BuildContext, TensorSpec, Weight, Weights
-from deepinfer_core.layers import Linear, Plain, RMSNorm
+from deepinfer_core.api import TensorSpec, Weight, Weights
+from deepinfer_core.layers import Linear, Plain
 from deepinfer_transformers.definition import Unsupported
 
 # From where `eps` decides the result, to where a clamp would.
@@ -37,16 +37,6 @@ def linear(path: str, module: Any) -> Linear:
     if isinstance(module, Conv1D):
         return Linear(module.nx, {path: module.nf}, bias=True, format=Transposed())
     return Linear(module.in_features, {path: module.out_features}, bias=module.bias is not None)
-
-
-class ShiftedRMSNorm(RMSNorm):
-    """Its gain is 1 + its weight, as in Gemma."""
-
-    def __init__(self, name: str, width: int, eps: float) -> None:
-        super().__init__(name, width, eps, dtype=torch.float32)
-
-    def read(self, context: BuildContext) -> Tensor:
-        return super().read(context) + 1
 
 
 def rms_norm_form(module: Any) -> tuple[float, int] | None:

@@ -27,7 +27,7 @@ from deepinfer_transformers.definition import (
     put,
     stored_tensors,
 )
-from deepinfer_transformers.layers import ShiftedRMSNorm, by_rows, linear
+from deepinfer_transformers.layers import by_rows, linear
 from deepinfer_transformers.names import Names
 from deepinfer_transformers.trace import Trace, freeze_rope
 
@@ -60,9 +60,7 @@ class TransformersModel(CausalLM):
                 self.layers[path] = gated_mlp(path, *module.down_proj.weight.shape)
             elif path in trace.norms:
                 eps, shift = trace.norms[path]
-                self.layers[path] = (ShiftedRMSNorm if shift else RMSNorm)(
-                    path, len(module.weight), eps
-                )
+                self.layers[path] = RMSNorm(path, len(module.weight), eps, offset=shift)
             elif path in trace.experts:
                 self.layers[path] = RoutedExperts(*names.experts(path), trace.experts[path])
 

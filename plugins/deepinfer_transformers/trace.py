@@ -32,7 +32,8 @@ HARMLESS = {
     *("cache_position", "dropout", "is_causal", "output_attentions", "output_hidden_states"),
     *("output_router_logits", "position_ids", "return_dict", "use_cache", "logits_to_keep"),
 }
-FEATURES = {"softcap": "soft-capped attention scores", "s_aux": "attention sinks"}
+HONOURED = {"s_aux", "scaling", "sliding_window", "softcap"}
+ODD_WINDOW = "local attention that is no sliding window"
 READS_VALUES = {"__bool__", "__float__", "__index__", "__int__", "item", "nonzero", "tolist"}
 UPLOADS = {"as_tensor", "from_numpy", "new_tensor", "tensor"}
 
@@ -61,10 +62,25 @@ class Trace:
 
 @dataclass(frozen=True)
 class _Mask:
-    window: int | None
+    size: int | None
+    sees: Callable[..., Tensor]
+
+    def window(self) -> int | None:
+        """Return `size`, if a query sees just that many of the last keys wherever it is."""
+        if not (size := self.size):
+            return None
+        with torch._C.DisableTorchFunction():  # The tracer must not take this for the model's.
+            queries = torch.tensor([[size], [size + size // 2], [2 * size]])
+            ages, zero = torch.tensor([-1, 0, 1, size - 1, size]), torch.tensor(0)
+            seen = self.sees(zero, zero, queries, queries - ages)
+            return size if (seen == ((ages >= 0) & (ages < size))).all() else None
 
 
-AttentionMaskInterface.register(TRACING, lambda local_size=None, **_: _Mask(local_size))
+def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask:
+    return _Mask(local_size, mask_function)
+
+
+AttentionMaskInterface.register(TRACING, _mask)
 
 
 def trace(definition: Definition) -> Trace:
@@ -165,17 +181,20 @@ class _Tracer(TorchFunctionMode):
         self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Mapping[str, Any]
     ) -> Tensor:
         for option, setting in options.items():
-            if setting is not None and option not in {*HARMLESS, "scaling", "sliding_window"}:
-                raise Unsupported(f"has {FEATURES.get(option, f'{option} in its attention')}")
+            if setting is not None and option not in HARMLESS | HONOURED:
+                raise Unsupported(f"has {option} in its attention")
         if not isinstance(mask, _Mask | None):
             raise Unsupported("makes an attention mask of its own")
         if (len(query), query.shape[2], key.shape[2]) != (TOKENS, 1, 1):
             raise Unsupported("attends to more than its tokens")
 
-        limits = self._found.limits
-        for window in filter(None, (mask.window if mask else None, options.get("sliding_window"))):
-            limits["an attention window"] = min(window, limits.get("an attention window", window))
-        call = AttentionCall.of(query, key, value, options.get("scaling"))
+        window, limits = mask.window() if mask else None, self._found.limits
+        # The mask may be of chunks, or transformers' attention functions may disagree.
+        for size in {mask and mask.size, options.get("sliding_window")} - {None, 0, window}:
+            limits[ODD_WINDOW] = min(size, limits.get(ODD_WINDOW, size))
+        if sinks := self._names.get(id(options.get("s_aux"))):
+            self._found.tensors.add(sinks)
+        call = AttentionCall.of(query, key, value, window, options)
         self._found.attentions.append(call)
         return query.new_empty(TOKENS, 1, call.num_heads, call.value_dim)
 

@@ -26,15 +26,15 @@ LONGROPE = {
         ("deepseek_v3", {}, RIGHT),  # Latent attention, and experts.
         ("granitemoe", {}, RIGHT),  # Stacked experts, which are renamed.
         ("diffllama", {}, RIGHT),  # It attends twice in a layer.
-        ("gemma3_text", {}, Outcome("limited", "an attention window")),
+        ("gemma3_text", {}, RIGHT),  # Windows beside full attention.
         (
             "phi3",
             {"rope_parameters": LONGROPE, "original_max_position_embeddings": 48},
             Outcome("limited", "longrope's long_factor"),
         ),
         ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, RIGHT),
-        ("gemma2", {}, Outcome("refused", "has soft-capped attention scores")),
-        ("gpt_oss", {}, Outcome("refused", "has attention sinks")),
+        ("gemma2", {"attn_logit_softcapping": 0.2}, RIGHT),  # Soft-capped scores.
+        ("granite_swa", {}, RIGHT),  # Attention sinks.
         ("mamba", {}, "refused"),
         (
             "bloom",
@@ -46,6 +46,11 @@ LONGROPE = {
 def test_a_model_is_right_or_refused(model_type, config, outcome, tmp_path):
     got = try_model(model_type, tmp_path, **config)
     assert outcome in (got, got.kind)
+
+
+def test_chunks_are_not_taken_for_a_sliding_window(tmp_path):
+    got = try_model("llama4_text", tmp_path, attn_temperature_tuning=False, moe_layers=[])
+    assert got == ("limited", "local attention that is no sliding window")
 
 
 def test_a_scale_that_begins_at_a_late_position_is_refused(tmp_path):
