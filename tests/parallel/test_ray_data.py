@@ -1,6 +1,8 @@
 import os
 import shutil
 import tempfile
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,6 +44,9 @@ def test_two_actors_on_a_local_ray(tiny_llama, monkeypatch, tmp_path):
     ray = pytest.importorskip("ray", reason="needs the extra `ray`")
     # Even with no dashboard and no statistics, this process would ask which cloud it is in.
     monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+    # The 30 s that it gives its node to start have no setting.
+    slow = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() / 20})
+    monkeypatch.setattr("ray._private.node.time", slow)
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
     chats[0][0]["name"] = "a key that the other rows lack"
     with start(tiny_llama) as llm:
