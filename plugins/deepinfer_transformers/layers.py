@@ -41,10 +41,10 @@ def linear(path: str, module: Any) -> Linear:
 
 def rms_norm_form(module: Any) -> tuple[float, int] | None:
     """If a module computes an RMS norm, return its `eps` and what it adds to its weight."""
-    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-    if not eps or "RMSNorm" not in type(module).__name__:
+    if "RMSNorm" not in type(module).__name__:
         return None
-    if list(module.state_dict()) != ["weight"] or module.weight.ndim != 1:
+    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    if not eps or list(module.state_dict()) != ["weight"] or module.weight.ndim != 1:
         return None
     x = _samples(len(module.weight))
     weight = x[1].flip(0)

@@ -7,6 +7,7 @@ short prompt would, such as a window.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -69,11 +70,14 @@ class _Mask:
         """Return `size`, if a query sees just that many of the last keys wherever it is."""
         if not (size := self.size):
             return None
-        with torch._C.DisableTorchFunction():  # The tracer must not take this for the model's.
+        # The tracer must not take this for the model's code. A mask of chunks raises the error,
+        # since it also reads a tensor on the meta device.
+        with torch._C.DisableTorchFunction(), suppress(RuntimeError):
             queries = torch.tensor([[size], [size + size // 2], [2 * size]])
             ages, zero = torch.tensor([-1, 0, 1, size - 1, size]), torch.tensor(0)
             seen = self.sees(zero, zero, queries, queries - ages)
             return size if (seen == ((ages >= 0) & (ages < size))).all() else None
+        return None
 
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask:

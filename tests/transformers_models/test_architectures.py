@@ -22,6 +22,7 @@ LONGROPE = {
     "model_type, config, outcome",
     [
         ("gpt2", {}, RIGHT),  # Learned positions, and transposed matrices.
+        ("apertus", {}, RIGHT),  # An activation with weights, and an `eps` that is a tensor.
         ("cohere", {}, RIGHT),  # It scales its logits.
         ("deepseek_v3", {}, RIGHT),  # Latent attention, and experts.
         ("granitemoe", {}, RIGHT),  # Stacked experts, which are renamed.

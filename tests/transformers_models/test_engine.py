@@ -4,7 +4,6 @@ import json
 import logging
 from importlib.metadata import entry_points
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -74,7 +73,7 @@ def test_our_layers_take_the_modules_places(olmoe):
     [("olmo2", {}, 4), ("olmo2", {"hidden_act": "gelu"}, 0), ("helium", {"mlp_bias": True}, 0)],
 )
 def test_only_a_plain_swiglu_is_fused(model_type, config, fused):
-    config = tiny_config(model_type, **config).to_dict()
+    config = json.loads(tiny_config(model_type, **config).to_json_string())
     model = TransformersArchitecture(f"{model_type}ForCausalLM", config, Settings()).layers
     assert sum(isinstance(layer, MLP) for layer in model.layers.values()) == fused
 
@@ -115,6 +114,7 @@ def test_a_body_that_was_saved_alone_loads_and_a_stray_tensor_does_not(gpt2, tmp
 
 
 def test_an_adapter_for_transposed_matrices(gpt2, tmp_path):
+    peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(
         target_modules=["c_proj", "c_attn"], fan_in_fan_out=True, init_lora_weights=False
     )
@@ -145,7 +145,7 @@ def test_dummy_weights_need_only_the_config(olmoe, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", ["gpt2", "olmoe", "deepseek_v3", "gemma"])
+@pytest.mark.parametrize("model_type", ["gpt2", "olmoe", "gemma2"])
 def test_on_a_gpu_in_graphs(model_type, tmp_path):
     save_tiny(tiny_config(model_type), tmp_path)
     settings = PLAIN | {"accelerator": "nvidia", "dtype": "bfloat16"}
