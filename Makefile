@@ -21,9 +21,9 @@ run: $(INSTALLED)
 		-i examples/prompts.jsonl -o build/answers.jsonl
 	@$(BIN)/python examples/show_answers.py build/answers.jsonl
 
-# Whole files go to a worker, because their tests share engines.
+# Whole files go to a worker, because their tests share engines. tests/conftest.py orders them.
 test: $(INSTALLED) $(APART)/$(NEWEST_TRITON)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -36,7 +36,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# The costliest tests go first, so that no worker is left with a long file when the others are done.
+FIRST = (
+    *("nvidia/test_compiles", "nvidia/", "serve/test_cluster", "models/test_families", "parallel/"),
+    *("models/", "serve/", "spec/", "vendor/", "deepseek_v41/", "test_docs", "engine/"),
+)
+
+
+def _turn(item):
+    turns = (turn for turn, start in enumerate(FIRST) if item.nodeid.startswith(f"tests/{start}"))
+    return next(turns, len(FIRST))
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=_turn)
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

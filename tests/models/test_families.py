@@ -9,7 +9,6 @@ import random
 import re
 from contextlib import contextmanager
 from functools import cached_property
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -17,7 +16,6 @@ import pytest
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_models.families import MODEL_TYPES
-from deepinfer_structured.compiler import Compiler
 from tests.models.families import FAMILIES
 from tests.models.support import assert_agrees
 from tests.parallel.support import generated, ranks_as_threads
@@ -134,21 +132,7 @@ def test_speculation_in_graphs(subject, install_plugin, monkeypatch):
     assert stats["graph_replays"] > 0
 
 
-@pytest.fixture(scope="module")
-def compiled_once():
-    """The families share a vocabulary, so one compiler's process serves them all."""
-    compile_anew, known = Compiler.compile, {}
-
-    def compile(compiler, spellings, *job):
-        if (key := (tuple(spellings), job)) not in known:
-            known[key] = compile_anew(compiler, spellings, *job)
-        return known[key]
-
-    with patch.object(Compiler, "compile", compile):
-        yield
-
-
-def test_constraints(subject, compiled_once):
+def test_constraints(subject):
     params = SamplingParams(regex="[a-f]{3}-[0-9]{2}", seed=1)
     with subject.engine({"structured": {"engine": "outlines"}}) as llm:
         [alone] = llm.generate(PROMPTS[3], params)
