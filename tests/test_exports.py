@@ -40,7 +40,8 @@ EXPORTS = {
         Operation Parameter Plain RMSNorm ResidualStream RopeParameters RotaryEmbedding
         RoutedExperts RoutingRecorder SelfAttention Size StackedMatrices UnfusedMLP expert_matrices
         gated_mlp BiasedStack LayerCount gelu
-        GatedExpert GroupedMoE LatentSelfAttention MLA shared_expert
+        GatedExpert GroupedMoE GroupedRouting LatentAttentionSpec LatentSelfAttention MLA
+        shared_expert
     """,
     "deepinfer_core.loader": "identify_model",
     "deepinfer_core.ray_data": "Generate",

@@ -4,6 +4,7 @@ A layer knows its checkpoint tensors, their format, its share of them and its co
 code that loads a weight or calls a backend. See docs/plugins.md.
 """
 
+from deepinfer_core.api import GroupedRouting, LatentAttentionSpec
 from deepinfer_core.layers.attention import Attention, SelfAttention
 from deepinfer_core.layers.config import (
     MAX_EXPERTS,
@@ -55,7 +56,9 @@ __all__ = [
     "GatedExpert",
     "GatedSelfAttention",
     "GroupedMoE",
+    "GroupedRouting",
     "LMHead",
+    "LatentAttentionSpec",
     "LatentSelfAttention",
     "LayerCount",
     "LayeredArchitecture",

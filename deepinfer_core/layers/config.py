@@ -37,7 +37,14 @@ _ONLY: dict[str, tuple[object, ...]] = {
     "compression_config": ({},),
 }
 # For these keys null has a meaning. Any other that is null takes its default.
-_NULLABLE = ("num_key_value_heads", "sliding_window", "attention_multiplier")
+_NULLABLE = (
+    "q_lora_rank",
+    "rope_interleave",
+    "norm_topk_prob",
+    "num_key_value_heads",
+    "sliding_window",
+    "attention_multiplier",
+)
 
 
 class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):

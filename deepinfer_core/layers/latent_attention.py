@@ -62,7 +62,7 @@ class MLA(Module):
 class LatentSelfAttention(Module):
     """An attention sublayer under `name`, whose KV cache `cache` names.
 
-    Unless `query_rank` is 0, queries too pass through a normalised latent.
+    With a `query_rank`, queries too pass through a normalised latent.
     `eps` is that of both norms.
     """
 
@@ -75,7 +75,7 @@ class LatentSelfAttention(Module):
         attention: MLA,
         *,
         cache: str,
-        query_rank: int,
+        query_rank: int | None,
         eps: float,
         bias: bool = False,
     ) -> None:

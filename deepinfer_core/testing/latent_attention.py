@@ -48,15 +48,16 @@ class LatentAttentionSuite(Suite):
                 cache, step, inputs, steps, captures_prompts=attention.captures_prompts
             )
 
-        expected = torch.cat([_expanded(*x.split(widths, 1), spec, layer) for x in inputs.values()])
+        expected = torch.cat([_expanded(x, spec, layer) for x in inputs.values()])
         at_once, ragged = run([Step(list(lengths.items()))]), run(ragged_steps(length))
         kit.assert_close(at_once, expected)
         kit.assert_close(ragged, expected)
         assert not kit.invariant or torch.equal(ragged, at_once)
 
 
-def _expanded(kv: Tensor, queries: Tensor, spec: LatentAttentionSpec, layer: LatentLayer) -> Tensor:
+def _expanded(x: Tensor, spec: LatentAttentionSpec, layer: LatentLayer) -> Tensor:
     """Return one whole sequence's [T, heads * value_dim], with no rounding on the way."""
+    kv, queries = x.tensor_split([spec.latent_dim + spec.rope_dim], dim=1)
     count, nope = len(kv), spec.nope_dim
     cos, sin = layer.table[:count].chunk(2, dim=1)
 

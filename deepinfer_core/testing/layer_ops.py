@@ -70,13 +70,13 @@ class GroupedRoutingSuite(Suite):
         real=[(3000, 256, 8, 8, 4), (300, 384, 8, 1, 1), (300, 160, 8, 1, 1)],
     )
     def test_route_grouped(self, kit: Kit, shape: tuple[int, int, int, int, int]) -> None:
-        rows, experts, k, *groups = shape
+        rows, experts, k, groups, top_groups = shape
         # So few values that ties are common, and that no rounding can change the order of others.
         logits = kit.random(rows, experts, dtype=torch.float32).round().clamp(0, 1)
         bias = kit.random(experts, dtype=torch.float32).round() - 2
         route = kit.backends.layer_ops.route_grouped
         for renormalize in (False, True):
-            rule = GroupedRouting(*groups, renormalize=renormalize, scale=2.5)
+            rule = GroupedRouting(groups, top_groups, renormalize, scale=2.5)
             expected = kit.reference.layer_ops.route_grouped(logits, k, bias, rule)
             torch.testing.assert_close(route(logits, k, bias, rule), expected, rtol=1e-5, atol=0)
         kit.assert_rowwise(lambda logits: route(logits, k, bias, rule)[1], [logits], [1, 4])

@@ -7,7 +7,6 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat
 
-from deepinfer_core.api import GroupedRouting
 from deepinfer_core.layers import (
     MAX_EXPERTS,
     MAX_LAYERS,
@@ -15,6 +14,7 @@ from deepinfer_core.layers import (
     DecoderConfig,
     DecoderLayer,
     GroupedMoE,
+    GroupedRouting,
     LatentSelfAttention,
     ResidualStream,
     RMSNorm,

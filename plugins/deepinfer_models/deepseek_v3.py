@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
-from deepinfer_core.api import LatentAttentionSpec, Settings
-from deepinfer_core.layers import MAX_EXPERTS, MLA, LatentSelfAttention, Size
+from deepinfer_core.layers import MAX_EXPERTS, MLA, LatentAttentionSpec, LatentSelfAttention, Size
 from deepinfer_models.deepseek_moe import DeepseekMoE, DeepseekMoEConfig
 
 # The norms of the latents do not take `rms_norm_eps`, in transformers or in the releases' code.
 LATENT_NORM_EPS = 1e-6
-_OFF_IF_NULL = "q_lora_rank", "rope_interleave", "norm_topk_prob"
 
 
 class DeepseekV3Config(DeepseekMoEConfig, frozen=True):
-    q_lora_rank: Size | Literal[0] = 1536
+    q_lora_rank: Size | None = 1536
     kv_lora_rank: Size = 512
     qk_nope_head_dim: Size = 128
     qk_rope_head_dim: Size = 64
     v_head_dim: Size = 128
-    rope_interleave: bool = True
+    rope_interleave: bool | None = True
     max_position_embeddings: Size = 4096
     first_k_dense_replace: int = 3
     moe_intermediate_size: Size = 2048
@@ -32,14 +29,12 @@ class DeepseekV3Config(DeepseekMoEConfig, frozen=True):
     topk_group: Size = 4
     routed_scaling_factor: PositiveFloat = 2.5
 
+    @model_validator(mode="before")
     @classmethod
-    def read(cls, raw: Mapping[str, Any], settings: Settings) -> Self:
+    def _derive_heads(cls, given: dict[str, Any]) -> dict[str, Any]:
         """RoPE sees only its own channels, and every head has keys of its own."""
-        turned = raw.get("qk_rope_head_dim") or cls.model_fields["qk_rope_head_dim"].default
-        off = {key: 0 for key in _OFF_IF_NULL if key in raw and raw[key] is None}
-        return super().read(
-            {**raw, **off, "head_dim": turned, "num_key_value_heads": None}, settings
-        )
+        turned = given.get("qk_rope_head_dim", cls.model_fields["qk_rope_head_dim"].default)
+        return given | {"head_dim": turned, "num_key_value_heads": None}
 
     def latent_attention(self) -> MLA:
         rope, channels = self.rope, (self.qk_nope_head_dim, self.qk_rope_head_dim)
@@ -47,7 +42,7 @@ class DeepseekV3Config(DeepseekMoEConfig, frozen=True):
         if rope.rope_type != "default":  # YaRN's sharpening, for the channels that RoPE leaves too.
             scale *= (1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor, 1))) ** 2
         sizes = self.num_attention_heads, self.kv_lora_rank, *channels, self.v_head_dim
-        return MLA(LatentAttentionSpec(*sizes, scale, self.rope_interleave), rope.embedding())
+        return MLA(LatentAttentionSpec(*sizes, scale, bool(self.rope_interleave)), rope.embedding())
 
 
 class DeepseekV3(DeepseekMoE):

@@ -11,7 +11,7 @@ from deepinfer_models.deepseek_v3 import DeepseekV3, DeepseekV3Config
 
 
 class Glm4MoeLiteConfig(DeepseekV3Config, frozen=True):
-    q_lora_rank: Size | Literal[0] = 768
+    q_lora_rank: Size | None = 768
     qk_nope_head_dim: Size = 192
     v_head_dim: Size = 256
     max_position_embeddings: Size = 202_752
