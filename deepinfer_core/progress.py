@@ -50,7 +50,8 @@ def progress_bar(
         for result in islice(reversed(results.values()), len(results) - counted):
             taken += len(result.prompt_token_ids)
             made += sum(len(output.token_ids) for output in result.outputs)
-            cut_off += any(output.finish_reason == "length" for output in result.outputs)
+            if result.prompt_logprobs is None:  # To score a prompt, one asks for a single token.
+                cut_off += any(output.finish_reason == "length" for output in result.outputs)
             refused += result.error is not None
         drawn, counted, seconds = now, len(results), max(now - began, 1e-9)
         rates = f"{taken / seconds:,.0f} tokens/s in, {made / seconds:,.0f} out"
