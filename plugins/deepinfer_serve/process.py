@@ -237,7 +237,7 @@ class EngineProcess:
         self._inboxes.clear()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
-        decode = msgspec.msgpack.Decoder(list[tuple[int, wire.Event]]).decode
+        decode = msgspec.msgpack.Decoder(wire.News).decode
         try:
             with suppress(EOFError, ConnectionError):
                 while True:
@@ -245,7 +245,8 @@ class EngineProcess:
                     if not news:
                         self._take_pulse()
                     for number, event in news:
-                        self._deliver(number, event)
+                        whole = wire.restored(event) if isinstance(event, tuple) else event
+                        self._deliver(number, whole)
         finally:
             self._writer.close()
             self._fail_all("the engine has stopped")

@@ -89,6 +89,27 @@ class Delta(Struct, tag=True):
     output: Output
 
 
+Brief = tuple[int, str, str | None, list[int], list[float], int]
+"""A delta of mere prose between an engine and its server, in a seventh of the bytes.
+
+A server reads a fixed amount between two rounds of writes. Only if that holds several steps can
+one that has fallen behind give each client all their tokens in one write.
+"""
+
+
+def shortened(delta: Output) -> Brief | Delta:
+    calls = delta.tool_calls or delta.tool_call_deltas
+    if calls or delta.finish_reason or delta.top_logprobs is not None:
+        return Delta(delta)
+    ids, logprobs = delta.token_ids, delta.token_logprobs
+    return delta.index, delta.text, delta.reasoning, ids, logprobs, delta.num_reasoning_tokens
+
+
+def restored(brief: Brief) -> Delta:
+    index, text, reasoning, ids, logprobs, thought = brief
+    return Delta(Output(index, text, reasoning, [], ids, logprobs, num_reasoning_tokens=thought))
+
+
 class Alive(Struct, tag=True):
     """The engine has the job. Repeated, it tells a long wait from a lost connection."""
 
@@ -161,6 +182,8 @@ class Counters(Struct, tag=True):
 
 Event = Started | Delta | Alive | Entry | Done | Refused | Measured | Answered | State | Counters
 """Any but the first four is the last of its job."""
+News = list[tuple[int, Event | Brief]]
+"""What an engine process says, by the numbers of its orders."""
 INTERIM = (Started, Delta, Alive, Entry)
 
 

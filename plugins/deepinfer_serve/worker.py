@@ -42,8 +42,6 @@ IDLE_SECONDS = 0.1
 ORDERS_SECONDS = 0.05
 COUNTING_SHARE = 0.05
 
-News = list[tuple[int, wire.Event]]
-
 
 @dataclass
 class _Running:
@@ -62,7 +60,7 @@ class Worker:
         self._stopped = threading.Event()
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._writer, self._exporter = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._news: News = []
+        self._news: wire.News = []
         self._running: dict[int, _Running] = {}
         self._request_ids: dict[int, int] = {}
         self._trainer = TrainerOrders(engine)
@@ -220,7 +218,7 @@ class Worker:
         running, result = self._running[update.request_id], update.result
         # An abort lets out text that was held back, and that the next engine may yet take back.
         if update.delta and update.delta.finish_reason != "abort":
-            self._news.append((running.number, wire.Delta(update.delta)))
+            self._news.append((running.number, wire.shortened(update.delta)))
         if result is None:
             return
         del self._running[update.request_id], self._request_ids[running.number]
@@ -281,7 +279,7 @@ class Worker:
             self._send(self._news)
             self._news = []
 
-    def _send(self, news: News) -> Future[None]:
+    def _send(self, news: wire.News) -> Future[None]:
         return self._writer.submit(self._channel.sendall, wire.frame(news))
 
 
