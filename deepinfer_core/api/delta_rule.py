@@ -73,8 +73,9 @@ class DeltaRule(ABC):
     """The mixing of tokens in Gated DeltaNet, for all such layers of one model.
 
     Queries, keys and values go through a causal convolution and SiLU. Each query and key head x
-    becomes x / sqrt(|x|^2 + 1e-6), and queries are also divided by sqrt(key_dim). Each value head
-    keeps a float32 matrix S, zero at position 0, and does this for every token:
+    becomes x / sqrt(|x|^2 + 1e-6), and queries are also divided by sqrt(key_dim). All three are
+    then rounded to the engine's type. Each value head keeps a float32 matrix S, zero at position 0,
+    and does this for every token:
 
         S = S * exp(-exp(log_rate) * softplus(step + step_bias))
         S = S + sigmoid(strength) * (value - S key) key^T

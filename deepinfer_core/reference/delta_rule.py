@@ -28,7 +28,7 @@ class ReferenceDeltaRule(DeltaRule):
     """The ring has the inputs as they came, before the convolution."""
 
     def __init__(self, spec: DeltaRuleSpec, dtype: torch.dtype) -> None:
-        self.spec, heads = spec, spec.num_value_heads
+        self.spec, self._dtype, heads = spec, dtype, spec.num_value_heads
         self._ring_size = max(1, spec.rollback + spec.conv_width - 1)
         matrices = spec.num_layers, heads, spec.key_dim, spec.value_dim
         ring = spec.num_layers, self._ring_size, sum(spec.widths) + 2 * heads
@@ -83,6 +83,8 @@ class ReferenceDeltaRule(DeltaRule):
         mixed = silu(sum(shifted, window.new_zeros(())))
         pairs = mixed[:, : 2 * spec.widths[0]].unflatten(1, (2, -1, spec.key_dim))
         pairs = pairs * torch.rsqrt((pairs * pairs).sum(dim=-1, keepdim=True) + 1e-6)
+        pairs[:, 0] *= spec.key_dim**-0.5
+        pairs, mixed = (each.to(self._dtype).float() for each in (pairs, mixed))
         queries, keys = pairs.repeat_interleave(spec.group, dim=2)[..., None].unbind(1)
         values = mixed[:, 2 * spec.widths[0] :].unflatten(1, (heads, 1, -1))
         rates = torch.exp(layer.log_rate) * softplus(steps[-count:] + layer.step_bias)
@@ -99,4 +101,4 @@ class ReferenceDeltaRule(DeltaRule):
                 outputs.append((matrices * queries[index]).sum(dim=1))
             if position + 1 == run.folded_after:
                 stored.copy_(matrices)
-        return torch.stack(outputs).mul_(spec.key_dim**-0.5)
+        return torch.stack(outputs)

@@ -39,7 +39,7 @@ class DeltaRuleSuite(Suite):
     features = frozenset({"delta_rule"})
 
     @shapes(
-        small=[(1, 2, 24, 8, 4, 41)],
+        small=[(1, 2, 24, 48, 4, 41)],
         real=[(16, 32, 128, 128, 4, 300), (16, 48, 128, 128, 4, 70)],
     )
     def test_delta_rule(self, kit: Kit, shape: tuple[int, int, int, int, int, int]) -> None:
@@ -47,9 +47,12 @@ class DeltaRuleSuite(Suite):
         spec = DeltaRuleSpec(2, key_heads, heads, key_dim, value_dim, width, 1e-6, ROLLBACK)
         lengths = {1: length, 2: 40, 3: 9}
         inputs = {row: kit.random(n, key_heads, sum(_widths(spec))) for row, n in lengths.items()}
+        # The norm would magnify the roundings of a head that sums to nearly zero, so channels
+        # and taps are mostly positive.
+        inputs = {row: 1 + tokens for row, tokens in inputs.items()}
         # A repeated token gives equal keys, for which a chunk's equations are hardest to solve.
         inputs[1][8:28, :, key_dim : 2 * key_dim] = inputs[1][7, :, key_dim : 2 * key_dim]
-        taps = kit.random(width, sum(spec.widths), scale=0.5, dtype=torch.float32)
+        taps = (1 + kit.random(width, sum(spec.widths), dtype=torch.float32)) / width
         # The first head forgets next to nothing, and the last within a few tokens.
         log_rate = torch.linspace(-6, -1, heads, device=kit.device)
         step_bias, gain = (kit.random(n, dtype=torch.float32) for n in (heads, value_dim))

@@ -31,7 +31,9 @@ def _columns(DIM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-x))
+    """Its instructions bound these kernels, and `exp` and a division take twice as many."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return x * root * root
 
 
 @triton.jit
