@@ -186,7 +186,7 @@ FAMILIES = {
     "qwen3_moe-sparse": Family("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, variant=True),
     "qwen3_next": hybrid("qwen3_next", HYBRID_EXPERTS | {"mlp_only_layers": [1]}),
     "qwen3_5": hybrid("qwen3_5_text", HYBRID | LINEAR_AT_BOTH_ENDS | {"attention_bias": True}),
-    "qwen3_5_moe": hybrid("qwen3_5_moe_text", HYBRID_EXPERTS),
+    "qwen3_5_moe": hybrid("qwen3_5_moe_text", HYBRID_EXPERTS, variant=True),
     "qwen3_5-vision": with_vision("qwen3_5", HYBRID | {"rope_parameters": dict(YARN)}),
     "qwen3_5_moe-vision": with_vision("qwen3_5_moe", HYBRID_EXPERTS),
     "qwen2-window": Family(

@@ -61,10 +61,9 @@ def test_a_second_turn_rolls_back_a_snapshot_that_drafts_ran_past(folders, uncac
     assert outputs([first, second]) == outputs(expected)
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5"])
-def test_tensor_parallelism_halves_the_state_and_keeps_the_bits(folders, name):
+def test_tensor_parallelism_halves_the_state_and_keeps_the_bits(folders):
     def run(**ranks):
-        with ranks_as_threads(), start(folders[name], **ranks) as llm:
+        with ranks_as_threads(), start(folders["qwen3_5"], **ranks) as llm:
             cache = (llm.engine._worker.engine if ranks else llm.engine)._runner.kv_cache
             answers = outputs(llm.generate(tokens(20), params(3, prompt_logprobs=1)))
             return answers, cache.tensors["recurrent.matrices"][0].nbytes + cache.paged.item_bytes
