@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deepinfer_core.api import (
@@ -25,7 +26,13 @@ from deepinfer_core.api import (
 from deepinfer_nvidia.csrc import attention as hopper
 from deepinfer_nvidia.delta_rule import TritonDeltaRule
 from deepinfer_nvidia.kernels.attention import Shape, Work, attend, cut_into_tiles
-from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, multiprocessors, power_of_two
+from deepinfer_nvidia.kernels.launch import (
+    cdiv,
+    has_small_tiles,
+    is_hopper,
+    multiprocessors,
+    power_of_two,
+)
 from deepinfer_nvidia.kernels.rotary import rotate_and_cache
 from deepinfer_nvidia.latent_attention import TritonLatentAttention
 from deepinfer_nvidia.tiles import PAGE_SIZE, for_attention
@@ -93,6 +100,11 @@ class HopperDenseAttention(_PagedAttention):
 class TritonDenseAttention(_PagedAttention):
     def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
+        if has_small_tiles() and target.dtype == torch.float32 and spec.head_dim > 128:
+            raise StartupError(
+                f"this chip has too little shared memory for float32 heads of {spec.head_dim}"
+                ' channels; use bfloat16, or backends.attention = "reference"'
+            )
         self._invariant = target.invariant
         self._dtype = target.dtype
 

@@ -91,7 +91,7 @@ def for_attention(
         return Tile(16, PAGE_SIZE, head_dim, warps=4, stages=1)
     lines, warps, stages = 64, 4, 5
     if head_dim > 128:  # Not timed.
-        lines, stages = 16 if decodes and not invariant else 64, 3
+        lines, stages = 16 if decodes and not invariant else 32 if has_small_tiles() else 64, 3
     elif splits > 1:
         lines, stages = 64 if invariant else 16, 1 if splits == pages else 5
     # Only on Hopper does one warp of 16 lines sum along a line as four warps of 64 do.
@@ -102,4 +102,4 @@ def for_attention(
     line_bytes = power_of_two(head_dim) * dtype.itemsize
     tile = Tile(lines, PAGE_SIZE, head_dim, warps, stages)
     # A page's number is loaded a stage before its keys and values, so those take every other one.
-    return tile.fitted(PAGE_SIZE * line_bytes, other_bytes=lines * line_bytes)
+    return tile.fitted(PAGE_SIZE * line_bytes, other_bytes=lines * (line_bytes + 2 * PAGE_SIZE))

@@ -61,8 +61,8 @@ class DistributedSetup(RankSetup):
     def wrap_backends(self, backends: Backends, features: frozenset[str]) -> Backends:
         self._has_experts = "experts" in features
         if self.peers.size > 1:
-            group, ranks = self._resolver.tensor_group, self.parallel.devices
-            dispatch = DividedDispatch(backends.dispatch, group, ranks)
+            tensor_group, ranks = self._resolver.tensor_group, self.parallel.devices
+            dispatch = DividedDispatch(backends.dispatch, tensor_group, ranks)
             return replace(backends, dispatch=cast(Dispatch, dispatch))
         if (size := self._resolver.settings.context_parallel_size) == 1:
             return backends

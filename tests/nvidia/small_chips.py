@@ -19,10 +19,11 @@ def kit_for(dtype="bfloat16", invariant=False):
     return Kit({"accelerator": "cpu", "dtype": dtype, "batch_invariant": invariant}, frozenset())
 
 
-def launch_attention(kit, head_dim, *batches):
+def launch_attention(kit, head_dim, *batches, **options):
     from deepinfer_nvidia.attention import TritonAttention
 
-    attention = TritonAttention(kit.target).dense(DenseAttentionSpec(16, 8, head_dim, 0.1))
+    spec = DenseAttentionSpec(16, 8, head_dim, 0.1, **options)
+    attention = TritonAttention(kit.target).dense(spec)
     cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=2100)
     for count, decodes, padding in batches:
         batch = cache.batch([(1, count)], decodes=decodes, padding=padding)
@@ -51,6 +52,8 @@ def launch_all():
     """Every kernel, with every tile."""
     ahead_of_time.launch_ordinary_kernels(kit := kit_for())
     ahead_of_time.launch_weight_only_products(kit)
+    ahead_of_time.launch_latent_attention(kit)
+    ahead_of_time.launch_delta_rule(kit)
     for rows, columns in ((1, 64), (1, 1024), (64, 1024), (64, 4096), (64, 8192), (512, 8192)):
         launch_linear(kit, rows, columns, 4096)
     launch_linear(kit_for("float32"), 1, 64, 1024)
@@ -58,6 +61,8 @@ def launch_all():
         in_float32 = [kit_for("float32")] if head_dim <= 128 else []
         for each in (kit, kit_for(invariant=True), *in_float32):
             launch_attention(each, head_dim, (2000, 0, 0), (1, 1, 0), (1, 1, 20), (1, 1, 40))
+    for head_dim in (128, 256, 512):
+        launch_attention(kit, head_dim, (2000, 0, 0), window=128, softcap=30.0)
 
 
 class Chip(ahead_of_time.AbsentDriver):

@@ -28,6 +28,9 @@ def check(*options):
         assert kernel["shared"] <= MAX_SHARED_BYTES, kernel
         assert kernel["units"] in ([], ["mma.sync"]), kernel
         assert kernel["waits"] == kernel["overlaps"] == (kernel["architecture"] >= 90), kernel
+    # The width of an operand decides the order of a sum, which must be the same in every tile.
+    products = [each for each in kernels if each["units"] and "matmul" in each["name"]]
+    assert {tuple(each["operand_widths"]) for each in products} == {("2",)}
     return kernels
 
 

@@ -8,8 +8,19 @@ from subprocess import PIPE
 import psutil
 import pytest
 
+from deepinfer_core import SamplingParams
+from deepinfer_core.cli import main
 from tests.deepseek_v41.support import TINY
-from tests.parallel.support import RESTLESS, assert_gone, generated, outputs, params, start, tokens
+from tests.parallel.support import (
+    RESTLESS,
+    SMALL,
+    assert_gone,
+    generated,
+    outputs,
+    params,
+    start,
+    tokens,
+)
 from tests.parallel.test_batch import arguments, torchrun_nodes  # noqa: F401
 from tests.parallel.test_one_answer import DSPARK, check, expected  # noqa: F401
 from tests.parallel.test_tensor import HEADS, check_features, mixture, shares, work
@@ -48,7 +59,10 @@ def test_tensor_groups_with_moving_experts_and_a_draft_model(tmp_path, tiny_moe)
     folder = mixture(tmp_path / "model")
     with start(folder, ["structured"]) as llm:
         alone = work(llm)
-    plugins = {"structured": {}, "spec": {"method": "draft_model", "model": str(tiny_moe)}}
+    plugins = {
+        "structured": {},
+        "spec": {"method": "draft_model", "model": str(tiny_moe), "schedule": "fixed"},
+    }
     with start(folder, plugins, tensor_parallel_size=2, data_parallel_size=2, **RESTLESS) as llm:
         assert work(llm) == alone
         assert llm.stats()["rebalances"] and llm.stats()["drafted_tokens"]
@@ -61,18 +75,27 @@ def test_tensor_parallelism_with_each_format(tmp_path, name):
     assert shares(packed, 4, dtype="bfloat16")[0] < 1
 
 
+def test_verify_tries_a_tensor_group(tmp_path, capfd):
+    spec = "--set plugins.spec.method=ngram --set plugins.kvstore.memory.max_gb=1"
+    command = f"verify --accelerator cpu --tensor-parallel-size 2 --draws 1 {spec} -m"
+    assert main([*command.split(), str(mixture(tmp_path / "model"))]) == 0
+    printed = capfd.readouterr().out
+    assert "tensor_parallel_size=2" in printed and "One answer" in printed
+
+
 def test_a_tensor_group_over_two_torchrun_nodes(tiny_llama, tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import sys\n"
-        "from tests.parallel.support import outputs, params, start, tokens\n"
-        "with start(sys.argv[1], tensor_parallel_size=2) as llm:\n"
-        "    print(outputs(llm.generate(tokens(150), params(5))))\n"
+        "from deepinfer_core import LLM, SamplingParams\n"
+        f"with LLM(sys.argv[1], tensor_parallel_size=2, **{SMALL}) as llm:\n"
+        f"    [result] = llm.generate({tokens(150)}, SamplingParams(max_tokens=5, seed=1))\n"
+        "print(result.outputs[0].token_logprobs)\n"
     )
     with start(tiny_llama) as llm:
-        alone = outputs(llm.generate(tokens(150), params(5)))
+        [alone] = llm.generate(tokens(150), SamplingParams(max_tokens=5, seed=1))
     with torchrun_nodes(2, [script, tiny_llama], stdout=PIPE, text=True) as nodes:
         printed = [node.communicate(timeout=600)[0] for node in nodes]
-    assert printed == [f"{alone}\n", ""]
+    assert printed == [f"{alone.outputs[0].token_logprobs}\n", ""]
 
 
 def test_a_script_under_torchrun_need_not_close_its_engine(tmp_path, capfd):

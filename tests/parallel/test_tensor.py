@@ -6,7 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepinfer_core import LLM
-from deepinfer_core.api import EngineDeadError, Settings, SettingsError, Target, TensorGroup, Weight
+from deepinfer_core.api import (
+    DraftPolicy,
+    EngineDeadError,
+    Settings,
+    SettingsError,
+    Target,
+    TensorGroup,
+    Weight,
+)
 from deepinfer_core.engine.startup.survey import survey
 from deepinfer_core.layers import SelfAttention
 from deepinfer_core.layers.share import Share
@@ -14,6 +22,7 @@ from deepinfer_core.reference import ReferenceGemm
 from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_core.reference.platform import CpuPlatform
 from tests.deepseek_v41.support import TINY as V41
+from tests.models.test_families import compiled_once  # noqa: F401
 from tests.parallel.support import generated, outputs, params, ranks_as_threads, start, tokens
 from tests.quant.writers import VARIANTS, write_pair
 from tests.support.checkpoints import write_checkpoint
@@ -116,8 +125,13 @@ def work(llm):
     return outputs(results)
 
 
+class FewestDrafts(DraftPolicy):
+    def budget(self, budgets, chances):
+        return sorted(budgets.sizes)[1]
+
+
 def check_features(tmp_path, accelerator="replaying", **ranks):
-    """Graphs, drafts that go by the clock, a constraint, a store, a hand-over and new weights."""
+    """Graphs, drafts that rank 0 limits, a constraint, a store, a hand-over and new weights."""
     first, second = mixture(tmp_path / "first"), mixture(tmp_path / "second", seed=1)
     plain = {accelerator: {}, "structured": {}}
     with start(first, plain, accelerator=accelerator) as llm:
@@ -126,9 +140,10 @@ def check_features(tmp_path, accelerator="replaying", **ranks):
         expected.append(work(llm))
 
     store = {"directory": {"path": str(tmp_path / "store")}}
-    plugins = plain | {"spec": {"method": "ngram"}, "kvstore": store}
+    plugins = plain | {"spec": {"method": "ngram", "schedule": "fixed"}, "kvstore": store}
     with start(first, plugins, accelerator=accelerator, **ranks) as llm:
         engine = llm.engine
+        engine._worker.engine._runner.speculator.policy = FewestDrafts()
         assert work(llm) == expected[0]
         stats = llm.stats()
         assert stats["drafted_tokens"] and all(generated(llm))
@@ -158,6 +173,7 @@ def check_features(tmp_path, accelerator="replaying", **ranks):
         assert work(llm) == expected[1]
 
 
+@pytest.mark.usefixtures("compiled_once")
 @pytest.mark.parametrize("name", ["replaying", pytest.param("nvidia", marks=pytest.mark.gpu)])
 def test_a_group_of_two_with_every_feature(tmp_path, name):
     """On a GPU the ranks are processes that share the card."""
