@@ -13,11 +13,11 @@ from torch import Tensor
 
 from deepinfer_core.api import Dispatch, ExpertOffload, Experts, Gemm, Rewritable, Target
 from deepinfer_offload.dispatch import Load, OffloadingDispatch
-from deepinfer_offload.plan import Plan
+from deepinfer_offload.plan import MemoryPlan
 
 
 class FileOffload(ExpertOffload):
-    def __init__(self, target: Target, plan: Plan) -> None:
+    def __init__(self, target: Target, plan: MemoryPlan) -> None:
         super().__init__(plan.residency)
         self._plan, self._fetched = plan, 0
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from deepinfer_core.api import SettingsError, StartupError, Target
 from deepinfer_core.reference import host_memory
-from deepinfer_offload.plan import OffloadOptions, Plan, local_ranks
+from deepinfer_offload.plan import MemoryPlan, OffloadOptions, local_ranks
 
 # For each rank's own code, requests and staging buffers, and for the system.
 SPARE_BYTES, SPARE_SHARE = 2e9, 0.03
 
 
 class HostBuffers:
-    def __init__(self, target: Target, plan: Plan) -> None:
+    def __init__(self, target: Target, plan: MemoryPlan) -> None:
         assert target.platform.host_link
         self._link, self._model = target.platform.host_link, target.settings.model
         self._ranks, self._size = local_ranks(target), plan.residency.locked

@@ -22,7 +22,7 @@ class OffloadOptions(Options):
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     residency: Residency
     layer: float
     objection: str | None = None
@@ -38,7 +38,7 @@ class Plan:
         return int(experts * residency.resident / (residency.resident + residency.streamed))
 
 
-def plan(target: Target, footprint: Footprint) -> Plan:
+def plan(target: Target, footprint: Footprint) -> MemoryPlan:
     settings, platform, experts = target.settings, target.platform, footprint.experts
     memory = platform.memory()
     room = memory.free - footprint.dense
@@ -46,8 +46,8 @@ def plan(target: Target, footprint: Footprint) -> Plan:
         room -= (1 - settings.gpu_memory_utilization) * memory.total
     most = room - LEAST_WORK * _scale(target, memory.total, memory.free)
 
-    def refuse(reason: str) -> Plan:
-        return Plan(Residency(experts), footprint.layer, reason)
+    def refuse(reason: str) -> MemoryPlan:
+        return MemoryPlan(Residency(experts), footprint.layer, reason)
 
     given = settings.resident_experts_gb
     budget = most if given is None else min(most, given * 1e9)
@@ -67,7 +67,7 @@ def plan(target: Target, footprint: Footprint) -> Plan:
         if not platform.has_own_memory:  # The page cache needs room too, and so do other ranks.
             budget /= 1 if given is not None else 2 * local_ranks(target)
         resident = max(0, budget)
-        return Plan(Residency(resident, in_files=experts - resident), footprint.layer)
+        return MemoryPlan(Residency(resident, in_files=experts - resident), footprint.layer)
     # While a layer is loaded, the device holds it both as stored and as packed.
     most = min(most, memory.free - footprint.dense - 2 * footprint.layer)
     # With one slot, no layer can be fetched while another runs.
@@ -75,7 +75,7 @@ def plan(target: Target, footprint: Footprint) -> Plan:
     if slots <= 0:
         return refuse("the other weights and three layers' experts do not fit")
     resident = max(0, min(budget, most) - slots)
-    return Plan(Residency(resident, slots, locked=experts - resident), footprint.layer)
+    return MemoryPlan(Residency(resident, slots, locked=experts - resident), footprint.layer)
 
 
 def local_ranks(target: Target) -> int:

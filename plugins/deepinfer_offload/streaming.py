@@ -31,7 +31,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_offload.dispatch import Load, OffloadingDispatch
 from deepinfer_offload.host_buffers import HostBuffers
-from deepinfer_offload.plan import Plan
+from deepinfer_offload.plan import MemoryPlan
 from deepinfer_offload.slots import move_into
 
 # With so many picks for each expert, hardly any expert goes unpicked, even if routing is uneven.
@@ -64,7 +64,7 @@ class _Layer:
 
 
 class HostOffload(ExpertOffload):
-    def __init__(self, target: Target, plan: Plan) -> None:
+    def __init__(self, target: Target, plan: MemoryPlan) -> None:
         assert target.platform.host_link
         super().__init__(plan.residency)
         self._plan = plan

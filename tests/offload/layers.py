@@ -13,7 +13,7 @@ import torch
 
 from deepinfer_core.api import MlpWeights, Residency, Settings, Weight
 from deepinfer_core.engine.startup.resolver import Resolver, build_backends
-from deepinfer_offload.plan import Plan
+from deepinfer_offload.plan import MemoryPlan
 from deepinfer_offload.streaming import HostOffload
 
 LAYERS, EXPERTS, RESIDENT, TOP_K = 5, 24, 4, 6
@@ -44,7 +44,7 @@ def compare(format, accelerator="nvidia", width=5120, inner=2304, sizes=(1, 512)
         limit = 10.0 if format == "fp4" else None
         return MlpWeights(*(stack(format, *shape, generator) for shape in shapes), limit)
 
-    offload = HostOffload(target, Plan(Residency(RESIDENT, 2, EXPERTS - RESIDENT), layer=1))
+    offload = HostOffload(target, MemoryPlan(Residency(RESIDENT, 2, EXPERTS - RESIDENT), layer=1))
     resident, streamed = (
         [dispatch.mixture(EXPERTS, partial(load, n), gemm=backends.gemm) for n in range(LAYERS)]
         for dispatch in (backends.dispatch, offload.wrap(backends.dispatch))
