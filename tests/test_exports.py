@@ -1,6 +1,7 @@
 """A name that is exported must work in every later release, so each is added here on purpose."""
 
 import ast
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -26,7 +27,7 @@ EXPORTS = {
         ExpertOffload Footprint HostLink Residency
         DeltaInputs DeltaLayer DeltaRule DeltaRuleSpec
         Activation Channels DENSE_FEATURES GELU SWIGLU
-        Call Notation PromptCodec PromptEncoder Tool
+        Call Notation PromptCodec PromptEncoder TiktokenRules Tool
     """,
     "deepinfer_core.api.grammar": "Answer Fields Grammar JsonObject OneOf Prose Repeated",
     "deepinfer_core.api.messages": "names_in_content standard_message without_labels",
@@ -88,3 +89,15 @@ def test_plugins_import_no_other_name():
     public = {f"{module}.{name}" for module, names in tables for name in names.split()}
     assert "deepinfer_core.api.hookimpl" in imported
     assert not imported - public - EXPORTS.keys()
+
+
+def test_the_cores_code_names_no_model_family():
+    """Comments may say where a thing comes from. `llama3` is the name of a type of RoPE."""
+    families = "deepseek|gemma|glm|gpt.?oss|granite|kimi|llama(?!3)|mi[sx]tral|qwen"
+    named = re.compile(families, re.IGNORECASE)
+    for path in (Path(__file__).parents[1] / "deepinfer_core").rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = ""
+        assert not named.findall(ast.unparse(tree)), path

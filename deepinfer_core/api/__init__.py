@@ -43,6 +43,7 @@ from deepinfer_core.api.prompt import (
     PromptCodec,
     PromptEncoder,
     ReplyFormat,
+    TiktokenRules,
 )
 from deepinfer_core.api.ranks import Ranks, TensorGroup
 from deepinfer_core.api.record import Options
@@ -180,6 +181,7 @@ __all__ = [
     "TensorGroup",
     "TensorPart",
     "TensorSpec",
+    "TiktokenRules",
     "Tool",
     "Update",
     "Vocabulary",

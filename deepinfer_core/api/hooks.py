@@ -24,6 +24,7 @@ from deepinfer_core.api.model import Architecture
 from deepinfer_core.api.notation import Notation
 from deepinfer_core.api.offload import ExpertOffload, Footprint
 from deepinfer_core.api.platform import Platform
+from deepinfer_core.api.prompt import TiktokenRules
 from deepinfer_core.api.ranks import Ranks
 from deepinfer_core.api.record import Options
 from deepinfer_core.api.sampler import Sampler
@@ -149,6 +150,10 @@ class HookSpecs:
 
         An offer is `unsupported` unless the template shows that its model writes that way.
         """
+
+    @hookspec
+    def deepinfer_tiktoken_rules(self, config: Mapping[str, Any]) -> Iterable[Offer[TiktokenRules]]:
+        """Offer the rules of a `tiktoken.model`, if its tokenizer_config.json shows whose it is."""
 
     @hookspec
     def deepinfer_known_models(self) -> Iterable[KnownModel]:

@@ -21,6 +21,16 @@ ToolChoice = str | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
+class TiktokenRules:
+    """What a `tiktoken.model` leaves to its repository's Python code, which is never run."""
+
+    words: str
+    """The regular expression by which text is split, in Oniguruma's syntax."""
+    reserved_ids: int
+    """How many ids follow those of the file, for special tokens."""
+
+
+@dataclass(frozen=True)
 class Media:
     """An image or the like, whose vectors replace the embeddings of a span of the prompt."""
 

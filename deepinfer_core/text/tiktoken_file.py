@@ -1,4 +1,4 @@
-"""Kimi's `tiktoken.model`, turned into a byte-level BPE that gives the same ids."""
+"""A `tiktoken.model`, turned into a byte-level BPE that gives the same ids."""
 
 from __future__ import annotations
 
@@ -11,37 +11,17 @@ from typing import Any
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from deepinfer_core.api import StartupError
+from deepinfer_core.api import StartupError, TiktokenRules
 from deepinfer_core.loader.files import read_bytes
 
-# The file has only the tokens. How text is split, and how many ids follow them, is in the
-# repository's Python code, which is never run. So only the code that is known can be stood in for.
-KIMI_CLASS = "tokenization_kimi.TikTokenTokenizer"
-RESERVED_IDS = 258
 # Finding a token's merge takes the square of its length.
 MAX_TOKEN_BYTES = 1024
-_UPPER, _LOWER = (
-    rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
-)
-_WORDS = "|".join(
-    (
-        r"\p{Han}+",
-        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'(?:[stmd]|re|ve|ll))?",
-        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'(?:[stmd]|re|ve|ll))?",
-        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    )
-)
 
 
 def read_tiktoken(
-    path: Path, config: Mapping[str, Any], letters: Mapping[int, str]
+    path: Path, rules: TiktokenRules, letters: Mapping[int, str]
 ) -> tokenizers.Tokenizer:
-    """`config` is tokenizer_config.json, and `letters` has the character that spells each byte."""
-    if KIMI_CLASS not in str(config.get("auto_map")):
-        raise StartupError(
-            f"{path} is read only for Kimi's tokenizer ({KIMI_CLASS}), as the file does not say"
-            " how text is split; name a folder with a tokenizer.json in the `tokenizer` setting"
-        )
+    """`letters` has the character that spells each byte."""
     ranks = {token.decode("latin-1").translate(letters): i for token, i in _ranks(path).items()}
     merges = [
         pair
@@ -51,7 +31,7 @@ def read_tiktoken(
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges, ignore_merges=True))
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated"),
+            pre_tokenizers.Split(tokenizers.Regex(rules.words), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -59,12 +39,11 @@ def read_tiktoken(
     return backend
 
 
-def with_reserved_tokens(config: Mapping[str, Any], first: int) -> dict[str, Any]:
+def with_reserved_tokens(config: Mapping[str, Any], ids: range) -> dict[str, Any]:
     """Name the ids that the config passes over, so that those after them keep their numbers."""
     if not isinstance(listed := config.get("added_tokens_decoder") or {}, dict):
         raise StartupError("tokenizer_config.json: added_tokens_decoder must be an object")
-    ids = range(first, first + RESERVED_IDS)
-    last = max((i for i in ids if str(i) in listed), default=first - 1)
+    last = max((i for i in ids if str(i) in listed), default=-1)
     reserved = {
         str(i): {"content": f"<|reserved_token_{i}|>", "special": True} for i in ids if i < last
     }

@@ -11,11 +11,13 @@ from typing import Any
 import tokenizers
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
-from deepinfer_core.api import RequestError, StartupError
+from deepinfer_core.api import RequestError, StartupError, TiktokenRules
 from deepinfer_core.api.record import explain
 from deepinfer_core.loader.files import read_json, read_text
 from deepinfer_core.loader.folder import TIKTOKEN, TOKENIZER
 from deepinfer_core.text.tiktoken_file import read_tiktoken, with_reserved_tokens
+
+FindRules = Callable[[dict[str, Any]], TiktokenRules | None]
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -51,11 +53,11 @@ class Tokenizer:
         return Tokenizer, (self.backend, self.config)
 
     @classmethod
-    def load(cls, folder: Path) -> Tokenizer | None:
+    def load(cls, folder: Path, find_rules: FindRules = lambda config: None) -> Tokenizer | None:
         """Return None if the folder has neither tokenizer.json nor tiktoken.model."""
         path = folder / TOKENIZER
         if not path.exists():
-            return cls._load_tiktoken(folder) if (folder / TIKTOKEN).exists() else None
+            return cls._load_tiktoken(folder, find_rules) if (folder / TIKTOKEN).exists() else None
         text = read_text(path)
         try:
             backend = tokenizers.Tokenizer.from_str(text)
@@ -73,11 +75,17 @@ class Tokenizer:
         return cls(backend, config)
 
     @classmethod
-    def _load_tiktoken(cls, folder: Path) -> Tokenizer:
+    def _load_tiktoken(cls, folder: Path, find_rules: FindRules) -> Tokenizer:
         config = read_json(folder / "tokenizer_config.json")
+        if (rules := find_rules(config)) is None:
+            raise StartupError(
+                f"{folder / TIKTOKEN} does not say how text is split, and no plugin knows this"
+                " tokenizer; name a folder with a tokenizer.json in the `tokenizer` setting"
+            )
         letters = {byte: letter for letter, byte in _BYTE_OF.items()}
-        backend = read_tiktoken(folder / TIKTOKEN, config, letters)
-        return cls(backend, with_reserved_tokens(config, backend.get_vocab_size()))
+        backend = read_tiktoken(folder / TIKTOKEN, rules, letters)
+        first = backend.get_vocab_size()
+        return cls(backend, with_reserved_tokens(config, range(first, first + rules.reserved_ids)))
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a raw prompt, with any start token that the tokenizer adds."""

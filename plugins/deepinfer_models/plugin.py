@@ -6,7 +6,16 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from deepinfer_core.api import Architecture, KnownModel, Notation, Offer, Settings, hookimpl
+from deepinfer_core.api import (
+    Architecture,
+    KnownModel,
+    Notation,
+    Offer,
+    Settings,
+    TiktokenRules,
+    hookimpl,
+)
+from deepinfer_models import kimi_tokenizer as kimi
 from deepinfer_models.families import MODEL_TYPES, MULTIMODAL, architecture
 from deepinfer_models.notations import notations, reasoning_tags
 
@@ -26,6 +35,12 @@ def deepinfer_chat_notation(template: str) -> Iterator[Offer[Notation]]:
             priority=1 if notation.call_openers else 0,
             unsupported=None if used else "the chat template does not have it",
         )
+
+
+@hookimpl
+def deepinfer_tiktoken_rules(config: Mapping[str, Any]) -> Iterator[Offer[TiktokenRules]]:
+    if kimi.TOKENIZER_CLASS in str(config.get("auto_map")):
+        yield Offer("kimi", partial(TiktokenRules, kimi.WORDS, kimi.RESERVED_IDS))
 
 
 @hookimpl

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Settings, StartupError
 from deepinfer_core.loader import identify_model
-from deepinfer_core.text import Tokenizer, tiktoken_file
+from deepinfer_core.text import Tokenizer
+from deepinfer_models import kimi_tokenizer
+from deepinfer_models.plugin import deepinfer_tiktoken_rules
 from tests.support.checkpoints import write_checkpoint
 
 tiktoken = pytest.importorskip("tiktoken")
@@ -40,14 +42,21 @@ def write(folder, ranks, auto_map=AUTO_MAP):
     return folder
 
 
+def load(folder):
+    def find_rules(config):
+        return next((offer.build() for offer in deepinfer_tiktoken_rules(config)), None)
+
+    return Tokenizer.load(folder, find_rules)
+
+
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     ranks = random_ranks(600)
     special = {"[EOS]": len(ranks) + 1, "<think>": len(ranks) + 5}
     theirs = tiktoken.Encoding(
-        "", pat_str=tiktoken_file._WORDS, mergeable_ranks=ranks, special_tokens=special
+        "", pat_str=kimi_tokenizer.WORDS, mergeable_ranks=ranks, special_tokens=special
     )
-    return Tokenizer.load(write(tmp_path_factory.mktemp("kimi"), ranks)), theirs
+    return load(write(tmp_path_factory.mktemp("kimi"), ranks)), theirs
 
 
 @settings(max_examples=300)
@@ -80,7 +89,7 @@ def test_an_engine_reads_it_and_its_identity_covers_it(tmp_path):
 @pytest.mark.parametrize(
     ("line", "auto_map", "cause"),
     [
-        ("", {"AutoTokenizer": ["other.TikTokenTokenizer"]}, "only for Kimi's tokenizer"),
+        ("", {"AutoTokenizer": ["other.TikTokenTokenizer"]}, "no plugin knows this tokenizer"),
         ("version https://git-lfs", AUTO_MAP, "line 257 is not a Base64 token"),
         ("YWI= 300", AUTO_MAP, "ids from 0 with no gap"),
         ("YWFh" * 400 + " 256", AUTO_MAP, "more than 1,024 bytes"),
@@ -90,4 +99,4 @@ def test_a_file_that_cannot_be_read_rightly_is_refused(tmp_path, line, auto_map,
     with (write(tmp_path, random_ranks(256), auto_map) / "tiktoken.model").open("a") as file:
         file.write(line)
     with pytest.raises(StartupError, match=cause):
-        Tokenizer.load(tmp_path)
+        load(tmp_path)

@@ -52,11 +52,13 @@ class EngineSpec:
         if not architecture.batch_invariant:
             resolver.rule_out_invariance()
         target = resolver.target(architecture.features, architecture.native_dtype)
-        tokenizer, size = Tokenizer.load(checkpoint.tokenizer_folder.path), architecture.vocab_size
+        folder, size = checkpoint.tokenizer_folder.path, architecture.vocab_size
+        tokenizer = Tokenizer.load(
+            folder, lambda saved: build_if_offered(resolver.choose("tiktoken_rules", config=saved))
+        )
         named = checkpoint.end_token_ids | {tokenizer.end_token_id if tokenizer else None}
         end_tokens = frozenset(token for token in named if token is not None and 0 <= token < size)
         vocabulary = tokenizer and Vocabulary(size, partial(tokenizer.spellings, size), end_tokens)
-        folder = checkpoint.tokenizer_folder.path
         own_format = None if checkpoint.chat_template else architecture.chat_format(folder)
         chat_format = own_format or load_chat_format(
             folder,
