@@ -22,7 +22,6 @@ from deepinfer_core.reference import ReferenceGemm
 from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_core.reference.platform import CpuPlatform
 from tests.deepseek_v41.support import TINY as V41
-from tests.models.test_families import compiled_once  # noqa: F401
 from tests.parallel.support import generated, outputs, params, ranks_as_threads, start, tokens
 from tests.quant.writers import VARIANTS, write_pair
 from tests.support.checkpoints import write_checkpoint
@@ -173,7 +172,6 @@ def check_features(tmp_path, accelerator="replaying", **ranks):
         assert work(llm) == expected[1]
 
 
-@pytest.mark.usefixtures("compiled_once")
 @pytest.mark.parametrize("name", ["replaying", pytest.param("nvidia", marks=pytest.mark.gpu)])
 def test_a_group_of_two_with_every_feature(tmp_path, name):
     """On a GPU the ranks are processes that share the card."""
