@@ -9,7 +9,7 @@ import torch
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import MlpWeights, Offer, Settings, StartupError, Weight, hookimpl
 from deepinfer_core.engine.startup.resolver import Resolver, build_backends
-from deepinfer_core.reference import ReferenceGemm, ReferenceLayerOps
+from deepinfer_core.reference import ReferenceAttention, ReferenceGemm, ReferenceLayerOps
 
 # This module is its own plugin. The fixture `chip` fills this in.
 CHIP = SimpleNamespace()
@@ -38,8 +38,18 @@ class DenseOps(ReferenceLayerOps):
 
 
 class NovelOps(ReferenceLayerOps):
-    def delta_rule(self):
+    def novelty(self):
         return "novel"
+
+
+class OlderAttention(ReferenceAttention):
+    delta_rule = None
+
+
+@hookimpl
+def deepinfer_attention(target):
+    if CHIP.attends:
+        yield Offer("chip", lambda: OlderAttention(target), priority=9)
 
 
 @hookimpl
@@ -51,14 +61,14 @@ def deepinfer_gemm(target):
 @hookimpl
 def deepinfer_layer_ops(target):
     yield Offer("chip", lambda: DenseOps(target), priority=9, features=DENSE, batch_invariant=True)
-    novel = frozenset({"delta_rule"})
+    novel = frozenset({"novelty"})
     yield Offer("novel", lambda: NovelOps(target), priority=1, features=novel, proven=False)
 
 
 @pytest.fixture(autouse=True)
 def chip(install_plugin):
     install_plugin("chip", "tests.test_fallback")
-    CHIP.calls = set()
+    CHIP.calls, CHIP.attends = set(), False
     return CHIP
 
 
@@ -111,15 +121,22 @@ def test_the_backends_promise_together_only_what_each_does():
 
 
 def test_a_feature_that_only_a_plugin_knows_concerns_only_those_who_declare_it():
-    found = choose("delta_rule")
+    found = choose("novelty")
     assert (found["gemm"].chosen, found["gemm"].fallbacks) == ("chip", {})
-    assert found["layer_ops"].fallbacks == {"delta_rule": "novel"}
+    assert found["layer_ops"].fallbacks == {"novelty": "novel"}
     assert not found["layer_ops"].offer.proven
-    ops = backends_for("delta_rule").layer_ops
-    assert ops.delta_rule() == "novel" and isinstance(ops.rms_norm.__self__, DenseOps)
+    ops = backends_for("novelty").layer_ops
+    assert ops.novelty() == "novel" and isinstance(ops.rms_norm.__self__, DenseOps)
 
 
 def test_invariant_mode_takes_no_fallback_that_would_break_it():
     assert choose("experts", device="meta")["gemm"].fallbacks == {"experts": "reference"}
     with pytest.raises(StartupError, match=r"'chip' has no experts.*reference: is not batch-inv"):
         choose("experts", device="meta", batch_invariant=True)
+
+
+def test_the_delta_rule_falls_to_the_reference_unless_a_backend_lists_it():
+    CHIP.attends = True
+    attention = backends_for("delta_rule").attention
+    assert type(attention.dense.__self__) is OlderAttention
+    assert type(attention.delta_rule.__self__) is ReferenceAttention
