@@ -35,6 +35,7 @@ EXPORTS = {
         CHAT COMPLETIONS MAX_LOGPROBS Request RequestParser Responder TextOffsets
     """,
     "deepinfer_core.layers": """
+        Activation Batch GELU Settings StartupError
         GatedDeltaNet GatedSelfAttention LinearAttention
         Attention CausalLM Decoder DecoderConfig DecoderLayer Embedding ExpertCount ExpertMatrices
         LMHead LayeredArchitecture Linear MAX_EXPERTS MAX_LAYERS MLP Matrix MoE MoEConfig Module

@@ -4,7 +4,15 @@ A layer knows its checkpoint tensors, their format, its share of them and its co
 code that loads a weight or calls a backend. See docs/plugins.md.
 """
 
-from deepinfer_core.api import GroupedRouting, LatentAttentionSpec
+from deepinfer_core.api import (
+    GELU,
+    Activation,
+    Batch,
+    GroupedRouting,
+    LatentAttentionSpec,
+    Settings,
+    StartupError,
+)
 from deepinfer_core.layers.attention import Attention, SelfAttention
 from deepinfer_core.layers.config import (
     MAX_EXPERTS,
@@ -39,11 +47,14 @@ from deepinfer_core.layers.rope import RopeParameters, RotaryEmbedding
 from deepinfer_core.layers.routing import RoutingRecorder
 
 __all__ = [
+    "GELU",
     "MAX_EXPERTS",
     "MAX_LAYERS",
     "MLA",
     "MLP",
+    "Activation",
     "Attention",
+    "Batch",
     "BiasedStack",
     "CausalLM",
     "Decoder",
@@ -78,8 +89,10 @@ __all__ = [
     "RoutedExperts",
     "RoutingRecorder",
     "SelfAttention",
+    "Settings",
     "Size",
     "StackedMatrices",
+    "StartupError",
     "UnfusedMLP",
     "expert_matrices",
     "gated_mlp",

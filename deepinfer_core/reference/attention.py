@@ -207,7 +207,7 @@ def _gather(cache: Tensor, group: _Group) -> Tensor:
     count = (len(cache) - 1) * page + (cache.shape[1] - 1) * slot + 1
     entries = cache.as_strided((count, *entry), (unit, *cache.stride()[2:]))
     at = group.pages * page + group.slots * slot
-    return entries.index_select(0, at.flatten()).unflatten(0, at.shape)
+    return entries.index_select(0, at.flatten()).view(*at.shape, *entry)
 
 
 def _fold_blocks(

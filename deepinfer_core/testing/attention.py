@@ -51,7 +51,8 @@ class AttentionVariantsSuite(Suite):
         attention = kit.backends.attention.dense(DenseAttentionSpec(3, 1, 32, 1))
         cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=9)
         batch, qkv = cache.batch([(1, 9)]), kit.random(9, 5, 32)
-        rotary = Rotary(kit.random(9, 32, dtype=torch.float32), *kit.random(2, 32), eps=1e-6)
+        table, gains = kit.random(9, 32, dtype=torch.float32), kit.random(2, 32)
+        rotary = Rotary(table, gains[0], gains[1], eps=1e-6)
         alone = attention.rotate(qkv[:, :3].clone(), rotary, batch)
         kit.assert_close(alone, attention.store(qkv, rotary, batch.state["kv"], batch))
 

@@ -48,7 +48,8 @@ def experts(
     def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         lists, expected = list_picks(expert_ids, len(down.tensors[0])), expected_picks(expert_ids)
         activation = gate_up(x, lists=lists, expected_picks=expected, factors=weights.contiguous())
-        return down(activation, lists=lists, expected_picks=expected).unflatten(0, expert_ids.shape)
+        outputs: Tensor = down(activation, lists=lists, expected_picks=expected)
+        return outputs.view(*expert_ids.shape, outputs.shape[-1])
 
     return MovableExperts(run, (*gate_up.tensors, *down.tensors))
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import PositiveFloat
 
-from deepinfer_core.api import GELU, Settings, StartupError
 from deepinfer_core.layers import (
+    GELU,
     Attention,
     Decoder,
     DecoderConfig,
@@ -19,7 +19,9 @@ from deepinfer_core.layers import (
     RMSNorm,
     RopeParameters,
     SelfAttention,
+    Settings,
     Size,
+    StartupError,
     gated_mlp,
 )
 

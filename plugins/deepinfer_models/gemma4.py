@@ -13,10 +13,11 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 from torch import Tensor
 
-from deepinfer_core.api import GELU, Batch, Settings, StartupError
 from deepinfer_core.layers import (
+    GELU,
     MAX_EXPERTS,
     Attention,
+    Batch,
     Decoder,
     DecoderLayer,
     Embedding,
@@ -30,7 +31,9 @@ from deepinfer_core.layers import (
     RopeParameters,
     RoutedExperts,
     SelfAttention,
+    Settings,
     Size,
+    StartupError,
     expert_matrices,
     gated_mlp,
     gelu,
@@ -156,8 +159,8 @@ class PerLayerEmbedding(Module):
 
     def __call__(self, token_ids: Tensor, embeddings: Tensor) -> Tensor:
         projected = (self.projection(embeddings) * self.scale).reshape(-1, self.shape[1])
-        own = self.table(token_ids).unflatten(1, self.shape)
-        return (self.norm(projected).view(own.shape) + own) * 0.5**0.5
+        own = self.table(token_ids).view(-1, *self.shape)
+        return (self.norm(projected).view(own.shape) + own).mul(0.5**0.5)
 
 
 class PerLayerInput(Module):

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from deepinfer_core.api import Activation
 from deepinfer_core.layers import (
+    Activation,
     Attention,
     BiasedStack,
     Decoder,

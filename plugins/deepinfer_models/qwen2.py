@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from deepinfer_core.api import StartupError
 from deepinfer_core.layers import (
     Attention,
     Decoder,
@@ -12,6 +11,7 @@ from deepinfer_core.layers import (
     RMSNorm,
     SelfAttention,
     Size,
+    StartupError,
     gated_mlp,
 )
 

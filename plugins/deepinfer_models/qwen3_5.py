@@ -11,7 +11,6 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from deepinfer_core.api import StartupError
 from deepinfer_core.layers import (
     Attention,
     Decoder,
@@ -23,6 +22,7 @@ from deepinfer_core.layers import (
     ResidualStream,
     RMSNorm,
     Size,
+    StartupError,
     gated_mlp,
 )
 

@@ -18,7 +18,7 @@ from deepinfer_core.layers import (
 from deepinfer_models.qwen3_5 import Qwen3_5, Qwen3_5Config
 
 
-class Qwen3_5MoeConfig(Qwen3_5Config, MoEConfig, frozen=True):  # type: ignore[misc]
+class Qwen3_5MoeConfig(Qwen3_5Config, MoEConfig, frozen=True):
     intermediate_size: Size = 1  # No layer uses it, and the releases leave it out.
     num_key_value_heads: Size | None = 2
     num_experts: ExpertCount = 256

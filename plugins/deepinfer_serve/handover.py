@@ -56,7 +56,7 @@ class Handover:
         outgoing: deque[wire.Entry] = deque()
         # The engine that decodes needs the images' vectors too, if it is preempted.
         passed_on = outgoing if job.task == "prefill" else deque(maxlen=0)
-        incoming = job.parcel and self._fetch(job.parcel, passed_on)
+        incoming = self._fetch(job.parcel, passed_on) if job.parcel else None
         async with aclosing(self._engine.run(job, hold, routed=True, entries=incoming)) as batches:
             async for batch in batches:
                 outgoing += (event for event in batch if isinstance(event, wire.Entry))

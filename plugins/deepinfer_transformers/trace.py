@@ -194,8 +194,9 @@ class _Tracer(TorchFunctionMode):
 
         window, limits = mask.window() if mask else None, self._found.limits
         # The mask may be of chunks, or transformers' attention functions may disagree.
-        for size in {mask and mask.size, options.get("sliding_window")} - {None, 0, window}:
-            limits[ODD_WINDOW] = min(size, limits.get(ODD_WINDOW, size))
+        for size in (mask.size if mask else None, options.get("sliding_window")):
+            if size and size != window:
+                limits[ODD_WINDOW] = min(size, limits.get(ODD_WINDOW, size))
         if sinks := self._names.get(id(options.get("s_aux"))):
             self._found.tensors.add(sinks)
         call = AttentionCall.of(query, key, value, window, options)

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_bench.studies.cuda import batch_of, microseconds, use_the_gpu
+from deepinfer_core.api import DenseAttentionSpec
 from deepinfer_nvidia.csrc import tiling
 from deepinfer_nvidia.csrc.matmul import hopper_linear
 from deepinfer_nvidia.kernels import attention, experts, matmul
@@ -146,7 +147,8 @@ def experts_cases() -> Iterator[Case]:
 
 def attention_cases() -> Iterator[Case]:
     def run(queries: Tensor, shape: Any, work: Any, turn: int) -> Tensor:
-        return attention.attend(queries, from_pool(turn, *shape), work, 0.1)
+        spec = DenseAttentionSpec(queries.shape[1], shape[2], queries.shape[2], scale=0.1)
+        return attention.attend(queries, from_pool(turn, *shape), work, spec)
 
     workloads = [(1, 576, 1), (64, 576, 1), (256, 576, 1), (32, 512, 512), (1, 8192, 8192)]
     for (heads, head_dim), (sequences, length, count) in itertools.product(
