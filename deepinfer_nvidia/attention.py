@@ -53,7 +53,7 @@ class TritonAttention(AttentionBackend):
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
         # Beside a window, the pages of every cache may lie apart.
         pages_adjoin = "sliding_window" not in self.target.features
-        fits = pages_adjoin and hopper.fits(spec, self.target.dtype)
+        fits = pages_adjoin and hopper.fits(spec, self.target.kv_cache_dtype)
         if fits and is_hopper(self.target.platform.device):
             return HopperDenseAttention(spec, self.target)
         return TritonDenseAttention(spec, self.target)
@@ -77,7 +77,9 @@ class _PagedAttention(DenseAttention):
     captures_prompts = True
 
     def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
-        self.cache = StateSpec((2, spec.num_kv_heads, PAGE_SIZE, spec.head_dim), target.dtype)
+        self.cache = StateSpec(
+            (2, spec.num_kv_heads, PAGE_SIZE, spec.head_dim), target.kv_cache_dtype
+        )
         self._spec = spec
 
     def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:

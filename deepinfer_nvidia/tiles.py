@@ -88,7 +88,7 @@ def for_attention(
 ) -> Tile:
     """`decodes` counts the programs of a batch that only decodes."""
     if dtype == torch.float32 or head_dim > 256:
-        return Tile(16, PAGE_SIZE, head_dim, warps=4, stages=1)
+        return Tile(16, PAGE_SIZE, head_dim, warps=8 if head_dim > 256 else 4, stages=1)
     lines, warps, stages = 64, 4, 5
     if head_dim > 128:  # Not timed.
         lines, stages = 16 if decodes and not invariant else 32 if has_small_tiles() else 64, 3

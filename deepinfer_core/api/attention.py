@@ -23,6 +23,7 @@ DENSE_FEATURES = frozenset(
         "attention_softcap",
         "value_norm",
         "shared_kv",
+        "fp8_kv_cache",
     }
 )
 """What dense attention may need beyond `dense_attention`. A backend has only those it lists."""

@@ -81,6 +81,13 @@ class Target:
     """None if the engine is one process."""
 
     @property
+    def kv_cache_dtype(self) -> torch.dtype:
+        """The type of dense attention's keys and values. uint8 holds E4M3, for `fp8_kv_cache`."""
+        import torch
+
+        return torch.uint8 if self.settings.kv_cache_dtype == "fp8" else self.dtype
+
+    @property
     def invariant(self) -> bool:
         """`settings.batch_invariant`, which is settled by the time that a backend is built."""
         return bool(self.settings.batch_invariant)

@@ -60,6 +60,8 @@ class Notation:
     """A block is recognised only at the start of the answer."""
     calls_are_json: bool = False
     """A closer inside a JSON string belongs to the string."""
+    turn_ends: tuple[str, ...] = ()
+    """Tokens that end a reply, although not every checkpoint's config lists them."""
     always_reasons: bool = False
     """The model opens its reasoning by itself, and no prompt can stop it."""
     channels: Channels | None = None

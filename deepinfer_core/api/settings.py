@@ -82,6 +82,8 @@ class Settings(Options):
     """The type of weights and activations. float32 also unpacks quantised weights."""
     quantization: str | None = Field(None, min_length=1)
     """fp8 quantises a checkpoint's weights as they are loaded. Default: as they are stored."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """fp8 keeps keys and values in one byte each, which changes answers. Default: in the dtype."""
     batch_invariant: bool | None = None
     """Give a request the same bits however it is batched, cached or speculated. Default: on where
     the backends say that this costs next to nothing."""

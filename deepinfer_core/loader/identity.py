@@ -50,6 +50,7 @@ class ModelIdentity:
         self.quantized_on_load = (
             None if checkpoint.config.get("quantization_config") else settings.quantization
         )
+        self._kv_cache_dtype = settings.kv_cache_dtype
         folder = checkpoint.tokenizer_folder
         files = folder.small_files
         options = _without(read_json(folder.path / TOKENIZER_CONFIG), _PROVENANCE)
@@ -73,6 +74,8 @@ class ModelIdentity:
         parts = self._stored_parts()
         if self.quantized_on_load:
             parts["weights"] = digest([parts["weights"], self.quantized_on_load])
+        if self._kv_cache_dtype != "auto":
+            parts["config"] = digest([parts["config"], self._kv_cache_dtype])
         return parts
 
     def _stored_parts(self) -> dict[str, str]:

@@ -40,6 +40,7 @@ MAX_TOKENS = 256
 GROUP_KEYS = 2048
 # Finite, so that a row that has seen no key yet does not compute infinity minus infinity.
 NO_PEAK = -1e30
+E4M3_MAX = 448
 
 
 class _Tile(NamedTuple):
@@ -94,7 +95,9 @@ class ReferenceDenseAttention(DenseAttention):
 
     def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
         self.spec = spec
-        self.cache = StateSpec((self.page_size, 2, spec.num_kv_heads, spec.head_dim), target.dtype)
+        self.cache = StateSpec(
+            (self.page_size, 2, spec.num_kv_heads, spec.head_dim), target.kv_cache_dtype
+        )
         self._invariant = target.invariant
         self._heads_in_group = spec.num_heads // spec.num_kv_heads
 
@@ -109,7 +112,10 @@ class ReferenceDenseAttention(DenseAttention):
         if self.spec.value_norm:
             values.copy_(normalize(values, values.new_ones(()), rotary.eps))
         pages, slots = batch.slots // self.page_size, batch.slots % self.page_size
-        cache[pages, slots] = qkv[:, heads:].unflatten(1, (2, kv_heads))
+        entries = qkv[:, heads:].unflatten(1, (2, kv_heads))
+        if cache.dtype == torch.uint8:
+            entries = entries.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+        cache[pages, slots] = entries
         return qkv[:, :heads]
 
     def rotate(self, queries: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
@@ -207,7 +213,8 @@ def _gather(cache: Tensor, group: _Group) -> Tensor:
     count = (len(cache) - 1) * page + (cache.shape[1] - 1) * slot + 1
     entries = cache.as_strided((count, *entry), (unit, *cache.stride()[2:]))
     at = group.pages * page + group.slots * slot
-    return entries.index_select(0, at.flatten()).view(*at.shape, *entry)
+    gathered = entries.index_select(0, at.flatten()).view(*at.shape, *entry)
+    return gathered.view(torch.float8_e4m3fn) if cache.dtype == torch.uint8 else gathered
 
 
 def _fold_blocks(

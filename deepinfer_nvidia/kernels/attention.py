@@ -20,7 +20,8 @@ import triton.language as tl
 from torch import Tensor
 
 from deepinfer_core.api import Batch, DenseAttentionSpec
-from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
+from deepinfer_nvidia.kernels.fp8 import from_e4m3
+from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch, opaque
 
 # For each tile: its sequence's row, first token, number of tokens and length; and its first line.
 FIELDS = tl.constexpr(8)
@@ -154,9 +155,11 @@ def _fold_pages(
         if MASKED or q.shape[1] != HEAD_DIM:
             # An unwritten slot may hold NaN, which a weight of zero would not cancel.
             written = (key_positions < length)[:, None] & (channels < HEAD_DIM)[None, :]
-            k, v = tl.load(keys, written, 0.0), tl.load(keys + VALUES, written, 0.0)
+            k, v = tl.load(keys, written, 0), tl.load(keys + VALUES, written, 0)
         else:
             k, v = tl.load(keys), tl.load(keys + VALUES)
+        if k.dtype == tl.uint8:  # If Triton saw the bytes, small tiles would sum in another order.
+            k, v = opaque(from_e4m3(k).to(q.dtype)), opaque(from_e4m3(v).to(q.dtype))
         scores = tl.dot(q, k.T, input_precision="ieee")
         if SOFTCAP is not None:  # tanh, before the cap multiplies it as the scale.
             scores = 2 * tl.sigmoid(scores * (2 * SOFTCAP)) - 1

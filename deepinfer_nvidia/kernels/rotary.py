@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deepinfer_core.api import Batch, Rotary
+from deepinfer_nvidia.kernels.fp8 import to_e4m3
 from deepinfer_nvidia.kernels.launch import await_inputs_briefly, launch
 
 WARPS = 2
@@ -63,6 +64,9 @@ def _move_heads(
             low, high = low * (factor * low_gain), high * (factor * high_gain)
     if TURNED > 0:
         low, high = low * cos - high * sin, high * cos + low * sin
+    if target.dtype.element_ty == tl.uint8:  # Like the reference, it rounds to the dtype first.
+        low = to_e4m3(low.to(source.dtype.element_ty).to(tl.float32))
+        high = to_e4m3(high.to(source.dtype.element_ty).to(tl.float32))
     target += heads * TARGET_STRIDE
     tl.store(target + lows, low, mask)
     tl.store(target + highs, high, mask)

@@ -16,40 +16,25 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq
 
 from deepinfer_core.api import Weight
 from deepinfer_nvidia.kernels.experts import Ending, PickLists, find_picks, store_picks
-from deepinfer_nvidia.kernels.launch import INTERPRETED, Tile, await_inputs, cdiv, launch, opaque
+from deepinfer_nvidia.kernels.fp8 import as_half, from_e4m3
+from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch, opaque
 from deepinfer_nvidia.kernels.matmul import Gate, activate, store_rows
-
-
-@triton.jit
-def _as_half(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _from_e4m3(codes: tl.tensor) -> tl.tensor:
-    # Ampere has no such conversion, and the interpreter's is wrong for subnormals.
-    if INTERPRETED or not cuda_capability_geq(8, 9):
-        bits = codes.to(tl.int32)
-        return _as_half(((bits & 0x80) << 8) | ((bits & 0x7F) << 7)) * 256.0
-    else:
-        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
 
 
 @triton.jit
 def _decode(data: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """From [rows, bytes] to the float32 values of [rows, codes]."""
     if FORMAT == "e4m3":
-        return _from_e4m3(data)
+        return from_e4m3(data)
     else:
         pairs = data.to(tl.int32)
         codes = tl.interleave(pairs & 15, pairs >> 4)
         if FORMAT == "e2m1":
             # With its bits in a float16's places, a code has 2 ** -14 of its value.
-            return _as_half(((codes & 8) << 12) | ((codes & 7) << 9)) * 16384.0
+            return as_half(((codes & 8) << 12) | ((codes & 7) << 9)) * 16384.0
         else:
             # These are the bits of 2 ** 23 plus the code, which is faster than a conversion.
             return (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
@@ -97,7 +82,7 @@ def _dot_packed(
             runs -= 8.0
         if scales is not None:
             if scales.dtype.element_ty == tl.uint8:
-                runs *= _from_e4m3(tl.load(scales + at))[:, :, None]
+                runs *= from_e4m3(tl.load(scales + at))[:, :, None]
             else:
                 runs *= tl.load(scales + at).to(tl.float32)[:, :, None]
         # If Triton sees that these were bytes, it deals the columns of a small tile's instructions

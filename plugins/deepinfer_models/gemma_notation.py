@@ -21,6 +21,7 @@ class Gemma4(Notation):
 
     call_openers = (_OPENER,)
     call_closer = _CLOSER
+    turn_ends = ("<turn|>", "<|tool_response>")
     markers = ("<|channel>", _OPENER, _CLOSER, _QUOTE)
 
     def __init__(self, reasoning_tags: tuple[str, str] | None = None) -> None:

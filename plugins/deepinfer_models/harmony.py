@@ -28,6 +28,7 @@ class Harmony(Notation):
 
     call_openers = ("<|channel|>commentary to=",)
     markers = ("<|start|>", "<|channel|>", "<|constrain|>", _MESSAGE, _END)
+    turn_ends = ("<|return|>", "<|call|>")
     always_reasons = True
     channels = Channels(
         header_starts=(_END, "<|start|>", "<|channel|>"),

@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 import deepinfer_nvidia
 from deepinfer_core.api import (
+    Activation,
     DenseAttentionSpec,
     GlobalCache,
     GroupedRouting,
@@ -213,6 +214,25 @@ def launch_latent_attention(kit):
     attention.attend(empty(599, 128, 192), layer, kv, attention.plan(batch))
 
 
+def launch_variants():
+    """One attention with every option, and experts with all that gpt-oss has and GELU's cube."""
+    from deepinfer_core.testing.activations import Form
+    from deepinfer_nvidia.attention import TritonAttention
+    from deepinfer_nvidia.gemm import TritonGemm
+
+    kit = Kit({"accelerator": "cpu", "dtype": "bfloat16", "kv_cache_dtype": "fp8"}, frozenset())
+    spec = DenseAttentionSpec(8, 1, 64, 0.1, 32, 128, sinks=True, softcap=50.0, value_norm=True)
+    attention = TritonAttention(kit.target).dense(spec)
+    cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=64)
+    batch, rotary = cache.batch([(1, 1)], decodes=1), Rotary(floats(64, 32))
+    queries = attention.store(empty(1, 10, 64), rotary, batch.state["kv"], batch)
+    attention.attend_with_sinks(queries, batch.state["kv"], attention.plan(batch), floats(8))
+
+    stacks = Form(64, 64, Activation(1.7, 0.04, 1), limit=7.0, biased=True).random(kit, 2)
+    experts = TritonGemm(kit.target).experts(stacks)
+    experts(empty(1, 64), empty(1, 1, dtype=torch.int32), floats(1, 1))
+
+
 def launch_block_scaled_products(kit):
     """One with FP8 weights and the wide tile, then two with FP4 experts and the narrow one."""
     from deepinfer_nvidia.sm100.gemm import BlockScaledGemm
@@ -312,6 +332,7 @@ def main(capability):
     launch_ordinary_kernels(kit)
     launch_latent_attention(kit)
     launch_delta_rule(kit)
+    launch_variants()
     launch_block_scaled_products(kit)
     launch_weight_only_products(kit)
     launch_v41_products()

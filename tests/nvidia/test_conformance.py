@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from deepinfer_core import testing
+from deepinfer_core.api import DenseAttentionSpec, Rotary
+from deepinfer_core.testing.kit import Cache, Suite
 
 pytest.importorskip("triton")
 
@@ -33,6 +36,27 @@ class TestAttention(OnTriton, testing.DenseAttentionSuite):
 
 class TestAttentionVariants(OnTriton, testing.AttentionVariantsSuite):
     pass
+
+
+class TestFp8Cache(OnTriton, Suite):
+    settings = OnTriton.settings | {"kv_cache_dtype": "fp8"}
+
+    def test_every_bfloat16_is_rounded_as_pytorch_rounds_it(self, kit):
+        values = torch.arange(1 << 16, device=kit.device).short().view(torch.bfloat16).to(kit.dtype)
+        values = values.nan_to_num().view(16, 64, 64)
+        attention = kit.backends.attention.dense(DenseAttentionSpec(64, 64, 64, 1))
+        cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=1, length=16)
+        batch, rotary = cache.batch([(1, 16)]), Rotary(kit.random(16, 64, dtype=torch.float32))
+        attention.store(pad(values, (0, 0, 128, 0)), rotary, batch.state["kv"], batch)
+        stored = batch.state["kv"][batch.page_table[1, 0], 1, :, :16].transpose(0, 1)
+        assert torch.equal(
+            stored, values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        )
+
+    def test_attention(self, kit):
+        testing.AttentionVariantsSuite.test_variant(
+            self, kit, (DenseAttentionSpec(2, 1, 32, 1), 70)
+        )
 
 
 class TestActivations(OnTriton, testing.ActivationsSuite):

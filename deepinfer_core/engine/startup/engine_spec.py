@@ -12,6 +12,7 @@ from deepinfer_core.api import (
     ExpertOffload,
     Footprint,
     Residency,
+    SettingsError,
     Target,
     TensorSpec,
     Vocabulary,
@@ -52,13 +53,12 @@ class EngineSpec:
         if not architecture.batch_invariant:
             resolver.rule_out_invariance()
         target = resolver.target(architecture.features, architecture.native_dtype)
+        if target.settings.kv_cache_dtype == "fp8" and "fp8_kv_cache" not in target.features:
+            raise SettingsError("kv_cache_dtype: fp8 is only for models with ordinary attention")
         folder, size = checkpoint.tokenizer_folder.path, architecture.vocab_size
         tokenizer = Tokenizer.load(
             folder, lambda saved: build_if_offered(resolver.choose("tiktoken_rules", config=saved))
         )
-        named = checkpoint.end_token_ids | {tokenizer.end_token_id if tokenizer else None}
-        end_tokens = frozenset(token for token in named if token is not None and 0 <= token < size)
-        vocabulary = tokenizer and Vocabulary(size, partial(tokenizer.spellings, size), end_tokens)
         own_format = None if checkpoint.chat_template else architecture.chat_format(folder)
         chat_format = own_format or load_chat_format(
             folder,
@@ -66,6 +66,11 @@ class EngineSpec:
             lambda source: build_if_offered(resolver.choose("chat_notation", template=source)),
             template=checkpoint.chat_template,
         )
+        named = {*checkpoint.end_token_ids, tokenizer.end_token_id if tokenizer else None}
+        if tokenizer and chat_format:
+            named.update(map(tokenizer.token_id, chat_format.notation.turn_ends))
+        end_tokens = frozenset(token for token in named if token is not None and 0 <= token < size)
+        vocabulary = tokenizer and Vocabulary(size, partial(tokenizer.spellings, size), end_tokens)
         tensors, ranks = architecture.tensors(), resolver.ranks.size if resolver.ranks else ranks
         spares = target.settings.num_redundant_experts
         footprint = footprint_of(

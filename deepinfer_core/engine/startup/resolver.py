@@ -174,6 +174,8 @@ class Resolver:
         dtype: str = self.settings.dtype
         if dtype == "auto":
             dtype = native_dtype or self.platform.default_dtype
+        if self.settings.kv_cache_dtype == "fp8" and "dense_attention" in features:
+            features |= {"fp8_kv_cache"}
         target = Target(self.settings, self.platform, getattr(torch, dtype), features, self.ranks)
         if self.settings.batch_invariant is None:
             cheap = self._invariance_is_cheap(target)
