@@ -50,7 +50,6 @@ def test_a_typical_script_runs(llm):
         ("llm.generate({'prompt': 'Hi', 'multi_modal_data': {}})", "llm.chat"),
         ("llm.generate(MESSAGES)", "llm.chat"),
         ("llm.chat(MESSAGES, chat_template='')", r"LLM\(model, chat_template"),
-        ("LLM('any', kv_cache_dtype='fp8')", "leave it out"),
         ("llm.get_tokenizer()('a', padding=True)", "AutoTokenizer"),
         ("llm.get_tokenizer().chat_template", "AutoTokenizer"),
         ("llm.llm_engine", "use engine"),

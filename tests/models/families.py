@@ -137,6 +137,13 @@ GEMMA3 = GEMMA | {
     "query_pre_attn_scalar": 24,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+SIGLIP = {
+    "hidden_size": 16,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+GEMMA3_VISION = {"text_config": GEMMA3 | {"final_logit_softcapping": None}, "vision_config": SIGLIP}
 GEMMA4 = GEMMA | {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 PER_LAYER = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB_SIZE}
 SHARING = {"num_hidden_layers": 5, "layer_types": [LOCAL, LOCAL, GLOBAL, LOCAL, GLOBAL]}
@@ -203,6 +210,9 @@ FAMILIES = {
         GEMMA4 | {"attention_k_eq_v": False, "sliding_window": 7},
         variant=True,
         adjust=near_one,
+    ),
+    "gemma3-vision": Family(
+        "gemma3", GEMMA3_VISION, variant=True, auto="AutoModelForImageTextToText"
     ),
     "gpt_oss": Family("gpt_oss", GPT_OSS),
     "granite": Family("granite", GRANITE | {"mlp_bias": True}),
