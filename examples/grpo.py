@@ -1,6 +1,6 @@
 """GRPO with TRL, on rollouts from an engine in the trainer's own process.
 
-The model learns to estimate the sum of two digits, on a CPU in minutes. Needs `pip install trl`.
+The reward is for coming close to the sum of two digits. It runs on a CPU, and needs TRL.
 """
 
 import argparse
