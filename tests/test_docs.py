@@ -21,8 +21,9 @@ from deepinfer_core.api import SamplingParams, Settings
 from deepinfer_core.api.openai import RequestParser
 from deepinfer_core.cli import app, main
 from deepinfer_core.config import load_settings
-from deepinfer_core.registry import Registry, settings_schema
+from deepinfer_core.registry import Registry
 from deepinfer_v41.settings import DEFAULT_MODEL
+from tests import doc_tables
 from tests.support import SMOLLM2
 from tests.support.checkpoints import CHAT_TEMPLATE
 
@@ -269,13 +270,10 @@ def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) <= {target for target, _ in links(PAGES[0])}
 
 
-def test_the_table_of_settings_is_complete():
-    text = (ROOT / "docs" / "configuration.md").read_text()
-    listed = set(re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE))
-    assert listed == settings_schema(Settings().plugins).model_fields.keys() - {
-        "plugins",
-        "backends",
-    }
+@pytest.mark.parametrize("page", doc_tables.TABLES)
+def test_a_generated_table_is_current(page):
+    written = (doc_tables.DOCS / page).read_text("utf-8")
+    assert written == doc_tables.current(page), "run python -m tests.doc_tables"
 
 
 def test_no_example_escapes():

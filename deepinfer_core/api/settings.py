@@ -73,60 +73,66 @@ class Settings(Options):
     tokenizer: Location | None = None
     """The Hub name or folder of a tokenizer to use in place of the model's."""
     chat_template: Location | None = None
-    """A Jinja chat template, or its file, to use in place of the model's."""
+    """A Jinja chat template, or its file, to use in place of the model's template or its built-in
+    chat format."""
     hf_overrides: JsonSetting | None = None
     """Values that replace those of the model's config.json, as a JSON object."""
     accelerator: str = "auto"
     """auto, cpu, nvidia, ascend, or the name of another plugin's platform."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type of weights and activations. float32 also unpacks quantised weights."""
+    """The type of weights and activations: auto, bfloat16 or float32. float32 also dequantises the
+    weights."""
     quantization: str | None = Field(None, min_length=1)
-    """fp8 quantises a checkpoint's weights as they are loaded. Default: as they are stored."""
+    """fp8 quantises the weights as they are loaded. Default: as they are stored."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    """fp8 keeps keys and values in one byte each, which changes answers. Default: in the dtype."""
+    """fp8 stores the KV cache in one byte a value, which changes outputs. auto follows dtype."""
     batch_invariant: bool | None = None
     """Give a request the same bits however it is batched, cached or speculated. Default: on where
-    the backends say that this costs next to nothing."""
+    it costs at most 3%."""
     logprobs_mode: LogprobsMode = "raw_logprobs"
-    """Whether outputs report log-probabilities or logits, and the model's own or those that the
-    draw was made from, after penalties, constraints, temperature and truncation."""
+    """What outputs report: raw_logprobs, processed_logprobs, raw_logits or processed_logits.
+    Processed values follow penalties, constraints, temperature and truncation."""
     async_scheduling: bool = True
     """Prepare the next step while the device runs this one."""
     enable_prefix_caching: bool = True
-    """Reuse the state of a prompt's beginning that was computed before."""
+    """Reuse the KV cache of a prompt's prefix that was computed before."""
     max_model_len: int | None = Field(None, ge=2)
-    """The most tokens of a prompt and its output. Default: all that model and cache allow."""
+    """The most tokens in a prompt and its output together. Default: all that the model and the KV
+    cache allow."""
     max_num_seqs: int | None = Field(None, gt=0, le=1 << 40)
-    """The most sequences that run at once. Default: the platform's."""
+    """The most sequences that run at once. Default: by platform and memory."""
     max_num_batched_tokens: int | None = Field(None, gt=0, le=1 << 40)
-    """The most tokens in one step. Default: the platform's."""
+    """The most tokens in one step. A longer prompt is prefilled in chunks. Default: by platform."""
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of an accelerator's memory that the engine may fill."""
     kv_cache_tokens: int | None = Field(None, gt=0, le=1 << 40)
-    """The size of the paged cache, rounded up to whole pages. Default: from free memory."""
+    """The size of the KV cache, rounded up to whole pages. It overrides gpu_memory_utilization.
+    Default: from free memory."""
     resident_experts_gb: float | None = Field(None, ge=0, le=1e9)
     """The most device memory for routed experts. The rest stay on the host, or on the CPU in the
     checkpoint's files. Default: all that fit."""
     enforce_eager: bool = False
-    """Never capture graphs."""
+    """Never capture CUDA graphs, or another platform's graphs."""
     self_check: bool = True
-    """At start-up, hold a backend that has never been run on this chip against the reference."""
+    """At start-up, compare any backend that has never been run on this chip with the reference."""
     load_format: Literal["safetensors", "dummy"] = "safetensors"
-    """dummy makes up random weights, and needs only config.json."""
+    """safetensors, or dummy, which makes random weights and needs only config.json."""
     data_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)
-    """How many ranks take requests. Experts are spread over all ranks."""
+    """The number of ranks, or groups of ranks, that each run their own requests. Experts are spread
+    over all ranks."""
     tensor_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)
-    """How many ranks share every weight, for each that takes requests, itself included."""
+    """The number of ranks in a group that shards every weight."""
     context_parallel_size: int = Field(1, ge=1, le=MAX_RANKS)
-    """How many ranks share the long prompts of each that takes requests, itself included."""
+    """The number of ranks in a group that splits the prefill of a long prompt."""
     num_redundant_experts: NonNegativeInt = 0
     """The spare slots in each layer, over all ranks, for copies of busy experts."""
     eplb_interval: NonNegativeInt | None = None
-    """The steps between rebalancings of experts. Default: 1000 with spares, else 0, for never."""
+    """The steps between rebalancings of experts, or 0 for never. Default: 1000 with redundant
+    experts, and otherwise 0."""
     eplb_min_gain: float = Field(0.05, ge=0, le=1)
-    """A layer's experts move only if that would take this share off its busiest rank."""
+    """A layer's experts move only if that would cut its busiest rank's load by this share."""
     rank_timeout: float = Field(600, ge=1, le=1e6)
-    """The seconds that a step of several ranks may take before one counts as hung."""
+    """The seconds that a step may take before a rank counts as hung."""
     plugins: PluginSettings = PluginSettings()
     backends: BackendNames = BackendNames()
 

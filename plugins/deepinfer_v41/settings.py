@@ -19,8 +19,9 @@ class V41Settings(Settings):
     swa_replay: Literal["exact", "bounded", "off"] = Field(
         "exact", title="replay", json_schema_extra={**_OURS, "same_answer": ["off", "exact"]}
     )
-    """How much of a prompt DeepSeek-V4.1's decoder layers run on. bounded is approximate."""
+    """How much of a prompt DeepSeek-V4.1's decoder layers run on: exact, bounded (which is
+    approximate) or off (all of it)."""
     swa_replay_tokens: PositiveInt = Field(140, json_schema_extra=_OURS)
-    """The suffix that bounded replay keeps."""
+    """The number of a prompt's last tokens that bounded replay runs."""
     quantize_attention_output: bool = Field(True, json_schema_extra=_OURS)
     """Round DeepSeek-V4.1's attention output to FP8. Default: as the checkpoint was trained."""
