@@ -1,4 +1,4 @@
-"""Follows the tutorials in docs/plugins.md: install an example, choose it, run it and test it."""
+"""Follows the manual's tutorials: install an example, choose it, run it and test it."""
 
 import hashlib
 import inspect
@@ -19,7 +19,8 @@ from tests.support.checkpoints import write_checkpoint
 
 ROOT = Path(__file__).parent.parent
 BACKEND, MODEL = (ROOT / "plugins" / f"example_{kind}" for kind in ("backend", "model"))
-DOC = (ROOT / "docs" / "plugins.md").read_text()
+PAGES = ("plugins.md", "add-a-chip.md", "add-a-model.md")
+DOC = "".join((ROOT / "docs" / page).read_text() for page in PAGES)
 PARAMS = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 
 
