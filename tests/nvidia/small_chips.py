@@ -15,8 +15,9 @@ from tests.nvidia import ahead_of_time
 from tests.nvidia.ahead_of_time import empty
 
 
-def kit_for(dtype="bfloat16", invariant=False):
-    return Kit({"accelerator": "cpu", "dtype": dtype, "batch_invariant": invariant}, frozenset())
+def kit_for(dtype="bfloat16", invariant=False, **more):
+    settings = {"accelerator": "cpu", "dtype": dtype, "batch_invariant": invariant}
+    return Kit(settings | more, frozenset())
 
 
 def launch_attention(kit, head_dim, *batches, **options):
@@ -54,6 +55,7 @@ def launch_all():
     ahead_of_time.launch_weight_only_products(kit)
     ahead_of_time.launch_latent_attention(kit)
     ahead_of_time.launch_delta_rule(kit)
+    ahead_of_time.launch_variants()
     for rows, columns in ((1, 64), (1, 1024), (64, 1024), (64, 4096), (64, 8192), (512, 8192)):
         launch_linear(kit, rows, columns, 4096)
     launch_linear(kit_for("float32"), 1, 64, 1024)
@@ -62,7 +64,8 @@ def launch_all():
         for each in (kit, kit_for(invariant=True), *in_float32):
             launch_attention(each, head_dim, (2000, 0, 0), (1, 1, 0), (1, 1, 20), (1, 1, 40))
     for head_dim in (128, 256, 512):
-        launch_attention(kit, head_dim, (2000, 0, 0), window=128, softcap=30.0)
+        for each in (kit, kit_for(kv_cache_dtype="fp8")):
+            launch_attention(each, head_dim, (2000, 0, 0), window=128, softcap=30.0)
 
 
 class Chip(ahead_of_time.AbsentDriver):
