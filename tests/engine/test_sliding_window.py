@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import StateSpec
+from deepinfer_core.api import StateSpec, Work
 from deepinfer_core.engine import kv_cache_manager
 from deepinfer_core.engine.capacity import Capacity, WindowLayout
 from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sequence
 from deepinfer_core.engine.startup.window_layout import lay_out_windows
+from tests.engine.test_hand_over import GREEDY, PROMPT, run
 from tests.engine.test_scheduler import (
     PAGE,
     SAMPLING,
@@ -170,3 +171,34 @@ def test_a_recorded_graph_follows_each_groups_pages(tmp_path, install_plugin):
             answers.append([result.outputs[0].token_ids for result in results])
             replays = llm.stats()["graph_replays"]
     assert answers[0] == answers[1] and replays > 20
+
+
+@pytest.mark.parametrize("layer_types", [None, ["sliding_attention"] * 2 + ["full_attention"]])
+def test_only_the_last_window_is_handed_over_and_a_drafter_shares_the_pool(
+    layer_types, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    config = {"sliding_window": 12, "num_hidden_layers": 3, "layer_types": layer_types}
+    folder = write_checkpoint(tmp_path, "MistralForCausalLM", **config)
+    drafter = {"spec": {"method": "draft_model", "model": str(folder), "schedule": "fixed"}}
+    limits = {"max_num_seqs": 2, "kv_cache_tokens": 256, "batch_invariant": True}
+    with LLM(folder, accelerator="cpu", plugins=drafter, **limits) as llm:
+        whole, _ = run(llm.engine, GREEDY)
+        llm.reset_prefix_cache()
+        outputs = run(llm.engine, GREEDY, tokens=3)[0].outputs
+        entries = llm.engine.export_state(PROMPT, outputs)()
+        llm.reset_prefix_cache()
+        resumed, _ = run(llm.engine, GREEDY, resume=outputs, entries=entries)
+        stats = llm.stats()
+    pages = (len(PROMPT.token_ids) + len(outputs[0].token_ids) - 1) // 16
+    assert len(entries) == pages + 2 and stats["cached_tokens"] == 16 * pages
+    assert resumed.outputs == whole.outputs
+    assert stats["accepted_tokens"] == stats["drafted_tokens"] > 0
+
+
+@pytest.mark.parametrize(("cached", "tokens"), [(0, 5), (0, 20), (6, 4), (30, 1)])
+def test_the_cost_model_counts_only_the_keys_in_a_window(cached, tokens):
+    work = Work(sequences=3, cached=cached, tokens=tokens, element_bytes=2)
+    seen = sum(min(8, position + 1) for position in range(cached, cached + tokens))
+    assert work.attended - work.behind(8).attended == 3 * seen
+    assert work.cached_tokens - work.behind(8).cached_tokens == 3 * min(8, cached)
