@@ -102,10 +102,11 @@ class HopperDenseAttention(_PagedAttention):
 class TritonDenseAttention(_PagedAttention):
     def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
-        if has_small_tiles() and target.dtype == torch.float32 and spec.head_dim > 128:
+        if has_small_tiles() and spec.head_dim > 128 and target.kv_cache_dtype != torch.bfloat16:
             raise StartupError(
-                f"this chip has too little shared memory for float32 heads of {spec.head_dim}"
-                ' channels; use bfloat16, or backends.attention = "reference"'
+                f"with heads of {spec.head_dim} channels, this chip has enough shared memory only"
+                " in bfloat16; leave out dtype and kv_cache_dtype, or set"
+                ' backends.attention = "reference"'
             )
         self._invariant = target.invariant
         self._dtype = target.dtype

@@ -64,8 +64,8 @@ def launch_all():
         for each in (kit, kit_for(invariant=True), *in_float32):
             launch_attention(each, head_dim, (2000, 0, 0), (1, 1, 0), (1, 1, 20), (1, 1, 40))
     for head_dim in (128, 256, 512):
-        for each in (kit, kit_for(kv_cache_dtype="fp8")):
-            launch_attention(each, head_dim, (2000, 0, 0), window=128, softcap=30.0)
+        launch_attention(kit, head_dim, (2000, 0, 0), window=128, softcap=30.0)
+    launch_attention(kit_for(kv_cache_dtype="fp8"), 128, (2000, 0, 0))
 
 
 class Chip(ahead_of_time.AbsentDriver):

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from deepinfer_core.api import Settings, Target
+from deepinfer_core.api import DenseAttentionSpec, Settings, StartupError, Target
+from deepinfer_core.testing.kit import Kit
 
 pytest.importorskip("triton")
 
@@ -39,6 +40,17 @@ def test_smaller_chips_get_the_ordinary_kernels_which_check_themselves(offers, c
         offer = offers(capability, hook, "dense_attention", "experts", "packed_weights")["triton"]
         assert offer.unsupported is None and offer.priority > 0
         assert offer.batch_invariant and offer.capturable and not offer.proven
+
+
+@pytest.mark.parametrize("settings", [{"dtype": "float32"}, {"kv_cache_dtype": "fp8"}])
+def test_wide_heads_that_a_smaller_chip_has_no_room_for_are_refused(monkeypatch, settings):
+    from deepinfer_nvidia import attention
+
+    monkeypatch.setattr(attention, "has_small_tiles", lambda: True)
+    kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"} | settings, frozenset())
+    attention.TritonAttention(kit.target).dense(DenseAttentionSpec(4, 2, 128, 1))
+    with pytest.raises(StartupError, match="heads of 256"):
+        attention.TritonAttention(kit.target).dense(DenseAttentionSpec(4, 2, 256, 1))
 
 
 def test_block_scaled_products_come_first_only_on_blackwell_with_quantised_weights(offers):
