@@ -144,6 +144,18 @@ def test_dummy_weights_need_only_the_config(olmoe, tmp_path):
         assert len(llm.generate([5, 6, 7], GREEDY)[0].outputs[0].token_ids) == 12
 
 
+def test_steps_replay_as_graphs(tmp_path, install_plugin):
+    install_plugin("replaying", "tests.support.graphs")
+    save_tiny(tiny_config("qwen3", num_hidden_layers=2), tmp_path)
+    with LLM(tmp_path, **SETTINGS) as llm:
+        [eager] = llm.generate([5, 6, 7], GREEDY)
+    with LLM(tmp_path, **SETTINGS | {"accelerator": "replaying"}) as llm:
+        [replayed] = llm.generate([5, 6, 7], GREEDY)
+        assert llm.stats()["graph_replays"] > 0
+    expected = pytest.approx(eager.outputs[0].token_logprobs, abs=TOLERANCE)
+    assert replayed.outputs[0].token_logprobs == expected
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", ["gpt2", "olmoe", "gemma2"])
 def test_on_a_gpu_in_graphs(model_type, tmp_path):
