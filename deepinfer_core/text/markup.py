@@ -82,11 +82,16 @@ class Markup:
     def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
         """Return the tokens that some texts spell and that decoding would leave out."""
         joined = "\0".join(texts)
-        return {token_id: spelling for token_id, spelling in self._silent if spelling in joined}
+        silent = self._silent
+        if self.notation.channels:  # Its headers are left out, whatever the part.
+            silent = [*silent, *((token_id, each) for each, token_id in self.call_markers.items())]
+        return {token_id: spelling for token_id, spelling in silent if spelling in joined}
 
     def tags(self, reply: ReplyFormat) -> list[str]:
         """Return the tags that divide a reply. One that has no marker, such as a brace, is not."""
         notation = self.notation
+        if notation.channels:
+            return list(notation.markers)
         of_reasoning = notation.reasoning_tags if reply.start in ("either", "reasoning") else None
         of_calls = (*notation.call_openers, notation.call_closer or "") if reply.tools else ()
         marked = (tag for tag in of_calls if any(each in tag for each in notation.markers))

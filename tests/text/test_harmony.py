@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepinfer_core import SamplingParams
-from deepinfer_core.api import Prompt, ReplyFormat
+from deepinfer_core.api import Prompt, ReplyFormat, RequestError
 from deepinfer_core.engine.request import Request
 from deepinfer_core.text import Markup, Reply, Tokenizer
 from deepinfer_models.gemma_notation import Gemma4
@@ -105,3 +105,21 @@ def test_gemma_4(written, arguments):
     assert parts == (
         ("hm", f"So:{call}", []) if arguments is None else ("hm", "So:", [("add", arguments)])
     )
+
+
+def stopped_by(stop, text):
+    markup = Markup(TOKENIZER, Harmony())
+    inputs = SimpleNamespace(markup=markup, end_tokens=(), max_length=lambda *_: 999)
+    prompt = Prompt([1], reply=ReplyFormat("either", tools=ADD))
+    [generation] = Request(0, prompt, SamplingParams(stop=stop), inputs, stream=False).generations
+    ends = (generation.add(token_id, 0.0, None) for token_id in TOKENIZER.encode(text))
+    generation.flush(next(filter(None, ends), "length"))
+    return generation.output.reasoning, generation.output.text, generation.output.stop_reason
+
+
+def test_a_marker_that_is_a_stop_string_ends_any_message():
+    assert stopped_by("<|end|>", f"{THOUGHT}{FINAL}a") == ("hm", "", "<|end|>")
+    assert stopped_by("<|end|>", f"{FINAL}a{NEXT}{FINAL}b") == (None, "a", "<|end|>")
+    assert stopped_by("<|start|>", f"{THOUGHT}{FINAL}a") == ("hm", "", "<|start|>")
+    with pytest.raises(RequestError, match="holds the tag"):
+        stopped_by("<|channel|>commentary", CALL)
