@@ -45,7 +45,7 @@ class AttentionVariantsSuite(Suite):
         ],
     )
     def test_variant(self, kit: Kit, shape: tuple[DenseAttentionSpec, int]) -> None:
-        _check(kit, *shape)
+        _check(kit, *shape, briefly=kit.device.type == "cpu")
 
     def test_queries_alone(self, kit: Kit) -> None:
         attention = kit.backends.attention.dense(DenseAttentionSpec(3, 1, 32, 1))
@@ -57,7 +57,8 @@ class AttentionVariantsSuite(Suite):
         kit.assert_close(alone, attention.store(qkv, rotary, batch.state["kv"], batch))
 
 
-def _check(kit: Kit, spec: DenseAttentionSpec, length: int) -> None:
+def _check(kit: Kit, spec: DenseAttentionSpec, length: int, *, briefly: bool = False) -> None:
+    """`briefly` is for Triton's interpreter. It leaves out the runs that others largely repeat."""
     lengths, heads = {1: length, 2: 70, 3: 9}, spec.num_heads + 2 * spec.num_kv_heads
     inputs = {row: kit.random(n, heads, spec.head_dim) for row, n in lengths.items()}
     pairs = (spec.rotary_dim or spec.head_dim) // 2
@@ -67,13 +68,14 @@ def _check(kit: Kit, spec: DenseAttentionSpec, length: int) -> None:
     whole = [Step(list(lengths.items()))]
     sinks = kit.random(spec.num_heads, scale=3, dtype=torch.float32) if spec.sinks else None
 
-    for rotary in (Rotary(table), Rotary(table, gains[0], gains[1], eps=1e-6)):
+    normed = Rotary(table, gains[0], gains[1], eps=1e-6)
+    for rotary in [normed] if briefly else [Rotary(table), normed]:
         run = partial(_run, kit, spec, rotary, sinks, inputs)
-        expected, at_once = run(kit.reference.attention, whole), run(kit.backends.attention, whole)
-        ragged = run(kit.backends.attention, ragged_steps(length))
-        kit.assert_close(at_once, expected)
-        kit.assert_close(ragged, expected)
-        assert not kit.invariant or torch.equal(ragged, at_once)
+        expected = run(kit.reference.attention, whole)
+        kit.assert_close(ragged := run(kit.backends.attention, ragged_steps(length)), expected)
+        if kit.invariant or not briefly:
+            kit.assert_close(at_once := run(kit.backends.attention, whole), expected)
+            assert not kit.invariant or torch.equal(ragged, at_once)
 
 
 def _run(

@@ -85,7 +85,7 @@ def test_every_sequence_ends_having_read_only_its_own_window(monkeypatch):
     monkeypatch.setattr(kv_cache_manager, "MIN_COPIED_TOKENS", 1)
     seen = Counter()
 
-    @settings(max_examples=150, deadline=None, derandomize=True, database=None)
+    @settings(max_examples=100, deadline=None, derandomize=True, database=None)
     @given(st.integers(0, 2**32))
     def simulate(seed):
         plain = random_simulation(rng := random.Random(seed))

@@ -203,7 +203,7 @@ FAMILIES = {
     ),
     "mistral": Family("mistral", {"sliding_window": 126, "head_dim": 32}),
     "mixtral": Family("mixtral", {"num_local_experts": 5, "sliding_window": 256}),
-    "gemma3": Family("gemma3_text", GEMMA3),
+    "gemma3": Family("gemma3_text", GEMMA3, variant=True),
     "gemma4": Family("gemma4_text", GEMMA4 | PER_LAYER | SHARING | GEMMA_EXPERTS, adjust=near_one),
     "gemma4_unified": Family(
         "gemma4_unified_text",

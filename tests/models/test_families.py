@@ -84,7 +84,7 @@ def subject(request, subjects):
 
 def test_every_family_is_here():
     whole = {family.model_type for family in FAMILIES.values() if not family.variant}
-    whole.add("gemma4_unified_text")  # It has the layers of Gemma 4.
+    whole |= {"gemma3_text", "gemma4_unified_text"}  # Gemma 4 has all their layers.
     whole.add("qwen3_5_moe_text")  # Those of Qwen3.5, with the experts of Qwen3-Next.
     assert whole >= set(MODEL_TYPES.values())
 
