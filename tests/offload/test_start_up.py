@@ -18,6 +18,7 @@ from deepinfer_offload.plan import plan
 from tests.deepseek_v41.support import TINY
 from tests.offload.linked import Linked
 from tests.offload.support import EXPERT_GB, start
+from tests.support.checkpoints import write_checkpoint
 
 GB = 1e9
 V41 = Footprint(dense=11.5 * GB, experts=296 * GB, layer=7.2 * GB, tables=203 * GB)
@@ -79,6 +80,18 @@ def test_an_engine_that_streams_takes_larger_steps(tiny_moe, monkeypatch):
     sequences, tokens = limits(resident_experts_gb=0)
     assert tokens > 45_000 and 0.85 * Linked.total > sequences * 256 * 1024 > 0.4 * Linked.total
     assert limits(resident_experts_gb=0, max_num_seqs=3, max_num_batched_tokens=99) == (3, 99)
+
+
+@pytest.mark.parametrize("max_model_len", [None, 1000])
+def test_larger_steps_leave_a_windowed_model_its_context(tmp_path, monkeypatch, max_model_len):
+    monkeypatch.setattr(Linked, "peak_memory", lambda *_: 1 << 20)
+    monkeypatch.setattr(profile_run, "CONTEXT_SCRATCH_BYTES", 0)
+    write_checkpoint(tmp_path, "Qwen3MoeForCausalLM", use_sliding_window=True, sliding_window=20)
+    limits = dict.fromkeys(["max_num_batched_tokens", "kv_cache_tokens"])
+    limits |= {"max_num_seqs": 1, "max_model_len": max_model_len}
+    with start(tmp_path, "linked", resident_experts_gb=0, **limits) as llm:
+        assert llm.engine.settings.max_num_batched_tokens > 1024
+        assert llm.engine.input_processor.capacity.max_length == (max_model_len or 1024)
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ class LargeSteps:
     coordinator: Coordinator
     room: float
     """For the cache, the sequences' own state and all scratch."""
-    required_pages: int
+    required_pages: Callable[[Capacity], int]
     page_bytes: int
     fixed_bytes: Callable[[Capacity], int]
     step_bytes: Callable[[Capacity], int]
@@ -58,9 +58,8 @@ class LargeSteps:
             allowed = max(spare, min(self.room / 10, most_spare), 1)
             # The step that is measured gives equally many tokens to each sequence.
             unit = capacity.max_num_seqs * -(-1024 // capacity.max_num_seqs)
-            tokens = self._larger(
-                capacity.max_num_batched_tokens, eager / allowed, MAX_TOKENS, unit
-            )
+            share = (eager + self._window_bytes(capacity)) / allowed
+            tokens = self._larger(capacity.max_num_batched_tokens, share, MAX_TOKENS, unit)
             if not tokens:
                 break
             capacity = replace(capacity, max_num_batched_tokens=tokens)
@@ -90,8 +89,14 @@ class LargeSteps:
         tokens = min(rows, capacity.max_num_batched_tokens)
         return self.step_bytes(replace(capacity, max_num_batched_tokens=tokens))
 
+    def _window_bytes(self, capacity: Capacity) -> int:
+        """A prompt holds the window pages of a whole step, so they grow as its scratch does."""
+        groups = len(capacity.windows.groups) if capacity.windows else 0
+        return groups * capacity.pages_for(capacity.max_num_batched_tokens) * self.page_bytes
+
     def _held(self, capacity: Capacity, tokens: int = TOKENS_PER_SEQUENCE) -> int:
         """Return the bytes of the sequences' own state, with pages for so many tokens each."""
         each = 0 if self.settings.kv_cache_tokens else min(tokens, capacity.max_model_len)
-        pages = max(capacity.max_num_seqs * capacity.most_pages_held(each), self.required_pages)
+        useful = capacity.max_num_seqs * capacity.most_pages_held(each)
+        pages = max(useful, self.required_pages(capacity))
         return self.fixed_bytes(capacity) + pages * self.page_bytes

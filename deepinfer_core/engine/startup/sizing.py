@@ -49,14 +49,12 @@ def size_engine(
     experts_stream: bool,
 ) -> tuple[Capacity, int]:
     """Fill in the limits that the user left open, and return them with a graph's scratch bytes."""
-    settings, platform, max_model_len = context.settings, context.platform, context.max_model_len
+    settings, platform = context.settings, context.platform
     capacity = _step_limits(context, model, drafter, coordinator)
     windows, tables = capacity.windows, capacity.num_tables
     page_bytes = windows.page_bytes if windows else max(_state_bytes(model, paged=True), 1)
-    useful = capacity.max_num_seqs * capacity.most_pages_held(max_model_len)
-    required = capacity.most_pages_held(settings.max_model_len or 1)
-    if settings.kv_cache_tokens:
-        required = tables * capacity.pages_for(settings.kv_cache_tokens)
+    required_for = partial(_required_pages, settings)
+    required, useful = required_for(capacity), _useful_pages(capacity)
     if default := platform.default_kv_cache_tokens:
         wanted, room, scratch = required, float(platform.memory().free), 0
         if not settings.kv_cache_tokens:
@@ -75,11 +73,13 @@ def size_engine(
             wanted, room = useful, room - (1 - settings.gpu_memory_utilization) * memory.total
         if experts_stream:
             room, fixed = room + 2 * scratch, partial(_fixed_bytes, model)
-            steps = LargeSteps(settings, coordinator, room, required, page_bytes, fixed, measure)
-            each = useful // capacity.max_num_seqs
+            steps = LargeSteps(
+                settings, coordinator, room, required_for, page_bytes, fixed, measure
+            )
             capacity, eager, scratch = steps.grow(capacity, scratch)
             room -= eager + scratch
-            wanted = required if settings.kv_cache_tokens else each * capacity.max_num_seqs
+            required = required_for(capacity)  # With windows, a larger step holds more pages.
+            wanted = required if settings.kv_cache_tokens else _useful_pages(capacity)
 
     if _is_recurrent(model) and not settings.max_num_seqs:
         # Only now is it known what a step leaves.
@@ -141,6 +141,16 @@ def _step_limits(
     if drafter:
         capacity = replace(capacity, max_drafts=drafter.max_drafts, lookahead=drafter.lookahead)
     return _with_snapshots(capacity, model, settings)
+
+
+def _required_pages(settings: Settings, capacity: Capacity) -> int:
+    if settings.kv_cache_tokens:
+        return capacity.num_tables * capacity.pages_for(settings.kv_cache_tokens)
+    return capacity.most_pages_held(settings.max_model_len or 1)
+
+
+def _useful_pages(capacity: Capacity) -> int:
+    return capacity.max_num_seqs * capacity.most_pages_held(capacity.max_model_len)
 
 
 def _with_snapshots(capacity: Capacity, model: Model, settings: Settings) -> Capacity:
