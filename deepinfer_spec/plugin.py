@@ -68,7 +68,8 @@ def deepinfer_drafter(
         if options.model is None:
             return _own_stages(options, architecture)
         if options.method == "draft_model":
-            return _small_model(options, options.model, read_config(options.model), architecture)
+            size = _vocab_size(options.model, read_config(options.model), config, architecture)
+            return _small_model(options, options.model, size, architecture)
         return _qwen3_dspark(options, options.model, read_config(options.model), config)
 
     unsupported = None
@@ -96,13 +97,22 @@ def _own_stages(options: SpecOptions, architecture: Architecture) -> DrafterSpec
     return _spec(options, StagesDrafter, block_size=architecture.draft_block_size)
 
 
-def _small_model(
-    options: SpecOptions, name: str, config: Config, target: Architecture
-) -> DrafterSpec:
+def _vocab_size(name: str, config: Config, target_config: Config, target: Architecture) -> int:
+    """A multimodal checkpoint has it in its `text_config`, which may leave it to the default."""
+    texts = [each.get("text_config") or each for each in (config, target_config)]
+    size, target_size = (each.get("vocab_size") if isinstance(each, dict) else 0 for each in texts)
+    same_type = config.get("model_type") == target_config.get("model_type")
+    if same_type and size is target_size is None:
+        return target.vocab_size
+    if not (size and isinstance(size, int)):
+        raise SettingsError(f"plugins.spec.model: the config.json of {name} gives no vocab_size")
+    return size
+
+
+def _small_model(options: SpecOptions, name: str, size: int, target: Architecture) -> DrafterSpec:
     from deepinfer_spec.small_model import SmallModelDrafter
 
-    size = config.get("vocab_size")
-    if not isinstance(size, int) or abs(size / target.vocab_size - 1) > VOCABULARY_PADDING:
+    if abs(size / target.vocab_size - 1) > VOCABULARY_PADDING:
         raise SettingsError(
             f"plugins.spec.model: {name} has a vocabulary of {size} tokens and the model one of "
             f"{target.vocab_size}; the two must share a tokenizer"

@@ -32,6 +32,7 @@ class SmallModelDrafter(ConfidentDrafter):
         if self._model.page_size != context.model.page_size:
             raise StartupError(f"{name} cannot draft for this model: their pages differ in size")
         self.state = {PREFIX + name: spec for name, spec in self._model.state.items()}
+        self.capturable = self._model.capturable
         self.captures_prompts = self._model.captures_prompts
         self._sampler = context.build.backends.sampler
         self._vocab_size, self._target_vocab_size = vocab_size, target_vocab_size

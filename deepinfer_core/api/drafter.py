@@ -109,6 +109,8 @@ class Drafter(ABC):
     state: Mapping[str, StateSpec] = MappingProxyType({})
     """Allocated, shared by prefix and kept in snapshots with the model's, under other names."""
     policy: DraftPolicy = DraftPolicy()
+    capturable: bool = True
+    """As for a `Model`. If false, the engine uses no graphs."""
     captures_prompts: bool = False
     """`observe` needs no `Batch.chunks`, so a step that reads prompts can be a graph too."""
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from deepinfer_core.api import BuildContext, Cost, Settings, TensorSpec, Work
+from deepinfer_core.api import BuildContext, Cost, Settings, SettingsError, TensorSpec, Work
 from deepinfer_core.layers import CausalLM, LayeredArchitecture
 from deepinfer_transformers.check import ForwardCheck
 from deepinfer_transformers.definition import Definition, Unsupported, refusing
@@ -49,6 +49,11 @@ class TransformersArchitecture(LayeredArchitecture):
 
     def build(self, context: BuildContext) -> CausalLM:
         name = self._definition.name
+        if context.max_model_len > self.max_positions:  # It drafts for a model with more.
+            raise SettingsError(
+                f"the draft model, a {name}, has only {self.max_positions:,} positions; set"
+                f" max_model_len to {self.max_positions} or less"
+            )
         log.info("%s runs from its definition in transformers %s", name, transformers.__version__)
         if context.settings.load_format == "dummy":
             return super().build(context)

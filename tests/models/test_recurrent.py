@@ -101,6 +101,15 @@ def test_other_maths_is_refused(folders, change, cause):
         start(folders["qwen3_next"], hf_overrides=change)
 
 
+def test_a_multimodal_checkpoint_drafts(folders, tmp_path):
+    """All of Qwen3.5's releases are such, and have their vocabulary's size in `text_config`."""
+    FAMILIES["qwen3_5-vision"].write(tmp_path)
+    drafter = {"spec": {"method": "draft_model", "model": str(tmp_path), "schedule": "fixed"}}
+    with start(folders["qwen3_5"], drafter) as llm:
+        outputs(llm.generate(tokens(5), params(4)))
+        assert llm.stats()["drafted_tokens"]
+
+
 @pytest.mark.parametrize("quantised", [False, True], ids=["stacked experts", "fp8"])
 def test_the_layout_of_the_releases(tmp_path, quantised):
     """They hold a vision tower and a drafting layer. In FP8 each expert has its own tensors."""

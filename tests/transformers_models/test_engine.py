@@ -11,8 +11,10 @@ from safetensors.torch import load_file, save_file
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Settings, StartupError
 from deepinfer_core.layers import MLP, Linear, LMHead, RMSNorm, RoutedExperts
+from deepinfer_transformers import trace
 from deepinfer_transformers.architecture import TransformersArchitecture
 from tests.support import from_the_hub
+from tests.support.checkpoints import write_checkpoint
 from tests.transformers_models.sweep import SETTINGS, TOLERANCE, largest_error, load_oracle
 from tests.transformers_models.tiny import save_tiny, tiny_config
 
@@ -137,6 +139,25 @@ def test_sleep_and_new_weights(request, name):
         assert llm.generate([5, 6, 7], GREEDY)[0].outputs == before.outputs
         llm.update_weights(trained.state_dict().items())
         assert largest_error(llm, trained) < TOLERANCE
+
+
+def drafting_with(folder, **settings):
+    drafter = {"method": "draft_model", "model": str(folder), "schedule": "fixed"}
+    enabled = ["spec", "transformers", "replaying"]
+    return PLAIN | settings | {"plugins": {"enabled": enabled, "spec": drafter}}
+
+
+def test_a_draft_model_s_limits_hold_for_the_engine(gpt2, tmp_path, install_plugin, monkeypatch):
+    """It has 128 learnt positions, and here its code cannot be captured."""
+    install_plugin("replaying", "tests.support.graphs")
+    write_checkpoint(tmp_path, "LlamaForCausalLM", vocab_size=128, eos_token_id=1)
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.raises(StartupError, match="only 128 positions; set max_model_len"):
+        LLM(tmp_path, **drafting_with(gpt2))
+    monkeypatch.setattr(trace, "UPLOADS", {"embedding"})
+    with LLM(tmp_path, **drafting_with(gpt2, max_model_len=128, accelerator="replaying")) as llm:
+        llm.generate([[5, 6, 7]], GREEDY)
+        assert llm.engine.settings.enforce_eager and llm.stats()["drafted_tokens"]
 
 
 def test_dummy_weights_need_only_the_config(olmoe, tmp_path):

@@ -18,7 +18,8 @@ class DraftedModel(Model):
         self.target, self._drafter = model, drafter
         self.page_size = model.page_size
         self.bounded_replay = model.bounded_replay
-        self.capturable, self.reports_routing = model.capturable, model.reports_routing
+        self.reports_routing = model.reports_routing
+        self.capturable = model.capturable and drafter.capturable
         self.captures_prompts = model.captures_prompts and drafter.captures_prompts
         self.state = {**model.state, **drafter.state}
 
