@@ -253,6 +253,7 @@ class LocalEngine:
             **self._counts,
             **self._connector.counts,
             **self.weights.stats(),
+            **scheduler.cache_counts,
             "preemptions": scheduler.preemptions,
             "cached_tokens": scheduler.cached_tokens,
             "running": len(scheduler.running),

@@ -6,6 +6,7 @@ owner's work later.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 from deepinfer_core.engine.capacity import Capacity
@@ -15,13 +16,14 @@ from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 
 # For fewer tokens, a copy of their page is not worth a step's delay.
 MIN_COPIED_TOKENS = 12
+COUNTERS = "restored_snapshots", "freed_window_pages"
 
 
 class KVCacheManager:
     """It only keeps the books. What the device must do for them goes into a `SchedulerOutput`."""
 
-    def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: Capacity, counts: Counter[str], *, prefix_caching: bool) -> None:
+        self._capacity, self._counts = capacity, counts
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
         self._page_copies: list[tuple[int, int]] = []
         self._row_copies: dict[int, int] = {}
@@ -72,6 +74,8 @@ class KVCacheManager:
             self._row_copies[row] = hit.due_row
         if hit.arrived_snapshot is not None:
             output.arrived_rows.append((hit.arrived_snapshot, row))
+        restored = hit.snapshot_slot or hit.due_row or hit.arrived_snapshot
+        self._counts["restored_snapshots"] += bool(restored)
 
     def short_of_pages(
         self, decodes: list[Sequence], running: Iterable[Sequence]

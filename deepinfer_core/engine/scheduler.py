@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from operator import attrgetter
 
 from deepinfer_core.api import PromptChunk
 from deepinfer_core.engine.capacity import Capacity
-from deepinfer_core.engine.kv_cache_manager import KVCacheManager
+from deepinfer_core.engine.kv_cache_manager import COUNTERS, KVCacheManager
 from deepinfer_core.engine.prefix import Hit
 from deepinfer_core.engine.sequence import Prefill, SchedulerOutput, Sequence
 from deepinfer_core.engine.sliding_window import SlidingWindowManager
@@ -32,6 +33,7 @@ class Scheduler:
         self.capacity = capacity
         self.preemptions = 0
         self.cached_tokens = 0
+        self.cache_counts = Counter(dict.fromkeys(COUNTERS, 0))
         self.waiting = WaitingQueue(capacity.max_num_seqs)
         self.running: dict[Sequence, None] = {}
         """Oldest first."""
@@ -47,7 +49,9 @@ class Scheduler:
         self.running = {}
         self.waiting.running.clear()
         manager = SlidingWindowManager if self.capacity.windows else KVCacheManager
-        self.kv_cache = manager(self.capacity, prefix_caching=self._prefix_caching)
+        self.kv_cache = manager(
+            self.capacity, self.cache_counts, prefix_caching=self._prefix_caching
+        )
         self._full_at = 0  # How many were running, if the last try to admit found no room.
 
     def add(self, sequence: Sequence) -> None:

@@ -8,7 +8,7 @@ then still found by prefix, until it is evicted.
 
 from __future__ import annotations
 
-from collections import abc
+from collections import Counter, abc
 from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
@@ -93,8 +93,8 @@ class SlidingWindowPrefixCache(PrefixCache):
 class SlidingWindowManager(KVCacheManager):
     """A prompt takes its window pages a step ahead, so a long one never holds them all."""
 
-    def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
-        super().__init__(capacity, prefix_caching=False)
+    def __init__(self, capacity: Capacity, counts: Counter[str], *, prefix_caching: bool) -> None:
+        super().__init__(capacity, counts, prefix_caching=False)
         assert capacity.windows
         self._groups = len(capacity.windows.groups)
         self._window_copies: list[tuple[WindowPage, WindowPage]] = []
@@ -196,6 +196,7 @@ class SlidingWindowManager(KVCacheManager):
             in_output = sequence.window_start * self._capacity.page_size >= sequence.prompt_length
             self.pool.release(sequence.window_pages.pop(0), evict_first=in_output)
             sequence.window_start += 1
+            self._counts["freed_window_pages"] += self._groups
 
 
 def _on_device(hit: Hit) -> list[int]:

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tests.support.checkpoints import write_checkpoint
 from tests.support.threads import make_stores_punctual
 
 # It claims to be invariant, but where `fault` holds, the last bits of a product move.
@@ -45,6 +46,14 @@ def test_it_checks_the_drafter_and_the_store_that_the_settings_choose(
         "aborts, hand-overs."
     )
     assert idle.endswith("not checked: graphs, constraints, expert moves, split prompts.")
+
+
+def test_it_checks_windows_and_a_trainers_interruptions(cli, tmp_path):
+    write_checkpoint(tmp_path, "MistralForCausalLM", sliding_window=40, num_hidden_layers=1)
+    flags = "--accelerator=cpu", "--set=plugins.enabled=[]", "--draws=1", "--trainer"
+    done = cli("verify", f"-m{tmp_path}", *flags)
+    assert done.status == 0, done
+    assert "sliding windows, sleeps, weight updates, deep sleeps" in done.out.splitlines()[-2]
 
 
 @pytest.mark.parametrize(

@@ -20,16 +20,16 @@ from deepinfer_v41.replay import Replay
 from tests.deepseek_v41.support import DATA, TINY
 from tests.support.threads import make_stores_punctual
 
-QUICK = (2, 3, 5, 8, 10, 11, 16, 17, 23, 39)
+QUICK = (2, 3, 5, 10, 11, 16, 17, 39)
 CONTEXT = 256
 # The plainest run is the slowest, so this many seeds in a row draw from the same requests.
 SEEDS_PER_CASES = 100
 IMAGE = {"type": "image", "path": str(DATA / "image.png")}
 
 
-def seeds():
+def seeds(quick):
     given = os.environ.get("DRAWS")
-    return range(*map(int, given.split(":"))) if given else QUICK
+    return range(*map(int, given.split(":"))) if given else quick
 
 
 def plugin(name, **options):
@@ -105,7 +105,7 @@ def seeded_timing(seed, accelerator, monkeypatch):
         make_stores_punctual(monkeypatch)
 
 
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", seeds(QUICK))
 def test_draw(seed, accelerator, tiny_moe, tiny_llama, tmp_path, install_plugin, skipped_layers):
     install_plugin("replaying", "tests.support.graphs")
     if seed % 3 == 0:

@@ -76,7 +76,8 @@ class Cases:
 
         def case(name: str, token_ids: list[int], **given: Any) -> Case:
             usual = {"max_tokens": rng.randint(1, 10), "seed": rng.getrandbits(32), "logprobs": 2}
-            params = SamplingParams(ignore_eos=True, **usual | rng.choice(SAMPLING) | given)
+            fixed = {"ignore_eos": True, "allow_weight_updates": True}
+            params = SamplingParams(**fixed | usual | rng.choice(SAMPLING) | given)
             return Case.answered(name, Prompt(token_ids), params, engine)
 
         edge = context * 3 // 4  # Of a page, which the first output crosses.

@@ -13,7 +13,7 @@ import typer
 from deepinfer_core.api import Residency, Settings
 from deepinfer_core.cli.verify.cases import Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
-from deepinfer_core.cli.verify.traffic import Finding, play
+from deepinfer_core.cli.verify.traffic import INTERRUPTIONS, Finding, play
 from deepinfer_core.distributed.world import world_size
 from deepinfer_core.registry import Choice
 from deepinfer_core.start import start_engine
@@ -36,6 +36,11 @@ OTHER_COUNTERS = {
     "constraints": "constrained",
     "expert moves": "rebalances",
     "split prompts": "context_parallel_tokens",
+}
+# These are listed only for a model that has the feature.
+FEATURE_COUNTERS = {
+    "sliding_window": {"sliding windows": "freed_window_pages"},
+    "delta_rule": {"snapshots": "restored_snapshots"},
 }
 RANKS = {
     "data_parallel_size",
@@ -60,6 +65,10 @@ def verify(
     keep_ranks: Annotated[
         bool, typer.Option("--keep-ranks", help="Use all ranks in every run: one is too small.")
     ] = False,
+    trainer: Annotated[
+        bool,
+        typer.Option("--trainer", help="Also sleep and reload the weights, with requests open."),
+    ] = False,
 ) -> int:
     """Check that batching, caching and speculation change no bit of an answer."""
     from deepinfer_core.engine.startup.survey import survey
@@ -76,7 +85,7 @@ def verify(
     if world_size(settings) > 1:
         ranks = settings.model_dump(include=RANKS)
         # Experts move between ranks only while all are resident.
-        restless = {} if "offload" in chosen else RESTLESS | ALL_RESIDENT
+        restless = {} if "offload" in chosen or trainer else RESTLESS | ALL_RESIDENT
         if keep_ranks:
             plain = plain.model_copy(update=ranks)
         axes.append(Axis("ranks", [restless if keep_ranks else ranks | restless]))
@@ -88,7 +97,7 @@ def verify(
     log.setLevel(logging.WARNING)  # Every further engine would introduce itself too.
 
     def run(draw: Draw) -> Finding:
-        return play(draw.on(plain), cases, draw.seed)
+        return play(draw.on(plain), cases, draw.seed, list(INTERRUPTIONS) if trainer else [])
 
     counts: Counter[str] = Counter()
     for index in range(draws):
@@ -101,7 +110,12 @@ def verify(
             return DIFFERS
         counts += outcome.counts
     print(f"One answer: {counts['generated_tokens']:,} tokens had the bits of the plainest run.")
-    _show_what_ran(counts, axes)
+    counters = {axis.name: axis.counter for axis in axes if axis.counter}
+    for feature, own in FEATURE_COUNTERS.items():
+        counters |= own if found.spec and feature in found.spec.target.features else {}
+    if trainer:
+        counters |= {name.replace("_", " "): name for name in INTERRUPTIONS}
+    _show_what_ran(counts, counters | OTHER_COUNTERS)
     return 0
 
 
@@ -128,9 +142,7 @@ def _narrow(draw: Draw, difference: str, run: Callable[[Draw], Finding]) -> tupl
     return draw, difference
 
 
-def _show_what_ran(counts: Counter[str], axes: list[Axis]) -> None:
-    counters = {axis.name: axis.counter for axis in axes if axis.counter}
-    counters |= OTHER_COUNTERS
+def _show_what_ran(counts: Counter[str], counters: dict[str, str]) -> None:
     ran = [name for name, counter in counters.items() if counts[counter]]
     every = dict.fromkeys([*counters, *(name for name, *_ in OPTIONAL.values())])
     print(f"Took place: {', '.join(ran)}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from deepinfer_core.cli.verify.cases import Case, Cases
 from deepinfer_core.start import start_engine
 
 MIN_VISITS = 8
+INTERRUPTED_STEPS = range(2, 12)
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,41 @@ class _Visit(NamedTuple):
     """After the abort it is handed over, as if to another engine."""
 
 
-def play(settings: Settings, cases: Cases, seed: int) -> Finding:
+def _sleep(engine: Engine) -> None:
+    engine.sleep()
+    engine.wake_up()
+
+
+def _update(engine: Engine) -> None:
+    engine.update_weights(engine.settings.model)
+
+
+def _deep_sleep(engine: Engine) -> None:
+    engine.sleep(level=2)
+    _update(engine)
+    engine.wake_up()
+
+
+# What a trainer does between two steps, by the name of its counter.
+INTERRUPTIONS: Mapping[str, Callable[[Engine], None]] = {
+    "sleeps": _sleep,
+    "weight_updates": _update,
+    "deep_sleeps": _deep_sleep,
+}
+
+
+def play(settings: Settings, cases: Cases, seed: int, interruptions: Sequence[str] = ()) -> Finding:
+    """Each of the `interruptions` happens once, while the last wave's requests are open."""
     counts: Counter[str] = Counter()
     with closing(start_engine(settings)) as engine:
-        waves = _waves(cases, engine.settings, random.Random(f"traffic {seed}"))
-        answers = (answer for wave in waves for answer in _run(engine, wave, counts))
-        difference = next(filter(None, itertools.starmap(Case.difference, answers)), None)
+        rng = random.Random(f"traffic {seed}")
+        *first, last = _waves(cases, engine.settings, rng)
+        steps = rng.sample(INTERRUPTED_STEPS, len(interruptions))
+        answers = itertools.chain(
+            *(_run(engine, wave, {}, counts) for wave in first),
+            _run(engine, last, dict(zip(steps, interruptions, strict=True)), counts),
+        )
+        difference = next(filter(None, (case.difference(got) for case, got in answers)), None)
         stats = engine.stats()
     if not difference and (held := stats["total_pages"] - stats["free_pages"]):
         difference = f"the end, where {held} pages are still held"
@@ -66,7 +96,10 @@ def _waves(cases: Cases, settings: Settings, rng: random.Random) -> Iterator[lis
 
 
 def _run(
-    engine: Engine, visits: Sequence[_Visit], counts: Counter[str]
+    engine: Engine,
+    visits: Sequence[_Visit],
+    interruptions: Mapping[int, str],
+    counts: Counter[str],
 ) -> Iterator[tuple[Case, Result]]:
     """Yield each result as it comes, until the engine is idle."""
     sent: dict[int, _Visit] = {}
@@ -81,6 +114,9 @@ def _run(
                 engine.abort(request_id)
         if step >= last_arrival and not sent:
             return
+        if name := interruptions.get(step):
+            counts[name] += bool(sent)
+            INTERRUPTIONS[name](engine)
         before, updates, after = engine.stats(), engine.step(), engine.stats()
         drew = after["generated_tokens"] > before["generated_tokens"]
         counts["late_steps"] += drew and after["steps"] == before["steps"]

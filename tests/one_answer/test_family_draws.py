@@ -1,0 +1,183 @@
+"""The draws of `test_draws.py`, over the families and formats, with a trainer's interruptions.
+
+Outside invariant mode, which is the CPU's default and all that a model from transformers has, the
+tokens must be the same and their log-probabilities close. DRAWS chooses seeds as it does there.
+"""
+
+import gc
+import random
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from deepinfer_core.api import Settings
+from deepinfer_core.cli.verify.cases import Case, Cases
+from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
+from deepinfer_core.cli.verify.traffic import INTERRUPTIONS, play
+from deepinfer_core.reference.onednn import OneDnnGemm
+from deepinfer_core.start import start_engine
+from tests.models.families import FAMILIES
+from tests.one_answer.test_draws import CONTEXT, plugin, seeded_timing, seeds  # noqa: F401
+from tests.parallel.support import ranks_as_threads
+from tests.quant.writers import VARIANTS, write_pair
+from tests.support import graphs
+from tests.transformers_models.tiny import save_tiny, tiny_config
+
+QUICK = (8, 11)
+SEEDS_PER_CASES = 100
+TOLERANCE = 1e-3
+
+FP8, NEAR = {"quantization": "fp8", "dtype": "bfloat16"}, {"batch_invariant": False}
+FP8_CACHE = {"kv_cache_dtype": "fp8"}
+# A model, and the settings that change its answers. A seed's remainder picks one.
+SUBJECTS = [
+    ("gemma3", {}),
+    ("qwen3_next", {}),
+    ("gpt_oss", NEAR),
+    ("deepseek_v3", {}),
+    ("qwen3_5", NEAR),
+    ("gemma4", {}),
+    ("mistral", {}),
+    ("transformers/gemma2", NEAR),
+    ("qwen3_5_moe", FP8),
+    ("gemma4_unified", NEAR),
+    ("glm4_moe_lite", NEAR),
+    ("gpt_oss", {}),
+    ("packed/gptq act-order", {"dtype": "bfloat16"}),
+    ("qwen2-window", {}),
+    ("gemma4", FP8),
+    ("transformers/olmoe", NEAR),
+    ("glm4_moe", FP8),
+    ("gemma3", FP8_CACHE),
+    ("qwen3_next", FP8_CACHE),
+]
+
+
+class NearCase(Case):
+    def difference(self, result):
+        """Values that are close enough are replaced by the expected ones."""
+        outputs = [
+            replace(
+                output,
+                token_logprobs=snapped(output.token_logprobs, expected.token_logprobs),
+                top_logprobs=snapped(output.top_logprobs, expected.top_logprobs),
+            )
+            for output, expected in zip(result.outputs, self.expected.outputs, strict=False)
+        ]
+        scores = snapped(result.prompt_logprobs, self.expected.prompt_logprobs)
+        return super().difference(replace(result, outputs=outputs, prompt_logprobs=scores))
+
+
+def snapped(values, expected):
+    if not (values and expected):
+        return values
+    pairs = zip(values, expected, strict=False)
+    near = [b if a == pytest.approx(b, abs=TOLERANCE) else a for a, b in pairs]
+    return near + values[len(near) :]
+
+
+@pytest.fixture(scope="module")
+def write(tmp_path_factory):
+    @cache
+    def written(name):
+        source, _, kind = name.rpartition("/")
+        folder = tmp_path_factory.mktemp("model")
+        if source == "packed":
+            folder, _ = write_pair(folder, VARIANTS[kind], "Qwen3Moe")
+        elif source:
+            config = tiny_config(kind)
+            config.max_position_embeddings = CONTEXT
+            save_tiny(config, folder)
+        else:
+            FAMILIES[name].write(folder)
+        gc.freeze()  # Every engine collects as it closes, and would walk all of transformers.
+        return folder
+
+    return written
+
+
+@cache
+def answered(plain_json, seed):
+    """Return the cases, and the model's features."""
+    plain = Settings.model_validate_json(plain_json)
+    with closing(start_engine(plain)) as engine:
+        cases, features = Cases.answered(engine, seed), engine.architecture.features
+    if not plain.batch_invariant:
+        groups = vars(cases).values()
+        cases = Cases(*([NearCase(**vars(case)) for case in group] for group in groups))
+    return cases, features
+
+
+def axes(model, features, native, store, spread):
+    drafters = [{"method": "draft_model", "model": str(model)}, {"method": "ngram"}]
+    drafts = [
+        plugin("spec", **drafter, schedule="fixed", max_draft_tokens=count)
+        for drafter in drafters
+        for count in (1, 2, 5)
+    ]
+    stores = [plugin("kvstore", directory={"path": str(store)}) | {"enable_prefix_caching": True}]
+    every = [
+        *engine_axes(CONTEXT),
+        Axis("drafts", drafts, "accepted_tokens"),
+        Axis("store", stores, "saved_entries", chance=0.3),
+    ]
+    if "experts" in features:
+        every.append(Axis("host", [{"resident_experts_gb": 0}], "streamed_experts", chance=0.3))
+    ranks = [{"data_parallel_size": 2}, {"tensor_parallel_size": 2}]
+    if "delta_rule" not in features:
+        ranks.append({"context_parallel_size": 2})
+    return [*every, Axis("ranks", ranks, chance=spread * native)]
+
+
+@pytest.mark.parametrize("seed", seeds(QUICK))
+def test_draw(seed, accelerator, write, tmp_path, install_plugin, monkeypatch):
+    name, fixed = SUBJECTS[seed % len(SUBJECTS)]
+    native, on_cpu = not name.startswith("transformers/"), accelerator == "cpu"
+    if not native:
+        pytest.importorskip("deepinfer_transformers")
+    install_plugin("replaying", "tests.support.graphs")
+    # Its graphs then have the bits of the CPU's own backends.
+    monkeypatch.setattr(graphs, "can_tape", lambda _: False)
+    monkeypatch.setattr(graphs, "ReferenceGemm", OneDnnGemm)
+
+    plugins = [accelerator] * (not on_cpu) + ["transformers"] * (not native)
+    near = {"dtype": "float32"} if fixed == NEAR else {}
+    given = Settings(model=str(model := write(name)), accelerator=accelerator, **fixed | near)
+    plain = plainest(given, CONTEXT, plugins).model_copy(update=fixed)
+    cases, features = answered(plain.model_dump_json(exclude_unset=True), seed // SEEDS_PER_CASES)
+
+    every = axes(model, features, native, tmp_path, spread=0.3)
+    draw, rng = Draw.among(every, seed), random.Random(seed)
+    interruptions = [each for each in INTERRUPTIONS if rng.random() < 0.3]
+    print(name, fixed, draw, *interruptions)
+    drawn, settings = draw.changes.keys(), draw.on(plain)
+    if on_cpu and "graphs" in drawn:
+        platform = {"accelerator": "replaying", "plugins": {"enabled": ["replaying"]}}
+        settings = Draw(seed, {"platform": platform}).on(settings)
+
+    with ranks_as_threads(on_cpu):
+        outcome = play(settings, cases, seed, interruptions)
+    assert outcome.difference is None
+    counts = outcome.counts
+
+    expected = {axis.counter for axis in every if axis.name in drawn and axis.counter}
+    expected |= {"aborts", *interruptions}
+    if "batching" not in drawn:
+        expected.discard("preemptions")  # A lone sequence never has to give way.
+    if "ranks" in drawn and not on_cpu:
+        expected.discard("graph_replays")  # Ranks that share a card talk through the host.
+    if settings.context_parallel_size > 1:
+        expected.add("context_parallel_tokens")
+    elif "sliding_window" in features:
+        expected.add("freed_window_pages")
+    if "delta_rule" in features and settings.enable_prefix_caching:
+        expected.add("restored_snapshots")
+    assert not {counter for counter in expected if not counts[counter]}, counts
+
+    if "store" in drawn:
+        with ranks_as_threads(on_cpu):
+            again = play(settings, cases, -seed - 1)
+        assert again.difference is None
+        assert again.counts["store_loads"]
