@@ -71,6 +71,8 @@ class DraftingDevice:
                 drawn.append((sequence, self.history[sequence.row][-1]))
 
         for sequence, start, entries in runs:
+            if self.windows:
+                assert sequence.window_start * PAGE <= max(0, start + 1 - self.windows.size)
             for table in self.tables:
                 for at in range(
                     max(0, start + 1 - self.windows.size) if table else 0, len(entries)

@@ -140,7 +140,8 @@ def test_draw(seed, accelerator, write, tmp_path, install_plugin, monkeypatch):
     install_plugin("replaying", "tests.support.graphs")
     # Its graphs then have the bits of the CPU's own backends.
     monkeypatch.setattr(graphs, "can_tape", lambda _: False)
-    monkeypatch.setattr(graphs, "ReferenceGemm", OneDnnGemm)
+    if fixed.get("dtype") != "bfloat16":
+        monkeypatch.setattr(graphs, "ReferenceGemm", OneDnnGemm)
 
     plugins = [accelerator] * (not on_cpu) + ["transformers"] * (not native)
     near = {"dtype": "float32"} if fixed == NEAR else {}
@@ -168,6 +169,8 @@ def test_draw(seed, accelerator, write, tmp_path, install_plugin, monkeypatch):
         expected.discard("preemptions")  # A lone sequence never has to give way.
     if "ranks" in drawn and not on_cpu:
         expected.discard("graph_replays")  # Ranks that share a card talk through the host.
+    if "host" in drawn and on_cpu:
+        expected.discard("graph_replays")  # Experts in files are read by the host.
     if settings.context_parallel_size > 1:
         expected.add("context_parallel_tokens")
     elif "sliding_window" in features:
