@@ -62,14 +62,17 @@ class PromptSplitter:
     def _choose(
         self, scheduled: SchedulerOutput, model: Model, budget: int
     ) -> tuple[int, PromptChunk]:
-        best = 0, NO_CHUNK
+        best, size = (0, NO_CHUNK), model.page_size
+        unwritten: set[int] = set()
         for index, prefill in enumerate(scheduled.prefills):
+            pages, start = prefill.sequence.pages, prefill.chunk.start
             # A later chunk's prefix hit may be pages that an earlier one is yet to write.
-            if index == 0 or prefill.chunk.start == 0:
+            if unwritten.isdisjoint(pages[: -(-start // size)]):
                 length = _splittable(prefill, model)
                 length -= length % (2 * self._group.size)
                 if length > best[1].length and length >= MIN_SHARE * budget:
                     best = index, replace(prefill.chunk, length=length)
+            unwritten.update(pages[start // size : -(-(start + prefill.chunk.length) // size)])
         return best
 
     def _run_part(
