@@ -54,9 +54,6 @@ SUBJECTS = [
     ("qwen3_next", FP8_CACHE),
 ]
 
-# These free so many pages that two sequences may never fill the smallest cache.
-SHORT_WINDOWS = {"gemma4_unified", "qwen2-window", "transformers/gemma2"}
-
 
 class NearCase(Case):
     def difference(self, result):
@@ -168,8 +165,10 @@ def test_draw(seed, accelerator, write, tmp_path, install_plugin, monkeypatch):
 
     expected = {axis.counter for axis in every if axis.name in drawn and axis.counter}
     expected |= {"aborts", *interruptions}
-    if "batching" not in drawn or name in SHORT_WINDOWS:  # A lone sequence never has to give way.
-        expected.discard("preemptions")
+    if "batching" not in drawn:
+        expected.discard("preemptions")  # A lone sequence never has to give way.
+    if "sliding_window" in features and seed not in QUICK:
+        expected.discard("preemptions")  # Windows may free enough pages for all.
     if "ranks" in drawn and not on_cpu:
         expected.discard("graph_replays")  # Ranks that share a card talk through the host.
     if "host" in drawn and on_cpu:
