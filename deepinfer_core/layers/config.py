@@ -142,11 +142,12 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
     ) -> Attention:
         """Return an attention for the model's layers to share. `options` are `Attention`'s.
 
-        A window that no context can outgrow is left out, so that any backend will do.
+        A window that the model's own context cannot outgrow is left out, so that any backend will
+        do. `max_model_len` has no say in that, since it would then choose a kernel, and so bits.
         """
         heads, rope = self.num_attention_heads, rope or self.rope
         kv_heads = kv_heads or self.num_key_value_heads or heads
-        window = window if window and window < self._max_length else None
+        window = window if window and window < self.rope.max_positions else None
         return Attention(heads, kv_heads, rope.head_dim, rope.embedding(), window=window, **options)
 
     def attentions(self, **options: Any) -> list[Attention]:

@@ -145,8 +145,9 @@ def test_what_would_change_the_maths_is_refused(keys, named):
 )
 def test_which_layers_have_a_window_that_a_context_can_outgrow(name, keys, slides):
     name += "ForCausalLM"
-    for length, window in ((None, 32), (33, 32), (32, None)):
-        attentions = read(name, Settings(max_model_len=length), **keys).attentions()
+    for length, positions, window in ((None, 33, 32), (32, 33, 32), (None, 32, None)):
+        given = keys | {"max_position_embeddings": positions}
+        attentions = read(name, Settings(max_model_len=length), **given).attentions()
         assert [each.spec.window for each in attentions] == [window if s else None for s in slides]
 
 
