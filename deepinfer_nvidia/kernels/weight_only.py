@@ -16,6 +16,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from deepinfer_core.api import Weight
 from deepinfer_nvidia.kernels.experts import Ending, PickLists, find_picks, store_picks
@@ -85,9 +86,12 @@ def _dot_packed(
                 runs *= from_e4m3(tl.load(scales + at))[:, :, None]
             else:
                 runs *= tl.load(scales + at).to(tl.float32)[:, :, None]
-        # If Triton sees that these were bytes, it deals the columns of a small tile's instructions
-        # out in another order, and the sums then round otherwise than in a large tile.
-        weights = opaque(runs.reshape(BLOCK_N, BLOCK_K).to(a.dtype))
+        weights = runs.reshape(BLOCK_N, BLOCK_K).to(a.dtype)
+        # If Triton sees that these were bytes, it deals the columns of `mma.sync` out in another
+        # order, and the sums round otherwise than in a large tile. SM100's large tiles use other
+        # instructions, whose loops cannot hold this barrier.
+        if a.shape[0] < 64 or not cuda_capability_geq(10, 0) or cuda_capability_geq(12, 0):
+            weights = opaque(weights)
         total = tl.dot(a, weights.T, total, input_precision="ieee")
         x += BLOCK_K
         data += BLOCK_K // PER_BYTE
