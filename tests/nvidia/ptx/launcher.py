@@ -36,7 +36,6 @@ class Program:
     barriers: dict = field(default_factory=dict)
     transfers: list = field(default_factory=list)
     """For each copy under way, the functions that end it."""
-    polls: int = 0
 
 
 def emulate_launches(launches, seed=0):

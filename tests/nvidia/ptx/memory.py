@@ -8,7 +8,6 @@ from tests.nvidia.ptx.threads import TYPES, as_list, instruction, require
 # No buffer starts at 0, and swizzling wants this alignment.
 SHARED_START = 1024
 POISON = 0xFF
-MAX_POLLS = 100
 
 
 class Memory:
@@ -77,11 +76,7 @@ def store(group, parts, address, values):
     memory.write(addresses, group.read_all(values, parts[-1])[group.active])
 
 
-@instruction(r"atom\.global\.gpu\.(acquire|release)\.exch\.b32")
-def exchange(group, parts, out, address, value):
-    require(group.active.sum() == 1, "the emulator lacks atomics by several threads")
-    load(group, parts, out, address)
-    store(group, parts, address, value)
-    # Programs run one after another, so what one polls for is either there or never comes.
-    group.program.polls += group.read_uniform(out) == group.read_uniform(value)
-    require(group.program.polls < MAX_POLLS, "deadlock: no earlier program has signalled")
+@instruction(r"prefetch\.global\.L2")
+def prefetch(group, parts, address):
+    memory, addresses = locate(group, address, "global")
+    memory.read(addresses, 1)
