@@ -12,7 +12,7 @@ OLDEST_TRITON := 3.6.0
 NEWEST_TRITON := 3.9.0
 APART := .venv/newest-triton
 
-.PHONY: run test lint install
+.PHONY: run test test-all lint install
 
 # The old answers are removed, because a job with a complete output has nothing left to do.
 run: $(INSTALLED)
@@ -23,7 +23,10 @@ run: $(INSTALLED)
 
 # Whole files go to a worker, because their tests share engines. tests/conftest.py orders them.
 test: $(INSTALLED) $(APART)/$(NEWEST_TRITON)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(SLOW)
+
+test-all: SLOW := --slow
+test-all: test
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

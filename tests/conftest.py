@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import signal
 from contextlib import closing, nullcontext
 
@@ -48,11 +49,22 @@ def _turn(item):
     return next(turns, len(FIRST))
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def _is_slow(item):
+    mark = item.get_closest_marker("slow")
+    return mark and not ("quick" in mark.kwargs and re.search(mark.kwargs["quick"], item.name))
+
+
+def pytest_collection_modifyitems(config, items):
     items.sort(key=_turn)
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        elif _is_slow(item) and not (HAS_GPU or config.getoption("--slow")):
+            item.add_marker(pytest.mark.skip(reason="slow: `make test-all` runs it"))
 
 
 def pytest_collection_finish():

@@ -134,6 +134,7 @@ def test_the_source_archive_builds_the_same_wheel(checkout, tmp_path):
     assert contents(wheel) == root_files(checkout)
 
 
+@pytest.mark.slow(quick=r"nvidia|serve")
 @each_plugin
 def test_a_plugins_wheel_holds_its_whole_folder(checkout, folder, tmp_path):
     folder = checkout / folder.relative_to(ROOT)

@@ -139,7 +139,7 @@ class EngineProcess:
     def move_routed_jobs(self) -> None:
         """Those that are still on their way to the engine move as soon as they reach it."""
         self._moving = True
-        for number in self._movable:
+        for number in list(self._movable):
             self._tell(number, wire.Move())
 
     async def aclose(self) -> None:

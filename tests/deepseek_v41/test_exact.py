@@ -28,6 +28,7 @@ def test_alone(exact):
         check([generate(llm, [each])[0] for each in PROMPTS])
 
 
+@pytest.mark.slow(quick=r"-exact")
 @pytest.mark.parametrize("replay", ["exact", "off"])
 def test_batched_and_then_from_prefix_hits(exact, replay):
     with exact(swa_replay=replay) as llm:
@@ -49,6 +50,7 @@ def test_a_hit_where_two_prompts_part(exact):
     check([result], ["shared_prefix"])
 
 
+@pytest.mark.slow
 def test_in_odd_chunks(exact):
     with exact(max_num_batched_tokens=37) as llm:
         check(generate(llm, PROMPTS))
@@ -60,6 +62,7 @@ def test_a_chunk_may_end_inside_an_image(exact):
         check(generate(llm, [prompt("image")]), ["image"])
 
 
+@pytest.mark.slow
 def test_preempted(exact):
     # The first five outgrow the cache together, be its pages of 16 tokens or of 64.
     names = dict.fromkeys(["len300", "len127", "len64", "len33", "len16", *CASES])

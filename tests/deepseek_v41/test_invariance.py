@@ -43,6 +43,7 @@ def alone(settings):
     return ALONE[key]
 
 
+@pytest.mark.slow(quick=r"bfloat16")
 def test_among_others_under_replay_and_from_hits(settings, alone):
     others = [Prompt([3 + length] * length) for length in range(1, 14)]
     with start(**settings, max_num_seqs=32) as llm:
@@ -63,6 +64,7 @@ def poison_rows_as_they_start(model):
     model.forward = poisoned
 
 
+@pytest.mark.slow(quick=r"float32")
 def test_in_odd_chunks_and_preempted(settings, alone):
     # Each of these prompts ends just short of a page of any size, and together they fill the cache.
     fillers = [Prompt([token] * 127) for token in (3, 4, 5)]
@@ -76,6 +78,7 @@ def test_in_odd_chunks_and_preempted(settings, alone):
         assert outputs(llm, fillers[-1:]) == [last]
 
 
+@pytest.mark.slow(quick=r"float32")
 def test_a_second_turn_resumes_from_the_first_ones_output(settings):
     first = CASES["len127"]["prompt_ids"][:124]
     with start(**settings) as llm:
@@ -86,6 +89,7 @@ def test_a_second_turn_resumes_from_the_first_ones_output(settings):
         assert outputs(llm, [second]) == [resumed.outputs]
 
 
+@pytest.mark.slow(quick=r"float32")
 def test_a_hit_at_any_page_boundary(settings):
     llm, model = start_with_model(**settings)
     ids = CASES["len601"]["prompt_ids"][: 4 * model.page_size + 3]

@@ -80,6 +80,7 @@ def test_bounded_replay_in_the_decoder(bounded, chunk):
         assert distance(result) > 10 * EXACT
 
 
+@pytest.mark.slow(quick=r"1024")
 @pytest.mark.parametrize("chunk", [7, 1024])
 def test_bounded_replay_after_a_hit_that_brings_no_windows(bounded, chunk):
     with bounded(max_num_batched_tokens=chunk) as llm:

@@ -90,6 +90,7 @@ def trial(request, accelerator):
     return Trial(request.getfixturevalue(request.param), accelerator=accelerator)
 
 
+@pytest.mark.slow(quick=r"llama-in-step|moe-default")
 @pytest.mark.parametrize(
     "settings",
     [{}, {"async_scheduling": False}, {"enforce_eager": True}],

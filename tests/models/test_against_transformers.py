@@ -11,6 +11,7 @@ from tests.models.support import assert_agrees
 from tests.support import GRANITE, SMOLLM2, from_the_hub
 
 
+@pytest.mark.slow(quick=r"SmolLM")
 @pytest.mark.parametrize("model", [SMOLLM2, GRANITE])
 def test_trained_checkpoint(model):
     questions = ["What is 17 times 3?", "What is the capital of France?"]

@@ -133,6 +133,7 @@ def test_speculation_in_graphs(subject, install_plugin, monkeypatch):
     assert stats["graph_replays"] > 0
 
 
+@pytest.mark.slow(quick=r"-(deepseek_v3|qwen3_moe|qwen3_5|gpt_oss)\]")
 def test_constraints(subject):
     params = SamplingParams(regex="[a-f]{3}-[0-9]{2}", seed=1)
     with subject.engine({"structured": {"engine": "outlines"}}) as llm:
@@ -152,6 +153,7 @@ def test_a_store_serves_the_next_engine(subject, tmp_path, monkeypatch):
     assert bits(results) == bits(subject.alone[:1]) * 2
 
 
+@pytest.mark.slow(quick=r"-(deepseek_v3|qwen3_moe|qwen3_5|gpt_oss)\]")
 def test_ranks(subject):
     with (
         ranks_as_threads(subject.accelerator == "cpu"),
@@ -161,6 +163,7 @@ def test_ranks(subject):
         assert all(generated(llm))
 
 
+@pytest.mark.slow(quick=r"-(deepseek_v3|qwen3_moe|qwen3_5|gpt_oss)\]")
 def test_tensor_parallelism(subject):
     with (
         ranks_as_threads(subject.accelerator == "cpu"),
@@ -183,6 +186,7 @@ def test_rescoring_a_rollout_gives_its_own_bits(subject):
         assert np.array_equal(rollout.routed_experts, again.outputs[0].routed_experts[:-1])
 
 
+@pytest.mark.slow(quick=r"-(deepseek_v3|qwen3_moe|qwen3_5|gpt_oss)\]")
 def test_weight_updates(subject):
     with subject.engine(load_format="dummy") as llm:
         assert bits(llm.generate(PROMPTS[0], PARAMS[0])) != bits(subject.alone[:1])

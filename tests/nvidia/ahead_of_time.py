@@ -314,8 +314,11 @@ def launch_v41_layer_ops(kit):
     engram.gate(empty(32, 4, 5120), empty(32, 5, 5120), empty(32, dtype=torch.bool))
 
 
-def main(capability):
-    """Print a line of JSON for each kernel that this chip runs, and for each other one."""
+def main(capability, which="all"):
+    """Print a line of JSON for each kernel that this chip runs, and for each other one.
+
+    With `twins`, only V4.1's products and attention are compiled.
+    """
     from deepinfer_nvidia.kernels import launch
 
     # The modules that use these two must be imported after this.
@@ -327,6 +330,11 @@ def main(capability):
     attention.fits = matmul.fits = lambda *_, **__: False
     compiled = compile_instead_of_launching(capability)
     kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())
+    if which == "twins":
+        launch_v41_products()
+        launch_v41_attention(kit)
+        print(*(json.dumps({"name": kernel.name}) for kernel in compiled), sep="\n")
+        return
     launch_invariant_attention()
     invariant = list(compiled)
     launch_ordinary_kernels(kit)
@@ -347,4 +355,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), *sys.argv[2:])

@@ -41,9 +41,9 @@ def python_path(request):
 
 
 @cache
-def compile_all(capability, **environment):
+def compile_all(capability, *which, **environment):
     text = subprocess.check_output(
-        [sys.executable, "-m", "tests.nvidia.ahead_of_time", str(capability)],
+        [sys.executable, "-m", "tests.nvidia.ahead_of_time", str(capability), *which],
         cwd=ROOT,
         env=os.environ | {"TRITON_INTERPRET": "0"} | environment,
         text=True,
@@ -52,7 +52,9 @@ def compile_all(capability, **environment):
 
 
 @pytest.fixture(scope="module")
-def report(capability, python_path):
+def report(capability, python_path, pytestconfig):
+    if capability == 100 and python_path and not pytestconfig.getoption("--slow"):
+        pytest.skip("slow: `make test-all` runs it")
     return compile_all(capability, **python_path)
 
 
@@ -72,6 +74,11 @@ def test_the_pin_ends_at_the_versions_that_make_installs():
     assert oldest in pin and newest in pin
     assert f"{oldest.major}.{oldest.minor - 1}.9" not in pin
     assert f"{newest.major}.{newest.minor + 1}.0" not in pin
+
+
+@pytest.mark.parametrize("python_path", ["newest"], indirect=True)
+def test_the_kernels_that_hopper_replaces_compile_under_the_newest_triton(python_path):
+    assert {line["name"] for line in compile_all(100, "twins", **python_path)} >= THEIR_TWINS
 
 
 def test_no_kernel_is_left_out(capability, report):

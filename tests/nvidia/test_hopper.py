@@ -79,6 +79,7 @@ def launches_of(name):
     return found
 
 
+@pytest.mark.slow
 @emulated()
 def test_the_portable_product_with_packed_weights(kit):
     """Two blocks that each end in part of a tile, both ways."""

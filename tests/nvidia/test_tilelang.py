@@ -56,6 +56,7 @@ class TestTileLang(testing.SparseAttentionSuite):
         torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow(quick=r"pool.*sm_90a|store_global.*sm_100a")
 @pytest.mark.parametrize("architecture", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize(
     ("program", "shape"),

@@ -16,7 +16,7 @@ HAS_GPU = torch.cuda.is_available()
 # The interpreter takes minutes over the whole suites. Without a GPU these cases are left out, and
 # the others still reach every kernel.
 ONLY_ON_A_GPU = re.compile(
-    r"test_window|test_select|test_pages_far|test_quantised_experts\[.*fp8|(drafts|pool)\[.*8x128"
+    r"test_window|test_select|test_output_that|test_pages_far|test_quantised_experts\[.*fp8|(drafts|pool)\[.*8x128"
 )
 
 

@@ -105,6 +105,7 @@ def seeded_timing(seed, accelerator, monkeypatch):
         make_stores_punctual(monkeypatch)
 
 
+@pytest.mark.slow(quick=r"-(2|5|10|11|16|17)\]")
 @pytest.mark.parametrize("seed", seeds(QUICK))
 def test_draw(seed, accelerator, tiny_moe, tiny_llama, tmp_path, install_plugin, skipped_layers):
     install_plugin("replaying", "tests.support.graphs")

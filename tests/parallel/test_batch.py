@@ -53,6 +53,7 @@ def torchrun_nodes(count, command, **how):
                 node.terminate()
 
 
+@pytest.mark.slow
 def test_a_job_that_lost_a_rank_is_finished_by_two_torchrun_nodes(arguments, tmp_path, capfd):
     expected, output = tmp_path / "alone.jsonl", tmp_path / "out.jsonl"
     assert main([*arguments, str(expected)]) == 0

@@ -89,6 +89,7 @@ def test_a_rank_that_hangs_in_an_exchange_is_an_error_at_the_steps_deadline(tiny
         llm.generate([[1], [2]], params(4))
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_cuts_short_the_wait_for_a_hung_rank(tiny_moe, caplog):
     def press_twice():
         time.sleep(0.5)  # The main thread is then in gloo, where Python runs no handler.
@@ -154,6 +155,7 @@ def deepinfer_model():
 """
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_ended_while_it_loads_cleans_up(tiny_llama, install_plugin, tmp_path):
     source = UNFINISHED.format(path=str(tmp_path / "partial"), pid=os.getpid())
     install_plugin("unfinished", "unfinished_plugin", source)
@@ -177,6 +179,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_its_ranks_end_with_it(tiny_moe, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     (temporary := tmp_path / "temporary").mkdir()

@@ -48,12 +48,14 @@ def test_three_ranks_with_graphs(expected):
     assert stats["graph_replays"]
 
 
+@pytest.mark.slow
 def test_two_context_groups_of_two(expected):
     stats = check(expected, data_parallel_size=2, context_parallel_size=2)
     assert stats["context_parallel_tokens"] > 64
 
 
 # Granite stores all of a layer's experts as one tensor, of which a rank reads a part.
+@pytest.mark.slow(quick=r"Qwen3")
 @pytest.mark.parametrize("family", ["GraniteMoe", "Qwen3"])
 def test_context_parallelism_in_an_ordinary_model(tmp_path, family, accelerator):
     """On a GPU the ranks share the card."""

@@ -170,6 +170,7 @@ class TestOnOneEngine:
         assert not rank.is_running() and not Path(folder).exists()
 
 
+@pytest.mark.slow
 def test_many_short_requests_with_even_routing_move_no_expert(tmp_path):
     # Each token picks its experts by its own random embedding, with no expert favoured.
     path = write_checkpoint(tmp_path, "Qwen3MoeForCausalLM") / "model.safetensors"

@@ -31,6 +31,7 @@ def test_a_row_comes_back_for_each_output_or_with_its_error(tiny_llama):
         generate({"question": np.array(["a"])})
 
 
+@pytest.mark.slow
 def test_two_actors_on_a_local_ray(tiny_llama, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))  # Ray writes a token there.
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")

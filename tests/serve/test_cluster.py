@@ -86,6 +86,7 @@ def about(url):
     return [{"role": "user", "content": parts}]
 
 
+@pytest.mark.slow
 def test_an_image_is_encoded_by_one_engine_and_read_by_the_next(cluster):
     [result] = cluster.single.chat(about(DATA_URL), SamplingParams(max_tokens=3, seed=1))
     body = {"messages": about(f"http://{cluster.host.name}/picture"), "max_tokens": 3, "seed": 1}

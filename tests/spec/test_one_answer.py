@@ -78,6 +78,7 @@ def drafters(qwen3, dspark):
     }
 
 
+@pytest.mark.slow(quick=r"-3-")
 @pytest.mark.parametrize("schedule", ["fixed", "confidence"])
 @pytest.mark.parametrize("drafts", [1, 3, 7])
 @pytest.mark.parametrize("name", ["ngram", "itself", "dspark"])
@@ -143,6 +144,7 @@ def test_drafts_stop_short_of_the_end_of_the_context(trial, drafters, name):
     assert [len(text) for text in texts(expected)] == [64] * 3
 
 
+@pytest.mark.slow(quick=r"ngram|foresight")
 @pytest.mark.parametrize("name", ["ngram", "itself", "dspark", "foresight"])
 def test_drafting_and_verification_replay_as_graphs(start, qwen3, drafters, name, monkeypatch):
     captured, capture = set(), Replaying.capture
@@ -180,6 +182,7 @@ def test_the_replaying_platform_is_as_strict_as_it_says(start, qwen3):
             platform.capture(waits)
 
 
+@pytest.mark.slow(quick=r"dspark")
 @pytest.mark.parametrize("drafter", ["dspark", "foresight"])
 def test_refused_drafts_leave_no_trace_in_deepseek_v41(start, accelerator, drafter):
     """Its windows, pending pairs and Engram history, and then a snapshot that is taken of them."""
