@@ -82,6 +82,7 @@ def test_only_what_is_unproven_is_checked_and_only_if_wanted(fault, tiny_llama, 
         assert "checks against" in caplog.text
 
 
+@pytest.mark.slow
 def test_neither_check_needs_pytest(fault, tiny_llama):
     fault("noise")
     script = f"""

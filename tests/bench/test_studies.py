@@ -65,6 +65,7 @@ def test_draft_schedules_take_turns(study):
     assert re.search(r"scheduling gains [-+]\d", printed)
 
 
+@pytest.mark.slow
 def test_masks_are_timed_alone_and_in_an_engine(study, tiny_llama, tmp_path):
     config = json.loads((tiny_llama / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config))

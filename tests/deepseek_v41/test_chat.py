@@ -181,6 +181,7 @@ def test_a_call_in_the_reasoning_counts_only_if_the_model_ends_with_it():
     assert (reply.reasoning, reply.text, reply.tool_calls) == ("So" + CALLS, "No.", [])
 
 
+@pytest.mark.slow
 def test_a_strict_call_is_forced_after_the_reasoning():
     schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]

@@ -64,7 +64,7 @@ def poison_rows_as_they_start(model):
     model.forward = poisoned
 
 
-@pytest.mark.slow(quick=r"float32")
+@pytest.mark.slow
 def test_in_odd_chunks_and_preempted(settings, alone):
     # Each of these prompts ends just short of a page of any size, and together they fill the cache.
     fillers = [Prompt([token] * 127) for token in (3, 4, 5)]

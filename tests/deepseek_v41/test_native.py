@@ -74,6 +74,7 @@ def test_logits(accelerator):
     assert torch.cat(agreeing).float().mean() >= TOLERANCE["native"]["overall_top1_agreement"]
 
 
+@pytest.mark.slow
 def test_logits_given_the_references_choices(accelerator, monkeypatch):
     def route(logits, top_k, biases, is_media, *, scale):
         ids = next(experts).int().to(logits.device)

@@ -70,6 +70,7 @@ def distance(result, **how):
     return (logprobs(result) - Oracle(TINY).logprobs(ids, **how)[-PARAMS.max_tokens :]).abs().max()
 
 
+@pytest.mark.slow(quick=r"-29")
 @pytest.mark.parametrize("chunk", [29, 1024])
 def test_bounded_replay_in_the_decoder(bounded, chunk):
     with bounded(max_num_batched_tokens=chunk, enable_prefix_caching=False) as llm:

@@ -107,6 +107,7 @@ def test_batch_mates(trial, settings):
             assert llm.stats()["steps"] - before < 32, "they did not run together"
 
 
+@pytest.mark.slow(quick=r"llama-5-|moe-37")
 @pytest.mark.parametrize(("budget", "runs_ahead"), [(5, True), (37, False), (100, True)])
 def test_chunk_size(trial, budget, runs_ahead):
     settings = {"max_num_batched_tokens": budget, "max_num_seqs": min(budget, 16)}
@@ -117,6 +118,7 @@ def test_chunk_size(trial, budget, runs_ahead):
         assert trial.among(llm, 7) == trial.alone
 
 
+@pytest.mark.slow(quick=r"llama-True-True|moe-False")
 @pytest.mark.parametrize(("runs_ahead", "caches"), [(True, False), (False, False), (True, True)])
 def test_preemption(trial, runs_ahead, caches):
     settings = {"async_scheduling": runs_ahead, "enable_prefix_caching": caches}

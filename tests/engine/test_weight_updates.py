@@ -80,6 +80,7 @@ def test_a_folder_a_state_dict_and_a_generator(folders, family, accelerator):
         assert llm.stats()["cached_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_deepseek_v41_with_its_draft_stages(tmp_path, accelerator):
     other = shutil.copytree(V41, tmp_path / "other")
     for shard in other.glob("*.safetensors"):

@@ -95,6 +95,7 @@ if SWEEP:
     SPREAD += [(form, {"tensor_parallel_size": 2}) for form in FORMS.values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("accelerator", "ranks"), SPREAD, ids=str)
 def test_several_ranks(moe, accelerator, ranks):
     expected, _ = run(moe, accelerator)

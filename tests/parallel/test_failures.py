@@ -61,6 +61,7 @@ def test_a_rank_that_dies_while_the_engine_is_idle_shows_without_a_step(tiny_lla
         wait_until(llm.engine.check_health, seconds=20)
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_while_the_engine_is_idle_shows_without_a_step(tiny_llama, monkeypatch):
     with failing(tiny_llama, EngineDeadError, "rank 1 did not answer for 0.2 s") as (llm, rank):
         monkeypatch.setattr("deepinfer_core.distributed.executor.PING_TIMEOUT_SECONDS", 0.2)

@@ -42,6 +42,7 @@ def expected():
         return work(llm)
 
 
+@pytest.mark.slow
 def test_three_ranks_with_graphs(expected):
     plugins = DSPARK | {"replaying": {}}
     stats = check(expected, data_parallel_size=3, accelerator="replaying", plugins=plugins)

@@ -187,6 +187,7 @@ def valid_calls(output):
     return [function["name"] for function in functions]
 
 
+@pytest.mark.slow(quick=r"ordinary")
 @pytest.mark.parametrize("tags", ["ordinary", "special", "spelled"])
 @pytest.mark.parametrize("notation", NOTATIONS)
 def test_a_required_call_is_always_made_and_valid(walker, notation, tags):
