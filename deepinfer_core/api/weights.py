@@ -109,6 +109,13 @@ class Weight:
         rows, width = self.data.shape[-2:]
         return rows, 2 * width if self.format in ("fp4", "e2m1", "int4") else width
 
+    def run_scales(self) -> Tensor:
+        """Return the scales of fp8 or fp4 as [out, in / 32]: one for each run of a row."""
+        assert self.scales is not None
+        if self.format != "fp8":
+            return self.scales
+        return self.scales.repeat_interleave(32, -2)[..., : self.data.shape[-2], :]
+
     @property
     def tensors(self) -> dict[str, Tensor]:
         """Those that it has, by field. In a stack, each has a row for each matrix."""

@@ -50,11 +50,7 @@ def weight_values(weight: Weight) -> Tensor:
         return weight.data.float()
     if weight.format not in ("fp8", "fp4"):
         return _unpack(weight)
-    scales = weight.scales
-    assert scales is not None
-    if weight.format == "fp8":
-        scales = scales.repeat_interleave(RUN["fp8"], -2)[..., : weight.data.shape[-2], :]
-    return dequantize(weight.data, scales, weight.format)
+    return dequantize(weight.data, weight.run_scales(), weight.format)
 
 
 def _unpack(weight: Weight) -> Tensor:

@@ -31,11 +31,8 @@ FP4_HEADROOM = 6
 
 def pack(weight: Weight, matrices: int, *, gated: bool) -> Tensor:
     """Return [matrices, blocks of 64 rows, steps, bytes] of a stack, or of so many runs of rows."""
-    assert weight.scales is not None
-    codes, scales = weight.data, weight.scales
+    codes, scales = weight.data, weight.run_scales()
     bits, convert = (8, _convert_fp8) if weight.format == "fp8" else (4, _convert_fp4)
-    if bits == 8:
-        scales = scales.repeat_interleave(RUN, -2)[..., : codes.shape[-2], :]
     steps = cdiv(scales.shape[-1] * RUN, MULTIPLE) * MULTIPLE // STEP
     codes = _blocks(codes, matrices, steps * STEP * bits // 8, gated=gated)
     scales = _blocks(scales, matrices, steps * STEP // RUN, gated=gated)

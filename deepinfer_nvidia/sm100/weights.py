@@ -31,10 +31,7 @@ def to_tiles(weight: Weight, *, matrices: int = 1, gated: bool = False) -> Tiled
 
     A tile of a gated matrix gets rows of the gate, and then the same rows of the up projection.
     """
-    codes, scales, halves = weight.data, weight.scales, 2 if gated else 1
-    assert scales is not None
-    if weight.format == "fp8":
-        scales = scales.repeat_interleave(RUN, -2)[..., : codes.shape[-2], :]
+    codes, scales, halves = weight.data, weight.run_scales(), 2 if gated else 1
     runs, height = scales.shape[-1], SIDE // halves
     outputs = scales.numel() // (matrices * halves * runs)
 

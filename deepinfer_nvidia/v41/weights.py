@@ -42,10 +42,7 @@ def pack(weight: Weight, matrices: int, *, gated: bool) -> Packed:
 
     A gated matrix gets a gate's row in each upper row of a slab, and its up row in the lower one.
     """
-    assert weight.scales is not None
-    bits, data, scales = 8 if weight.format == "fp8" else 4, weight.data, weight.scales
-    if bits == 8:
-        scales = scales.repeat_interleave(32, -2)[..., : data.shape[-2], :]
+    bits, data, scales = 8 if weight.format == "fp8" else 4, weight.data, weight.run_scales()
     halves = 2 if gated else 1
     data, scales = (t.reshape(matrices, halves, -1, t.shape[-1]) for t in (data, scales))
     outputs = data.shape[2]

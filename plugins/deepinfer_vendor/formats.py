@@ -62,12 +62,8 @@ def shape_of(weight: Weight) -> tuple[int, int]:
 
 def weight_pair(weight: Weight) -> Pair:
     """Return a quantised matrix, or a stack of them, with a scale for each run of each row."""
-    assert weight.scales is not None
     rows, columns = shape_of(weight)
-    exponents = weight.scales
-    if weight.format == "fp8":
-        exponents = exponents.repeat_interleave(RUN, dim=-2)[..., :rows, :]
-    powers = (exponents.int() << 23).view(torch.float32)
+    powers = (weight.run_scales().int() << 23).view(torch.float32)
     groups = len(powers) if powers.dim() == 3 else None
     scales = import_module("deep_gemm").transform_sf_into_required_layout(
         powers, rows, columns, RECIPE, groups, False
