@@ -22,8 +22,10 @@ run: $(INSTALLED)
 	@$(BIN)/python examples/show_answers.py build/answers.jsonl
 
 # Whole files go to a worker, because their tests share engines. tests/conftest.py orders them.
+# A test that kills its worker would otherwise be run again by each replacement.
 test: $(INSTALLED) $(APART)/$(NEWEST_TRITON)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(SLOW)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		--max-worker-restart 0 $(SLOW)
 
 test-all: SLOW := --slow
 test-all: test

@@ -88,6 +88,11 @@ def check_capacity(
         return
 
     advice = []
+    dense = footprint_of(specs, float_bytes, held).dense
+    if memory.free < dense < needed:
+        advice.append(
+            f"Without its routed experts, which can be streamed, it needs {size_text(dense)}"
+        )
     halved = _device_bytes(specs.values(), 2, held)
     if halved <= memory.free and download <= free_disk:
         advice.append(f'With dtype="bfloat16" it would fit, in {size_text(halved)}')

@@ -5,15 +5,15 @@ import json
 import math
 import shutil
 from itertools import product
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from deepinfer_core import SamplingParams
-from deepinfer_core.api import Prompt, Settings, StartupError
+from deepinfer_core.api import Memory, Prompt, Settings, StartupError
 from deepinfer_core.loader.shards import ITEM_BYTES
+from deepinfer_core.reference.platform import CpuPlatform
 from deepinfer_v41 import engram
 from deepinfer_v41.architecture import DeepseekV41
 from deepinfer_v41.config import read_config
@@ -51,14 +51,32 @@ def test_the_released_config_expects_the_released_tensors(released):
     assert sum(size for size, on_host in sizes if on_host) == 202_758_032_400
 
 
-def test_a_small_machine_learns_at_once_what_the_released_model_needs(
-    released, tmp_path, monkeypatch
-):
-    memory = SimpleNamespace(total=64 * 10**9, available=60 * 10**9)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
-    (tmp_path / "config.json").write_text(json.dumps(released))
-    with pytest.raises(StartupError, match=r"need 307\.5 GB of memory"):
+@pytest.fixture
+def start_released(released, tmp_path, monkeypatch):
+    """The memory is made up, so start-up must end before it takes any."""
+
+    def build(*_):
+        raise NotImplementedError("loading")
+
+    def start_with(free):
+        memory = Memory(total=free + 4 * 10**9, free=free)
+        monkeypatch.setattr(CpuPlatform, "memory", lambda _: memory)
         start(tmp_path, load_format="dummy")
+
+    (tmp_path / "config.json").write_text(json.dumps(released))
+    monkeypatch.setattr(DeepseekV41, "build", build)
+    return start_with
+
+
+def test_a_small_machine_learns_at_once_what_the_released_model_needs(start_released):
+    with pytest.raises(StartupError, match=r"need 307\.5 GB of memory.*it needs 11\.5 GB"):
+        start_released(8 * 10**9)
+
+
+def test_a_machine_with_room_for_the_other_weights_leaves_experts_in_files(start_released, caplog):
+    with pytest.raises(NotImplementedError, match="loading"):
+        start_released(60 * 10**9)
+    assert "21.2 GB are in memory; 274.8 GB stay in the checkpoint's files" in caplog.text
 
 
 def test_the_released_hash_constants(released):
