@@ -11,7 +11,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deepinfer_core.api import KnownModel, Platform, Settings, StartupError, TensorSpec, Weights
+from deepinfer_core.api import (
+    KnownModel,
+    Platform,
+    Quantization,
+    Settings,
+    StartupError,
+    TensorSpec,
+    Weights,
+)
 from deepinfer_core.loader.adapter import Adapter
 from deepinfer_core.loader.capacity import advice_on_default, check_capacity
 from deepinfer_core.loader.files import read_json, read_text
@@ -28,6 +36,7 @@ from deepinfer_core.loader.folder import (
 )
 from deepinfer_core.loader.locate import Locator
 from deepinfer_core.loader.overrides import apply_overrides, is_cut_off
+from deepinfer_core.loader.quantized import where_stored
 from deepinfer_core.loader.shards import ONLY_SHARD, Shards
 
 if TYPE_CHECKING:
@@ -119,6 +128,14 @@ class Checkpoint:
     @cached_property
     def shards(self) -> Shards:
         return Shards.find(self.base, self.config)
+
+    def as_stored(self, quantization: Quantization) -> Quantization:
+        """Correct what the config says is quantised by the tensors that are there."""
+        try:
+            stored = self.shards.tensor_names()
+        except StartupError:  # `weights` raises it again.
+            stored = ()
+        return where_stored(quantization, stored) if stored else quantization
 
     def weights(
         self,

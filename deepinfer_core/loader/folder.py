@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -65,6 +65,10 @@ class Folder:
 
     def fetch(self, files: Iterable[str]) -> None:
         """Bring files to `path`, if they are not there yet."""
+
+    def remote_tensor_names(self, file: str) -> Collection[str] | None:
+        """Ask for the names in a safetensors file that is still to be fetched. None: it is here."""
+        return None
 
     def pin(self, file: str) -> PinnedFile:
         """Return a large file as it was when it was first asked for."""

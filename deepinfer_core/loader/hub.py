@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub import HfApi, constants, errors, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -69,6 +69,14 @@ class HubFolder(Folder):
         self._download(self._absent(files))
         if self._held_back:
             self._point_ref_at(self.path)
+
+    def remote_tensor_names(self, file: str) -> Collection[str] | None:
+        if not self._absent([file]):
+            return None
+        with suppress(Exception):  # The download will give the cause.
+            read_header = HfApi().parse_safetensors_file_metadata
+            return read_header(self.name, file, revision=self.path.name).tensors
+        return ()
 
     def _hash(self, file: str) -> str:
         listed: str | None = self._listing.get(file, {}).get("lfs_sha256")

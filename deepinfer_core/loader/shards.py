@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -92,6 +92,13 @@ class Shards:
         if self.index is None:
             return digest(list(hashes.values()))
         return digest({tensor: hashes[file] for tensor, file in self.index.items()})
+
+    def tensor_names(self) -> Collection[str]:
+        """No weights are downloaded for this. It is empty if the names cannot be had."""
+        if self.index is not None:
+            return self.index
+        remote = self.folder.remote_tensor_names(self.files[0])
+        return self.read_headers(self.files)[0] if remote is None else remote
 
     def read_headers(self, files: Iterable[str]) -> tuple[dict[str, Stored], dict[str, str]]:
         """Return the tensors in these files, and what is wrong with each that cannot be read."""

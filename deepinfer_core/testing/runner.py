@@ -61,7 +61,7 @@ def run_suites(settings: Settings, *, with_model: bool) -> Iterator[SuiteReport]
     """Try what the settings choose: for their model, or else for each suite's own features."""
     resolver, model = Resolver(settings), None
     if with_model:
-        model = resolver.architecture(Checkpoint.of(settings).config)
+        model = resolver.architecture(Checkpoint.of(settings))
     for suite in SUITES:
         if model is None:
             native = None if "float32" in suite.dtypes else "bfloat16"

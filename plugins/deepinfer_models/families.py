@@ -63,6 +63,8 @@ def architecture(name: str, config: Mapping[str, Any], settings: Settings) -> Ar
 
 def _text_model(name: str, config: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
     model_type, text_name = MULTIMODAL[name]
+    if config.get("model_type") == MODEL_TYPES[text_name]:  # It was saved alone, under this name.
+        return text_name, config
     _check_type(name, model_type, config)
     if not isinstance(text := config.get("text_config"), dict):
         raise StartupError(f"config.json: {name} needs a text_config")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -55,6 +56,8 @@ class Handler(BaseHTTPRequestHandler):
         if action == "tree":
             return self.reply(json.dumps([describe(*each) for each in files.items()]).encode())
         [file] = rest
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", "")):
+            return self.reply(files[file][int(span[1]) : int(span[2]) + 1], 206)
         entry = describe(file, files[file])
         if self.command == "GET":
             hub.downloads.append(file)

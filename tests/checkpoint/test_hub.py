@@ -204,3 +204,13 @@ def test_modelopts_own_config_is_fetched(hub, folder):
     hub.push("owner/fp8", folder)
     described = Checkpoint.open("owner/fp8").config["quantization_config"]
     assert described == {"quant_method": "modelopt", "quant_algo": "FP8"}
+
+
+def test_the_names_in_a_single_file_are_known_before_it_is_downloaded(hub, folder, tensors):
+    save_file(tensors, folder / "model.safetensors")
+    hub.push("owner/single", folder)
+    shards = Checkpoint.open("owner/single").shards
+    assert set(shards.tensor_names()) == set(tensors) and not hub.shards_sent
+    shards.folder.fetch(shards.files)
+    hub.refs.clear()
+    assert set(shards.tensor_names()) == set(tensors)

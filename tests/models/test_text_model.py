@@ -58,6 +58,12 @@ def test_a_quantization_config_is_asked_in_its_own_spelling(body):
     assert {f"{body}layers.0.mlp.up_proj", "lm_head"} <= set(asked)
 
 
+def test_a_text_model_may_have_kept_the_name_of_the_whole():
+    text = COMMON | {"model_type": "mistral"}
+    alone = architecture("MistralForCausalLM", text, Settings())
+    assert architecture(MISTRAL3, text, Settings()).tensors() == alone.tensors()
+
+
 def test_another_text_model_is_refused():
     with pytest.raises(StartupError, match="model_type is 'llama'"):
         architecture(MISTRAL3, {"text_config": COMMON | {"model_type": "llama"}}, Settings())

@@ -44,7 +44,7 @@ def load_oracle(folder, *, dummy, accelerator):
         Resolver(Settings(accelerator=accelerator)),
         Checkpoint.open(str(folder)),
     )
-    specs = resolver.architecture(checkpoint.config).tensors()
+    specs = resolver.architecture(checkpoint).tensors()
     weights = checkpoint.weights(
         specs, platform=resolver.platform, dtype=torch.bfloat16, dummy=dummy
     )

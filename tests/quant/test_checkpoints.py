@@ -137,6 +137,34 @@ def test_the_config_says_which_matrices_are_quantised_and_how(config, writers, t
     )
 
 
+@pytest.mark.parametrize(
+    ("variant", "config", "plain"),
+    [
+        # To transformers 5 a router is no linear module, and version 4 gave the head a prefix.
+        (INT4, {"ignore": ["language_model.lm_head"]}, ("gate", "lm_head")),
+        (VARIANTS["awq"], {"modules_to_not_convert": ["attn"]}, ("gate", "lm_head", *ATTENTION)),
+        (VARIANTS["fp8 tensor by transformers"], {}, ("gate", "lm_head", *EXPERTS)),
+    ],
+)
+def test_a_plain_matrix_that_the_config_does_not_list_is_loaded_so(
+    variant, config, plain, tmp_path
+):
+    def choose(name):
+        return None if name.rpartition(".")[2] in plain else variant.write
+
+    variant = replace(variant, config=variant.config | config)
+    assert_same_scores(*write_pair(tmp_path, variant, "Qwen3Moe", choose=choose))
+
+
+def test_codes_without_their_scales_are_refused(tmp_path):
+    packed, _ = write_pair(tmp_path, FP8)
+    tensors = load_file(packed / "model.safetensors")
+    del tensors["model.layers.0.mlp.down_proj.weight_scale"]
+    save_file(tensors, packed / "model.safetensors")
+    with pytest.raises(StartupError, match=r"down_proj\.weight .* has type F8_E4M3"):
+        LLM(packed)
+
+
 def test_what_writers_store_beside_the_weights_is_passed_over(tmp_path):
     def scales(values):
         return dict.fromkeys([".input_scale", ".k_scale"], torch.tensor(0.5))
@@ -211,8 +239,9 @@ def _compressed(layout="pack-quantized", **weights):
     ],
 )
 def test_any_other_variant_is_refused_by_name(config, message, tiny_llama):
+    overrides = {"quantization_config": config, "intermediate_size": 80}
     with pytest.raises(StartupError, match=message):
-        LLM(tiny_llama, hf_overrides={"quantization_config": config, "intermediate_size": 80})
+        LLM(tiny_llama, hf_overrides=overrides, load_format="dummy")
 
 
 @pytest.mark.parametrize("name", ["fp8 blocks", "gptq act-order", "compressed nvfp4", "awq"])

@@ -49,7 +49,7 @@ class EngineSpec:
     def choose(cls, resolver: Resolver, *, ranks: int = 1) -> EngineSpec:
         """`ranks` is for a process that only asks what would happen in one of so many."""
         checkpoint = Checkpoint.of(resolver.settings, resolver.registry.known_models())
-        architecture = resolver.architecture(checkpoint.config)
+        architecture = resolver.architecture(checkpoint)
         if not architecture.batch_invariant:
             resolver.rule_out_invariance()
         target = resolver.target(architecture.features, architecture.native_dtype)

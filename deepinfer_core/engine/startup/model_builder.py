@@ -129,7 +129,7 @@ def _build_drafter(
 
     def load_model(name: str) -> Model:
         checkpoint = resolver.draft_checkpoint(name)
-        architecture = resolver.architecture(checkpoint.config, drafts=True)
+        architecture = resolver.architecture(checkpoint, drafts=True)
         if further := sorted(architecture.features - features):
             raise StartupError(
                 f"{name} needs {further[0]}, and the backends were chosen for a model that does not"

@@ -52,14 +52,14 @@ class Resolver:
         self.choices.append(self.registry.choose(kind, **arguments))
         return self.choices[-1]
 
-    def architecture(self, config: Mapping[str, Any], *, drafts: bool = False) -> Architecture:
+    def architecture(self, checkpoint: Checkpoint, *, drafts: bool = False) -> Architecture:
         """A model that only `drafts` is neither quantised on load nor split."""
-        settings = self.settings
+        settings, config = self.settings, checkpoint.config
         if drafts:
             settings = settings.model_copy(update={"quantization": None})
-        choice = self._choose_model(settings, config)
+        choice = self._choose_model(checkpoint, settings, config)
         self.choices.append(replace(choice, passed_over={}))
-        architecture = self._build_architecture(choice, settings, config)
+        architecture = self._build_architecture(choice, checkpoint, settings, config)
         on_load = settings.quantization and not config.get("quantization_config")
         if on_load and not any(choice.kind == "weight_format" for choice in self.choices):
             raise SettingsError(f"quantization: {choice.chosen} cannot be quantised on load")
@@ -67,11 +67,14 @@ class Resolver:
             architecture.split(self.tensor_group)
         return architecture
 
-    def _find_model(self, settings: Settings, config: Mapping[str, Any]) -> Architecture:
-        return self._build_architecture(self._choose_model(settings, config), settings, config)
+    def _find_model(
+        self, checkpoint: Checkpoint, settings: Settings, config: Mapping[str, Any]
+    ) -> Architecture:
+        choice = self._choose_model(checkpoint, settings, config)
+        return self._build_architecture(choice, checkpoint, settings, config)
 
     def _build_architecture(
-        self, choice: Choice, settings: Settings, config: Mapping[str, Any]
+        self, choice: Choice, checkpoint: Checkpoint, settings: Settings, config: Mapping[str, Any]
     ) -> Architecture:
         architecture: Architecture = build(choice)
         if described := config.get("quantization_config"):
@@ -81,7 +84,9 @@ class Resolver:
                     f"quantization is {settings.quantization!r}, but the checkpoint is quantised"
                     f" already, with {method!r}: leave the setting out"
                 )
-            architecture.quantize(partial(self._stored_format, method, settings, config))
+            architecture.quantize(
+                partial(self._stored_format, method, checkpoint, settings, config)
+            )
         elif settings.quantization:
             architecture.quantize(partial(self._format_on_load, settings, config))
         return architecture
@@ -98,7 +103,7 @@ class Resolver:
         return quantization
 
     def _stored_format(
-        self, method: object, settings: Settings, config: Mapping[str, Any]
+        self, method: object, checkpoint: Checkpoint, settings: Settings, config: Mapping[str, Any]
     ) -> Quantization:
         if not isinstance(method, str):
             raise StartupError("config.json: quantization_config names no quant_method")
@@ -110,15 +115,18 @@ class Resolver:
                 " bfloat16, float16 or float32 checkpoint"
             ) from None
         quantization: Quantization = build(choice)
-        return quantization
+        dummy = settings.load_format == "dummy"
+        return quantization if dummy else checkpoint.as_stored(quantization)
 
-    def _choose_model(self, settings: Settings, config: Mapping[str, Any]) -> Choice:
+    def _choose_model(
+        self, checkpoint: Checkpoint, settings: Settings, config: Mapping[str, Any]
+    ) -> Choice:
         choose = partial(
             self.registry.choose,
             "model",
             settings=settings,
             config=config,
-            find_model=self._find_model,
+            find_model=partial(self._find_model, checkpoint),
         )
         match config.get("architectures") or None, config.get("model_type"):
             case [str(name), *_], str(model_type) if _spells(name, model_type, "Model"):

@@ -1,5 +1,5 @@
 """Each method's `quantization_config`, and which of a model's matrices it has quantised.
 
-A matrix that is taken for the wrong kind does no harm: its tensors then have other names or types,
-and the checkpoint is refused.
+A matrix that is taken for the wrong kind does no harm. One that is stored plain is loaded so, and
+any other has tensors of other names or types, for which the checkpoint is refused.
 """
