@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from markdown_it import MarkdownIt
+from PIL import Image
 
 from deepinfer_core.api import SamplingParams, Settings
 from deepinfer_core.api.openai import RequestParser
@@ -23,7 +24,7 @@ from deepinfer_core.cli import app, main
 from deepinfer_core.config import load_settings
 from deepinfer_core.registry import Registry
 from deepinfer_v41.settings import DEFAULT_MODEL
-from tests import doc_tables
+from tests import doc_plot, doc_tables
 from tests.support import SMOLLM2
 from tests.support.checkpoints import CHAT_TEMPLATE
 
@@ -259,7 +260,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in links(page):
         assert target.exists()
@@ -274,6 +275,14 @@ def test_the_readme_lists_every_page():
 def test_a_generated_table_is_current(page):
     written = (doc_tables.DOCS / page).read_text("utf-8")
     assert written == doc_tables.current(page), "run python -m tests.doc_tables"
+
+
+def test_the_plot_shows_the_published_times():
+    jobs = doc_plot.jobs()
+    assert len(jobs) == 8
+    assert all(ratio == round(theirs / ours, 2) for _, ours, theirs, ratio in jobs)
+    with Image.open(doc_plot.PLOT) as plot:
+        assert plot.info["Description"] == repr(jobs), "run python -m tests.doc_plot"
 
 
 def test_no_example_escapes():
