@@ -62,7 +62,8 @@ class Offer(Generic[T_co]):
     """False if this backend has never been run on the present chip."""
     features: frozenset[str] | None = None
     """What this backend provides, of a `Target`'s features. The operations of any other go to the
-    next backend that has it. None: all that the interfaces define, but `packed_weights`."""
+    next backend that has it. None: all that the interfaces define, but `packed_weights`,
+    `activations`, `expert_biases`, `delta_rule` and `DENSE_FEATURES`."""
     partial: bool = False
     """This backend does only some of the work. `build` is given another to leave the rest to: the
     best of the usable offers that are not partial."""
