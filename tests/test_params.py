@@ -51,6 +51,17 @@ INVALID = {
 def refuses(name, value):
     with pytest.raises(ValueError, match=name):
         SamplingParams(**{name: value})
+    with pytest.raises(ValueError, match=name):
+        SamplingParams().model_copy(update={name: value})
+
+
+def test_a_changed_copy_is_what_the_constructor_would_give():
+    copy = SamplingParams(seed=1, top_k=3).model_copy(update={"stop": "END", "top_k": 0})
+    assert copy == SamplingParams(seed=1, top_k=0, stop=["END"])
+    assert copy.model_fields_set == {"seed", "top_k", "stop"}
+    refuses("temprature", 0)
+    with pytest.raises(ValueError, match="only one of"):
+        SamplingParams(regex="a").model_copy(update={"choice": ["b"]})
 
 
 @pytest.mark.parametrize("name", INVALID)

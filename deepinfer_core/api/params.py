@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -145,6 +146,12 @@ class SamplingParams(Options):
         if len(given) > 1:
             raise ValueError(f"give only one of {' and '.join(given)}")
         return self
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Return a copy with some changes. Unlike pydantic's own, this checks and converts them."""
+        copy = super().model_copy(deep=deep)
+        given = {name: getattr(copy, name) for name in copy.model_fields_set}
+        return self.model_validate({**given, **(update or {})})
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise ValueError(
