@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -161,7 +162,7 @@ class Renderer:
             if "tool_calls" in message and (content := message["content"]):
                 first, *others = message["tool_calls"]
                 contents[place := f"{_TRACER}x{len(contents):07}"] = content
-                first = _with_name(first, place + first["function"]["name"])
+                first = _with_function(first, name=place + first["function"]["name"])
                 message = message | {"content": self._no_content, "tool_calls": [first, *others]}
             messages.append(message)
         rendered = self._template.render(variables | {"messages": messages})
@@ -281,11 +282,11 @@ class Renderer:
                     return f"{where}.{key:.40}"
             if "tool_calls" in message:
                 message["tool_calls"] = [
-                    _with_name(call, trace(f"{where}.tool_calls[{number}]"))
+                    _traced_call(call, f"{where}.tool_calls[{number}]", trace)
                     for number, call in enumerate(message["tool_calls"])
                 ]
             messages.append(message)
-        tools = [_with_name(tool, trace("tools here")) for tool in variables["tools"] or ()]
+        tools = [_traced_tool(tool, trace) for tool in variables["tools"] or ()]
         rendered = self._render(variables | {"messages": messages, "tools": tools or None})
         found = set(map(int, _TRACERS.findall(rendered)))
         return next((what for number, what in enumerate(traced, 1) if number not in found), None)
@@ -295,15 +296,42 @@ def _tracer(number: int) -> str:
     return f"{_TRACER}{number:07}"
 
 
-def _with_name(item: Json, name: str) -> Json:
-    if "function" not in item:
-        return item | {"name": name}
-    return item | {"function": item["function"] | {"name": name}}
+def _traced_call(call: Json, where: str, trace: Callable[[str], str]) -> Json:
+    name = trace(where)
+    arguments = {key: trace(f"the arguments of {where}") for key in _argument_names(call)}
+    return _with_function(call, name=name, arguments=arguments)
+
+
+def _traced_tool(tool: Json, trace: Callable[[str], str]) -> Json:
+    function, fields = tool.get("function", tool), dict[str, Any](name=trace("tools here"))
+    if function.get("description"):
+        fields["description"] = trace("the description of a tool")
+    if schemas := _parameters(tool).values():
+        properties = {trace("the parameters of a tool"): schema for schema in schemas}
+        fields["parameters"] = function["parameters"] | {"properties": properties}
+    return _with_function(tool, **fields)
+
+
+def _argument_names(call: Json) -> tuple[str, ...]:
+    arguments = call["function"]["arguments"]
+    return tuple(arguments) if isinstance(arguments, dict) else ()
+
+
+def _parameters(tool: Json) -> Json:
+    match tool.get("function", tool):
+        case {"parameters": {"properties": dict(properties)}}:
+            return properties
+    return {}
+
+
+def _with_function(item: Json, **fields: Any) -> Json:
+    """Change a call or a tool, which may also be a function by itself."""
+    return item | ({"function": item["function"] | fields} if "function" in item else fields)
 
 
 def _with_json_text(call: Json) -> Json:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+    return _with_function(call, arguments=arguments)
 
 
 def _with_short_ids(message: Json) -> Json:
@@ -328,7 +356,7 @@ def _system_in_user(messages: list[Json]) -> list[Json]:
 
 
 def _calling(call_id: str, content: str = "") -> list[Json]:
-    call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {}}}
+    call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {"x": "?"}}}
     return [
         {"role": "user", "content": "?"},
         {"role": "assistant", "content": content, "tool_calls": [call]},
@@ -338,7 +366,16 @@ def _calling(call_id: str, content: str = "") -> list[Json]:
 def _shape(variables: Json) -> int:
     """Hash what decides which parts a template renders, as far as that is not their text."""
     messages = tuple(
-        (*message, message["role"], bool(message["content"]), len(message.get("tool_calls", ())))
-        for message in variables["messages"]
+        (
+            *each,
+            each["role"],
+            bool(each["content"]),
+            *map(_argument_names, each.get("tool_calls", ())),
+        )
+        for each in variables["messages"]
     )
-    return hash((messages, *((key, bool(value)) for key, value in variables.items())))
+    tools = tuple(
+        (bool(tool.get("function", tool).get("description")), len(_parameters(tool)))
+        for tool in variables["tools"] or ()
+    )
+    return hash((messages, tools, *((key, bool(value)) for key, value in variables.items())))

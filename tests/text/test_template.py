@@ -170,6 +170,7 @@ CONTENT = "{{ m.content }}"
 PLAIN = each_message(CONTENT)
 KNOWN_ROLES = each_message(CONTENT, "m.role != 'system' or loop.first")
 CALLS = "{% for c in m.tool_calls %}"
+CALL = CALLS + "{% set f = c.function %}{{ f.name }}"
 SWITCH = each_message(CONTENT, end="{{ '</think>' if enable_thinking is false }}")
 ALWAYS_THINKS = each_message(CONTENT, end="<think>\n")
 ADD = {"id": "call_1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
@@ -230,10 +231,10 @@ THOUGHT = [*user("Q"), said("assistant", "A", reasoning="hm"), said("tool", "R")
             each_message(
                 "{{ m.content if not m.tool_calls }}"
                 + CALLS
-                + "[TOOL_CALLS]{{ c.function.name }}{% endfor %}"
+                + "[TOOL_CALLS]{{ c.function.name }}{{ c.function.arguments.x }}{% endfor %}"
             ),
             [*user("Q"), said("assistant", "So.", tool_calls=[ADD, ADD])],
-            "[user:Q][assistant:So.[TOOL_CALLS]add[TOOL_CALLS]add]",
+            "[user:Q][assistant:So.[TOOL_CALLS]add1[TOOL_CALLS]add1]",
         ),
         (
             "{{ '' if 'thinking' }}{# [THINK] #}" + PLAIN,
@@ -250,6 +251,11 @@ THOUGHT = [*user("Q"), said("assistant", "A", reasoning="hm"), said("tool", "R")
             '[user:Q][assistant:add{"x": 1}][tool:R]',
         ),
         (
+            each_message(CONTENT + CALL + "{{ f.arguments if f.arguments is string }}{% endfor %}"),
+            LOOP,
+            '[user:Q][assistant:add{"x": 1}][tool:R]',
+        ),
+        (
             "{# <|tool_call|> #}" + PLAIN,
             LOOP,
             '[user:Q][assistant:<|tool_call|>[{"name": "add", "arguments": {"x": 1}}]][tool:R]',
@@ -262,7 +268,7 @@ def test_all_of_a_message_reaches_the_prompt(chat_of, shown, template, conversat
 
 
 def test_kimi_gets_calls_and_results_under_its_own_ids(chat_of, shown):
-    ids = "{% for c in m.tool_calls %}{{ c.id }},{% endfor %}{{ m.tool_call_id }}"
+    ids = CALLS + "{{ c.id }},{{ c.function.arguments }}{% endfor %}{{ m.tool_call_id }}"
     chat = chat_of("{# <|tool_calls_section_begin|> #}" + each_message(CONTENT + ids))
     both = said("assistant", tool_calls=[ADD, ADD | {"id": "b"}])
     results = [said("tool", tool_call_id=each) for each in ("b", "call_1")]
@@ -286,9 +292,21 @@ def test_deepseek_gets_its_tools_in_the_system_message_and_calls_with_null_conte
 
 def test_our_call_ids_are_shortened_for_a_template_that_insists(chat_of, shown):
     check = "{{ raise_exception('no') if c.id | length != 9 else c.id }}"
-    body = CONTENT + CALLS + "{{ c.function.name }}" + check + "{% endfor %}{{ m.tool_call_id }}"
+    body = CONTENT + CALL + "{{ f.arguments.x }}" + check + "{% endfor %}{{ m.tool_call_id }}"
     text = shown(chat_of(each_message(body)).encode(LOOP))
-    assert text == f"[user:Q][assistant:add{text[-10:-1]}][tool:R{text[-10:-1]}]"
+    assert text == f"[user:Q][assistant:add1{text[-10:-1]}][tool:R{text[-10:-1]}]"
+
+
+def test_a_template_that_writes_only_names_serves_only_calls_and_tools_that_have_no_more(chat_of):
+    listed = "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}"
+    chat = chat_of(listed + each_message(CONTENT + CALL + "{% endfor %}"))
+    chat.encode(calling("{}"))
+    with pytest.raises(RequestError, match=r"the arguments of messages\[0\].tool_calls\[0\]"):
+        chat.encode(calling('{"x": 1}'))
+    chat.encode(user("Q"), tools=[{"name": "add"}])
+    for key, value in {"description": "Sums.", "parameters": {"properties": {"x": {}}}}.items():
+        with pytest.raises(RequestError, match=f"the {key} of a tool"):
+            chat.encode(user("Q"), tools=[{"name": "add", key: value}])
 
 
 @pytest.mark.parametrize(
