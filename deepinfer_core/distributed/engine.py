@@ -209,8 +209,16 @@ class DistributedEngine:
         return {**totals, "steps": max(stats["steps"] for stats in serving)}
 
     def rank_stats(self) -> list[dict[str, int]]:
-        ours = self._last_stats[0] if self._closed else self._worker.stats()
-        return [ours, *self._last_stats[1:]]
+        """Ask every rank now, since to count a long queue in each step would slow the steps.
+
+        An engine that is closed or dead repeats the last answers.
+        """
+        if not self._closed:
+            commands = {rank: {"stats": True, "step": []} for rank in self._executor.worker_ranks}
+            with suppress(EngineDeadError), interrupts_deferred():
+                ours, theirs = self._executor.call(commands, self._worker.stats)
+                self._last_stats = [ours, *theirs]
+        return self._last_stats
 
     def close(self) -> None:
         if self._closed:
@@ -271,7 +279,6 @@ class DistributedEngine:
             if sums[rank] != sums[first := rank - rank % self._num_peers]:
                 with self._monitor.guard():
                     raise EngineDeadError(f"ranks {first} and {rank} have drawn different tokens")
-            self._last_stats[rank] = answer["stats"]
             updates += messages.read_updates(answer["updates"])
         for update in updates:
             self._take(update)

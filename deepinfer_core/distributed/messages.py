@@ -1,7 +1,7 @@
 """Rank 0's commands and the workers' answers. They are JSON data and bytes, and never a pickle.
 
 The commands are `step`, with the latest submits and aborts, `export`, `control` (a weight update,
-sleep or waking), `ping` and `shutdown`.
+sleep or waking), `identify`, `stats`, `ping` and `shutdown`.
 """
 
 from __future__ import annotations

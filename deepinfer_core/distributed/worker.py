@@ -101,7 +101,9 @@ class Worker:
                 return {"error": f"{type(error).__name__}: {error}"}
         if "identify" in command:
             return self.engine.model_identity
-        return {"updates": self.step(), "stats": self.stats(), "checksum": self.checksum}
+        if "stats" in command:
+            return self.stats()
+        return {"updates": self.step(), "checksum": self.checksum}
 
     def _apply(self, change: Mapping[str, Any]) -> None:
         if "abort" in change:

@@ -53,6 +53,7 @@ def failing(model, error, match):
             with pytest.raises(EngineDeadError) as raised:
                 call()
             assert not isinstance(raised.value, ValueError | StartupError)
+        assert llm.stats()["total_pages"]
 
 
 def test_a_rank_that_dies_while_the_engine_is_idle_shows_without_a_step(tiny_llama):

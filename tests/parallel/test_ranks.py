@@ -15,6 +15,7 @@ from deepinfer_core import LLM
 from deepinfer_core.api import Memory, Prompt, ReplyFormat, Settings, SettingsError, StartupError
 from deepinfer_core.distributed import start as starting
 from deepinfer_core.distributed.messages import PING
+from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.weights import StoredWeights
 from deepinfer_core.reference.platform import CpuPlatform
@@ -26,6 +27,7 @@ from tests.parallel.support import (
     parallel_state,
     params,
     rank_processes,
+    ranks_as_threads,
     start,
     tokens,
     wait_until,
@@ -171,6 +173,15 @@ class TestOnOneEngine:
 
 
 @pytest.mark.slow
+def test_a_rank_counts_its_queue_only_when_it_is_asked(tiny_llama):
+    counting = mock.patch.object(Scheduler, "backlog", return_value=0)
+    with ranks_as_threads(), start(tiny_llama, data_parallel_size=2) as llm, counting as backlog:
+        llm.generate([[1], [2]], params(3))
+        assert not backlog.called
+        assert generated(llm) == [3, 3] and backlog.call_count == 2
+    assert llm.stats()["generated_tokens"] == 6
+
+
 def test_many_short_requests_with_even_routing_move_no_expert(tmp_path):
     # Each token picks its experts by its own random embedding, with no expert favoured.
     path = write_checkpoint(tmp_path, "Qwen3MoeForCausalLM") / "model.safetensors"
