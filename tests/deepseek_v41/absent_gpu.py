@@ -4,12 +4,20 @@ Its tensors are on PyTorch's meta device, and every allocation is counted until 
 """
 
 import weakref
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton import KernelInterface
 
-from deepinfer_core.api import Memory, Offer, Platform, Ranks, hookimpl
+from deepinfer_core.api import Memory, Offer, Platform, Ranks, Weight, hookimpl
+from deepinfer_core.engine.model_runner import ModelRunner
+from deepinfer_core.loader.dummy import DummyWeights
+from deepinfer_nvidia.csrc.fp8_weights import pack
 from deepinfer_nvidia.cuda import CudaPlatform
 
 # CUDA's context, the kernels' code and NCCL's buffers.
@@ -68,6 +76,45 @@ class AbsentGpu(Platform):
 
     def download(self, tensors):
         return lambda: [torch.zeros_like(tensor, device="cpu") for tensor in tensors]
+
+
+@contextmanager
+def idle_kernels():
+    """No kernel is launched and no weight is filled in. The products are those of Hopper."""
+    sample = ModelRunner.sample_tokens
+    with (
+        patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
+        patch.object(DummyWeights, "_fill", lambda *_: None),
+        patch("deepinfer_v41.rope._table", lambda f, n: torch.empty(n, 2 * len(f))),
+        # The draws are made, but there are no values to wait for.
+        patch.object(ModelRunner, "sample_tokens", lambda *args: sample(*args) and tuple),
+        patch("deepinfer_nvidia.v41.gemm.is_hopper", lambda _: True),
+        patch.multiple(
+            "deepinfer_nvidia.csrc.fp8_matmul",
+            module=lambda *_: SimpleNamespace(launch=lambda *_, **__: None),
+            tensor_map=lambda *_: None,
+        ),
+        # Its scratch is bounded, and going through every chunk would take minutes.
+        patch("deepinfer_nvidia.csrc.fp8_weights.pack", _packed),
+    ):
+        yield
+
+
+def _packed(weight, matrices, *, gated):
+    """Each shape of matrix is packed only once."""
+    codes = weight.data.flatten(0, -2)
+    rows, columns = len(codes) // matrices, weight.shape[1]
+    _, *shape = _packed_shape(weight.format, rows, columns, gated)
+    return codes.new_empty(matrices, *shape)
+
+
+@cache
+def _packed_shape(format, rows, columns, gated):
+    codes = torch.empty(
+        rows, columns // (1 if format == "fp8" else 2), dtype=torch.uint8, device="meta"
+    )
+    scales = codes.new_empty(-(-rows // 32) if format == "fp8" else rows, columns // 32)
+    return pack(Weight(codes, format, scales), 1, gated=gated).shape
 
 
 class OtherRanks(Ranks):

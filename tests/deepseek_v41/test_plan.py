@@ -13,19 +13,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deepinfer_core.api import Settings, StartupError
-from deepinfer_core.engine.model_runner import ModelRunner
 from deepinfer_core.engine.startup.load import load_engine
 from deepinfer_core.engine.startup.rank_setup import RankSetup
-from deepinfer_core.loader.dummy import DummyWeights
 from deepinfer_core.reference.rounds import Rounds
 from deepinfer_v41.architecture import DeepseekV41
 from tests.deepseek_v41.support import RELEASED
 
 pytest.importorskip("triton")
 
-from triton import KernelInterface
-
-from tests.deepseek_v41.absent_gpu import AbsentGpu, OtherRanks
+from tests.deepseek_v41.absent_gpu import AbsentGpu, OtherRanks, idle_kernels
 from tests.nvidia.test_host_memory import HostMemory, copies, mapped, pose_as_machine
 
 pytestmark = pytest.mark.skipif(not RELEASED.exists(), reason="needs the released config.json")
@@ -50,12 +46,7 @@ def plan(install_plugin, tmp_path, monkeypatch):
     shutil.copy(RELEASED / "config.json", tmp_path)
     install_plugin("absent", "tests.deepseek_v41.absent_gpu")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
-    monkeypatch.setattr(DummyWeights, "_fill", lambda *_: None)
-    monkeypatch.setattr("deepinfer_v41.rope._table", lambda f, n: torch.empty(n, 2 * len(f)))
-    of_picks, sample = Rounds.of_picks, ModelRunner.sample_tokens
-    # The draws are made, but there are no values to wait for.
-    monkeypatch.setattr(ModelRunner, "sample_tokens", lambda *args: sample(*args) and tuple)
+    of_picks = Rounds.of_picks
 
     def start(size, card, *, share):
         ranks = OtherRanks(size, share)
@@ -81,7 +72,8 @@ def plan(install_plugin, tmp_path, monkeypatch):
         engine.close()
         return settings, found
 
-    return start
+    with idle_kernels():
+        yield start
 
 
 @pytest.mark.parametrize(("ranks", "card"), [(8, H100), (4, H200)], ids=["8 x 80", "4 x 141"])

@@ -16,15 +16,12 @@ from unittest.mock import patch
 os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
-from triton import KernelInterface
 
 from deepinfer_core.api import HostLink, Memory, Settings
-from deepinfer_core.engine.model_runner import ModelRunner
 from deepinfer_core.engine.startup import report
 from deepinfer_core.engine.startup.load import load_engine
-from deepinfer_core.loader.dummy import DummyWeights
 from deepinfer_offload.streaming import HostOffload
-from tests.deepseek_v41.absent_gpu import AbsentGpu, Allocator
+from tests.deepseek_v41.absent_gpu import AbsentGpu, Allocator, idle_kernels
 from tests.support.plugins import write_entry_point
 
 
@@ -42,17 +39,14 @@ def _resize(tensor, size):
 
 
 def main(folder, gib, settings="{}"):
-    sample, planned = ModelRunner.sample_tokens, []
+    planned = []
     with ExitStack() as stack:
         site = stack.enter_context(tempfile.TemporaryDirectory())
         write_entry_point(Path(site), "absent", "tests.deepseek_v41.absent_gpu")
         sys.path.insert(0, site)
         for stand_in in (
-            patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
-            patch.object(DummyWeights, "_fill", lambda *_: None),
-            patch("deepinfer_v41.rope._table", lambda f, n: torch.empty(n, 2 * len(f))),
+            idle_kernels(),
             patch("deepinfer_offload.host_buffers.host_memory", lambda: Memory(1 << 40, 1 << 40)),
-            patch.object(ModelRunner, "sample_tokens", lambda *args: sample(*args) and tuple),
             patch.object(torch.Tensor, "resize_", _resize),
             patch.object(HostOffload, "stats", lambda _: {}),
             patch.object(report, "tell_residency", lambda found, *_: planned.append(found)),
