@@ -36,9 +36,10 @@ class Drafting:
     """`Batch.history`, cut to a length that holds every sequence and its drafts."""
     state: Mapping[str, Tensor]
 
-    choose: Callable[[int, Tensor], Tensor]
+    choose: Callable[..., Tensor]
     """`choose(k, logits)` draws [S] drafts for `positions + 1 + k` from [S, vocabulary] float32
-    logits, with the parameters and the noise that the model will draw with. They join `history`."""
+    logits, with the parameters and the noise that the model will draw with. They join `history`.
+    `choose(k, logits, part)` does so for a slice of the sequences, whose logits take less room."""
     batch: Callable[[int, int], Batch]
     """`batch(offset, n)` has n tokens of each sequence, padding too, from `positions + offset` on.
     It may not reach past `Drafter.lookahead`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from deepinfer_v41.formats import BF16, FP8
 from deepinfer_v41.hyper_connection import Streams
 from deepinfer_v41.layer import Layer
 from deepinfer_v41.shared_attention import SharedAttention
+
+# A row of logits takes half a megabyte, and thousands of sequences may draft at once.
+MAX_LOGIT_ROWS = 2048
 
 
 class DSpark(Module, DraftStages):
@@ -62,9 +66,21 @@ class DSpark(Module, DraftStages):
         state: Mapping[str, Tensor],
         *,
         count: int,
-        choose: Callable[[int, Tensor], Tensor],
+        choose: Callable[..., Tensor],
     ) -> tuple[Tensor, Tensor]:
-        hidden = self._run_blocks(token_ids, rows, positions, state)[:, :count].flatten(0, 1)
+        hidden = self._run_blocks(token_ids, rows, positions, state)[:, :count]
+        if len(rows) <= (size := MAX_LOGIT_ROWS // count):
+            return self._read_out(token_ids, hidden, choose)
+        parts = [slice(first, first + size) for first in range(0, len(rows), size)]
+        found = [self._read_out(token_ids[p], hidden[p], partial(choose, part=p)) for p in parts]
+        drafts, confidences = map(torch.cat, zip(*found, strict=True))
+        return drafts, confidences
+
+    def _read_out(
+        self, token_ids: Tensor, blocks: Tensor, choose: Callable[[int, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """From [S, count, d] to the drafts and their confidences."""
+        count, hidden = blocks.shape[1], blocks.flatten(0, 1)
         logits = self.head(self.norm(hidden)).unflatten(0, (-1, count))
 
         # The block saw no draft. The Markov head lets each depend on the token before it.

@@ -80,6 +80,30 @@ def test_dspark_from_deepseek_v41s_stages(start, accelerator, monkeypatch, verif
         assert 2 < len(rows) < 19 if verifies else len(rows) == 19
 
 
+def test_dspark_drafts_the_same_in_parts(start, monkeypatch):
+    guess, compared = StagesDrafter.guess, []
+
+    def both_ways(drafter, drafting):
+        def choose(slot, scores, part):
+            compared.append(len(scores))
+            return drafting.choose(slot, scores, part)
+
+        whole = guess(drafter, drafting)
+        with monkeypatch.context() as patched:
+            patched.setattr("deepinfer_v41.dspark.MAX_LOGIT_ROWS", 2 * drafter.max_drafts)
+            if len(drafting.rows) > 2:
+                assert all(
+                    map(torch.equal, guess(drafter, replace(drafting, choose=choose)), whole)
+                )
+        return whole
+
+    monkeypatch.setattr(StagesDrafter, "guess", both_ways)
+    params = [SamplingParams(max_tokens=6, seed=seed, ignore_eos=True) for seed in range(3)]
+    with start(TINY, plugins={"spec": {"schedule": "fixed"}}, dtype="float32") as llm:
+        llm.generate([[5, 6], [7], [8, 9, 10]], params)
+    assert set(compared) == {1, 2}
+
+
 def test_dspark_for_qwen3(start, accelerator, qwen3, dspark, monkeypatch):
     seen, expected = watch(monkeypatch, Qwen3DSparkDrafter), load_file(QWEN3_EXPECTED)
     prompt = expected["prompt_ids"].tolist()

@@ -38,14 +38,14 @@ class DraftStages(ABC):
         state: Mapping[str, Tensor],
         *,
         count: int,
-        choose: Callable[[int, Tensor], Tensor],
+        choose: Callable[..., Tensor],
     ) -> tuple[Tensor, Tensor]:
         """Return `count` drafts for each of S sequences, and their confidences. It writes nothing.
 
         The first three are [S] int64: each sequence's newest token, which the model has drawn but
         not yet run, its row, and that token's position. Padding has row 0 and position 0.
 
-        `choose(k, logits)` picks the [S] int64 drafts for `positions + 1 + k` from [S, vocabulary]
-        float32 logits, which depend on the drafts before. A confidence is the float32 logit of the
-        chance that a draft is accepted if those before it were. Both results are [S, count].
+        `choose` is as `Drafting.choose`, and is given a `part` only for hundreds of sequences. Its
+        logits depend on the drafts before. A confidence is the float32 logit of the chance that a
+        draft is accepted if those before it were. Both results are [S, count].
         """

@@ -182,11 +182,11 @@ class Speculator:
         rows, rooms = self._layout[:size].T.contiguous()
         positions, history = states.lengths[rows], states.history[:, :context]
 
-        def choose(slot: int, logits: Tensor) -> Tensor:
-            ahead = positions + (1 + slot)
-            draws = Draws(rows, ahead, sampler.parameters.table, history, needs)
+        def choose(slot: int, logits: Tensor, part: slice = slice(None)) -> Tensor:
+            ahead = positions[part] + (1 + slot)
+            draws = Draws(rows[part], ahead, sampler.parameters.table, history, needs)
             token_ids = sampler.backend.draw(logits, draws)
-            states.append(rows, ahead, token_ids)
+            states.append(rows[part], ahead, token_ids)
             return token_ids
 
         def batch(offset: int, length: int) -> Batch:
