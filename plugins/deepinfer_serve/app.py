@@ -22,7 +22,7 @@ from deepinfer_serve.access import Access, require_key
 from deepinfer_serve.apis import completions, messages, responses, tokens
 from deepinfer_serve.apis.call import Reader, parse_object
 from deepinfer_serve.errors import Refusal, unavailable
-from deepinfer_serve.exchange import FRAMES, JSON, Answer, Answerer, Exchange, json_response
+from deepinfer_serve.exchange import FRAMES, Answer, Answerer, Exchange, json_response
 from deepinfer_serve.frontend import Frontend
 from deepinfer_serve.gate import Gate, Ticket
 from deepinfer_serve.handover import Handover
@@ -68,7 +68,7 @@ class App:
             self.web.router.add_get(url, partial(self._models, helpers))
 
     def add_profiler(self, engine: EngineProcess, folder: Path) -> None:
-        async def record(data: bytes) -> AsyncGenerator[bytes, None]:
+        async def record(data: bytes, _: Ticket) -> Answer:
             body = parse_object(data)
             seconds = body.pop("seconds", None)
             if body or type(seconds) not in (int, float) or not 0 < seconds <= MAX_PROFILE_SECONDS:
@@ -77,12 +77,9 @@ class App:
             await engine.profile(seconds, str(path))
             if not path.exists():  # PyTorch only logs the failure.
                 raise unavailable(f"the trace could not be written to {folder}")
-            yield msgspec.json.encode({"trace": str(path)})
+            return Answer.json({"trace": str(path)})
 
-        async def answer(data: bytes, _: Ticket) -> Answer:
-            return Answer(JSON, record(data))
-
-        self._post("/profile", answer, replace(self._limits, max_body_bytes=SMALL_BYTES))
+        self._post("/profile", record, replace(self._limits, max_body_bytes=SMALL_BYTES))
 
     def add_cluster_routes(self, engine: EngineProcess, key: str) -> None:
         self._handover = handover = Handover(engine, key, self._limits)
@@ -177,4 +174,4 @@ async def _frames(batches: AsyncGenerator[list[wire.Event], None]) -> AsyncGener
     except Refusal as refusal:
         if refusal.status == 503:
             raise
-        yield bytes(wire.frame([wire.Refused(refusal.message, refusal.status)]))
+        yield bytes(wire.frame([wire.Refused.of(refusal)]))

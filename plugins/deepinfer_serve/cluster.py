@@ -16,7 +16,6 @@ import msgspec
 from deepinfer_core.api import StartupError
 from deepinfer_serve import wire
 from deepinfer_serve.balancer import Balancer, Member
-from deepinfer_serve.errors import Refusal
 from deepinfer_serve.limits import Limits
 
 logger = logging.getLogger("deepinfer")
@@ -99,8 +98,7 @@ class Cluster:
             refused = cause in _REFUSALS.values()
             unsent = refused or isinstance(error, aiohttp.ClientConnectorError)
             raise Gone(had_begun=not unsent) from error
-        if isinstance(last := events[-1], wire.Refused):
-            raise Refusal(last.status, last.message)
+        wire.raise_if_refused(events[-1])
         yield events
 
     def take_down(self, member: Member, cause: str) -> None:

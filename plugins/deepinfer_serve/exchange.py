@@ -29,6 +29,13 @@ class Answer:
     pieces: AsyncGenerator[bytes, None]
     """It is closed as soon as the client leaves. JSON comes in one piece."""
 
+    @classmethod
+    def json(cls, body: object) -> Answer:
+        async def one_piece() -> AsyncGenerator[bytes, None]:
+            yield msgspec.json.encode(body)
+
+        return cls(JSON, one_piece())
+
 
 Answerer = Callable[[bytes, Ticket], Awaitable[Answer]]
 

@@ -111,9 +111,8 @@ class EngineProcess:
                 self._submit(number, job, None, hold)
             while not ended:
                 events = await inbox.take()
-                ended = not isinstance(last := events[-1], wire.INTERIM)
-                if isinstance(last, wire.Refused):
-                    raise Refusal(last.status, last.message)
+                ended = not isinstance(events[-1], wire.INTERIM)
+                wire.raise_if_refused(events[-1])
                 yield events
         finally:
             if starting:
@@ -173,9 +172,8 @@ class EngineProcess:
             if number in self._inboxes:
                 self._submit(number, job, prepared, hold)
         except Exception as error:
-            refusal = Refusal.of(error)
             self._tell(number, wire.Cancel())
-            self._deliver(number, wire.Refused(refusal.message, refusal.status))
+            self._deliver(number, wire.Refused.of(error))
 
     async def _pass_on(self, number: int, entries: AsyncGenerator[wire.Entry, None]) -> None:
         with suppress(ConnectionError):  # The listener reports the engine's end.
@@ -209,8 +207,7 @@ class EngineProcess:
     async def _ask(self, order: wire.Count | wire.Profile | wire.Train) -> dict[str, int]:
         self._tell(number := self._open(), order)
         [event] = await self._inboxes[number].take()
-        if isinstance(event, wire.Refused):
-            raise Refusal(event.status, event.message)
+        wire.raise_if_refused(event)
         assert isinstance(event, wire.Counters)
         return event.values
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import get_args
 
@@ -14,7 +13,7 @@ from deepinfer_serve import wire
 from deepinfer_serve.access import require_key
 from deepinfer_serve.apis.call import parse_object
 from deepinfer_serve.app import App
-from deepinfer_serve.exchange import JSON, Answer, Exchange, json_response
+from deepinfer_serve.exchange import Answer, Exchange, json_response
 from deepinfer_serve.gate import Ticket
 from deepinfer_serve.helpers import SMALL_BYTES
 from deepinfer_serve.limits import Limits
@@ -42,11 +41,8 @@ def add_trainer_routes(app: App, engine: EngineProcess, key: str, limits: Limits
     async def act(request: web.Request) -> web.StreamResponse:
         require_key(request, [key])
 
-        async def reply(data: bytes) -> AsyncGenerator[bytes, None]:
-            yield msgspec.json.encode(await follow(_read_order(request, data)))
-
         async def answer(data: bytes, _: Ticket) -> Answer:
-            return Answer(JSON, reply(data))
+            return Answer.json(await follow(_read_order(request, data)))
 
         most = MAX_WEIGHTS_BYTES if _has_tensors(request) else SMALL_BYTES
         exchange = Exchange(request, replace(limits, max_body_bytes=most))

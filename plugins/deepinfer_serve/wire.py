@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from deepinfer_core.api import Output, Result
+from deepinfer_serve.errors import Refusal
 
 Stage = Literal["encode", "prefill", "decode"]
 Role = Literal["all", Stage]
@@ -148,6 +149,11 @@ class Refused(Struct, tag=True):
     message: str
     status: int = 400
 
+    @classmethod
+    def of(cls, error: Exception) -> Refused:
+        refusal = Refusal.of(error)
+        return cls(refusal.message, refusal.status)
+
 
 class Measured(Struct, tag=True):
     tokens: int
@@ -260,6 +266,11 @@ class Backend(Protocol):
         """
 
     async def counters(self) -> dict[str, int]: ...
+
+
+def raise_if_refused(event: Event) -> None:
+    if isinstance(event, Refused):
+        raise Refusal(event.status, event.message)
 
 
 def frame(message: object) -> bytearray:

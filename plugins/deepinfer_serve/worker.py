@@ -29,7 +29,6 @@ from deepinfer_core.api import (
 )
 from deepinfer_serve import wire
 from deepinfer_serve.child import connect_to_parent, read_frames
-from deepinfer_serve.errors import Refusal
 from deepinfer_serve.prepare import Prepared, prepare
 from deepinfer_serve.trainer_orders import TrainerOrders
 from deepinfer_serve.watchdog import Watchdog
@@ -171,7 +170,7 @@ class Worker:
             else:
                 outcome = prepare(self._engine.prompt_encoder, order.job)
         except Exception as error:
-            outcome = _refused(error)
+            outcome = wire.Refused.of(error)
         if isinstance(outcome, Prepared):
             self._inbox.put(partial(self._start, number, order.job, outcome, entries))
         else:
@@ -200,7 +199,7 @@ class Worker:
         except EngineDeadError:
             raise
         except Exception as error:
-            self._news.append((number, _refused(error)))
+            self._news.append((number, wire.Refused.of(error)))
             return
         self._request_ids[number] = request_id
         allows_updates = prepared.params.allow_weight_updates
@@ -281,11 +280,6 @@ class Worker:
 
     def _send(self, news: wire.News) -> Future[None]:
         return self._writer.submit(self._channel.sendall, wire.frame(news))
-
-
-def _refused(error: Exception) -> wire.Refused:
-    refusal = Refusal.of(error)
-    return wire.Refused(refusal.message, refusal.status)
 
 
 def introduce(engine: Engine, *, clustered: bool) -> wire.Hello:

@@ -33,25 +33,21 @@ class Responder:
         if request.score_only:
             outputs = [Output(output.index, finish_reason="length") for output in outputs]
         choices = [self.choice(request, result, output) for output in outputs]
-        prompt_tokens = len(result.prompt_token_ids)
-        output_tokens = sum(len(output.token_ids) for output in outputs)
         body: Json = {
             "id": f"chatcmpl-{name}" if chat else f"cmpl-{name}",
             "object": "chat.completion" if chat else "text_completion",
             "created": int(time.time()),
             "model": self._model,
             "choices": choices,
-            "usage": {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": output_tokens,
-                "total_tokens": prompt_tokens + output_tokens,
-                "prompt_tokens_details": {"cached_tokens": result.num_cached_tokens},
-            },
+            "usage": self.usage(
+                request,
+                prompt_tokens=len(result.prompt_token_ids),
+                cached_tokens=result.num_cached_tokens,
+                output_tokens=sum(len(output.token_ids) for output in outputs),
+                reasoning_tokens=sum(output.num_reasoning_tokens for output in outputs),
+            ),
             "seed": result.seed,
         }
-        if chat:
-            reasoning_tokens = sum(output.num_reasoning_tokens for output in outputs)
-            body["usage"]["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
         about_prompt: Json = {}
         if request.token_ids:
             about_prompt["prompt_token_ids"] = result.prompt_token_ids
@@ -76,6 +72,26 @@ class Responder:
         if output.stop_reason is not None:
             choice["stop_reason"] = output.stop_reason
         return choice | {"token_ids": output.token_ids} if request.token_ids else choice
+
+    @staticmethod
+    def usage(
+        request: Request,
+        *,
+        prompt_tokens: int,
+        cached_tokens: int,
+        output_tokens: int,
+        reasoning_tokens: int,
+    ) -> Json:
+        """Return the `usage` of a body, or of a stream's last chunk."""
+        usage: Json = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
+            "total_tokens": prompt_tokens + output_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+        if request.messages is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+        return usage
 
     def _chat_choice(self, request: Request, output: Output) -> Json:
         message: Json = {"role": "assistant", "content": output.text}

@@ -143,8 +143,17 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
+def image_part(url: str, detail: str | None = None) -> Json:
+    return {"type": "image_url", "image_url": without_nulls({"url": url, "detail": detail})}
+
+
+def chat_function(**fields: object) -> Json:
+    """A chat wraps a tool, the choice of a tool and a call in the same way."""
+    return {"type": "function", "function": without_nulls(fields)}
+
+
 def chat_tool_call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": call_id} | chat_function(name=name, arguments=arguments)
 
 
 @dataclass

@@ -90,8 +90,7 @@ def make_job(url: str, body: Json) -> tuple[wire.Job, Request, list[str]]:
     """Check a chat or a completion request. Return its job, itself, and the images to fetch."""
     request = PARSER.parse(url, body)
     params, data = request.params, msgspec.json.encode(body)
-    if params.n > MAX_OUTPUTS:
-        raise RequestError(f"a request may ask for at most {MAX_OUTPUTS:,} outputs")
+    check_outputs(params.n)
     for count in (params.logprobs, params.prompt_logprobs):
         if not 0 <= (count or 0) <= MAX_TOP_LOGPROBS:
             raise RequestError(f"the number of logprobs must be from 0 to {MAX_TOP_LOGPROBS}")
@@ -104,6 +103,11 @@ def make_job(url: str, body: Json) -> tuple[wire.Job, Request, list[str]]:
         nbytes=len(data) + IMAGE_BYTES * len(images),
     )
     return job, request, to_fetch(images)
+
+
+def check_outputs(count: int) -> None:
+    if count > MAX_OUTPUTS:
+        raise RequestError(f"a request may ask for at most {MAX_OUTPUTS:,} outputs")
 
 
 def parse_object(data: bytes) -> Json:

@@ -16,12 +16,12 @@ from deepinfer_core.api import Output, RequestError, Result, SamplingParams
 from deepinfer_core.api.openai import CHAT, COMPLETIONS, MAX_LOGPROBS, Request, TextOffsets
 from deepinfer_serve import wire
 from deepinfer_serve.apis.call import (
-    MAX_OUTPUTS,
     PARSER,
     Call,
     Json,
     Stream,
     StreamedCalls,
+    check_outputs,
     make_job,
     server_event,
 )
@@ -53,8 +53,7 @@ def read_completion(max_body_bytes: int, model: ServedModel, body: Json) -> Call
     if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
         prompts = [prompts]
     first, request, _ = make_job(COMPLETIONS, body | {"prompt": prompts[0]})
-    if len(prompts) * first.n > MAX_OUTPUTS:
-        raise RequestError(f"a request may ask for at most {MAX_OUTPUTS:,} outputs")
+    check_outputs(len(prompts) * first.n)
     if isinstance(request.prompt, list):
         model.check_length(len(request.prompt))
     if len(prompts) == 1:
@@ -184,14 +183,13 @@ class _Chunks(Stream):
         done = b"data: [DONE]\n\n"
         if not self._with_usage:
             return done
-        counts = {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.output_tokens,
-            "total_tokens": usage.prompt_tokens + usage.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        }
-        if self._chat:
-            counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+        counts = self._responder.usage(
+            self._first,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            output_tokens=usage.output_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
+        )
         return (
             server_event(self._head | {"choices": [], "usage": counts, "seed": usage.seed}) + done
         )

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from deepinfer_core.api import RequestError
 from deepinfer_core.api.errors import nearest
 from deepinfer_core.api.record import explain
+from deepinfer_serve.apis.call import without_nulls
 
 BY_TYPE = Field(discriminator="type")
 FIRST_ERROR = Field(fail_fast=True)
@@ -41,7 +42,7 @@ class Fields(BaseModel):
     def _check_names(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        given, honoured = {k: v for k, v in values.items() if v is not None}, cls.honoured()
+        given, honoured = without_nulls(values), cls.honoured()
         for key, value in given.items():
             if key in cls.unsupported:
                 if value != cls.unsupported[key]:
@@ -58,7 +59,8 @@ def text_as(expand: Callable[[str], object]) -> BeforeValidator:
 
 def default_type(kind: str) -> BeforeValidator:
     def fill(value: object) -> object:
-        untyped = isinstance(value, dict) and value.get("type") is None
-        return value | {"type": kind} if untyped and isinstance(value, dict) else value
+        if isinstance(value, dict) and value.get("type") is None:
+            return value | {"type": kind}
+        return value
 
     return BeforeValidator(fill)

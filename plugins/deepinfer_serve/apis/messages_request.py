@@ -11,8 +11,15 @@ import msgspec
 from pydantic import Field
 
 from deepinfer_core.api import RequestError
-from deepinfer_serve.apis.blocks import AssistantTurn, chat_content, chat_tool_call, text_part
-from deepinfer_serve.apis.call import Json, without_nulls
+from deepinfer_serve.apis.blocks import (
+    AssistantTurn,
+    chat_content,
+    chat_function,
+    chat_tool_call,
+    image_part,
+    text_part,
+)
+from deepinfer_serve.apis.call import Json
 from deepinfer_serve.apis.fields import BY_TYPE, FIRST_ERROR, Fields, default_type, text_as
 
 ERROR_MARK = "Error: "
@@ -59,7 +66,7 @@ class Image(Fields):
     accepted = _CACHE_CONTROL
 
     def chat(self) -> Json:
-        return {"type": "image_url", "image_url": {"url": self.source.url}}
+        return image_part(self.source.url)
 
 
 class Thinking(Fields):
@@ -119,13 +126,12 @@ class Tool(Fields):
     unsupported = {"allowed_callers": ["direct"], "defer_loading": False, "input_examples": []}
 
     def chat(self) -> Json:
-        function = {
-            "name": self.name,
-            "description": self.description,
-            "parameters": self.input_schema,
-            "strict": self.strict,
-        }
-        return {"type": "function", "function": without_nulls(function)}
+        return chat_function(
+            name=self.name,
+            description=self.description,
+            parameters=self.input_schema,
+            strict=self.strict,
+        )
 
 
 class ToolChoice(Fields):
@@ -137,7 +143,7 @@ class ToolChoice(Fields):
         if (self.type == "tool") != (self.name is not None):
             raise RequestError('tool_choice has a name if, and only if, its type is "tool"')
         if self.type == "tool":
-            return {"type": "function", "function": {"name": self.name}}
+            return chat_function(name=self.name)
         return "required" if self.type == "any" else self.type
 
 

@@ -11,7 +11,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from deepinfer_core.api import RequestError
-from deepinfer_serve.apis.blocks import AssistantTurn, chat_content, chat_tool_call, text_part
+from deepinfer_serve.apis.blocks import (
+    AssistantTurn,
+    chat_content,
+    chat_function,
+    chat_tool_call,
+    image_part,
+    text_part,
+)
 from deepinfer_serve.apis.call import Json, without_nulls
 from deepinfer_serve.apis.fields import BY_TYPE, FIRST_ERROR, Fields, default_type, text_as
 
@@ -49,8 +56,7 @@ class Image(Fields):
     unsupported = {"file_id": None}
 
     def chat(self) -> Json:
-        image = without_nulls({"url": self.image_url, "detail": self.detail})
-        return {"type": "image_url", "image_url": image}
+        return image_part(self.image_url, self.detail)
 
 
 Content = Annotated[
@@ -130,8 +136,7 @@ class Function(Fields):
     }
 
     def chat(self) -> list[Json]:
-        function = {key: value for key, value in self if key != "type" and value is not None}
-        return [{"type": "function", "function": function}]
+        return [chat_function(**{key: value for key, value in self if key != "type"})]
 
 
 class CustomFormat(Fields):
@@ -158,8 +163,7 @@ class Custom(Fields):
                 raise RequestError(f"the grammar of the tool {self.name[:80]!r} cannot be enforced")
             text["description"] = f"Text in this grammar:\n{self.format.definition}"
         schema = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
-        about = {"name": self.name, "description": self.description, "parameters": schema}
-        return [{"type": "function", "function": without_nulls(about)}]
+        return [chat_function(name=self.name, description=self.description, parameters=schema)]
 
 
 class Namespace(Fields):
@@ -189,7 +193,7 @@ class FunctionChoice(Fields):
     name: str
 
     def chat(self) -> Json:
-        return {"type": "function", "function": {"name": self.name}}
+        return chat_function(name=self.name)
 
 
 class AllowedTools(Fields):
