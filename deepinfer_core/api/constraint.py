@@ -56,6 +56,10 @@ class Constraint(ABC):
         An end token adds nothing to the text, whatever it spells. Only end tokens may follow one.
         """
 
+    def for_request(self) -> Constraint:
+        """Return what starts the outputs of one request, which may share a limit on their time."""
+        return self
+
 
 class ConstraintEngine(ABC):
     @abstractmethod

@@ -206,8 +206,9 @@ class Constraints:
         """Yield each request whose compilation has ended, with the error if it failed."""
         for request, future in self._compiling.ended(idle=idle):
             if (error := future.exception()) is None:
+                constraint = future.result().for_request()
                 for generation in request.generations:
-                    self.guides[generation.sequence] = _Guide(future.result(), request)
+                    self.guides[generation.sequence] = _Guide(constraint, request)
                 yield request, None
             elif isinstance(error, RequestError):
                 yield request, str(error)

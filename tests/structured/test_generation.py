@@ -4,6 +4,7 @@ import json
 import re
 from concurrent.futures import Future
 from functools import partial
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -139,6 +140,18 @@ def test_slow_masks_fail_their_own_request(llm, monkeypatch):
     slow, plain = llm.generate(["a", "a"], params)
     assert "so long for each token" in slow.error
     assert len(plain.outputs[0].token_ids) == 9
+
+
+def test_the_outputs_of_a_request_share_their_spare_time(llm, monkeypatch):
+    """On this clock, each mask and each advance takes 0.1 s."""
+    ticks = count(step=0.1)
+    clock = SimpleNamespace(perf_counter=ticks.__next__, thread_time=ticks.__next__)
+    monkeypatch.setattr(matcher, "time", clock)
+    one, many = SamplingParams(regex="aa"), SamplingParams(regex="aa", n=64)
+    assert [result.error for result in llm.generate(["a"] * 64, one)] == [None] * 64
+    before = next(ticks)
+    assert "so long for each token" in llm.generate("a", many)[0].error
+    assert next(ticks) - before < 2 * matcher.SHARED_SPARE_SECONDS
 
 
 def test_one_answer_alone_or_preempted_and_without_async_scheduling(llm, model, accelerator):
