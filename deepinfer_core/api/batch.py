@@ -35,13 +35,12 @@ class StateSpec:
     window: int | None = None
     """Only a sequence's last so many positions are read, so the engine may free earlier pages.
     They are then those of `Batch.for_cache`, and the pages of all paged state may lie apart."""
+    recurrent: bool = False
+    """It stands in place of a KV cache, so it gets a larger share of memory and few snapshots."""
 
     @property
     def item_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-    recurrent: bool = False
-    """It stands in place of a KV cache, so it gets a larger share of memory and few snapshots."""
 
 
 @dataclass(frozen=True)

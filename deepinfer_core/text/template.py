@@ -18,6 +18,7 @@ from deepinfer_core.api import (
     StartupError,
 )
 from deepinfer_core.loader.files import read_json, read_text
+from deepinfer_core.loader.folder import CHAT_TEMPLATES, TOKENIZER_CONFIG
 from deepinfer_core.text.jinja import Template
 from deepinfer_core.text.literal import LiteralText
 from deepinfer_core.text.messages import template_variables
@@ -52,16 +53,13 @@ def load_chat_format(
 
 def _read_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
     """Return the templates named default and tool_use, as far as there are such."""
-    files = {
-        "default": folder / "chat_template.jinja",
-        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
-    }
+    default, as_json, tool_use = (folder / file for file in CHAT_TEMPLATES)
+    files = {"default": default, "tool_use": tool_use}
     if sources := {name: read_text(path) for name, path in files.items() if path.exists()}:
         return sources
-    path, source = folder / "tokenizer_config.json", tokenizer.config.get("chat_template")
+    path, source = folder / TOKENIZER_CONFIG, tokenizer.config.get("chat_template")
     if not source:
-        path = folder / "chat_template.json"
-        source = read_json(path).get("chat_template")
+        path, source = as_json, read_json(as_json).get("chat_template")
     if isinstance(source, dict):
         source = [{"name": name, "template": template} for name, template in source.items()]
     for entry in source if isinstance(source, list) else [source] if source else []:

@@ -14,7 +14,13 @@ from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 from deepinfer_core.api import RequestError, StartupError, TiktokenRules
 from deepinfer_core.api.record import explain
 from deepinfer_core.loader.files import read_json, read_text
-from deepinfer_core.loader.folder import TIKTOKEN, TOKENIZER
+from deepinfer_core.loader.folder import (
+    ADDED_TOKENS,
+    SPECIAL_TOKENS,
+    TIKTOKEN,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from deepinfer_core.text.tiktoken_file import read_tiktoken, with_reserved_tokens
 
 FindRules = Callable[[dict[str, Any]], TiktokenRules | None]
@@ -63,20 +69,20 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
             raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
-        config = read_json(folder / "tokenizer_config.json")
+        config = read_json(folder / TOKENIZER_CONFIG)
         if "added_tokens_decoder" not in config:  # Only then does transformers read these two.
-            config |= read_json(folder / "special_tokens_map.json")
+            config |= read_json(folder / SPECIAL_TOKENS)
             present = set(map(str, backend.get_added_tokens_decoder()))
             config["added_tokens_decoder"] = {
                 str(token_id): {"content": spelling}
-                for spelling, token_id in read_json(folder / "added_tokens.json").items()
+                for spelling, token_id in read_json(folder / ADDED_TOKENS).items()
                 if str(token_id) not in present
             }
         return cls(backend, config)
 
     @classmethod
     def _load_tiktoken(cls, folder: Path, find_rules: FindRules) -> Tokenizer:
-        config = read_json(folder / "tokenizer_config.json")
+        config = read_json(folder / TOKENIZER_CONFIG)
         if (rules := find_rules(config)) is None:
             raise StartupError(
                 f"{folder / TIKTOKEN} does not say how text is split, and no plugin knows this"
@@ -110,7 +116,7 @@ class Tokenizer:
     def _add_listed_tokens(self) -> None:
         """Add the tokens that only the config lists, and take its word on how each is matched."""
         try:
-            listed = _ADDED_TOKENS.validate_python(self.config.get("added_tokens_decoder") or {})
+            listed = _LISTED_TOKENS.validate_python(self.config.get("added_tokens_decoder") or {})
         except ValidationError as error:
             problem = explain(error, under="added_tokens_decoder")
             raise StartupError(f"tokenizer_config.json: {problem}") from None
@@ -154,7 +160,7 @@ class _AddedToken(BaseModel):
         return self.model_dump(exclude_none=True)
 
 
-_ADDED_TOKENS = TypeAdapter(dict[NonNegativeInt, _AddedToken])
+_LISTED_TOKENS = TypeAdapter(dict[NonNegativeInt, _AddedToken])
 
 
 def _place(key: str) -> int:
