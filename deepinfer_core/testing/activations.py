@@ -10,9 +10,9 @@ from torch import Tensor
 
 from deepinfer_core.api import GELU, Activation, Backends, Mixture, MlpWeights
 from deepinfer_core.testing.gemm import (
-    ROW_COUNTS,
     check_moving,
     check_rewriting,
+    check_rows,
     held_experts,
     some_picks,
 )
@@ -63,10 +63,7 @@ class ActivationsSuite(Suite):
         rows, form = shape
         x, weights = kit.random(rows, form.d), form.random(kit)
         ours = kit.backends.gemm.mlp(weights.map(Tensor.clone))
-        expected, fewer = kit.reference.gemm.mlp(weights)(x), [n for n in ROW_COUNTS if n < rows]
-        for count in (rows, *fewer):
-            kit.assert_close(ours(x[:count]), expected[:count])
-        kit.assert_rowwise(ours, [x], fewer)
+        check_rows(kit, ours, kit.reference.gemm.mlp(weights)(x), x)
 
     @shapes(
         small=[(9, 4, _clamped(64, 96, layout)) for layout in (PLAIN, MXFP4)],
@@ -84,10 +81,7 @@ class ActivationsSuite(Suite):
             return backends.dispatch.mixture(count, load, gemm=backends.gemm)
 
         ours, expected = build(kit.backends), build(kit.reference)(*inputs)
-        fewer = [n for n in ROW_COUNTS if n < rows]
-        for size in (rows, *fewer):
-            kit.assert_close(ours(*(tensor[:size] for tensor in inputs)), expected[:size])
-        kit.assert_rowwise(ours, inputs, fewer)
+        check_rows(kit, ours, expected, *inputs)
 
     def test_biases_move_and_are_written_again(self, kit: Kit) -> None:
         make, x = partial(_clamped(64, 32, PLAIN).random, kit, 3), kit.random(3, 64)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deepinfer_core.api import DENSE_FEATURES, AttentionBackend, Batch, DenseAttentionSpec, Rotary
 from deepinfer_core.testing.kit import Cache, Kit, Suite, shapes
-from deepinfer_core.testing.steps import Step, ragged_steps, run_steps
+from deepinfer_core.testing.steps import StepLayout, ragged_steps, run_steps
 
 
 class DenseAttentionSuite(Suite):
@@ -65,7 +65,7 @@ def _check(kit: Kit, spec: DenseAttentionSpec, length: int, *, briefly: bool = F
     angles = kit.random(length, pairs, scale=3, dtype=torch.float32)
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     gains = 1 + kit.random(2, spec.head_dim, scale=0.2)
-    whole = [Step(list(lengths.items()))]
+    whole = [StepLayout(list(lengths.items()))]
     sinks = kit.random(spec.num_heads, scale=3, dtype=torch.float32) if spec.sinks else None
 
     normed = Rotary(table, gains[0], gains[1], eps=1e-6)
@@ -85,7 +85,7 @@ def _run(
     sinks: Tensor | None,
     inputs: dict[int, Tensor],
     backend: AttentionBackend,
-    steps: list[Step],
+    steps: list[StepLayout],
 ) -> Tensor:
     """Return the outputs of all the sequences, one after the other."""
     attention = backend.dense(spec)

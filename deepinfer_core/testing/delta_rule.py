@@ -9,15 +9,13 @@ from torch import Tensor
 
 from deepinfer_core.api import AttentionBackend, DeltaInputs, DeltaLayer, DeltaRuleSpec
 from deepinfer_core.testing.kit import Cache, Kit, Suite, shapes
+from deepinfer_core.testing.steps import StepLayout
 
 ROLLBACK = 6
 
 
 @dataclass(frozen=True)
-class _Step:
-    runs: list[tuple[int, int]]
-    decodes: int = 0
-    padding: int = 0
+class _Step(StepLayout):
     refused: int = 0
     """The first run ends in so many wrong drafts, which are then taken back."""
 
@@ -29,7 +27,7 @@ def _ragged_steps(length: int) -> list[_Step]:
         _Step([(2, 1 + ROLLBACK), (3, 1)], decodes=2, padding=3, refused=ROLLBACK),
         _Step([(2, 2), (3, 3), (1, 1)], decodes=3, refused=1),
         _Step([(1, 1), (2, 15)], decodes=1),
-        _Step([(2, 8), (3, 4), (1, 3)], padding=2, refused=5),
+        _Step([(2, 8), (3, 4), (1, 3)], padding=2, captured=True, refused=5),
         _Step([(2, 6)], decodes=1),
     ]
 
@@ -95,10 +93,9 @@ def _run(
             unread[row] = unread[row][kept[-1] :]
         pieces.append(pieces[0].new_full((step.padding, *pieces[0].shape[1:]), torch.nan))
 
-        captured = bool(step.padding and not step.decodes)
-        decodes = len(step.runs) if captured else step.decodes
+        decodes = len(step.runs) if step.captured else step.decodes
         batch = cache.batch(step.runs, decodes=decodes, padding=step.padding)
-        plan = rule.plan(replace(batch, unlisted_prompts=captured), batch.state)
+        plan = rule.plan(replace(batch, unlisted_prompts=step.captured), batch.state)
         parts = torch.cat(pieces).split(_widths(spec), dim=2)
         out = rule.run(DeltaInputs(*parts[:6]), layer, plan).split([len(p) for p in pieces])
         cache.rows.lengths[step.runs[0][0]] -= step.refused

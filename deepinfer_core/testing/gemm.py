@@ -17,8 +17,16 @@ from deepinfer_core.testing.kit import Kit, Suite, shapes
 ROW_COUNTS = (1, 3, 16, 17, 48, 100, 131, 256, 600, 2100)
 
 
-def _fewer_rows(rows: int) -> list[int]:
+def fewer_rows(rows: int) -> list[int]:
     return [count for count in ROW_COUNTS if count < rows]
+
+
+def check_rows(kit: Kit, run: Callable[..., Tensor], expected: Tensor, *inputs: Tensor) -> None:
+    """Each row must get its expected output, in the whole batch and in smaller ones."""
+    fewer = fewer_rows(len(expected))
+    for count in (len(expected), *fewer):
+        kit.assert_close(run(*(tensor[:count] for tensor in inputs)), expected[:count])
+    kit.assert_rowwise(run, inputs, fewer)
 
 
 def _mlp_weights(kit: Kit, d: int, width: int, *stack: int) -> list[MlpWeights]:
@@ -82,6 +90,13 @@ def some_picks(kit: Kit, rows: int) -> tuple[Tensor, Tensor]:
     return ids, kit.random(rows, 1, dtype=torch.float32).sigmoid()
 
 
+def uneven_picks(kit: Kit, rows: int, experts: int, k: int) -> Tensor:
+    """Return k experts for each row. Every row takes expert 1, and none takes expert 2."""
+    scores = kit.random(rows, experts, dtype=torch.float32)
+    scores[:, 1], scores[:, 2] = 9, -9
+    return scores.topk(k).indices.int().flip(1)
+
+
 class GemmSuite(Suite):
     kinds = ("gemm", "dispatch")
 
@@ -95,9 +110,7 @@ class GemmSuite(Suite):
         for options in ({}, {"bias": bias}, {"out_dtype": torch.float32}):
             ours = kit.backends.gemm.linear(Weight(weight.clone()), **options)
             expected = kit.reference.gemm.linear(Weight(weight), **options)(x)
-            for count in (rows, *_fewer_rows(rows)):
-                kit.assert_close(ours(x[:count]), expected[:count])
-            kit.assert_rowwise(ours, [x], _fewer_rows(rows))
+            check_rows(kit, ours, expected, x)
             assert ours(x[:0]).shape == (0, out)
 
     @shapes(small=[(35, 64, 88)], real=[(4200, 4096, 14336), (700, 576, 1536)])
@@ -105,9 +118,7 @@ class GemmSuite(Suite):
         rows, d, width = shape
         x, (weights, copy) = kit.random(rows, d), _mlp_weights(kit, d, width)
         ours, expected = kit.backends.gemm.mlp(weights), kit.reference.gemm.mlp(copy)(x)
-        for count in (rows, *_fewer_rows(rows)):
-            kit.assert_close(ours(x[:count]), expected[:count])
-        kit.assert_rowwise(ours, [x], _fewer_rows(rows))
+        check_rows(kit, ours, expected, x)
         assert ours(x[:0]).shape == (0, d)
 
     @shapes(small=[(19, 72, 104)], real=[(700, 4096, 14336), (300, 1032, 2056)])
@@ -156,10 +167,7 @@ class GemmSuite(Suite):
     def test_mixture_of_experts(self, kit: Kit, shape: tuple[int, ...]) -> None:
         rows, d, width, experts, k, with_shared = shape
         weights, copy = _mlp_weights(kit, d, width, experts)
-        # Every token takes expert 1, and none takes expert 2.
-        scores = kit.random(rows, experts, dtype=torch.float32)
-        scores[:, 1], scores[:, 2] = 9, -9
-        ids = scores.topk(k).indices.int().flip(1)
+        ids = uneven_picks(kit, rows, experts, k)
         inputs = kit.random(rows, d), ids, kit.random(rows, k, dtype=torch.float32).sigmoid()
 
         shared = torch.neg if with_shared else None
@@ -169,7 +177,5 @@ class GemmSuite(Suite):
         expected = kit.reference.dispatch.mixture(
             experts, lambda _: copy, gemm=kit.reference.gemm, shared=shared
         )(*inputs)
-        for count in (rows, *_fewer_rows(rows)):
-            kit.assert_close(ours(*(tensor[:count] for tensor in inputs)), expected[:count])
-        kit.assert_rowwise(ours, inputs, _fewer_rows(rows))
+        check_rows(kit, ours, expected, *inputs)
         assert ours(*(tensor[:0] for tensor in inputs)).shape == (0, d)

@@ -54,6 +54,10 @@ class Kit:
         values = torch.randn(shape, generator=self.generator, device=self.device)
         return (values * scale).to(dtype or self.dtype)
 
+    def random_bytes(self, low: int, high: int, *shape: int) -> Tensor:
+        empty = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        return empty.random_(low, high, generator=self.generator)
+
     def assert_close(self, actual: Tensor, expected: Tensor) -> None:
         """Compare each vector along the last axis, so that one wrong row cannot hide."""
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deepinfer_core.api import Batch, LatentAttentionSpec, LatentLayer
 from deepinfer_core.testing.kit import Cache, Kit, Suite, shapes
-from deepinfer_core.testing.steps import Step, ragged_steps, run_steps
+from deepinfer_core.testing.steps import StepLayout, ragged_steps, run_steps
 
 
 class LatentAttentionSuite(Suite):
@@ -42,14 +42,14 @@ class LatentAttentionSuite(Suite):
             queries = queries.unflatten(1, (heads, -1))
             return attention.attend(queries, layer, cache, attention.plan(batch))
 
-        def run(steps: list[Step]) -> Tensor:
+        def run(steps: list[StepLayout]) -> Tensor:
             cache = Cache(kit, {"kv": attention.cache}, attention.page_size, rows=3, length=length)
             return run_steps(
                 cache, step, inputs, steps, captures_prompts=attention.captures_prompts
             )
 
         expected = torch.cat([_expanded(x, spec, layer) for x in inputs.values()])
-        at_once, ragged = run([Step(list(lengths.items()))]), run(ragged_steps(length))
+        at_once, ragged = run([StepLayout(list(lengths.items()))]), run(ragged_steps(length))
         kit.assert_close(at_once, expected)
         kit.assert_close(ragged, expected)
         assert not kit.invariant or torch.equal(ragged, at_once)

@@ -12,12 +12,13 @@ from torch import Tensor
 from deepinfer_core.api import Backends, Mixture, MlpWeights, Weight
 from deepinfer_core.api.weights import Codes
 from deepinfer_core.testing.gemm import (
-    ROW_COUNTS,
     check_moving,
     check_rewriting,
+    check_rows,
     check_unnamed,
     held_experts,
     some_picks,
+    uneven_picks,
 )
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
@@ -62,10 +63,6 @@ def random_weight(kit: Kit, layout: Layout, *shape: int) -> Weight:
     if layout == PLAIN:
         return Weight(kit.random(*shape, scale=columns**-0.5))
 
-    def integers(high: int, *shape: int) -> Tensor:
-        empty = torch.empty(shape, dtype=torch.uint8, device=kit.device)
-        return empty.random_(0, high, generator=kit.generator)
-
     def factors(size: float, *shape: int) -> Tensor:
         return kit.random(*shape, scale=0.5, dtype=torch.float32).exp() * size
 
@@ -76,14 +73,14 @@ def random_weight(kit: Kit, layout: Layout, *shape: int) -> Weight:
     if layout.format == "e4m3":
         weight = Weight(e4m3(kit.random(*shape, scale=50)), "e4m3")
     else:
-        weight = Weight(integers(256, *stack, rows, columns // 2), layout.format)
+        weight = Weight(kit.random_bytes(0, 256, *stack, rows, columns // 2), layout.format)
     if layout.row_scales:
         weight, size = replace(weight, row_scales=factors(size, *stack, rows)), 1
     if layout.scales:
         groups = *stack, rows, -(-columns // layout.group_size)
         scales = factors(size, *groups)
         scales = e4m3(scales) if layout.scales == torch.uint8 else scales.to(layout.scales)
-        zeros = integers(16, *groups) if layout.zeros else None
+        zeros = kit.random_bytes(0, 16, *groups) if layout.zeros else None
         weight = replace(weight, scales=scales, group_size=layout.group_size, zeros=zeros)
     if layout.order:
         order = kit.random(*stack, columns, dtype=torch.float32).argsort()
@@ -94,15 +91,6 @@ def random_weight(kit: Kit, layout: Layout, *shape: int) -> Weight:
 def _mlp(kit: Kit, layouts: tuple[Layout, Layout], d: int, width: int, *stack: int) -> MlpWeights:
     gate_up = random_weight(kit, layouts[0], *stack, 2 * width, d)
     return MlpWeights(gate_up, random_weight(kit, layouts[1], *stack, d, width))
-
-
-def _copy(weights: MlpWeights) -> MlpWeights:
-    """A backend may repack its own in place."""
-    return MlpWeights(weights.gate_up.map(Tensor.clone), weights.down.map(Tensor.clone))
-
-
-def _counts(rows: int) -> list[int]:
-    return [count for count in ROW_COUNTS if count < rows]
 
 
 class PackedSuite(Suite):
@@ -122,9 +110,7 @@ class PackedSuite(Suite):
         bias, out_dtype = (None, torch.float32) if wide else (kit.random(out), None)
         ours = kit.backends.gemm.linear(weight.map(Tensor.clone), bias=bias, out_dtype=out_dtype)
         expected = kit.reference.gemm.linear(weight, bias=bias, out_dtype=out_dtype)(x)
-        for count in (rows, *_counts(rows)):
-            kit.assert_close(ours(x[:count]), expected[:count])
-        kit.assert_rowwise(ours, [x], _counts(rows))
+        check_rows(kit, ours, expected, x)
         assert ours(x[:0]).shape == (0, out)
 
     @shapes(
@@ -135,10 +121,8 @@ class PackedSuite(Suite):
     def test_packed_mlp(self, kit: Kit, shape: tuple[int, int, int, tuple[Layout, Layout]]) -> None:
         rows, d, width, layouts = shape
         x, weights = kit.random(rows, d), _mlp(kit, layouts, d, width)
-        ours, expected = kit.backends.gemm.mlp(_copy(weights)), kit.reference.gemm.mlp(weights)(x)
-        for count in (rows, *_counts(rows)):
-            kit.assert_close(ours(x[:count]), expected[:count])
-        kit.assert_rowwise(ours, [x], _counts(rows))
+        ours = kit.backends.gemm.mlp(weights.map(Tensor.clone))  # It may repack its own in place.
+        check_rows(kit, ours, kit.reference.gemm.mlp(weights)(x), x)
 
     @shapes(
         small=[
@@ -152,20 +136,16 @@ class PackedSuite(Suite):
     ) -> None:
         rows, d, width, experts, k, layouts = shape
         weights = _mlp(kit, layouts, d, width, experts)
-        # Every token takes expert 1, and none takes expert 2.
-        scores = kit.random(rows, experts, dtype=torch.float32)
-        scores[:, 1], scores[:, 2] = 9, -9
+        ids = uneven_picks(kit, rows, experts, k)
         factors = kit.random(rows, k, dtype=torch.float32).sigmoid()
-        inputs = kit.random(rows, d), scores.topk(k).indices.int().flip(1), factors
+        inputs = kit.random(rows, d), ids, factors
 
         def build(backends: Backends) -> Mixture:
-            load = partial(held_experts, _copy(weights))
+            load = partial(held_experts, weights.map(Tensor.clone))
             return backends.dispatch.mixture(experts, load, gemm=backends.gemm)
 
         ours, expected = build(kit.backends), build(kit.reference)(*inputs)
-        for count in (rows, *_counts(rows)):
-            kit.assert_close(ours(*(tensor[:count] for tensor in inputs)), expected[:count])
-        kit.assert_rowwise(ours, inputs, _counts(rows))
+        check_rows(kit, ours, expected, *inputs)
         assert ours(*(tensor[:0] for tensor in inputs)).shape == (0, d)
 
     def test_packed_picks_that_name_no_expert(self, kit: Kit) -> None:

@@ -11,12 +11,14 @@ from torch import Tensor
 from deepinfer_core.api import Backends, Mixture, MlpWeights, Weight
 from deepinfer_core.reference.quantize import round_to, weight_values
 from deepinfer_core.testing.gemm import (
-    ROW_COUNTS,
     check_moving,
     check_rewriting,
+    check_rows,
     check_unnamed,
+    fewer_rows,
     held_experts,
     some_picks,
+    uneven_picks,
 )
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
@@ -27,15 +29,11 @@ def _weight(kit: Kit, format: _Format, *shape: int) -> Weight:
     """Every scale differs from its neighbours. The product keeps about the size of its input."""
     *stack, rows, columns = shape
 
-    def integers(low: int, high: int, *shape: int) -> Tensor:
-        empty = torch.empty(shape, dtype=torch.uint8, device=kit.device)
-        return empty.random_(low, high, generator=kit.generator)
-
     exponent = 125 - columns.bit_length() // 2
     if format == "fp4":
-        scales = integers(exponent - 2, exponent + 2, *stack, rows, columns // 32)
-        return Weight(integers(0, 256, *stack, rows, columns // 2), format, scales)
-    scales = integers(exponent - 6, exponent - 2, *stack, -(-rows // 32), columns // 32)
+        scales = kit.random_bytes(exponent - 2, exponent + 2, *stack, rows, columns // 32)
+        return Weight(kit.random_bytes(0, 256, *stack, rows, columns // 2), format, scales)
+    scales = kit.random_bytes(exponent - 6, exponent - 2, *stack, -(-rows // 32), columns // 32)
     codes = kit.random(*shape, scale=50).clamp(-448, 448).to(torch.float8_e4m3fn)
     return Weight(codes.view(torch.uint8), format, scales)
 
@@ -49,10 +47,6 @@ def _activations(kit: Kit, rows: int, width: int) -> Tensor:
     """Return a slice of wider rows, whose runs of 32 differ in size."""
     sizes = kit.random(rows, width // 32 + 1, 1, scale=0.5).exp()
     return (kit.random(rows, width // 32 + 1, 32) * sizes).flatten(1)[:, 32:]
-
-
-def _counts(rows: int) -> list[int]:
-    return [count for count in ROW_COUNTS if count < rows]
 
 
 class QuantizedSuite(Suite):
@@ -83,9 +77,7 @@ class QuantizedSuite(Suite):
             kit.backends.gemm.linear(_copy(weight)),
             kit.reference.gemm.linear(weight)(x),
         )
-        for count in (rows, *_counts(rows)):
-            kit.assert_close(ours(x[:count]), expected[:count])
-        kit.assert_rowwise(ours, [x], _counts(rows))
+        check_rows(kit, ours, expected, x)
 
     @shapes(small=[(35, 3, 32, 64)], real=[(700, 8, 1024, 4096)])
     def test_block_diagonal(self, kit: Kit, shape: tuple[int, int, int, int]) -> None:
@@ -97,9 +89,7 @@ class QuantizedSuite(Suite):
         for weight in (stored, Weight(weight_values(stored).to(kit.dtype))):
             ours = kit.backends.gemm.block_diagonal(_copy(weight), groups)
             expected = kit.reference.gemm.block_diagonal(weight, groups)(x)
-            for count in (rows, *_counts(rows)):
-                kit.assert_close(ours(x[:count]), expected[:count])
-            kit.assert_rowwise(ours, [x], _counts(rows))
+            check_rows(kit, ours, expected, x)
 
     @shapes(
         # A backend may fill widths up, and treat those that need no filling otherwise.
@@ -117,7 +107,7 @@ class QuantizedSuite(Suite):
                 _copy(grouped), groups, _copy(joined), rounded=rounded
             )
             kit.assert_close(ours(given), second(first(given)))
-            kit.assert_rowwise(ours, [given], _counts(rows))
+            kit.assert_rowwise(ours, [given], fewer_rows(rows))
 
     @shapes(
         small=[(35, 128, 64, 7, 3, "fp4"), (19, 96, 160, 4, 2, "fp8")],
@@ -132,11 +122,9 @@ class QuantizedSuite(Suite):
             _weight(kit, format, experts, d, width),
         )
         shared = _weight(kit, "fp8", 2 * width, d), _weight(kit, "fp8", d, width)
-        # Every token takes expert 1, and none takes expert 2.
-        scores = kit.random(rows, experts, dtype=torch.float32)
-        scores[:, 1], scores[:, 2] = 9, -9
+        ids = uneven_picks(kit, rows, experts, k)
         factors = kit.random(rows, k, dtype=torch.float32).sigmoid()
-        inputs = kit.random(rows, d, scale=2), scores.topk(k).indices.int().flip(1), factors
+        inputs = kit.random(rows, d, scale=2), ids, factors
 
         def build(backends: Backends, limit: float | None) -> Mixture:
             def weights(pair: tuple[Weight, Weight]) -> MlpWeights:
@@ -150,9 +138,7 @@ class QuantizedSuite(Suite):
         ours, expected = build(kit.backends, 1.0), build(kit.reference, 1.0)(*inputs)
         unlimited = build(kit.reference, None)(*inputs)
         assert (unlimited - expected).norm() > 0.2 * expected.norm(), "the limit did nothing"
-        for count in (rows, *_counts(rows)):
-            kit.assert_close(ours(*(tensor[:count] for tensor in inputs)), expected[:count])
-        kit.assert_rowwise(ours, inputs, _counts(rows))
+        check_rows(kit, ours, expected, *inputs)
 
     def test_quantised_picks_that_name_no_expert(self, kit: Kit) -> None:
         weights = MlpWeights(_weight(kit, "fp4", 3, 128, 128), _weight(kit, "fp4", 3, 128, 64))

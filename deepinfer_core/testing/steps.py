@@ -13,24 +13,25 @@ from deepinfer_core.testing.kit import Cache
 
 
 @dataclass(frozen=True)
-class Step:
+class StepLayout:
     runs: list[tuple[int, int]]
+    """Each sequence's row, and how many of its tokens the step runs."""
     decodes: int = 0
     padding: int = 0
     captured: bool = False
 
 
-def ragged_steps(length: int) -> list[Step]:
+def ragged_steps(length: int) -> list[StepLayout]:
     """Bring rows 1 to 3 to `length`, 70 and 9 tokens by chunks, decodes, drafts and padding."""
     return [
-        Step([(1, length - 50), (3, 1)]),
-        Step([(3, 1), (1, 37), (2, 30)], decodes=1),
-        Step([(2, 33)], padding=2, captured=True),
+        StepLayout([(1, length - 50), (3, 1)]),
+        StepLayout([(3, 1), (1, 37), (2, 30)], decodes=1),
+        StepLayout([(2, 33)], padding=2, captured=True),
         # At real lengths this is a large batch, for which a backend may have other tiles.
-        Step([(2, 1), (1, 1), (3, 1)], decodes=3, padding=length // 10),
-        Step([(1, 6), (3, 2), (2, 1)], decodes=3, padding=3),
-        Step([(1, 1)], decodes=1),
-        Step([(1, 5), (2, 5), (3, 4)], decodes=2),
+        StepLayout([(2, 1), (1, 1), (3, 1)], decodes=3, padding=length // 10),
+        StepLayout([(1, 6), (3, 2), (2, 1)], decodes=3, padding=3),
+        StepLayout([(1, 1)], decodes=1),
+        StepLayout([(1, 5), (2, 5), (3, 4)], decodes=2),
     ]
 
 
@@ -38,7 +39,7 @@ def run_steps(
     cache: Cache,
     run: Callable[[Tensor, Batch], Tensor],
     inputs: Mapping[int, Tensor],
-    steps: Sequence[Step],
+    steps: Sequence[StepLayout],
     *,
     captures_prompts: bool,
 ) -> Tensor:
