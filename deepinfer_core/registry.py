@@ -173,6 +173,23 @@ class Registry:
         return StartupError(message + (other_models() if kind == "model" else ""))
 
 
+def build(choice: Choice) -> Any:
+    if choice.offer is None:
+        raise StartupError(f"no {choice.kind} can be used here ({choice.reasons})")
+    try:
+        return choice.offer.build()
+    except StartupError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise StartupError(f"{choice.kind} {choice.chosen!r} failed to start: {cause}") from error
+
+
+def build_if_offered(choice: Choice | None) -> Any:
+    """Return None for a part that an engine can do without, if no plugin offers it."""
+    return build(choice) if choice and choice.offer else None
+
+
 def settings_schema(plugins: PluginSettings) -> type[Settings]:
     """Return `Settings` with the fields that the enabled plugins declare."""
     installed, declared = _installed(), []

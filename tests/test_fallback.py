@@ -8,6 +8,7 @@ import torch
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import MlpWeights, Offer, Settings, StartupError, Weight, hookimpl
+from deepinfer_core.engine.startup.backend_choice import choose_backend
 from deepinfer_core.engine.startup.resolver import Resolver, build_backends
 from deepinfer_core.reference import ReferenceAttention, ReferenceGemm, ReferenceLayerOps
 
@@ -76,7 +77,8 @@ def choose(*features, device="cpu", **settings):
     resolver = Resolver(Settings(accelerator="cpu", plugins={"enabled": ["chip"]}, **settings))
     resolver.platform = SimpleNamespace(device=torch.device(device), default_dtype="float32")
     target = resolver.target(DENSE | set(features))
-    return {kind: resolver._choose_backend(kind, target) for kind in ("gemm", "layer_ops")}
+    kinds = "gemm", "layer_ops"
+    return {kind: choose_backend(resolver.registry, kind, target)[-1] for kind in kinds}
 
 
 def backends_for(*features):

@@ -23,10 +23,10 @@ from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.peers import Peers
 from deepinfer_core.engine.startup.rank_setup import RankSetup
-from deepinfer_core.engine.startup.resolver import Resolver, build_if_offered
+from deepinfer_core.engine.startup.resolver import Resolver
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.identity import ModelIdentity
-from deepinfer_core.registry import Choice
+from deepinfer_core.registry import Choice, build_if_offered
 
 
 class DistributedSetup(RankSetup):

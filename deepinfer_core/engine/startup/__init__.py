@@ -1,6 +1,7 @@
 """From settings to a running engine. `load.py` calls the others, in this order.
 
-`resolver.py`, `fallback.py`   Choose among the plugins' offers
+`resolver.py`                  Chooses among the plugins' offers
+`backend_choice.py`            Finds backends for what the best lacks, and `fallback.py` joins them
 `engine_spec.py`               All that is decided before any weights are read
 `model_builder.py`             Builds the backends, the model and any drafter
 `self_check.py`                Checks backends that are new to the chip

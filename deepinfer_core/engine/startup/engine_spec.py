@@ -17,10 +17,10 @@ from deepinfer_core.api import (
     TensorSpec,
     Vocabulary,
 )
-from deepinfer_core.engine.startup.resolver import Resolver, build_if_offered
+from deepinfer_core.engine.startup.resolver import Resolver
 from deepinfer_core.loader.capacity import footprint_of
 from deepinfer_core.loader.checkpoint import Checkpoint
-from deepinfer_core.registry import Choice
+from deepinfer_core.registry import Choice, build_if_offered
 from deepinfer_core.text import Tokenizer, load_chat_format
 
 

@@ -16,10 +16,11 @@ from deepinfer_core.engine.startup import report
 from deepinfer_core.engine.startup.engine_spec import EngineSpec
 from deepinfer_core.engine.startup.model_builder import build_context, build_model
 from deepinfer_core.engine.startup.rank_setup import RankSetup
-from deepinfer_core.engine.startup.resolver import Resolver, build_if_offered
+from deepinfer_core.engine.startup.resolver import Resolver
 from deepinfer_core.engine.startup.self_check import self_check
 from deepinfer_core.engine.startup.sizing import size_engine
 from deepinfer_core.engine.weights.manager import WeightManager
+from deepinfer_core.registry import build_if_offered
 from deepinfer_core.text import Encoder
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,15 +23,9 @@ from deepinfer_core.api import (
     TensorGroup,
     Vocabulary,
 )
-from deepinfer_core.engine.startup.fallback import (
-    CORE_FEATURES,
-    FEATURES,
-    LISTED_FEATURES,
-    combine,
-    provided,
-)
+from deepinfer_core.engine.startup.backend_choice import choose_backend
 from deepinfer_core.loader.checkpoint import Checkpoint
-from deepinfer_core.registry import Choice, Registry, other_models, with_declared
+from deepinfer_core.registry import Choice, Registry, build, other_models, with_declared
 
 
 class Resolver:
@@ -202,44 +196,9 @@ class Resolver:
         return all(offer and offer.batch_invariant and offer.cheap_invariance for offer in offers)
 
     def backend_choices(self, target: Target) -> list[Choice]:
-        return [self._choose_backend(kind.name, target) for kind in fields(Backends)]
-
-    def _choose_backend(self, kind: str, target: Target) -> Choice:
-        choose = partial(self.registry.choose, kind, invariant=target.invariant, target=target)
-        choice = choose(name=getattr(self.settings.backends, kind))
-        if choice.offer and choice.offer.partial:
-            base = self._with_fallbacks(_base(choice, choose), choose, target.features)
-            self.choices.append(replace(base, passed_over={}))
-            choice = _stack(choice, base, target.features)
-        elif choice.offer:
-            choice = self._with_fallbacks(choice, choose, target.features)
-        self.choices.append(choice)
-        return choice
-
-    def _with_fallbacks(
-        self, first: Choice, choose: Callable[..., Choice], features: frozenset[str]
-    ) -> Choice:
-        """Leave each feature that a backend lacks to the next that has it."""
-        assert first.offer
-        # A feature that the core does not know concerns the kinds of backend that declare it.
-        required = features & FEATURES.get(first.kind, frozenset())
-        lacking = (required | (features - CORE_FEATURES)) - provided(first.offer)
-        fallbacks: list[Choice] = []
-        takers: dict[str, str] = {}
-        for other in _whole_offers(first, choose) if lacking else ():
-            assert other.offer
-            if taken := lacking & provided(other.offer):
-                fallbacks.append(replace(other, passed_over={}))
-                takers |= dict.fromkeys(sorted(taken), other.offer.name)
-                if not (lacking := lacking - taken):
-                    break
-        if missing := sorted(lacking & required):
-            raise StartupError(
-                f"{first.kind} {first.chosen!r} has no {', '.join(missing)}, and no other can do"
-                f" that ({first.reasons})"
-            )
-        self.choices += fallbacks
-        return _chain(replace(first, fallbacks=takers), fallbacks) if fallbacks else first
+        taken = [choose_backend(self.registry, kind.name, target) for kind in fields(Backends)]
+        self.choices += chain.from_iterable(taken)
+        return [choices[-1] for choices in taken]
 
 
 def _unconnected(_: torch.Tensor) -> torch.Tensor:
@@ -254,85 +213,6 @@ def _spells(name: str, model_type: str, suffix: str) -> bool:
 def unproven(choices: Iterable[Choice]) -> list[Choice]:
     """Return the choices whose backends have never been run on the present chip."""
     return [choice for choice in choices if choice.offer and not choice.offer.proven]
-
-
-def _whole_offers(top: Choice, choose: Callable[..., Choice]) -> Iterator[Choice]:
-    """Yield the other offers that could be chosen and are not partial, best first."""
-    for name in top.passed_over:
-        with suppress(StartupError):
-            other = choose(name=name)
-            if other.offer and other.offer.priority >= 0 and not other.offer.partial:
-                yield other
-
-
-def _base(top: Choice, choose: Callable[..., Choice]) -> Choice:
-    """Find the backend for what a partial one leaves out."""
-    if base := next(_whole_offers(top, choose), None):
-        return base
-    raise StartupError(
-        f"{top.kind} {top.chosen!r} does only some of the work, and no other can do the rest"
-        f" ({top.reasons})"
-    )
-
-
-def _stack(top: Choice, base: Choice, features: frozenset[str]) -> Choice:
-    """Return the two as one backend, which promises only what both do."""
-    upper, lower = top.offer, base.offer
-    assert upper and lower
-
-    def build_both() -> Any:
-        both = upper.build(below := build(base))
-        if top.kind == "gemm" and (unknown := (features & LISTED_FEATURES) - provided(upper)):
-            rest = CORE_FEATURES - unknown
-            return combine(top.kind, [(rest, both), (CORE_FEATURES, below)])
-        return both
-
-    offer = replace(
-        upper,
-        build=build_both,
-        capturable=upper.capturable and lower.capturable,
-        proven=upper.proven and lower.proven,
-        partial=False,
-    )
-    reasons = {**top.passed_over, lower.name: f"does what {upper.name} leaves out"}
-    return replace(top, offer=offer, passed_over=reasons, fallbacks=base.fallbacks)
-
-
-def _chain(first: Choice, fallbacks: Sequence[Choice]) -> Choice:
-    """Return a backend and its fallbacks as one, which promises only what all do."""
-    links = [(choice, choice.offer) for choice in (first, *fallbacks) if choice.offer]
-    offers = [offer for _, offer in links]
-    offer = replace(
-        offers[0],
-        build=lambda: combine(
-            first.kind, [(provided(o), build(choice)) for choice, o in links], first.fallbacks
-        ),
-        batch_invariant=all(offer.batch_invariant for offer in offers),
-        capturable=all(offer.capturable for offer in offers),
-        proven=all(offer.proven for offer in offers),
-    )
-    reasons = dict(first.passed_over)
-    for name in set(first.fallbacks.values()):
-        taken = ", ".join(feature for feature, taker in first.fallbacks.items() if taker == name)
-        reasons[name] = f"does {taken}, which {first.chosen} lacks"
-    return replace(first, offer=offer, passed_over=reasons)
-
-
-def build(choice: Choice) -> Any:
-    if choice.offer is None:
-        raise StartupError(f"no {choice.kind} can be used here ({choice.reasons})")
-    try:
-        return choice.offer.build()
-    except StartupError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise StartupError(f"{choice.kind} {choice.chosen!r} failed to start: {cause}") from error
-
-
-def build_if_offered(choice: Choice | None) -> Any:
-    """Return None for a part that an engine can do without, if no plugin offers it."""
-    return build(choice) if choice and choice.offer else None
 
 
 def build_backends(choices: list[Choice]) -> Backends:
