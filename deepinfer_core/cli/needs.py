@@ -109,7 +109,8 @@ def _speed(spec: EngineSpec, ranks: int) -> tuple[float | None, float | None]:
         if not (link and residency.locked):
             return 1 / seconds, None
         sweep = residency.locked / _copy_rate(platform, out, link.allocate(PROBE_BYTES))
-    top_k = config.get("text_config", config).get("num_experts_per_tok") or 1
+    text = config.get("text_config", config)
+    top_k = text.get("num_experts_per_tok") or text.get("top_k_experts") or 1
     experts = max(each.of_experts for each in spec.tensors.values())
     return 1 / (seconds + sweep * top_k / experts), sweep
 

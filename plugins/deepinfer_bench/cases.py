@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_bench.caches import SparseCaches, decode_batch
+from deepinfer_bench.peer_products import peers_for
 from deepinfer_bench.recorder import Product, Recorder
 from deepinfer_core.api import (
     Batch,
@@ -45,7 +46,8 @@ class Cases:
         for product in self.model.gemm.made:
             yield product.name, partial(self._product, product)
         for dense_spec, dense in self.model.attention.dense_made:
-            yield f"attention to {self.context} keys", partial(self._dense, dense_spec, dense)
+            seen = min(self.context, dense_spec.window or self.context)
+            yield f"attention to {seen} keys", partial(self._dense, dense_spec, dense, seen)
         for spec, sparse in self.model.attention.sparse_made:
             caches = SparseCaches(sparse, spec, self.device)
             for ratio in spec.ratios[:1]:
@@ -53,6 +55,15 @@ class Cases:
                 entries = min(self.context, spec.window) + min(keys, spec.top_k)
                 yield f"sparse attention to {entries} entries", partial(self._sparse, caches, ratio)
                 yield f"indexer over {keys} keys", partial(self._indexer, caches, ratio)
+
+    def peers(self, name: str) -> Iterator[tuple[str, Calls, int]]:
+        """For a dense product, yield each peer's calls and how many of the product they make."""
+        for product, made in self.model.gemm.made.items():
+            if product.name == name and product.packed and not product.experts:
+                count = max(len(made), MIN_CALLS)
+                for label, peer in peers_for(product.packed[0], self.device):
+                    matrices = product.packed * count
+                    yield label, [peer(each, self.rows, self.device) for each in matrices], count
 
     def _product(self, product: Product) -> tuple[Calls, Cost]:
         inputs, picks, read = [self._random(product.inputs)], self.rows, 1
@@ -67,15 +78,20 @@ class Cases:
         cost = Cost(2 * product.values * picks, product.bytes * read)
         return calls * math.ceil(MIN_CALLS / len(calls)), cost
 
-    def _dense(self, spec: DenseAttentionSpec, attention: DenseAttention) -> tuple[Calls, Cost]:
+    def _dense(
+        self, spec: DenseAttentionSpec, attention: DenseAttention, seen: int
+    ) -> tuple[Calls, Cost]:
         batch = self._batch(attention.page_size)
         queries, plan = self._random(spec.num_heads, spec.head_dim), attention.plan(batch)
-        caches = [self._zeros(attention.cache, batch).normal_() for _ in range(CACHES)]
-        channels = self.rows * self.context * spec.head_dim
-        cost = Cost(
-            4 * channels * spec.num_heads, 2 * channels * spec.num_kv_heads * self.dtype.itemsize
-        )
-        return [partial(attention.attend, queries, cache, plan) for cache in caches], cost
+        caches = [_randomize(self._zeros(attention.cache, batch)) for _ in range(CACHES)]
+        channels = self.rows * seen * spec.head_dim
+        read = 2 * channels * spec.num_kv_heads * attention.cache.dtype.itemsize
+        attend: Callable[..., Tensor] = attention.attend
+        if spec.sinks:
+            sinks = torch.zeros(spec.num_heads, device=self.device)
+            attend = partial(attention.attend_with_sinks, sinks=sinks)
+        calls: Calls = [partial(attend, queries, cache, plan) for cache in caches]
+        return calls, Cost(4 * channels * spec.num_heads, read)
 
     def _sparse(self, caches: SparseCaches, ratio: int) -> tuple[Calls, Cost]:
         attention, spec = caches.attention, caches.spec
@@ -126,6 +142,11 @@ class Cases:
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(self.rows, *shape, dtype=self.dtype, device=self.device)
+
+
+def _randomize(cache: Tensor) -> Tensor:
+    """Bytes are E4M3, and those below 64 are the values up to 2."""
+    return cache.normal_() if cache.is_floating_point() else cache.random_(64)
 
 
 def _bytes(spec: StateSpec) -> int:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -75,6 +76,24 @@ def with_defaults(settings: Settings, **defaults: Any) -> Settings:
 
 def start(settings: Settings, **defaults: Any) -> LLM:
     return LLM(**with_defaults(settings, **defaults).model_dump(exclude_unset=True))
+
+
+def command_line(settings: Settings, folder: Path, *arguments: str) -> list[str]:
+    """Return a command of deepinfer that reads these settings from a file, which is written."""
+    config = folder / "deepinfer.toml"
+    config.write_text("\n".join(_toml(settings.model_dump(mode="json", exclude_unset=True))))
+    return [sys.executable, "-m", "deepinfer_core", *arguments, f"--config={config}"]
+
+
+def _toml(table: dict[str, Any]) -> Iterator[str]:
+    def spell(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"{{{', '.join(_toml(value))}}}"
+        if isinstance(value, list):
+            return f"[{', '.join(map(spell, value))}]"
+        return json.dumps(value, ensure_ascii=False)
+
+    return (f"{spell(key)} = {spell(value)}" for key, value in table.items() if value is not None)
 
 
 def greedy(tokens: int) -> SamplingParams:

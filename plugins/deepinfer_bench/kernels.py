@@ -26,6 +26,9 @@ def kernels(
         list[str] | None,
         typer.Option(metavar="TEXT", help="Time only what has this in its name. Repeatable."),
     ] = None,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Time dense packed products in other libraries too.")
+    ] = False,
     rank_slice: common.RankSlice = None,
     repeats: common.Repeats = 5,
     profile: common.Profile = None,
@@ -47,9 +50,9 @@ def kernels(
         dtype = getattr(torch, engine.settings.dtype)
         stopwatch = Stopwatch(platform, repeats, use_graphs=not engine.settings.enforce_eager)
         cases = [
-            (name, size, prepare)
-            for size in sizes
-            for name, prepare in Cases(model, size, context, dtype, platform.device)
+            (name, of_size, prepare)
+            for of_size in (Cases(model, size, context, dtype, platform.device) for size in sizes)
+            for name, prepare in of_size
             if any(part in name for part in only or [""])
         ]
         if not cases:
@@ -58,11 +61,17 @@ def kernels(
         common.print_line(common.describe(engine) | ceilings.describe())
 
         with platform.activate(), torch.inference_mode():
-            for name, size, prepare in cases:
-                calls, cost = prepare()
+            for name, of_size, prepare in cases:
+                (calls, cost), size = prepare(), of_size.rows
                 work = partial(_call_each, calls)
                 seconds = stopwatch.median_seconds(work) / len(calls)
                 line = {"kernel": name, "rows": size, "microseconds": round(seconds * 1e6, 1)}
+                for peer, theirs, count in of_size.peers(name) if peers else ():
+                    taken = stopwatch.median_seconds(partial(_call_each, theirs)) / count
+                    line[peer] = {
+                        "microseconds": round(taken * 1e6, 1),
+                        "ratio": round(taken / seconds, 3),
+                    }
                 common.print_line(line | ceilings.compare(cost, seconds))
                 if profile:
                     stem = f"{name} rows {size}".replace(" ", "-")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,10 +21,13 @@ from deepinfer_core.api import (
     Dispatch,
     Experts,
     Gemm,
+    LatentAttention,
+    LatentAttentionSpec,
     Layer,
     Mixture,
     MlpWeights,
     Model,
+    MovableExperts,
     SparseAttention,
     SparseAttentionSpec,
     TensorSpec,
@@ -32,6 +35,13 @@ from deepinfer_core.api import (
 )
 
 T = TypeVar("T")
+
+
+class PackedMatrix(NamedTuple):
+    format: str
+    rows: int
+    columns: int
+    group_size: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class Product:
     """The multiply-adds of a row."""
     bytes: int
     experts: int = 0
+    packed: tuple[PackedMatrix, ...] = ()
 
 
 class RecordedGemm(Gemm):
@@ -72,6 +83,10 @@ class RecordedGemm(Gemm):
         product = replace(one, values=one.values // count, bytes=one.bytes // count, experts=count)
         return self._note(product, self._gemm.experts(weights))
 
+    def movable_experts(self, weights: MlpWeights) -> MovableExperts:
+        """Their tensors are filled only during a step, so they cannot be timed alone."""
+        return self._gemm.movable_experts(weights)
+
     def _note(self, product: Product, operation: T) -> T:
         self.made[product].append(operation)
         return operation
@@ -87,6 +102,7 @@ def _describe(kind: str, *weights: Weight) -> Product:
         inputs=last.shape[1],
         values=sum(weight.data.shape[:-1].numel() * weight.shape[1] for weight in weights),
         bytes=sum(tensor.nbytes for tensor in stored),
+        packed=tuple(PackedMatrix(w.format, *w.shape, w.group_size) for w in weights if w.packed),
     )
 
 
@@ -102,6 +118,9 @@ class RecordedAttention(AttentionBackend):
 
     def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
         return self._backend.delta_rule(spec)
+
+    def latent(self, spec: LatentAttentionSpec) -> LatentAttention:
+        return self._backend.latent(spec)
 
     def sparse(self, spec: SparseAttentionSpec) -> SparseAttention:
         self.sparse_made.append((spec, self._backend.sparse(spec)))
@@ -144,10 +163,15 @@ class Recorder(Architecture):
         self._inner = inner
         self.vocab_size, self.max_positions = inner.vocab_size, inner.max_positions
         self.features, self.native_dtype = inner.features, inner.native_dtype
-        self.top_k: int = config.get("text_config", config).get("num_experts_per_tok") or 1
+        self.batch_invariant = inner.batch_invariant
+        text = config.get("text_config", config)
+        self.top_k: int = text.get("num_experts_per_tok") or text.get("top_k_experts") or 1
 
     def tensors(self) -> Mapping[str, TensorSpec]:
         return self._inner.tensors()
+
+    def ignores(self, tensor: str) -> bool:
+        return self._inner.ignores(tensor)
 
     def build(self, context: BuildContext) -> Model:
         self.gemm = RecordedGemm(context.backends.gemm)

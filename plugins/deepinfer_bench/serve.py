@@ -96,16 +96,7 @@ def serve(
 @contextmanager
 def _own_server(settings: Settings) -> Iterator[tuple[str, psutil.Process]]:
     with TemporaryDirectory() as folder:
-        config = Path(folder, "deepinfer.toml")
-        config.write_text("\n".join(_toml(settings.model_dump(mode="json", exclude_unset=True))))
-        command = [
-            sys.executable,
-            "-m",
-            "deepinfer_core",
-            "serve",
-            f"--config={config}",
-            "--port=0",
-        ]
+        command = common.command_line(settings, Path(folder), "serve", "--port=0")
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
             assert server.stderr
             try:
@@ -122,17 +113,6 @@ def _own_server(settings: Settings) -> Iterator[tuple[str, psutil.Process]]:
                 server.terminate()
                 server.wait()
             rest.join()
-
-
-def _toml(table: dict[str, Any]) -> Iterator[str]:
-    def spell(value: Any) -> str:
-        if isinstance(value, dict):
-            return f"{{{', '.join(_toml(value))}}}"
-        if isinstance(value, list):
-            return f"[{', '.join(map(spell, value))}]"
-        return json.dumps(value, ensure_ascii=False)
-
-    return (f"{spell(key)} = {spell(value)}" for key, value in table.items() if value is not None)
 
 
 def _measure(

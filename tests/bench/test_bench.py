@@ -11,6 +11,7 @@ from deepinfer_bench.profiling import Span, idle_share, time_by_kernel
 from deepinfer_bench.workloads import output_lengths
 from deepinfer_core import LLM
 from deepinfer_core.cli import main
+from tests.bench.shapes import SHAPES
 from tests.bench.support import V41
 from tests.support.checkpoints import write_checkpoint
 
@@ -163,6 +164,24 @@ def test_kernels_are_those_of_the_model(bench, tiny_moe, accelerator):
     assert flops["linear 300 x 64"] == 2 * 5 * 300 * 64
     assert flops["experts 6 of 64 x 48"] == 2 * 5 * 3 * (3 * 64 * 48)
     assert flops["attention to 20 keys"] == 4 * 5 * 20 * 6 * 32
+
+
+def test_kernels_count_what_a_window_and_an_fp8_cache_spare(bench, tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 8, "num_local_experts": 4, "sliding_window": 8}
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["gpt-oss-20b"] | sizes))
+    command = "kernels --rows 1 --context 20 --repeats 1 --only attention --kv-cache-dtype fp8"
+    _, *timed = lines(bench(command, "--accelerator=cpu", "-m", tmp_path))
+    assert {line["kernel"]: line["bytes"] for line in timed} == {
+        f"attention to {keys} keys": 2 * keys * 8 * 64 for keys in (8, 20)
+    }
+
+
+def test_fp8_products_are_timed_beside_pytorchs(bench, tiny_llama):
+    command = "kernels --rows 1 --repeats 1 --quantization fp8 --dtype bfloat16 --only mlp --peers"
+    _, line = lines(bench(command, "--accelerator=cpu", "-m", tiny_llama))
+    peer = line["torch._scaled_mm"]
+    assert peer["ratio"] == pytest.approx(peer["microseconds"] / line["microseconds"], rel=0.05)
 
 
 def test_kernels_of_a_slice_include_fp4_experts_and_sparse_attention(bench, accelerator):

@@ -74,6 +74,13 @@ def test_masks_are_timed_alone_and_in_an_engine(study, tiny_llama, tmp_path):
     assert "a step's masks: " in printed and "with a schema" in printed
 
 
+@pytest.mark.slow
+def test_the_job_of_host_experts_is_a_batch_command(study):
+    command = "host-experts job --context 12 --rows 2 --resident-experts-gb 0 --dtype float32"
+    line = json.loads(study(command, "--accelerator=cpu", "--max-num-seqs=2", "-m", V41))
+    assert line["requests"] == 2 and line["generated_tokens"] > line["longest_output"] > 1
+
+
 def test_a_missing_package_is_named(study, monkeypatch):
     monkeypatch.delattr("deepinfer_bench.studies.routing", raising=False)
     monkeypatch.setitem(sys.modules, "deepinfer_bench.studies.routing", None)

@@ -4,7 +4,8 @@ import json
 import tomllib
 
 from deepinfer_bench.clients import Timing
-from deepinfer_bench.serve import _toml, summary
+from deepinfer_bench.common import _toml
+from deepinfer_bench.serve import summary
 from deepinfer_core.cli import main
 from tests.serve.servers import API_KEY
 

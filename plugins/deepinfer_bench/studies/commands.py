@@ -12,7 +12,8 @@ import typer
 from deepinfer_bench import common, workloads
 from deepinfer_core.api import Settings, SettingsError
 
-HOST_CASES = "decode", "dspark", "one-request", "long-prompts", "short-prompts", "job"
+# The job is a process of its own, and so goes before this one has any of the device's memory.
+HOST_CASES = "job", "decode", "dspark", "one-request", "long-prompts", "short-prompts"
 
 Questions = Annotated[Path, typer.Argument(help="JSON lines, each with a `question`.")]
 Count = Annotated[int, typer.Option(min=1, help="How many of the first questions to take.")]
@@ -52,12 +53,13 @@ def host_experts(
     pool_gb: Annotated[
         float, typer.Option(min=0, help="Layers share host buffers of this size. 0: they do not.")
     ] = 32,
+    rows: Annotated[int, typer.Option(min=1, help="The requests of the job.")] = 4096,
 ) -> None:
     """Time all of DeepSeek-V4.1 on one device, with random weights and experts on the host."""
     from deepinfer_bench.studies.host_experts import Study
 
     for case in common.chosen(cases, HOST_CASES):
-        Study(settings, context, long_prompt, steps, pool_gb).run(case)
+        Study(settings, context, long_prompt, steps, pool_gb, rows).run(case)
 
 
 def routing() -> None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import math
 import random
+import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,7 +20,7 @@ from deepinfer_bench import common, options, workloads
 from deepinfer_bench.limits import Ceilings, timings
 from deepinfer_bench.points import Bench
 from deepinfer_core import LLM
-from deepinfer_core.api import Engine, SamplingParams, Settings
+from deepinfer_core.api import Engine, SamplingParams, Settings, SettingsError
 
 DRAFTS = 3
 # Random weights refuse nearly every draft. This is the low end of what DSpark's users report.
@@ -26,6 +30,8 @@ WARM_UP_STEPS = 4
 ONE_REQUEST_STEPS = 32
 PROBE_BYTES = 1 << 28
 JOB_STEPS = 100
+# The job's prompts are written before a model is opened, in tokens that any vocabulary has.
+JOB_WORDS = 256
 FIRST_EXPERT = "layers.0.ffn.experts.0."
 
 
@@ -36,6 +42,7 @@ class Study:
     long_prompt: int
     steps: int
     pool_gb: float
+    rows: int
 
     def run(self, case: str) -> None:
         """Each case starts an engine of its own, which divides the device's memory for it."""
@@ -97,29 +104,44 @@ class Study:
             )
 
     def _job(self) -> dict[str, Any]:
-        """Nothing is skipped. As the outputs end, the steps get smaller and hardly any shorter."""
-        began, longest = time.perf_counter(), max(2, self.context // 20)
-        with self._start(0, max_model_len=2 * longest + JOB_STEPS) as llm:
-            engine, started, rng = llm.engine, time.perf_counter(), random.Random(0)
-            assert engine.settings.max_num_seqs
-            rows = range(engine.settings.max_num_seqs)
-            prompts = _prompts(engine, rng, [rng.randint(longest // 2, 2 * longest) for _ in rows])
-            lengths = [min(JOB_STEPS, math.ceil(rng.lognormvariate(3.5, 0.7))) for _ in rows]
-            llm.generate(prompts, [_params(length) for length in lengths], use_tqdm=False)
-            ended, stats = time.perf_counter(), engine.stats()
-            return self._describe(engine) | {
-                "requests": len(rows),
-                **{name: stats[name] for name in ("steps", "prompt_tokens", "generated_tokens")},
-                "start_up_s": round(started - began, 1),
-                "total_s": round(ended - began, 1),
-                "tokens_per_s": round(stats["generated_tokens"] / (ended - began), 1),
+        """Time `deepinfer batch`. As outputs end, its steps get smaller and hardly any shorter."""
+        rng, mean = random.Random(0), max(2, self.context // 20)
+        rows = [
+            {
+                "prompt": workloads.random_prompt(rng, JOB_WORDS, rng.randint(mean // 2, 2 * mean)),
+                "max_tokens": min(JOB_STEPS, math.ceil(rng.lognormvariate(3.5, 0.7))),
             }
+            for _ in range(self.rows)
+        ]
+        limits = {"max_model_len": 2 * mean + JOB_STEPS, "enable_prefix_caching": True}
+        settings = common.with_defaults(self._whole_model(0), **limits)
+        with TemporaryDirectory() as folder:
+            source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+            source.write_text("\n".join(map(json.dumps, rows)))
+            arguments = "batch", f"-i{source}", f"-o{output}", "--ignore-eos", "--temperature=1"
+            command, began = common.command_line(settings, Path(folder), *arguments), time.time()
+            if status := subprocess.run(command, check=False).returncode:
+                raise SettingsError(f"deepinfer batch ended with status {status}")
+            # Unlocking the host's memory takes a while after the last row.
+            seconds, answers = output.stat().st_mtime - began, output.read_text().splitlines()
+        usages = [json.loads(answer)["response"]["body"]["usage"] for answer in answers]
+        made = [usage["completion_tokens"] for usage in usages]
+        return {
+            "pool_gb": self.pool_gb,
+            "requests": len(answers),
+            "prompt_tokens": sum(usage["prompt_tokens"] for usage in usages),
+            "generated_tokens": sum(made),
+            "longest_output": max(made),
+            "total_s": round(seconds, 1),
+            "tokens_per_s": round(sum(made) / seconds, 1),
+        }
 
     def _start(self, drafts: int, **limits: Any) -> LLM:
+        return common.start(self._whole_model(drafts), **limits)
+
+    def _whole_model(self, drafts: int) -> Settings:
         settings = options.changed(common.sliced(self.settings, 1), drafts=drafts, deal_picks=False)
-        if self.pool_gb:
-            settings = options.changed(settings, "offload", pool_gb=self.pool_gb)
-        return common.start(settings, **limits)
+        return options.changed(settings, "offload", pool_gb=self.pool_gb or None)
 
     def _describe(self, engine: Engine) -> dict[str, Any]:
         limits = {"max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"}
