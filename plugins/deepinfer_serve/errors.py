@@ -29,11 +29,13 @@ class Refusal(Exception):
     @classmethod
     def of(cls, error: Exception) -> Refusal:
         """Any error but a `RequestError` is our own fault, and is logged."""
+        if not isinstance(error, Refusal | RequestError):
+            logger.error("a request failed", exc_info=error)
+        release_frames(error)
         if isinstance(error, Refusal):
             return error
         if isinstance(error, RequestError):
             return cls(400, str(error))
-        logger.error("a request failed", exc_info=error)
         return cls(500, f"the request failed in the server: {type(error).__name__}")
 
     @property
@@ -45,6 +47,15 @@ class Refusal(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+def release_frames(error: Exception) -> None:
+    """Free the request's body, now that its error has been dealt with.
+
+    The frames of a traceback hold the body, and often the error too. Such a cycle would last until
+    the next garbage collection, which goes by the number of objects and not by their size.
+    """
+    error.__traceback__ = None
 
 
 def unavailable(cause: str) -> Refusal:

@@ -14,7 +14,7 @@ from aiohttp.http import HttpProcessingError
 
 from deepinfer_serve.apis.call import server_event
 from deepinfer_serve.connections import Connection
-from deepinfer_serve.errors import Refusal
+from deepinfer_serve.errors import Refusal, release_frames
 from deepinfer_serve.gate import Gate, Ticket
 from deepinfer_serve.limits import Limits
 
@@ -61,6 +61,7 @@ class Exchange:
                     await self._send(answer, ticket)
         except Exception as error:
             if self._connection.socket.is_closing():
+                release_frames(error)
                 return self._response  # Nobody is left to tell.
             if not self._response.prepared:
                 raise

@@ -1,10 +1,12 @@
 """No client sees another's prompt, or takes the service from the others."""
 
 import base64
+import gc
 import io
 import json
 import signal
 import socket
+import tracemalloc
 from contextlib import ExitStack, closing, contextmanager
 
 import psutil
@@ -127,6 +129,22 @@ def test_large_requests_share_a_budget_of_memory_and_small_ones_need_none(llm):
                 assert connection.getresponse().status == 200
         until(server.holds_nothing)
         assert server.ask(COMPLETIONS, large | {"n": 100})[0] == 200
+
+
+def test_a_refused_body_does_not_wait_for_the_garbage_collector(agent):
+    """No limit would count it, and a server collects only after hundreds of requests."""
+    large = "x" * (4 << 20)
+    bodies = [large.encode(), {"prompt": large}, {"prompt": [10**6], "user": large}]
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert [agent.ask(COMPLETIONS, body)[0] for body in bodies] == [400] * 3
+        assert agent.ask(COMPLETIONS, TINY)[0] == 200  # The engine keeps its latest order.
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < len(large) < peak
 
 
 def test_a_reply_is_bounded_before_any_of_it_is_made(agent):
