@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from deepinfer_batch.inputs.source import Source
+from deepinfer_batch.inputs.source import Source, changed
 from deepinfer_batch.outputs.results import Outcome, Results
 from deepinfer_batch.provenance import Facts, Provenance, compare, room
 from deepinfer_batch.rows import Label, Row, RowParser, read_rows
@@ -84,7 +84,7 @@ class Worklist:
                 self.left -= 1
                 yield row
         if self.left:
-            raise StartupError(f"{self._source.name} changed while the job ran; run it again")
+            raise changed(self._source.name)
 
     def _read_answers(self) -> None:
         settings = self._provenance.settings
@@ -106,7 +106,8 @@ class Worklist:
                 limit = f"max_model_len (--max-model-len) is now {settings.max_model_len}"
                 raise self._refusal(answer.line, f"has {length} tokens, and {limit}")
             key, request = ascii(answer.custom_id), json.dumps(request)
-            entry = key, answer.fingerprint, answer.line, request, answer.outcome.value, cut_at
+            outcome = Outcome.of(answer.body).value
+            entry = key, answer.fingerprint, answer.line, request, outcome, cut_at
             try:
                 self._ledger.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", entry)
             except sqlite3.IntegrityError:

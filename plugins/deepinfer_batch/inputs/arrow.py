@@ -53,9 +53,8 @@ class ArrowTable(Shard):
                 yield batch
 
     def _open(
-        self, file: IO[bytes], needed: Collection[str] | None
+        self, file: IO[bytes], names: list[str] | None
     ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-        names = None if needed is None else list(needed)
         magic = self.file.head(6)
         if magic == b"ARROW1":
             reader = pa.ipc.open_file(file)

@@ -77,9 +77,13 @@ class Source:
     def check_unchanged(self) -> None:
         for file, stamp in self._stamps.items():
             if _stamp(file.path) != stamp:
-                raise StartupError(f"{file.name} changed while the job ran; run it again")
+                raise changed(file.name)
         if self._find() != self._found:
             raise StartupError("the input gained a shard while the job ran; run it again")
+
+
+def changed(name: str) -> StartupError:
+    return StartupError(f"{name} changed while the job ran; run it again")
 
 
 @contextmanager

@@ -31,9 +31,7 @@ class Outcome(Enum):
     FAILED = "failed"
 
     @staticmethod
-    def of(body: Json | None) -> Outcome:
-        if body is None:
-            return Outcome.FAILED
+    def of(body: Json) -> Outcome:
         cut_off = any(choice.get("finish_reason") == "length" for choice in body["choices"])
         # A prompt that is only scored has no output to cut off.
         return (
@@ -53,10 +51,6 @@ class Answer(NamedTuple):
     line: int = 0
     offset: int = 0
     size: int = 0
-
-    @property
-    def outcome(self) -> Outcome:
-        return Outcome.of(self.body)
 
 
 def request_name(label: Label) -> str:

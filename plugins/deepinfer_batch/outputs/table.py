@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from deepinfer_batch.inputs.source import Source
+from deepinfer_batch.inputs.source import Source, changed
 from deepinfer_batch.ledger import scratch_database
 from deepinfer_batch.outputs.results import Answer, Results
 from deepinfer_batch.rows import read_rows
-from deepinfer_core.api import StartupError
 
 Cells = dict[str, Any]
 
@@ -56,7 +55,7 @@ class Table:
         query = "SELECT offset, size FROM places WHERE id = ?"
         for row in read_rows(self.source.requests()):
             if not (place := self._index.execute(query, [ascii(row.label.custom_id)]).fetchone()):
-                raise StartupError(f"{self.source.name} changed while the job ran; run it again")
+                raise changed(self.source.name)
             outputs = _generated(self._results.at(*place))
             yield [[cells.get(name) for name in self.added] for cells in outputs]
 
