@@ -65,5 +65,6 @@ def plain_prompt(prompt: Any) -> Any:
 def complete(result: Result, prompt: object) -> Result:
     result.prompt = prompt if isinstance(prompt, str) else None
     for scores in filter(None, result.prompt_logprobs or ()):
-        scores.update({token_id: Logprob(value) for token_id, value in scores.items()})
+        for token_id, value in scores.items():
+            scores[token_id] = Logprob(value)
     return result

@@ -37,8 +37,9 @@ logger = logging.getLogger("deepinfer")
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None
 
-# A step takes at least this many times as long to read a prompt as the host takes to submit it.
-SHARE_GROWTH = 4
+# Prompts that hit the prefix cache give a step little to do, so each share is larger than the last.
+# If they grew faster, the host would still be submitting one when the device had run the last.
+SHARE_GROWTH = 2
 
 
 class LLM:
@@ -223,7 +224,7 @@ class LLM:
                     if (tokens := tokens - len(prompt.token_ids)) <= 0:
                         return
                 except RequestError as error:
-                    results[index] = Result(error=str(error))
+                    results[index] = from_vllm.complete(Result(error=str(error)), given)
 
         # A share at a time, so that the device works while the rest is tokenised. It is idle until
         # the first step, so the first share only fills that one.
@@ -235,7 +236,8 @@ class LLM:
                     share *= SHARE_GROWTH
                     for update in self._step():
                         if update.result and update.request_id in index_of:
-                            results[index_of.pop(update.request_id)] = update.result
+                            index = index_of.pop(update.request_id)
+                            results[index] = from_vllm.complete(update.result, inputs[index])
                     show_progress()
         finally:
             for request_id in index_of:
@@ -246,7 +248,7 @@ class LLM:
             logger.warning(
                 problem, len(refused), len(inputs), refused[0], results[refused[0]].error
             )
-        return [from_vllm.complete(results[index], given) for index, given in enumerate(inputs)]
+        return [results[index] for index in range(len(inputs))]
 
     def _step(self) -> list[Update]:
         """Step the engine, keeping the updates of any open stream for it."""

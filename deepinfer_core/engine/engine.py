@@ -29,7 +29,7 @@ from deepinfer_core.engine.kv_transfer.identity import Identity
 from deepinfer_core.engine.model_runner import ModelRunner, ModelRunnerOutput
 from deepinfer_core.engine.request import Generation, Request
 from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.engine.sequence import Sampling, Sequence
+from deepinfer_core.engine.sequence import Sampling, Sequence, token_array
 from deepinfer_core.engine.weights.manager import WeightManager, require_consent
 from deepinfer_core.loader.checkpoint import Checkpoint
 
@@ -159,7 +159,8 @@ class LocalEngine:
         if self._runner_sleeps:
             return dict
         idle = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds())
-        texts = [[*prompt.token_ids, *output.token_ids] for output in outputs or [Output()]]
+        start = token_array(prompt.token_ids)
+        texts = [start + token_array(output.token_ids) for output in outputs or [Output()]]
         sequences = [
             Sequence(text, len(text), len(text), idle, prompt.media, cache_salt=prompt.cache_salt)
             for text in texts
@@ -342,13 +343,13 @@ class LocalEngine:
             if generation := self._generations.get(sequence):
                 generation.add_routes(routes)
 
-        recorded = 0
+        recorded, constrained = 0, self._constraints.active
         for sequence, token_id, logprob, top in self._constraints.following(output.tokens):
             generation = self._generations.get(sequence)
             if generation is None:
                 continue  # It ended while this step was on its way, or earlier in the step.
             self._recording = generation.request
-            if not self._constraints.advance(sequence, token_id):
+            if constrained and not self._constraints.advance(sequence, token_id):
                 self._refuse(generation.request, self._constraints.failure(sequence))
                 continue
             recorded += 1
@@ -396,6 +397,7 @@ class LocalEngine:
             last = Update(request.id, result=request.result())
             del self._requests[request.id]
             self._updates.append(last)
+            request.generations = []  # Their cycle would hold the result until a full collection.
 
     def _refuse(self, request: Request, error: str) -> None:
         self._drop(request)

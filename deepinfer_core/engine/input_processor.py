@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
 
 from deepinfer_core.api import Notation, Output, Prompt, RequestError, SamplingParams
 from deepinfer_core.api.params import MAX_LOGPROBS
 from deepinfer_core.engine.capacity import Capacity
+from deepinfer_core.engine.sequence import token_array
 from deepinfer_core.text import Encoder, Markup
 
 # Each of a request's sequences holds a copy of the prompt's ids.
@@ -127,9 +131,10 @@ class InputProcessor:
                 raise RequestError("a resumed output needs the log-probabilities of each token")
 
     def _check_ids(self, where: str, token_ids: Collection[int]) -> None:
-        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= token_id < self.vocab_size:
-                raise RequestError(
-                    f"{where} has token id {token_id}, outside the vocabulary "
-                    f"(0 to {self.vocab_size - 1})"
-                )
+        with suppress(OverflowError):
+            if len(token_ids) == 0 or np.asarray(token_array(token_ids)).max() < self.vocab_size:
+                return
+        stray = min(token_ids) if min(token_ids) < 0 else max(token_ids)
+        raise RequestError(
+            f"{where} has token id {stray}, outside the vocabulary (0 to {self.vocab_size - 1})"
+        )

@@ -139,8 +139,11 @@ class ModelRunner:
         The function returned is the only place where the host waits for a step to end.
         """
         drawing, proposal, speculator = step.scheduled.drawing, step.proposal, self.speculator
-        token_ids, scores = self._sampler.draw(drawing, len(drawing) + step.num_drafts, masks)
-        receive_draws = self._scorer.report_draws(drawing, step.owners, token_ids, scores)
+        asked = {sequence.sampling.params.logprobs for sequence in drawing}
+        token_ids, scores = self._sampler.draw(
+            drawing, len(drawing) + step.num_drafts, masks, asked
+        )
+        receive_draws = self._scorer.report_draws(asked, step.owners, token_ids, scores)
         receive_routes = None
         if step.reports_routing and drawing:
             receive_routes = self._routing.report_draws(len(token_ids))

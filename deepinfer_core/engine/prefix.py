@@ -181,7 +181,7 @@ class PrefixCache:
         keys, size = sequence.page_keys, self._page_size
         for start in range(len(keys) * size, count * size, size):
             digest = hashlib.sha256(keys[-1] if keys else _root_key(sequence.cache_salt))
-            digest.update(array("i", sequence.tokens[start : start + size]))
+            digest.update(sequence.tokens[start : start + size])
             for media in sequence.media:
                 if start <= media.start < start + size:
                     digest.update(array("i", [media.start, media.length]).tobytes() + media.digest)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import secrets
+from array import array
 from collections import abc
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ import numpy as np
 from deepinfer_core.api import Entries, Output, Prompt, Result, SamplingNeeds, SamplingParams
 from deepinfer_core.engine.device.routing import Routes
 from deepinfer_core.engine.input_processor import InputProcessor
-from deepinfer_core.engine.sequence import Sampling, Sequence
+from deepinfer_core.engine.sequence import Sampling, Sequence, token_array
 from deepinfer_core.text import ChannelParser, Part, Reply, ReplyParser, StopStrings
 
 # Any JSON reader can hold a drawn seed exactly.
@@ -61,7 +62,8 @@ class Request:
         )
         self.prompt_routes: list[Routes] = []
         """The routed experts of all but the prompt's last token, in pieces, as far as known."""
-        self.generations = [Generation(self, index) for index in range(params.n)]
+        tokens, needs = token_array(prompt.token_ids), _needs(params)
+        self.generations = [Generation(self, index, tokens[:], needs) for index in range(params.n)]
         self.unfinished = params.n
 
     @property
@@ -118,17 +120,19 @@ class Generation:
     and otherwise all at once, at the end.
     """
 
-    def __init__(self, request: Request, index: int) -> None:
+    def __init__(
+        self, request: Request, index: int, tokens: array[int], needs: SamplingNeeds
+    ) -> None:
         prompt, params = request.prompt, request.params
         stream = _noise_stream(request.seed, index)
         # A constraint's masks hold back the end themselves: they know when nothing else is left.
         banned = frozenset() if request.constrained else request.end_tokens
         self.request = request
         self.sequence = Sequence(
-            tokens=list(prompt.token_ids),
-            prompt_length=len(prompt.token_ids),
+            tokens=tokens,
+            prompt_length=len(tokens),
             max_length=request.max_length,
-            sampling=Sampling(params, stream, banned, _needs(params)),
+            sampling=Sampling(params, stream, banned, needs),
             media=prompt.media,
             owner=request.owner or (request.id if params.n > FEW_OUTPUTS else object()),
             cache_salt=prompt.cache_salt,
@@ -137,6 +141,9 @@ class Generation:
         )
         self.output = Output(index, top_logprobs=None if params.logprobs is None else [])
         """Its text and reasoning are filled in when it ends."""
+        # `Output` has a `__getattr__`, which makes each of its fields slow to reach.
+        self._token_ids, self._logprobs = self.output.token_ids, self.output.token_logprobs
+        self._tops = self.output.top_logprobs
         self._end_tokens = request.end_tokens
         self._parser = request.parser(streams=request.stream)
         self._stops = request.stops and copy.copy(request.stops)
@@ -148,12 +155,12 @@ class Generation:
 
     def add(self, token_id: int, logprob: float, top: dict[int, float] | None) -> str | None:
         """Append a token, and return the finish reason if it is the last."""
-        output, tokens = self.output, self.sequence.tokens
+        tokens = self.sequence.tokens
         tokens.append(token_id)
-        output.token_ids.append(token_id)
-        output.token_logprobs.append(logprob)
-        if top is not None and output.top_logprobs is not None:
-            output.top_logprobs.append(top)
+        self._token_ids.append(token_id)
+        self._logprobs.append(logprob)
+        if top is not None and self._tops is not None:
+            self._tops.append(top)
         if token_id in self._end_tokens:
             return "stop"
         if self._stops is not None:

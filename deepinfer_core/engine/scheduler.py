@@ -66,8 +66,9 @@ class Scheduler:
 
     def record(self, sequence: Sequence) -> None:
         """Take note that the host has appended a step's tokens to a sequence."""
-        if sequence.row:
-            self.kv_cache.share(sequence, len(sequence.tokens) - 1)
+        length = len(sequence.tokens) - 1
+        if sequence.row and length // self.capacity.page_size > sequence.shared_pages:
+            self.kv_cache.share(sequence, length)
 
     def take_back(self, unused: Iterable[tuple[Sequence, int]]) -> None:
         """Take note of how far short of its room for drafts each sequence of a step ended."""
@@ -116,7 +117,7 @@ class Scheduler:
             output.decodes.sort(key=attrgetter("pages"))
 
     def _paced(self, budget: int, decodes: list[Sequence]) -> int:
-        if not (self.capacity.paces_streams and any(each.streams for each in decodes)):
+        if not (self.capacity.paces_streams and any(map(attrgetter("streams"), decodes))):
             return budget
         positions = [each.launched for each in self.running if each.launched < each.prefill_end]
         if upcoming := self.waiting.first():  # After a prefix hit, it may begin near its end.

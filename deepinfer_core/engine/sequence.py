@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from array import array
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +13,14 @@ WindowPage = tuple[int, ...]
 """A page of each group of layers with a sliding window, for one run of positions."""
 
 
-@dataclass(frozen=True)
+def token_array(token_ids: Iterable[int]) -> array[int]:
+    """Ids are hashed, copied and uploaded as bytes, which the garbage collector need not walk."""
+    tokens = array("I")  # Python fills an unsigned array three times as fast as a signed one.
+    tokens.fromlist(list(token_ids))
+    return tokens
+
+
+@dataclass(frozen=True, slots=True)
 class Sampling:
     """How one sequence draws its tokens."""
 
@@ -26,7 +34,7 @@ class Sampling:
 class Sequence:
     """One of a request's `n` continuations."""
 
-    tokens: list[int]
+    tokens: array[int]
     """The prompt, then the outputs that the host has seen. Only its `Generation` appends."""
     prompt_length: int
     max_length: int

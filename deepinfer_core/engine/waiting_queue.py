@@ -119,7 +119,7 @@ class WaitingQueue:
             # The order is only a hint, so the pages that end at powers of two stand for all.
             ranks, end = [first_seen.setdefault(sequence.cache_salt, len(first_seen))], page_size
             while end < len(sequence.tokens):
-                page = ranks[-1], *sequence.tokens[end - page_size : end]
+                page = ranks[-1], sequence.tokens[end - page_size : end].tobytes()
                 ranks.append(first_seen.setdefault(page, len(first_seen)))
                 end *= 2
             return [*ranks[1:], first_seen.setdefault(sequence, len(first_seen))]

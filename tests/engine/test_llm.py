@@ -66,9 +66,18 @@ def test_the_first_step_starts_as_soon_as_it_is_full(tiny_llama, start, monkeypa
     submit, step = engine.submit, engine.step
     monkeypatch.setattr(engine, "submit", lambda *given: calls.append("+") or submit(*given))
     monkeypatch.setattr(engine, "step", lambda: calls.append("|") or step())
-    results = llm.generate([[index] * 12 for index in range(13)], SHORT)
-    assert [len(share) for share in "".join(calls).split("|")[:4]] == [3, 8, 2, 0]
-    assert [result.prompt_token_ids[0] for result in results] == list(range(13))
+    results = llm.generate([[index] * 12 for index in range(18)], SHORT)
+    assert [len(share) for share in "".join(calls).split("|")[:4]] == [3, 6, 8, 1]
+    assert [result.prompt_token_ids[0] for result in results] == list(range(18))
+
+
+def test_a_dropped_result_is_freed_without_the_garbage_collector(llm):
+    gc.disable()
+    try:
+        output = weakref.ref(llm.generate("a", SHORT)[0].outputs[0])
+        assert output() is None
+    finally:
+        gc.enable()
 
 
 def test_a_full_engine_reads_its_queue_in_groups_if_only_decodes_are_graphs(
@@ -116,6 +125,7 @@ def test_a_refusal_fails_only_its_own_request(tiny_llama, start):
         ("\ud800", {}, "surrogate"),
         ([1, 300], {}, "token id 300"),
         ([-1], {}, "token id -1"),
+        *(([1, stray], {}, f"token id {stray}") for stray in (2**31, 2**32)),
         *((prompt, {}, "token ids") for prompt in ([2**70], [1.5], ["a"], None, b"Hi", HELLO)),
         (bytearray(8), {}, "token ids"),
         ("Hi", {"logit_bias": {300: 1}}, "logit_bias"),

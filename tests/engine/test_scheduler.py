@@ -14,7 +14,7 @@ from deepinfer_core.engine import kv_cache_manager
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.pages import PagePool
 from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.engine.sequence import Sampling, Sequence
+from deepinfer_core.engine.sequence import Sampling, Sequence, token_array
 
 PAGE = 4
 WINDOW = 3
@@ -23,7 +23,7 @@ SAMPLING = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds())
 
 
 def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) >> 9 & 1
+    return zlib.crc32(bytes(list(tokens))) >> 9 & 1
 
 
 def continued(tokens, count):
@@ -138,7 +138,7 @@ class Simulation:
         limit = self.capacity.max_length
         for job in self.jobs:
             if job.arrives == step:
-                prompt = job.prompt[: limit - 1]
+                prompt = token_array(job.prompt[: limit - 1])
                 image = (Media(PAGE + 1, 1, job.image, None),) if job.image else ()
                 length = min(len(prompt) + job.max_tokens, limit)
                 sequence = Sequence(prompt, len(prompt), length, SAMPLING, image, job.scores)
@@ -252,7 +252,7 @@ def scheduler_with_snapshots(count):
 
 
 def add(scheduler, prompt, count=1):
-    sequences = [Sequence(list(prompt), len(prompt), 99, SAMPLING) for _ in range(count)]
+    sequences = [Sequence(token_array(prompt), len(prompt), 99, SAMPLING) for _ in range(count)]
     for sequence in sequences:
         scheduler.add(sequence)
     return sequences
@@ -299,7 +299,7 @@ def test_a_full_scheduler_admits_in_groups(rows, pages, queued, groups):
     capacity = Capacity(rows, 99, max_model_len=16, page_size=16, num_pages=pages)
     scheduler = Scheduler(capacity, prefix_caching=False, gather=1 / 2)
     for _ in range(8 + queued):
-        scheduler.add(Sequence([0], 1, 16, SAMPLING))
+        scheduler.add(Sequence(token_array([0]), 1, 16, SAMPLING))
     assert len(scheduler.schedule().admitted) == 8
     for group in groups:
         scheduler.remove(next(iter(scheduler.running)))

@@ -12,7 +12,7 @@ from deepinfer_core.api import SamplingNeeds, SamplingParams
 from deepinfer_core.engine import waiting_queue
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.engine.sequence import Sampling, Sequence
+from deepinfer_core.engine.sequence import Sampling, Sequence, token_array
 
 PAGE = 4
 SAMPLING = Sampling(SamplingParams(), 0, frozenset(), SamplingNeeds())
@@ -26,7 +26,8 @@ class Driver:
     def submit(self, prompt, *, n=1, max_tokens=2, owner=None):
         owner, size = owner or object(), len(prompt)
         new = [
-            Sequence(list(prompt), size, size + max_tokens, SAMPLING, owner=owner) for _ in range(n)
+            Sequence(token_array(prompt), size, size + max_tokens, SAMPLING, owner=owner)
+            for _ in range(n)
         ]
         for sequence in new:
             self.scheduler.add(sequence)

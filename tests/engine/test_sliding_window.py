@@ -15,7 +15,7 @@ from deepinfer_core.api import StateSpec, Work
 from deepinfer_core.engine import kv_cache_manager
 from deepinfer_core.engine.capacity import Capacity, WindowLayout
 from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.engine.sequence import Sequence
+from deepinfer_core.engine.sequence import Sequence, token_array
 from deepinfer_core.engine.startup.window_layout import lay_out_windows
 from tests.engine.test_hand_over import GREEDY, PROMPT, run
 from tests.engine.test_scheduler import (
@@ -137,7 +137,7 @@ def test_hundreds_of_gemma_3_12b_sequences_share_a_prefix_in_45_gb():
     assert capacity.max_length == 131_072 > capacity.kv_cache_tokens
     scheduler, prefix = Scheduler(capacity, prefix_caching=True), [0] * 4000
     for index in range(400):
-        scheduler.add(Sequence(prefix + [index] * 200, 4200, 4300, SAMPLING))
+        scheduler.add(Sequence(token_array(prefix + [index] * 200), 4200, 4300, SAMPLING))
     while scheduler.waiting:
         for sequence in scheduler.schedule().drawing:
             sequence.tokens.append(0)

@@ -7,20 +7,21 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from itertools import islice, repeat
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, repeat, starmap
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from deepinfer_core.api import Model, Platform, Scores
-from deepinfer_core.engine.device.sampling import Outputs, TokenSampler, is_long
+from deepinfer_core.engine.device.sampling import Asked, Outputs, TokenSampler, is_long
 from deepinfer_core.engine.device.states import SequenceStates, unmarked
 from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 
 Logprobs = dict[int, float]
-Scored = tuple[float, list[int], list[float]]
-"""A token's log-probability, and then the likeliest tokens and theirs."""
+Array = NDArray[Any]
 DrawnToken = tuple[Sequence, int, float, Logprobs | None]
 """Its sequence, its id, its log-probability and, if they are wanted, the likeliest tokens."""
 
@@ -42,34 +43,43 @@ class LogprobScorer:
         self._model, self._sampler, self._platform, self._states = model, sampler, platform, states
 
     def report_draws(
-        self,
-        drawing: list[Sequence],
-        owners: Callable[[], list[Sequence]],
-        token_ids: Tensor,
-        scores: Scores,
+        self, asked: Asked, owners: Callable[[], list[Sequence]], token_ids: Tensor, scores: Scores
     ) -> Callable[[], Iterable[DrawnToken]]:
         """`owners` gives the sequence of each draw, for which it may have to wait."""
-        asked = {sequence.sampling.params.logprobs for sequence in drawing} - {None}
-        tops = [scores.top_ids, scores.top] if asked else []
+        counts = [count for count in asked if count is not None]
+        tops = [scores.top_ids, scores.top] if counts else []
         download = self._platform.download([token_ids, scores.chosen, *tops])
-        any_long = any(is_long(top_k or 0) for top_k in asked)
-        long_lists = self._score_long_lists(owners()) if any_long else None
+
+        def wanting(count: int) -> list[int]:
+            return [i for i, each in enumerate(owners()) if each.sampling.params.logprobs == count]
+
+        # Those who want long lists have their draws scored again.
+        long_lists = {
+            count: self._score(
+                self._sampler.outputs(len(token_ids)), wanting(count), count, drawn=True
+            )
+            for count in filter(is_long, counts)
+        }
 
         def receive() -> Iterable[DrawnToken]:
-            sequences = owners()
-            ids, logprobs, *top = (tensor.tolist() for tensor in download())
-            if not top:
-                return zip(sequences, ids, logprobs, repeat(None))
-            counts = [sequence.sampling.params.logprobs for sequence in sequences]
-            likeliest = [
-                None if count is None else dict(zip(top_ids[:count], values, strict=False))
-                for count, top_ids, values in zip(counts, *top, strict=True)
-            ]
-            for index, (logprob, top_ids, values) in (long_lists() if long_lists else {}).items():
-                logprobs[index], likeliest[index] = logprob, dict(zip(top_ids, values, strict=True))
+            ids, chosen, *short_lists = (tensor.numpy() for tensor in download())
+            logprobs = chosen.tolist()
+            likeliest: list[Logprobs | None] = [None] * len(ids)
+            for count in counts:
+                rows = wanting(count)
+                if count in long_lists:
+                    _, again, top_ids, top = map(
+                        np.concatenate, zip(*long_lists[count], strict=True)
+                    )
+                    for row, logprob in zip(rows, again.tolist(), strict=True):
+                        logprobs[row] = logprob
+                else:
+                    top_ids, top = (array[rows, :count] for array in short_lists)
+                for row, listed in zip(rows, _dicts(top_ids, top), strict=True):
+                    likeliest[row] = listed
             if self._sampler.processes:
                 likeliest = [listed and _possible(listed) for listed in likeliest]
-            return zip(sequences, ids, logprobs, likeliest, strict=True)
+            return zip(owners(), ids.tolist(), logprobs, likeliest, strict=True)
 
         return receive
 
@@ -88,40 +98,28 @@ class LogprobScorer:
                 spans[top_k].append((sequence, start, end))
                 picked[top_k] += range(offset + start - first, offset + end - first)
             offset += prefill.num_outputs
-        waits = {top_k: self._score(outputs, picked[top_k], top_k) for top_k in spans}
+        slices = {top_k: self._score(outputs, picked[top_k], top_k) for top_k in spans}
 
         def receive() -> list[PromptLogprobs]:
             reports = []
-            for top_k, wait in waits.items():
-                scored = iter(wait())
-                for sequence, start, end in spans[top_k]:
-                    pairs = zip(
-                        sequence.tokens[start:end], islice(scored, end - start), strict=True
+            for top_k, its_spans in spans.items():
+                logprobs = chain.from_iterable(starmap(_with_own, slices[top_k]))
+                for sequence, start, end in its_spans:
+                    reports.append(
+                        PromptLogprobs(sequence, start, [*islice(logprobs, end - start)])
                     )
-                    logprobs = [_with_own(token_id, *scores) for token_id, scores in pairs]
-                    reports.append(PromptLogprobs(sequence, start, logprobs))
             return reports
 
         return receive
 
-    def _score_long_lists(self, owners: list[Sequence]) -> Callable[[], dict[int, Scored]]:
-        """Score again the draws of those who want long lists. `owners` has one for each draw."""
-        picked = defaultdict(list)
-        for index, sequence in enumerate(owners):
-            if is_long(top_k := sequence.sampling.params.logprobs or 0):
-                picked[top_k].append(index)
-        outputs = self._sampler.outputs(len(owners))
-        waits = {top_k: self._score(outputs, picked[top_k], top_k, drawn=True) for top_k in picked}
-        return lambda: {
-            index: scored
-            for top_k, wait in waits.items()
-            for index, scored in zip(picked[top_k], wait(), strict=True)
-        }
-
     def _score(
         self, outputs: Outputs, picked: list[int], top_k: int, *, drawn: bool = False
-    ) -> Callable[[], list[Scored]]:
-        """Score the tokens that follow some outputs in the history, a slice of logits at a time."""
+    ) -> Iterator[list[Array]]:
+        """Score the tokens that follow some outputs in the history, a slice of logits at a time.
+
+        Each item waits for one slice: its tokens, their log-probabilities, the likeliest tokens
+        and theirs.
+        """
         sampler, downloads = self._sampler, []
         rows = sampler.logit_rows // (LONG_LIST_COST if is_long(top_k) else 1)
         top_k = top_k if 0 <= top_k < sampler.vocab_size else sampler.vocab_size
@@ -130,18 +128,20 @@ class LogprobScorer:
             token_ids = unmarked(self._states.history[owners, positions].long())
             draws = sampler.last_draws(part) if drawn and sampler.processes else None
             scores = sampler.score(self._model.logits(hidden), token_ids, top_k, draws)
-            downloads.append(self._platform.download([scores.chosen, scores.top_ids, scores.top]))
-        return lambda: [
-            scored
-            for download in downloads
-            for scored in zip(*(tensor.tolist() for tensor in download()), strict=True)
-        ]
+            scored = [token_ids, scores.chosen, scores.top_ids, scores.top]
+            downloads.append(self._platform.download(scored))
+        return ([tensor.numpy() for tensor in download()] for download in downloads)
 
 
-def _with_own(token_id: int, logprob: float, top_ids: list[int], top: list[float]) -> Logprobs:
-    logprobs = {token_id: logprob}
-    logprobs.update(zip(top_ids, top, strict=True))
-    return logprobs
+def _dicts(token_ids: Array, logprobs: Array) -> Iterator[Logprobs]:
+    """Make one of each row. A list for each row would set the garbage collector to work."""
+    rows, width = token_ids.shape
+    pairs = zip(token_ids.ravel().tolist(), logprobs.ravel().tolist(), strict=True)
+    return map(dict, map(islice, repeat(pairs, rows), repeat(width)))
+
+
+def _with_own(token_ids: Array, chosen: Array, top_ids: Array, top: Array) -> Iterator[Logprobs]:
+    return _dicts(np.column_stack([token_ids, top_ids]), np.column_stack([chosen, top]))
 
 
 def _possible(logprobs: Logprobs) -> Logprobs:

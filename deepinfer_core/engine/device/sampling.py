@@ -39,6 +39,9 @@ MIN_LOGIT_ROWS, MAX_LOGIT_ROWS = 128, 2048
 # To process logits again sorts them, which takes about this many times the memory of a draw.
 PROCESSING_COST = 4
 
+Asked = set[int | None]
+"""The values of `logprobs` among the sequences that draw."""
+
 
 class Outputs(NamedTuple):
     """Final hidden states, each with the row and the position of the token that it predicts."""
@@ -115,12 +118,12 @@ class TokenSampler:
         return Outputs(self._hidden.read(count), self._rows[:count], self._positions[:count])
 
     def draw(
-        self, drawing: list[Sequence], count: int, masks: NDArray[np.int32] | None
+        self, drawing: list[Sequence], count: int, masks: NDArray[np.int32] | None, asked: Asked
     ) -> tuple[Tensor, Scores]:
         """Draw after the first `count` outputs, and append each token to its row."""
         if not count:
             return self.token_ids[:0], self._scores(slice(0, 0), 0)
-        self._last_shape = shape = self._shape(drawing, count, masked=masks is not None)
+        self._last_shape = shape = self._shape(drawing, count, asked, masked=masks is not None)
         if masks is not None:
             self._masks[:count] = self._states.upload(masks, np.int32)
         if shape.draws > count:
@@ -142,12 +145,13 @@ class TokenSampler:
         chosen = logits.gather(1, token_ids[:, None])[:, 0]
         return Scores(chosen, scores.top_ids, logits.gather(1, scores.top_ids))
 
-    def _shape(self, drawing: list[Sequence], count: int, *, masked: bool) -> SamplingShape:
+    def _shape(
+        self, drawing: list[Sequence], count: int, asked: Asked, *, masked: bool
+    ) -> SamplingShape:
         needs, context = needs_of(drawing), self._states.history.shape[1]
         if needs.penalties:  # Only they read the history.
             context = self._graphs.pad_context(max(each.launched for each in drawing), context)
-        asked = {sequence.sampling.params.logprobs or 0 for sequence in drawing}
-        top_k = max((k for k in asked if not is_long(k)), default=0)
+        top_k = max((k for k in asked if k and not is_long(k)), default=0)
         draws = self._graphs.pad(count)
         return SamplingShape(draws, context, needs, masked, min(top_k, self.vocab_size))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
@@ -117,7 +116,7 @@ class SequenceStates:
         longest = max(len(sequence.tokens) for sequence in distinct)
         tokens = np.zeros((len(distinct), longest), np.int32)
         for line, sequence in zip(tokens, distinct, strict=True):
-            line[: len(sequence.tokens)] = array("i", sequence.tokens)
+            line[: len(sequence.tokens)] = sequence.tokens
             for media in sequence.media:
                 line[media.start : media.start + media.length] ^= -1
         rows, lines = self.upload([[sequence.row for sequence in sequences], sources])

@@ -11,7 +11,7 @@ from deepinfer_core.api import DraftPolicy, Platform, SamplingNeeds, SamplingPar
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.model_runner import ModelRunner
 from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.engine.sequence import Sampling, Sequence
+from deepinfer_core.engine.sequence import Sampling, Sequence, token_array
 
 # The measured steps have short contexts. At long ones a backend may take this much more, to score
 # each token against earlier positions.
@@ -58,7 +58,8 @@ def _largest_steps(
     scheduler, runner = Scheduler(trial, prefix_caching=False), make_runner(trial)
     # Equal tokens all pick the same experts, the worst case for an exchange between ranks.
     for _ in range(seqs):
-        scheduler.add(Sequence([0] * length, length, total, COSTLIEST_SAMPLING, scores_prompt=True))
+        prompt = token_array([0] * length)
+        scheduler.add(Sequence(prompt, length, total, COSTLIEST_SAMPLING, scores_prompt=True))
     if runner.speculator:
         runner.speculator.policy = DraftPolicy()
 
