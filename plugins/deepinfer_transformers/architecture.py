@@ -70,6 +70,10 @@ class TransformersArchitecture(LayeredArchitecture):
                     f"has {feature}, which applies after {limit:,} tokens; set max_model_len to"
                     f" {limit} or less"
                 )
+        # The check at start-up could not tell their rounding from a fault.
+        if settings.quantization or settings.kv_cache_dtype == "fp8":
+            key = "quantization" if settings.quantization else "kv_cache_dtype"
+            raise Unsupported(f"needs a native family for {key}")
         if settings.context_parallel_size > 1:
             raise Unsupported("needs a native family for context_parallel_size")
         if traced.experts and settings.data_parallel_size * settings.tensor_parallel_size > 1:

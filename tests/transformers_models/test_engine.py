@@ -86,6 +86,8 @@ def test_only_a_plain_swiglu_is_fused(model_type, config, fused):
         ({"architectures": ["GPT2ForSequenceClassification"]}, {}, "is not GPT2LMHeadModel"),
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "is quantised"),
         ({"n_layer": 10**9}, {}, "n_layer = 1,000,000,000, and the limit"),
+        ({}, {"quantization": "fp8"}, "native family for quantization"),
+        ({}, {"kv_cache_dtype": "fp8"}, "native family for kv_cache_dtype"),
         ({}, {"batch_invariant": True}, "not batch-invariant"),
     ],
 )
