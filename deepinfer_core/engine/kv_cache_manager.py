@@ -16,7 +16,7 @@ from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 
 # For fewer tokens, a copy of their page is not worth a step's delay.
 MIN_COPIED_TOKENS = 12
-COUNTERS = "restored_snapshots", "freed_window_pages"
+COUNTERS = "shared_prefixes", "restored_snapshots", "freed_window_pages"
 
 
 class KVCacheManager:
@@ -76,6 +76,8 @@ class KVCacheManager:
             output.arrived_rows.append((hit.arrived_snapshot, row))
         restored = hit.snapshot_slot or hit.due_row or hit.arrived_snapshot
         self._counts["restored_snapshots"] += bool(restored)
+        if first := hit.pages[:1]:
+            self._counts["shared_prefixes"] += not self._chain.held_alone(first)
 
     def short_of_pages(
         self, decodes: list[Sequence], running: Iterable[Sequence]

@@ -43,7 +43,7 @@ def test_it_checks_the_drafter_and_the_store_that_the_settings_choose(
     assert verdict.startswith("One answer: ")
     assert ran == (
         "Took place: batching, chunks, preemption, prefix hits, running ahead, drafts, store, "
-        "aborts, hand-overs."
+        "shared prefixes, aborts, hand-overs."
     )
     assert idle.endswith("not checked: graphs, constraints, expert moves, split prompts.")
 
@@ -53,7 +53,8 @@ def test_it_checks_windows_and_a_trainers_interruptions(cli, tmp_path):
     flags = "--accelerator=cpu", "--set=plugins.enabled=[]", "--draws=1", "--trainer"
     done = cli("verify", f"-m{tmp_path}", *flags)
     assert done.status == 0, done
-    assert "sliding windows, sleeps, weight updates, deep sleeps" in done.out.splitlines()[-2]
+    ran = done.out.splitlines()[-2]
+    assert "sliding windows, sleeps, weight updates, deep sleeps, new weights" in ran
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,8 @@ def test_draw(seed, accelerator, tiny_moe, tiny_llama, tmp_path, install_plugin,
     expected = {axis.counter for axis in every if axis.name in drawn and axis.counter} | {"aborts"}
     if "batching" not in drawn:
         expected.discard("preemptions")  # A lone sequence never has to give way.
+    elif settings.enable_prefix_caching:
+        expected.add("shared_prefixes")
     if "ranks" in drawn and accelerator != "cpu":
         expected.discard("graph_replays")  # Ranks that share a card talk through the host.
     if "constraint" in drawn:

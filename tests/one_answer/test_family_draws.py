@@ -9,13 +9,14 @@ import random
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import pytest
 
-from deepinfer_core.api import Settings
+from deepinfer_core.api import Settings, TensorGroup
 from deepinfer_core.cli.verify.cases import Case, Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
-from deepinfer_core.cli.verify.traffic import INTERRUPTIONS, play
+from deepinfer_core.cli.verify.traffic import NEW_WEIGHTS, TRAINING, play
 from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_core.start import start_engine
 from tests.models.families import FAMILIES
@@ -25,34 +26,22 @@ from tests.quant.writers import VARIANTS, write_pair
 from tests.support import graphs
 from tests.transformers_models.tiny import save_tiny, tiny_config
 
-QUICK = (8, 11)
-SEEDS_PER_CASES = 100
+QUICK = (204, 407)
 TOLERANCE = 1e-3
 
 FP8, NEAR = {"quantization": "fp8", "dtype": "bfloat16"}, {"batch_invariant": False}
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
 # A model, and the settings that change its answers. A seed's remainder picks one.
 SUBJECTS = [
-    ("gemma3", {}),
-    ("qwen3_next", {}),
-    ("gpt_oss", NEAR),
-    ("deepseek_v3", {}),
-    ("qwen3_5", NEAR),
-    ("gemma4", {}),
-    ("mistral", {}),
-    ("transformers/gemma2", NEAR),
-    ("qwen3_5_moe", FP8),
-    ("gemma4_unified", NEAR),
-    ("glm4_moe_lite", NEAR),
-    ("gpt_oss", {}),
-    ("packed/gptq act-order", {"dtype": "bfloat16"}),
-    ("qwen2-window", {}),
-    ("gemma4", FP8),
-    ("transformers/olmoe", NEAR),
-    ("glm4_moe", FP8),
-    ("gemma3", FP8_CACHE),
-    ("qwen3_next", FP8_CACHE),
+    *((name, {}) for name in FAMILIES),
+    *((f"packed/{name}", {"dtype": "bfloat16"}) for name in VARIANTS),
+    *((name, FP8) for name in ("qwen3_5_moe", "gemma4", "glm4_moe", "deepseek_v3")),
+    *((name, FP8_CACHE) for name in ("gemma3", "qwen3_next", "gpt_oss")),
+    *((name, NEAR) for name in ("gpt_oss", "qwen3_5", "gemma4_unified", "glm4_moe_lite")),
+    *((f"transformers/{name}", NEAR) for name in ("gemma2", "olmoe")),
 ]
+# The plainest run costs as much as a draw, so it serves this many draws of its subject.
+SEEDS_PER_CASES = 20 * len(SUBJECTS)
 
 
 class NearCase(Case):
@@ -85,7 +74,8 @@ def write(tmp_path_factory):
         source, _, kind = name.rpartition("/")
         folder = tmp_path_factory.mktemp("model")
         if source == "packed":
-            folder, _ = write_pair(folder, VARIANTS[kind], "Qwen3Moe")
+            variant = VARIANTS[kind]
+            folder, _ = write_pair(folder, variant, "Qwen3Moe" if variant.linears else "GraniteMoe")
         elif source:
             config = tiny_config(kind)
             config.max_position_embeddings = CONTEXT
@@ -110,8 +100,13 @@ def answered(plain_json, seed):
     return cases, features
 
 
+def counting(kind, method):
+    return mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))
+
+
 def axes(model, features, native, store, spread):
-    drafters = [{"method": "draft_model", "model": str(model)}, {"method": "ngram"}]
+    # A draft model and ranks each multiply a draw's cost, so they are rare.
+    drafters = [{"method": "draft_model", "model": str(model)}, *[{"method": "ngram"}] * 3]
     drafts = [
         plugin("spec", **drafter, schedule="fixed", max_draft_tokens=count)
         for drafter in drafters
@@ -125,7 +120,8 @@ def axes(model, features, native, store, spread):
     ]
     if "experts" in features:
         every.append(Axis("host", [{"resident_experts_gb": 0}], "streamed_experts", chance=0.3))
-    ranks = [{"data_parallel_size": 2}, {"tensor_parallel_size": 2}]
+    ranks = [{"data_parallel_size": 2}]
+    ranks += [{"tensor_parallel_size": 2}] * 2
     if "delta_rule" not in features:
         ranks.append({"context_parallel_size": 2})
     return [*every, Axis("ranks", ranks, chance=spread * native)]
@@ -133,7 +129,7 @@ def axes(model, features, native, store, spread):
 
 @pytest.mark.parametrize("seed", seeds(QUICK))
 def test_draw(seed, accelerator, write, tmp_path, install_plugin, monkeypatch):
-    name, fixed = SUBJECTS[seed % len(SUBJECTS)]
+    name, fixed = SUBJECTS[subject := seed % len(SUBJECTS)]
     native, on_cpu = not name.startswith("transformers/"), accelerator == "cpu"
     if not native:
         pytest.importorskip("deepinfer_transformers")
@@ -147,26 +143,32 @@ def test_draw(seed, accelerator, write, tmp_path, install_plugin, monkeypatch):
     near = {"dtype": "float32"} if fixed == NEAR else {}
     given = Settings(model=str(model := write(name)), accelerator=accelerator, **fixed | near)
     plain = plainest(given, CONTEXT, plugins).model_copy(update=fixed)
-    cases, features = answered(plain.model_dump_json(exclude_unset=True), seed // SEEDS_PER_CASES)
+    cases, features = answered(
+        plain.model_dump_json(exclude_unset=True), seed // SEEDS_PER_CASES * len(SUBJECTS) + subject
+    )
 
-    every = axes(model, features, native, tmp_path, spread=0.3)
+    assert ("packed_weights" in features) == (fixed.get("dtype") == "bfloat16")
+
+    every = axes(model, features, native, tmp_path, spread=0.2)
     draw, rng = Draw.among(every, seed), random.Random(seed)
-    interruptions = [each for each in INTERRUPTIONS if rng.random() < 0.3]
-    print(name, fixed, draw, *interruptions)
+    training = [each for each in TRAINING if rng.random() < 0.25]
+    print(name, fixed, draw, *training)
     drawn, settings = draw.changes.keys(), draw.on(plain)
     if on_cpu and "graphs" in drawn:
         platform = {"accelerator": "replaying", "plugins": {"enabled": ["replaying"]}}
         settings = Draw(seed, {"platform": platform}).on(settings)
 
-    with ranks_as_threads(on_cpu):
-        outcome = play(settings, cases, seed, interruptions)
+    with ranks_as_threads(on_cpu), counting(TensorGroup, "join") as joins:
+        outcome = play(settings, cases, seed, training)
     assert outcome.difference is None
     counts = outcome.counts
 
     expected = {axis.counter for axis in every if axis.name in drawn and axis.counter}
-    expected |= {"aborts", *interruptions}
+    expected |= {"aborts", *training}
     if "batching" not in drawn:
         expected.discard("preemptions")  # A lone sequence never has to give way.
+    elif settings.enable_prefix_caching:
+        expected.add("shared_prefixes")
     if "sliding_window" in features and seed not in QUICK:
         expected.discard("preemptions")  # Windows may free enough pages for all.
     if "ranks" in drawn and not on_cpu:
@@ -180,9 +182,12 @@ def test_draw(seed, accelerator, write, tmp_path, install_plugin, monkeypatch):
     if "delta_rule" in features and settings.enable_prefix_caching:
         expected.add("restored_snapshots")
     assert not {counter for counter in expected if not counts[counter]}, counts
+    assert joins.called == (settings.tensor_parallel_size > 1)
 
     if "store" in drawn:
-        with ranks_as_threads(on_cpu):
-            again = play(settings, cases, -seed - 1)
-        assert again.difference is None
-        assert again.counts["store_loads"]
+        with ranks_as_threads(on_cpu), closing(start_engine(settings)) as engine:
+            case = cases.opening[-1]
+            again = Case.answered(case.name, case.prompt, case.params, engine)
+            assert case.difference(again.expected) is None
+            # What an engine saves before or after it gets new weights is for no other to load.
+            assert bool(engine.stats()["loaded_entries"]) == (NEW_WEIGHTS not in training)

@@ -13,7 +13,7 @@ import typer
 from deepinfer_core.api import Residency, Settings
 from deepinfer_core.cli.verify.cases import Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
-from deepinfer_core.cli.verify.traffic import INTERRUPTIONS, Finding, play
+from deepinfer_core.cli.verify.traffic import TRAINING, Finding, play
 from deepinfer_core.distributed.world import world_size
 from deepinfer_core.registry import Choice
 from deepinfer_core.start import start_engine
@@ -31,6 +31,7 @@ OPTIONAL = {
     "cache_store": ("store", "store_loads", {"enable_prefix_caching": True}),
 }
 OTHER_COUNTERS = {
+    "shared prefixes": "shared_prefixes",
     "aborts": "aborts",
     "hand-overs": "hand_overs",
     "constraints": "constrained",
@@ -97,7 +98,7 @@ def verify(
     log.setLevel(logging.WARNING)  # Every further engine would introduce itself too.
 
     def run(draw: Draw) -> Finding:
-        return play(draw.on(plain), cases, draw.seed, list(INTERRUPTIONS) if trainer else [])
+        return play(draw.on(plain), cases, draw.seed, TRAINING if trainer else ())
 
     counts: Counter[str] = Counter()
     for index in range(draws):
@@ -114,7 +115,7 @@ def verify(
     for feature, own in FEATURE_COUNTERS.items():
         counters |= own if found.spec and feature in found.spec.target.features else {}
     if trainer:
-        counters |= {name.replace("_", " "): name for name in INTERRUPTIONS}
+        counters |= {name.replace("_", " "): name for name in TRAINING}
     _show_what_ran(counts, counters | OTHER_COUNTERS)
     return 0
 

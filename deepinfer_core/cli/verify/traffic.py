@@ -56,12 +56,22 @@ INTERRUPTIONS: Mapping[str, Callable[[Engine], None]] = {
     "weight_updates": _update,
     "deep_sleeps": _deep_sleep,
 }
+# The engine starts with random weights and caches a prompt. Only an update gives it the model's.
+NEW_WEIGHTS = "new_weights"
+TRAINING = (*INTERRUPTIONS, NEW_WEIGHTS)
 
 
-def play(settings: Settings, cases: Cases, seed: int, interruptions: Sequence[str] = ()) -> Finding:
-    """Each of the `interruptions` happens once, while the last wave's requests are open."""
+def play(settings: Settings, cases: Cases, seed: int, training: Sequence[str] = ()) -> Finding:
+    """Each interruption in `training` happens once, while the last wave's requests are open."""
     counts: Counter[str] = Counter()
+    interruptions = [name for name in training if name in INTERRUPTIONS]
+    if NEW_WEIGHTS in training:
+        settings = settings.model_copy(update={"load_format": "dummy"})
     with closing(start_engine(settings)) as engine:
+        if NEW_WEIGHTS in training:
+            for case, result in _run(engine, [_Visit(cases.opening[0])], {}, Counter()):
+                counts[NEW_WEIGHTS] += not result.error and case.difference(result) is not None
+            _update(engine)
         rng = random.Random(f"traffic {seed}")
         *first, last = _waves(cases, engine.settings, rng)
         steps = rng.sample(INTERRUPTED_STEPS, len(interruptions))
@@ -78,14 +88,17 @@ def play(settings: Settings, cases: Cases, seed: int, interruptions: Sequence[st
 
 def _waves(cases: Cases, settings: Settings, rng: random.Random) -> Iterator[list[_Visit]]:
     """The first waves make sure that each mechanism runs. In the last, they meet by chance."""
-    for case in cases.opening:
-        yield [_Visit(case)]
-    crowd = itertools.islice(itertools.cycle(cases.crowd), settings.data_parallel_size + 1)
+    long, next_turn = cases.opening
+    meeting = settings.data_parallel_size + 1  # Of so many requests, two are on one rank.
+    can_share = settings.enable_prefix_caching and settings.max_num_seqs != 1
+    yield [_Visit(long)] * (meeting if can_share else 1)
+    yield [_Visit(next_turn)]
+    crowd = itertools.islice(itertools.cycle(cases.crowd), meeting)
     yield [_Visit(case) for case in crowd]
 
     extra = max(MIN_VISITS, settings.max_num_seqs or 0) - len(cases.others)
     everyone = cases.opening + cases.crowd + 2 * cases.others
-    visits = [_Visit(cases.opening[0], abort=rng.randint(1, 2))]
+    visits = [_Visit(long, abort=rng.randint(1, 2))]
     for case in cases.others + rng.choices(everyone, k=max(0, extra)):
         arrival = rng.choice([0, rng.randrange(12)])
         abort = arrival + rng.randrange(16) if rng.random() < 0.3 else None
