@@ -55,7 +55,7 @@ class _Section(Notation, ABC):
 
     def _scan(self, body: str) -> Iterator[tuple[str, int, int]]:
         """Yield each name with the span of its arguments, which in the last may be unfinished."""
-        opening, position = rf"\s*{re.escape(self.begin)}\s*{self.head}\s*", 0
+        opening, position = rf"\s*{re.escape(self.begin)}\s*+{self.head}\s*", 0
         pattern = re.compile(opening)
         while found := pattern.match(body, position):
             try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -16,14 +16,12 @@ MAX_SCHEMA_DEPTH = 8
 # Calls are read within a step, and references can multiply a short schema's branches without end.
 MAX_VISITS = 1_000
 
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*(.*)</function>\s*", re.DOTALL)
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*+(.*)</function>\s*", re.DOTALL)
+_KEY = re.compile(r"<parameter=([^>\n]*)>")
+_NEXT = r"\s*(?=<parameter=|\Z)"
+_VALUE = re.compile(rf"(.*?)\n?</parameter>{_NEXT}", re.DOTALL)
 # If a value has lines of its own, a closing tag in the midst of one of them is part of it.
-_PARAMETER = re.compile(
-    r"<parameter=([^>\n]*)>"
-    r"(?:\n(.*?)(?:\n</parameter>|</parameter>(?=\n|\Z))|(.*?)\n?</parameter>)"
-    r"\s*(?=<parameter=|\Z)",
-    re.DOTALL,
-)
+_LINES = re.compile(rf"\n(.*?)(?:\n</parameter>|</parameter>(?=\n|\Z)){_NEXT}", re.DOTALL)
 _GLM_TAGS = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 _TYPES: dict[str, type] = {
     "null": type(None),
@@ -51,13 +49,7 @@ class Qwen3Coder(Notation):
             raise ValueError("a call is one function tag")
         name, body = function.groups()
         schema = next((tool.parameters for tool in tools if tool.name == name), {})
-        arguments, position = {}, 0
-        while position < len(body):
-            if not (parameter := _PARAMETER.match(body, position)):
-                raise ValueError("a function tag holds nothing but parameters")
-            key, text = parameter[1], parameter[2] or parameter[3] or ""
-            arguments[key] = _value(text, _types(schema, key))
-            position = parameter.end()
+        arguments = {key: _value(text, _types(schema, key)) for key, text in _parameters(body)}
         return [Call(name, arguments)]
 
     def grammar(self, tools: Sequence[Tool], *, parallel: bool) -> Grammar:
@@ -90,8 +82,8 @@ class Glm45(Notation):
             if tuple(pieces[position : position + 5 : 2]) != _GLM_TAGS[:3]:
                 raise ValueError("an argument is a key and a value")
             # Any other tag belongs to the value.
-            end = position + 6 + 2 * pieces[position + 6 :: 2].index(_GLM_TAGS[3])
-            if pieces[position + 3].strip() or pieces[end + 1].strip():
+            end = next((i for i in range(position + 6, last, 2) if pieces[i] == _GLM_TAGS[3]), 0)
+            if not end or pieces[position + 3].strip() or pieces[end + 1].strip():
                 raise ValueError("a call holds nothing but arguments")
             key, text = pieces[position + 1], "".join(pieces[position + 5 : end])
             arguments[key], position = _value(text, _types(schema, key)), end + 2
@@ -109,6 +101,21 @@ class Glm45(Notation):
 
 class Glm47(Glm45):
     gap = ""
+
+
+def _parameters(body: str) -> Iterator[tuple[str, str]]:
+    position, has_lines = 0, True
+    while key := _KEY.match(body, position):
+        value = None
+        if has_lines and body.startswith("\n", key.end()):
+            # A search that fails has read to the end, so it is not repeated for each later value.
+            has_lines = (value := _LINES.match(body, key.end())) is not None
+        if not (value := value or _VALUE.match(body, key.end())):
+            break
+        yield key[1], value[1]
+        position = value.end()
+    if position < len(body):
+        raise ValueError("a function tag holds nothing but parameters")
 
 
 def _value(text: str, types: frozenset[type]) -> Any:

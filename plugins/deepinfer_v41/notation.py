@@ -16,7 +16,7 @@ DSML = "\uff5cDSML\uff5c"
 _MARK = "\udfff"
 _INVOKE = re.compile(rf'\s*<{_MARK} invoke name="([^"{_MARK}]+)">')
 _OPEN_PARAMETER = re.compile(rf'\s*<{_MARK} parameter name="([^{_MARK}]*?)" string="(true|false)">')
-_PARAMETER = re.compile(rf"{_OPEN_PARAMETER.pattern}(.*?)</{_MARK} parameter>", re.DOTALL)
+_PARAMETER = re.compile(rf"(?>{_OPEN_PARAMETER.pattern})(.*?)</{_MARK} parameter>", re.DOTALL)
 _END_INVOKE = re.compile(rf"\s*</{_MARK} invoke>")
 
 

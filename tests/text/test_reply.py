@@ -1,6 +1,7 @@
 """The reply parser, with tags that are ordinary tokens, special tokens, or no tokens at all."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -13,6 +14,7 @@ from deepinfer_core.text import Markup, Reply, ReplyParser, Tokenizer
 from deepinfer_models.notations import THINK_TAGS, Granite3, Hermes, Llama3
 from deepinfer_models.section_notation import DeepSeekV3, DeepSeekV31, Kimi
 from deepinfer_models.xml_notation import Glm45, Qwen3Coder
+from deepinfer_v41.notation import Dsml
 from tests.support.chatting import deepseek_calls, kimi_calls
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"é": 1}}\n</tool_call>'
@@ -244,6 +246,25 @@ def test_a_sentencepiece_reply_loses_its_first_space_and_a_continuation_keeps_it
     assert text(ReplyFormat()) == text(ReplyFormat("either")) == "ab ab"
     assert text(ReplyFormat("either"), piece_tokenizer.encode("<think>a</think> ab ab")) == "ab ab"
     assert text(None) == text(ReplyFormat(continues=True)) == " ab ab"
+
+
+@pytest.mark.parametrize(
+    ("notation", "block", "repeated"),
+    [
+        (Qwen3Coder(), "<function=f>{}a", "\n" * 50),
+        (Qwen3Coder(), "<function=f>{} a</function>", "<parameter=a>\n1</parameter>"),
+        (Kimi(), Kimi.begin + "{}a", " " * 50),
+        (DeepSeekV31(), DeepSeekV31.begin + "{}a", " " * 50),
+        (Dsml(), ' calls><| invoke name="f"><| parameter name="{}', '" string="true">' * 3),
+    ],
+    ids=["qwen space", "qwen parameters", "kimi", "deepseek", "dsml"],
+)
+def test_a_model_that_repeats_itself_in_a_call_does_not_stall_the_step(notation, block, repeated):
+    """To search again from each repeat would take from minutes to hours."""
+    text = block.format(repeated * 30_000)
+    pieces = re.split(r"(?<=<)(\|)(?= )", text)
+    with pytest.raises(ValueError, match=r"holds nothing but|one function tag"):
+        notation.read_calls(["<", "|", *pieces, "|", ""], ())
 
 
 FRAGMENTS = [*TAGS, CALL, '{"name": "add", "parameters": {}}', "\n", "\n", "a", " ", "<", '"', "終"]
