@@ -92,7 +92,7 @@ def _parse(pattern: str) -> Any:
             # Such as "[[:alpha:]]", which Python would quietly read as something else.
             warnings.simplefilter("error", FutureWarning)
             return _parser.parse(_in_pythons_syntax(pattern))
-    except (re.error, OverflowError, FutureWarning) as error:
+    except (re.error, ValueError, OverflowError, FutureWarning) as error:
         raise RequestError(f"not a valid regular expression: {error}") from None
 
 

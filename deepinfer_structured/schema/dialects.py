@@ -56,6 +56,8 @@ def _refuse_misspelling(path: str, schema: dict[str, Any]) -> None:
 
 def _upgrade(schema: dict[str, Any]) -> None:
     schema.pop("default", None)  # Pydantic's may be NaN or infinite, and it asserts nothing.
+    if isinstance(schema.get("$schema"), str):
+        del schema["$schema"]  # The validator would read the upgraded schema by its older draft.
     if isinstance(schema.get("items"), list) and "prefixItems" not in schema:
         schema["prefixItems"] = schema.pop("items")
         if "additionalItems" in schema:

@@ -57,7 +57,10 @@ class Document:
         self._check(ROOT)
         # A registry that is given no way to retrieve documents fetches nothing.
         resource = DRAFT202012.create_resource(root)
-        self._registry: Registry[Any] = Registry().with_resource(_ROOT, resource).crawl()
+        try:
+            self._registry: Registry[Any] = Registry().with_resource(_ROOT, resource).crawl()
+        except ValueError as error:
+            raise RequestError(f"an $id is not a valid URI: {error}") from None
         self._base = resource.id() or _ROOT
 
     def __getitem__(self, demand: Demand) -> Any:
@@ -82,11 +85,19 @@ class Document:
         return self._places[id(target)]
 
     def meets(self, value: Any, demand: Demand) -> bool:
-        validator = Draft202012Validator({"$ref": self._uri(demand)}, registry=self._registry)
         try:
+            validator = Draft202012Validator({"$ref": self._uri(demand)}, registry=self._registry)
             return validator.is_valid(value) == demand.holds
         except Unresolvable as error:
             raise RequestError(f"a $ref under {demand.path} is not in this schema") from error
+        except (RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            # It reads patterns and follows references that have not been checked, and trusts them.
+            raise RequestError(
+                f"a value of const or enum cannot be checked against {demand.path}, under which a"
+                f" pattern, a $ref or a number is not usable: {error!s:.200}"
+            ) from None
 
     def _uri(self, demand: Demand) -> str:
         return self._base + quote(demand.path, safe="#/~")

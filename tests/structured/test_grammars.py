@@ -111,6 +111,7 @@ def test_a_branch_that_can_never_finish_is_not_entered():
     ("constraint", "message"),
     [
         ({"regex": "(ab"}, "not a valid regular expression"),
+        ({"regex": "(?a)(?u)a"}, "not a valid regular expression"),
         ({"regex": "[[:alpha:]]"}, "not a valid regular expression"),
         ({"regex": r"\p{Greek}"}, "general category"),
         ({"regex": r"(a)\1"}, "backreference"),

@@ -190,6 +190,10 @@ def nested(depth):
         ({"anyOf": [{"type": "null"}, {"uniqueItems": True}]}, "#/anyOf/1/uniqueItems"),
         ({"items": {"$ref": "other.json"}}, r"\$ref at #/items/\$ref .* nothing is fetched"),
         ({"enum": [[1]], "items": {"$ref": "other.json"}}, r"\$ref under # is not in this schema"),
+        ({"enum": [[1]], "items": {"$ref": "#/enum"}}, "enum cannot be checked against #"),
+        ({"enum": ["a"], "pattern": "("}, "enum cannot be checked .* unterminated"),
+        ({"const": 10**400, "multipleOf": 0.5}, "enum cannot be checked .* too large"),
+        ({"$id": "//[", "type": "null"}, r"\$id is not a valid URI"),
         ({"$ref": "#"}, "straight back"),
         ({"pattern": r"(a)\1"}, "pattern at #/pattern .* backreference"),
         ({"dependencies": {"a": ["b"]}}, "dependencies at #/dependencies"),
@@ -217,6 +221,13 @@ def test_a_refusal_names_its_cause(schema, message):
 @pytest.mark.parametrize("key", ["_format", "_maxLength", "type_", "__enum__"])
 def test_a_private_key_is_no_misspelling_and_asserts_nothing(key):
     assert produces(compiled(json_schema={"minLength": 1, key: 1}), "abc")
+
+
+@pytest.mark.parametrize("draft", ["03", "04", "07"])
+def test_listed_values_meet_the_whole_schema_whichever_draft_it_names(draft):
+    schema = {"$schema": f"http://json-schema.org/draft-{draft}/schema#", "enum": [[1], ["a"]]}
+    constraint = compiled(json_schema=schema | {"items": [{"type": "string"}]})
+    assert produces(constraint, ["a"]) and not produces(constraint, [1])
 
 
 def test_a_reference_to_a_file_is_not_read(tmp_path):
