@@ -170,6 +170,8 @@ class DeepinferLM(TemplateLM):  # type: ignore[misc]
         requests: Sequence[tuple[tuple[str, str] | None, list[int], list[int]]],
         disable_tqdm: bool = False,
     ) -> list[tuple[float, bool]]:
+        if (mode := self.llm.engine.settings.logprobs_mode) != "raw_logprobs":
+            raise SettingsError(f"a log-likelihood needs logprobs_mode raw_logprobs, not {mode}")
         continuations = [
             Continuation(context or [self.prefix_token_id], tokens, self.max_length)
             for _, context, tokens in requests

@@ -140,6 +140,13 @@ def test_wrong_arguments_are_refused(ours, folder):
         DeepinferLM(folder, device="cuda:3")
 
 
+def test_an_engine_that_reports_other_scores_gives_no_likelihoods(folder):
+    """After the bias that forces it, the last token's processed log-probability is 0."""
+    settings = {"device": "cpu", "kv_cache_tokens": 48, "logprobs_mode": "processed_logprobs"}
+    with DeepinferLM(folder, **settings) as lm, pytest.raises(SettingsError, match="raw_logprobs"):
+        lm.loglikelihood(instances(("Some", " words")))
+
+
 def test_a_cache_smaller_than_the_context_bounds_the_windows(folder, theirs, caplog):
     requests = instances(("Some words. " * 9,))
     with LLM(folder, accelerator="cpu", dtype="float32", kv_cache_tokens=48) as llm:
