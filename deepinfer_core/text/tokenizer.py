@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,9 @@ class Tokenizer:
         self.strips_first_space = strips
         """Encoding puts a space before a text's first word, which decoding must take away."""
         added = backend.get_added_tokens_decoder()
-        self._bytes = {token_id: b"" for token_id, token in added.items() if token.special}
+        self._special = {token_id for token_id, token in added.items() if token.special}
+        self.token_bytes = cache(self._token_bytes)
+        """What a token adds to the text: nothing, if it is special or unused."""
 
     def __reduce__(self) -> tuple[type[Tokenizer], tuple[Any, ...]]:
         return Tokenizer, (self.backend, self.config)
@@ -101,17 +104,12 @@ class Tokenizer:
         token_id: int | None = self.backend.token_to_id(spelling)
         return token_id
 
-    def token_bytes(self, token_id: int) -> bytes:
-        """Return what a token adds to the text: nothing, if it is special or unused."""
-        try:
-            return self._bytes[token_id]
-        except KeyError:
-            token = self.backend.id_to_token(token_id)
-            spelling = self._bytes[token_id] = b"" if token is None else self._spell(token)
-            return spelling
-
     def spellings(self, size: int) -> list[bytes]:
         return [self.token_bytes(token_id) for token_id in range(size)]
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        token = self.backend.id_to_token(token_id)
+        return b"" if token is None or token_id in self._special else self._spell(token)
 
     def _add_listed_tokens(self) -> None:
         """Add the tokens that only the config lists, and take its word on how each is matched."""
