@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from deepinfer_core.api import ConstraintEngine, RequestError
 from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.peers import Peers
-from deepinfer_core.engine.request import Request
+from deepinfer_core.engine.request import RequestState
 from deepinfer_core.engine.sequence import Sequence
 
 T = TypeVar("T")
@@ -27,8 +27,8 @@ class SharedConstraints(Constraints):
     def __init__(self, engine: ConstraintEngine | None, vocab_size: int, peers: Peers) -> None:
         super().__init__(engine, vocab_size)
         self._peers, self._leads = peers, peers.rank == 0
-        self._pending: dict[Request, None] = {}
-        self._refused: dict[Request, str | None] = {}
+        self._pending: dict[RequestState, None] = {}
+        self._refused: dict[RequestState, str | None] = {}
         self._guided: set[Sequence] = set()
         self._verdicts: list[str | None] | None = None
         """Within `following`, the failure that each token of a guided sequence met, if any."""
@@ -38,7 +38,7 @@ class SharedConstraints(Constraints):
     def active(self) -> bool:
         return bool(self._guided) or super().active
 
-    def compile(self, request: Request) -> None:
+    def compile(self, request: RequestState) -> None:
         self._pending[request] = None
         try:
             if self._leads:
@@ -46,7 +46,7 @@ class SharedConstraints(Constraints):
         except RequestError as error:
             self._refused[request] = str(error)
 
-    def compiled(self, *, idle: bool) -> abc.Iterator[tuple[Request, str | None]]:
+    def compiled(self, *, idle: bool) -> abc.Iterator[tuple[RequestState, str | None]]:
         ours, self._refused = self._refused | dict(super().compiled(idle=idle)), {}
         if not (pending := list(self._pending)):
             return
@@ -89,7 +89,7 @@ class SharedConstraints(Constraints):
     def failure(self, sequence: Sequence) -> str:
         return self._failure
 
-    def forget(self, request: Request, sequence: Sequence) -> None:
+    def forget(self, request: RequestState, sequence: Sequence) -> None:
         super().forget(request, sequence)
         self._pending.pop(request, None)
         self._guided.discard(sequence)

@@ -37,7 +37,7 @@ USUAL_OUTPUT_TOKENS = 1024
 
 
 @dataclass
-class _Request:
+class _Assignment:
     rank: int
     load: int
     params: SamplingParams
@@ -61,7 +61,7 @@ class DistributedEngine:
         self._loads = dict.fromkeys(range(0, len(rank_stats), group_size(self.settings)), 0)
         self._num_peers = self.settings.tensor_parallel_size
         self._ids = itertools.count()
-        self._open: dict[int, _Request] = {}
+        self._open: dict[int, _Assignment] = {}
         self._unsent: defaultdict[int, list[Any]] = defaultdict(list)
         self._updates: list[Update] = []
         self._closed = False
@@ -103,7 +103,7 @@ class DistributedEngine:
         if self._num_peers > 1 and params.seed is None:
             params = params.model_copy(update={"seed": secrets.randbits(SEED_BITS)})
         output = min(params.max_tokens or USUAL_OUTPUT_TOKENS, USUAL_OUTPUT_TOKENS)
-        request = _Request(rank, len(prompt.token_ids) + params.n * output, params)
+        request = _Assignment(rank, len(prompt.token_ids) + params.n * output, params)
         how: dict[str, Any] = {
             "stream": stream,
             "resume": resume,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from deepinfer_core.api import Constraint, RequestError
-from deepinfer_core.engine.request import Request
+from deepinfer_core.engine.request import RequestState
 
 # A compiler has few places, and a slow constraint holds one until its deadline.
 COMPILES_PER_OWNER = 3
@@ -20,24 +20,24 @@ class CompileQueue:
     """No owner can fill the compiler, and nothing is left queued for a request that has gone."""
 
     def __init__(self) -> None:
-        self._held: dict[str, dict[Request, Start]] = {}
+        self._held: dict[str, dict[RequestState, Start]] = {}
         self._begun: dict[str, set[Future[Constraint]]] = {}
         """By owner. A compile that cannot be cancelled counts until it ends."""
-        self._futures: dict[Request, Future[Constraint]] = {}
+        self._futures: dict[RequestState, Future[Constraint]] = {}
         self._abandoned: set[Future[Constraint]] = set()
 
-    def add(self, request: Request, start: Start) -> None:
+    def add(self, request: RequestState, start: Start) -> None:
         if request.owner:
             self._held.setdefault(request.owner, {})[request] = start
         else:
             self._futures[request] = start()
 
-    def discard(self, request: Request) -> None:
+    def discard(self, request: RequestState) -> None:
         self._held.get(request.owner or "", {}).pop(request, None)
         if future := self._futures.pop(request, None):
             self._abandoned.add(future)
 
-    def ended(self, *, idle: bool) -> Iterator[tuple[Request, Future[Constraint]]]:
+    def ended(self, *, idle: bool) -> Iterator[tuple[RequestState, Future[Constraint]]]:
         """Start what may start, and then take out each request whose compile has ended."""
         self._cancel_abandoned()
         self._start_held()

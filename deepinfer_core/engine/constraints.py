@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from deepinfer_core.api import Constraint, ConstraintEngine, Matcher, RequestError
 from deepinfer_core.engine.compile_queue import CompileQueue
-from deepinfer_core.engine.request import Request
+from deepinfer_core.engine.request import RequestState
 from deepinfer_core.engine.sequence import Sequence
 from deepinfer_core.engine.thinking_budget import ThinkingBudget
 from deepinfer_core.text import Part, ReplyParser
@@ -38,7 +38,7 @@ class _Guide:
     Until it is clear whether a reply opens with reasoning, both readings are followed.
     """
 
-    def __init__(self, constraint: Constraint, request: Request) -> None:
+    def __init__(self, constraint: Constraint, request: RequestState) -> None:
         self._constraint = constraint
         self._request = request
         self._advanced: list[Matcher] | None = None
@@ -166,7 +166,7 @@ class Constraints:
     def active(self) -> bool:
         return bool(self.guides or self._budgets)
 
-    def limit_thinking(self, request: Request) -> None:
+    def limit_thinking(self, request: RequestState) -> None:
         tokens = request.params.thinking_token_budget
         closer = request.markup.reasoning_end if request.markup else None
         if tokens is None or closer is None:
@@ -175,7 +175,7 @@ class Constraints:
             if parser := request.parser():
                 self._budgets[generation.sequence] = ThinkingBudget(parser, closer, tokens)
 
-    def compile(self, request: Request) -> None:
+    def compile(self, request: RequestState) -> None:
         params, reply, markup = request.params, request.prompt.reply, request.markup
         what = "structured output" if params.constrained else "a strict, forced or single tool call"
         if self._engine is None:
@@ -202,7 +202,7 @@ class Constraints:
             start = partial(self._engine.compile_calls, grammar, markup.call_markers, params)
             self._compiling.add(request, start)
 
-    def compiled(self, *, idle: bool) -> abc.Iterator[tuple[Request, str | None]]:
+    def compiled(self, *, idle: bool) -> abc.Iterator[tuple[RequestState, str | None]]:
         """Yield each request whose compilation has ended, with the error if it failed."""
         for request, future in self._compiling.ended(idle=idle):
             if (error := future.exception()) is None:
@@ -254,7 +254,7 @@ class Constraints:
             "next, or only with one of the stop_token_ids"
         )
 
-    def forget(self, request: Request, sequence: Sequence) -> None:
+    def forget(self, request: RequestState, sequence: Sequence) -> None:
         self._compiling.discard(request)
         self.guides.pop(sequence, None)
         self._budgets.pop(sequence, None)

@@ -27,7 +27,7 @@ from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.kv_transfer.connector import KVConnector
 from deepinfer_core.engine.kv_transfer.identity import Identity
 from deepinfer_core.engine.model_runner import ModelRunner, ModelRunnerOutput
-from deepinfer_core.engine.request import Generation, Request
+from deepinfer_core.engine.request import Generation, RequestState
 from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sampling, Sequence, token_array
 from deepinfer_core.engine.weights.manager import WeightManager, require_consent
@@ -77,10 +77,10 @@ class LocalEngine:
         )
         self._connector = KVConnector(identity, store, platform, self._scheduler, runner)
         self._ids = itertools.count()
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[int, RequestState] = {}
         self._generations: dict[Sequence, Generation] = {}
         self._in_flight: abc.Callable[[], ModelRunnerOutput] | None = None
-        self._recording: Request | None = None
+        self._recording: RequestState | None = None
         self._updates: list[Update] = []
         self._counts = Counter(dict.fromkeys(COUNTERS, 0))
         self._closed = self._runner_sleeps = False
@@ -123,7 +123,7 @@ class LocalEngine:
     ) -> int:
         self.check_ready()
         self.input_processor.check(prompt, params, resume)
-        request = Request(
+        request = RequestState(
             next(self._ids),
             prompt,
             params,
@@ -362,7 +362,7 @@ class LocalEngine:
         self._recording = None
         self._counts["generated_tokens"] += recorded
 
-    def _queue(self, request: Request) -> None:
+    def _queue(self, request: RequestState) -> None:
         for output in request.resume:
             self._catch_up(request.generations[output.index], output)
         for generation in request.generations:
@@ -399,11 +399,11 @@ class LocalEngine:
             self._updates.append(last)
             request.generations = []  # Their cycle would hold the result until a full collection.
 
-    def _refuse(self, request: Request, error: str) -> None:
+    def _refuse(self, request: RequestState, error: str) -> None:
         self._drop(request)
         self._updates.append(Update(request.id, result=request.refusal(error)))
 
-    def _drop(self, request: Request) -> None:
+    def _drop(self, request: RequestState) -> None:
         for generation in request.generations:
             self._retire(generation)
         self._requests.pop(request.id, None)

@@ -36,7 +36,7 @@ _ON_DEVICE = ("kv_cache", "states", "speculator", "_inputs", "_sampler", "_score
 
 
 @dataclass
-class Step:
+class PendingStep:
     """A step between its forward pass and its sampling."""
 
     scheduled: SchedulerOutput
@@ -102,13 +102,15 @@ class ModelRunner:
         self.graphs = Graphs(platform, self.peers, enabled=graphs)
         self._allocate()
 
-    def execute_model(self, scheduled: SchedulerOutput) -> Step | None:
+    def execute_model(self, scheduled: SchedulerOutput) -> PendingStep | None:
         """Queue the forward pass. Return None if this rank has nothing to sample."""
         self.kv_cache.update(scheduled)
         self.states.update(scheduled)
         if scheduled.admitted:
             self._sampler.parameters.admit([sequence for sequence, _ in scheduled.admitted])
-        step = Step(scheduled, self.speculator.propose(scheduled) if self.speculator else None)
+        step = PendingStep(
+            scheduled, self.speculator.propose(scheduled) if self.speculator else None
+        )
 
         # Ranks that exchange tokens run a pass if any has work, and replay the same graph or none.
         padded = self._graph_shape(step)
@@ -132,7 +134,7 @@ class ModelRunner:
         return step if scheduled.runs_model else None
 
     def sample_tokens(
-        self, step: Step, masks: NDArray[np.int32] | None
+        self, step: PendingStep, masks: NDArray[np.int32] | None
     ) -> Callable[[], ModelRunnerOutput]:
         """Queue the draws, and their copies to the host.
 
@@ -208,7 +210,7 @@ class ModelRunner:
             drafter, self._sampler, platform, states, self.graphs, self._coordinator
         )
 
-    def _graph_shape(self, step: Step) -> BatchShape | None:
+    def _graph_shape(self, step: PendingStep) -> BatchShape | None:
         """Return the padded shape of the graph that can run a step, or None if there is none."""
         scheduled, limit = step.scheduled, self._capacity.max_length
         decode_tokens = len(scheduled.decodes) + step.num_drafts
@@ -230,7 +232,7 @@ class ModelRunner:
         shape = BatchShape.padded(min(self._max_sequences, tokens), tokens, limit)
         return shape._replace(outputs=min(self._max_draws, tokens), unlisted_prompts=True)
 
-    def _forward(self, step: Step, padded: BatchShape | None) -> None:
+    def _forward(self, step: PendingStep, padded: BatchShape | None) -> None:
         shape = padded or BatchShape.exact(step.scheduled, step.num_drafts)
         if step.reports_routing:
             shape = shape._replace(reports_routing=True)
@@ -243,7 +245,7 @@ class ModelRunner:
             else:
                 self._run_model(step, shape)
 
-    def _run_model(self, step: Step, shape: BatchShape) -> None:
+    def _run_model(self, step: PendingStep, shape: BatchShape) -> None:
         """Only a shape with chunks, which is never a graph's, may read `step`."""
         batch, scheduled = self._inputs.batch(shape), step.scheduled
         if shape.chunks:
@@ -268,4 +270,4 @@ class ModelRunner:
             self._routing.write(routes)
 
     def _run_padding(self) -> None:
-        self._forward(Step(SchedulerOutput(), None), None)
+        self._forward(PendingStep(SchedulerOutput(), None), None)

@@ -24,7 +24,7 @@ SEED_BITS = 53
 FEW_OUTPUTS = 64
 
 
-class Request:
+class RequestState:
     def __init__(
         self,
         request_id: int,
@@ -121,7 +121,7 @@ class Generation:
     """
 
     def __init__(
-        self, request: Request, index: int, tokens: array[int], needs: SamplingNeeds
+        self, request: RequestState, index: int, tokens: array[int], needs: SamplingNeeds
     ) -> None:
         prompt, params = request.prompt, request.params
         stream = _noise_stream(request.seed, index)

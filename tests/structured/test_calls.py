@@ -15,7 +15,7 @@ from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Prompt, ReplyFormat, RequestError, Vocabulary
 from deepinfer_core.cli import main
 from deepinfer_core.engine.constraints import Constraints
-from deepinfer_core.engine.request import Request
+from deepinfer_core.engine.request import RequestState
 from deepinfer_core.text import Markup, Tokenizer
 from deepinfer_core.text.tools import choose_tools, read_tools, with_tools
 from deepinfer_models.notations import THINK_TAGS, notations
@@ -106,7 +106,7 @@ class Walker:
         prompt = Prompt([0], reply=with_tools(ReplyFormat(start), chosen, notation))
         markup = Markup(self.tokenizer, notation)
         inputs = SimpleNamespace(markup=markup, end_tokens={END}, max_length=lambda *_: 400)
-        request = Request(0, prompt, SamplingParams(**params), inputs, stream=True)
+        request = RequestState(0, prompt, SamplingParams(**params), inputs, stream=True)
         constraints = Constraints(self.engine, VOCAB_SIZE)
         constraints.compile(request)
         [(_, error)] = constraints.compiled(idle=False)

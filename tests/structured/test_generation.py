@@ -16,7 +16,7 @@ from deepinfer_bench.studies import validity
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import ConstraintEngine, Notation, Prompt, ReplyFormat, SettingsError
 from deepinfer_core.engine.constraints import Constraints
-from deepinfer_core.engine.request import Request
+from deepinfer_core.engine.request import RequestState
 from deepinfer_core.text import Markup, Tokenizer
 from deepinfer_structured import matcher
 from tests.structured import support
@@ -201,7 +201,7 @@ def follow(folder, prompt, pattern, **params):
     inputs = SimpleNamespace(
         markup=markup, no_markup=markup, end_tokens={support.END}, max_length=lambda *_: 99
     )
-    request = Request(0, prompt, params, inputs, stream=False)
+    request = RequestState(0, prompt, params, inputs, stream=False)
     constraints = Constraints(Compiled(), len(support.SPELLINGS))
     constraints.compile(request)
     assert list(constraints.compiled(idle=True)) == [(request, None)]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Prompt, ReplyFormat, RequestError
-from deepinfer_core.engine.request import Request
+from deepinfer_core.engine.request import RequestState
 from deepinfer_core.text import Markup, Reply, Tokenizer
 from deepinfer_models.gemma_notation import Gemma4
 from deepinfer_models.harmony import Harmony
@@ -33,7 +33,10 @@ def read(ids, notation=Harmony, cuts=(), **reply):
     prompt = Prompt([0], reply=ReplyFormat(**{"start": "either", "tools": ADD} | reply))
     markup = Markup(TOKENIZER, notation())
     inputs = SimpleNamespace(markup=markup, end_tokens=(), max_length=lambda *_: 400)
-    parser, total = Request(0, prompt, SamplingParams(), inputs, stream=False).parser(), Reply()
+    parser, total = (
+        RequestState(0, prompt, SamplingParams(), inputs, stream=False).parser(),
+        Reply(),
+    )
     for start, end in zip([0, *cuts], [*cuts, None], strict=True):
         total.extend(parser.feed(ids[start:end], "stop" if end is None else None))
     functions = [call["function"] for call in total.tool_calls]
@@ -111,7 +114,9 @@ def stopped_by(stop, text):
     markup = Markup(TOKENIZER, Harmony())
     inputs = SimpleNamespace(markup=markup, end_tokens=(), max_length=lambda *_: 999)
     prompt = Prompt([1], reply=ReplyFormat("either", tools=ADD))
-    [generation] = Request(0, prompt, SamplingParams(stop=stop), inputs, stream=False).generations
+    [generation] = RequestState(
+        0, prompt, SamplingParams(stop=stop), inputs, stream=False
+    ).generations
     ends = (generation.add(token_id, 0.0, None) for token_id in TOKENIZER.encode(text))
     generation.flush(next(filter(None, ends), "length"))
     return generation.output.reasoning, generation.output.text, generation.output.stop_reason
