@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepinfer_core.api import ConstraintEngine, RequestError
-from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.peers import Peers
 from deepinfer_core.engine.request import RequestState
 from deepinfer_core.engine.sequence import Sequence
+from deepinfer_core.engine.structured_output.constraints import Constraints
 
 T = TypeVar("T")
 

@@ -19,11 +19,11 @@ from deepinfer_core.distributed.lockstep import Lockstep, SameSizes
 from deepinfer_core.distributed.parallel_state import ParallelState
 from deepinfer_core.distributed.tensor_parallel import DividedDispatch, TensorPeers
 from deepinfer_core.engine.capacity import Capacity
-from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.peers import Peers
 from deepinfer_core.engine.startup.rank_setup import RankSetup
 from deepinfer_core.engine.startup.resolver import Resolver
+from deepinfer_core.engine.structured_output.constraints import Constraints
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.identity import ModelIdentity
 from deepinfer_core.registry import Choice, build_if_offered

@@ -22,7 +22,6 @@ from deepinfer_core.api import (
     Update,
 )
 from deepinfer_core.api.engine import NewWeights
-from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.input_processor import InputProcessor
 from deepinfer_core.engine.kv_transfer.connector import KVConnector
 from deepinfer_core.engine.kv_transfer.identity import Identity
@@ -30,6 +29,7 @@ from deepinfer_core.engine.model_runner import ModelRunner, ModelRunnerOutput
 from deepinfer_core.engine.request import Generation, RequestState
 from deepinfer_core.engine.scheduler import Scheduler
 from deepinfer_core.engine.sequence import Sampling, Sequence, token_array
+from deepinfer_core.engine.structured_output.constraints import Constraints
 from deepinfer_core.engine.weights.manager import WeightManager, require_consent
 from deepinfer_core.loader.checkpoint import Checkpoint
 

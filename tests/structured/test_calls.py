@@ -14,8 +14,8 @@ import pytest
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Prompt, ReplyFormat, RequestError, Vocabulary
 from deepinfer_core.cli import main
-from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.request import RequestState
+from deepinfer_core.engine.structured_output.constraints import Constraints
 from deepinfer_core.text import Markup, Tokenizer
 from deepinfer_core.text.tools import choose_tools, read_tools, with_tools
 from deepinfer_models.notations import THINK_TAGS, notations

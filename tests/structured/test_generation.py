@@ -15,8 +15,8 @@ import pytest
 from deepinfer_bench.studies import validity
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import ConstraintEngine, Notation, Prompt, ReplyFormat, SettingsError
-from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.request import RequestState
+from deepinfer_core.engine.structured_output.constraints import Constraints
 from deepinfer_core.text import Markup, Tokenizer
 from deepinfer_structured import matcher
 from tests.structured import support

@@ -6,7 +6,7 @@ import pytest
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import ConstraintEngine, RequestError
-from deepinfer_core.engine.compile_queue import COMPILES_PER_OWNER
+from deepinfer_core.engine.structured_output.compile_queue import COMPILES_PER_OWNER
 from deepinfer_structured import plugin
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from deepinfer_core.api import Backends, BuildContext, Model
 from deepinfer_core.engine.capacity import Capacity
-from deepinfer_core.engine.constraints import Constraints
 from deepinfer_core.engine.device.coordinator import Coordinator
 from deepinfer_core.engine.startup.resolver import Resolver
+from deepinfer_core.engine.structured_output.constraints import Constraints
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.loader.identity import ModelIdentity
 from deepinfer_core.registry import Choice, build_if_offered
