@@ -337,11 +337,11 @@ class LocalEngine:
             if generation and generation.request.prompt_logprobs:
                 generation.request.prompt_logprobs[start : start + len(scores)] = scores
         for sequence, start, routes in output.prompt_routes:
-            if generation := self._generations.get(sequence):
-                generation.request.add_prompt_routes(start, routes)
+            if (generation := self._generations.get(sequence)) and generation.request.routes:
+                generation.request.routes.add_prompt(start, routes)
         for sequence, routes in output.routes.items():
-            if generation := self._generations.get(sequence):
-                generation.add_routes(routes)
+            if (generation := self._generations.get(sequence)) and generation.request.routes:
+                generation.request.routes.add(generation.output, routes)
 
         recorded, constrained = 0, self._constraints.active
         for sequence, token_id, logprob, top in self._constraints.following(output.tokens):

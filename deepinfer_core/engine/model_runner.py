@@ -24,9 +24,9 @@ from deepinfer_core.engine.device.inputs import (
 from deepinfer_core.engine.device.kv_cache import KVCache
 from deepinfer_core.engine.device.logprobs import DrawnToken, LogprobScorer, PromptLogprobs
 from deepinfer_core.engine.device.media import MediaVectors
-from deepinfer_core.engine.device.routing import PromptRoutes, Routes, RoutingReporter
 from deepinfer_core.engine.device.sampling import Outputs, TokenSampler
 from deepinfer_core.engine.device.states import SequenceStates
+from deepinfer_core.engine.routed_experts import PromptRoutes, Routes, RoutingReporter
 from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 from deepinfer_core.engine.spec_decode.proposal import Proposal, Verdict
 from deepinfer_core.engine.spec_decode.speculator import Speculator

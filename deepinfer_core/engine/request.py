@@ -9,11 +9,9 @@ from array import array
 from collections import abc
 from dataclasses import replace
 
-import numpy as np
-
 from deepinfer_core.api import Entries, Output, Prompt, Result, SamplingNeeds, SamplingParams
-from deepinfer_core.engine.device.routing import Routes
 from deepinfer_core.engine.input_processor import InputProcessor
+from deepinfer_core.engine.routed_experts import RouteLog
 from deepinfer_core.engine.sequence import Sampling, Sequence, token_array
 from deepinfer_core.text import ChannelParser, Part, Reply, ReplyParser, StopStrings
 
@@ -60,8 +58,7 @@ class RequestState:
         self.prompt_logprobs: list[dict[int, float] | None] | None = (
             None if params.prompt_logprobs is None else [None] * len(prompt.token_ids)
         )
-        self.prompt_routes: list[Routes] = []
-        """The routed experts of all but the prompt's last token, in pieces, as far as known."""
+        self.routes = RouteLog(len(prompt.token_ids)) if params.return_routed_experts else None
         tokens, needs = token_array(prompt.token_ids), _needs(params)
         self.generations = [Generation(self, index, tokens[:], needs) for index in range(params.n)]
         self.unfinished = params.n
@@ -69,18 +66,8 @@ class RequestState:
     @property
     def needs_scoring(self) -> bool:
         """Whether log-probabilities or routed experts of the prompt are still to come."""
-        lacks_routes = self.params.return_routed_experts and not self.has_prompt_routes
+        lacks_routes = self.routes is not None and not self.routes.has_prompt
         return lacks_routes or None in (self.prompt_logprobs or ())[self.params.first_scored :]
-
-    @property
-    def has_prompt_routes(self) -> bool:
-        return sum(map(len, self.prompt_routes)) == len(self.prompt.token_ids) - 1
-
-    def add_prompt_routes(self, start: int, routes: Routes) -> None:
-        """A prompt that was preempted half read begins again."""
-        if start == 0:
-            self.prompt_routes = []
-        self.prompt_routes.append(routes)
 
     def parser(self, *, streams: bool = False) -> ReplyParser | None:
         """Return a parser at the start of an output, unless the model has no tokenizer."""
@@ -95,9 +82,9 @@ class RequestState:
         )
 
     def result(self) -> Result:
-        if self.params.return_routed_experts:
+        if self.routes:
             for generation in self.generations:  # One may have ended before the prompt was scored.
-                generation.join_routes()
+                self.routes.join(generation.output)
         # The hit of a resumed request may reach into its output.
         cached = min(self.generations[0].sequence.cached_tokens or 0, len(self.prompt.token_ids))
         return Result(
@@ -151,7 +138,6 @@ class Generation:
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._parsed = self._reported = 0
-        self._routes: list[Routes] = []
 
     def add(self, token_id: int, logprob: float, top: dict[int, float] | None) -> str | None:
         """Append a token, and return the finish reason if it is the last."""
@@ -168,16 +154,6 @@ class Generation:
             if self._stops.found is not None:
                 return "stop"
         return "length" if len(tokens) >= self.sequence.max_length else None
-
-    def add_routes(self, routes: Routes) -> None:
-        """Take those that led to the tokens which `add` is about to be given."""
-        self._routes[len(self.output.token_ids) :] = list(routes)
-
-    def join_routes(self) -> None:
-        output, request = self.output, self.request
-        if output.routed_experts is None and output.token_ids and request.has_prompt_routes:
-            own, self._routes = np.stack(self._routes[: len(output.token_ids)]), []
-            output.routed_experts = np.concatenate([*request.prompt_routes, own])
 
     def flush(self, finish_reason: str | None) -> Output:
         """Return what is new in the output. A finish reason completes it."""
@@ -246,8 +222,8 @@ class Generation:
             finish_reason = "stop"  # It lay in text that the parser had held back.
         calls = finish_reason == "stop" and output.tool_calls
         output.finish_reason = "tool_calls" if calls else finish_reason
-        if self._routes:
-            self.join_routes()
+        if routes := self.request.routes:
+            routes.join(output)
 
 
 def _as_constrained(prompt: Prompt, params: SamplingParams, inputs: InputProcessor) -> Prompt:

@@ -5,6 +5,5 @@
 `graphs.py`                 Replays the work of a shape that has come up before
 `sampling.py`               From the model's outputs to tokens, by `sampling_table.py`
 `logprobs.py`               Tokens and log-probabilities come to the host; prompts are scored
-`routing.py`                So do the experts that were picked, if a request asks
 `coordinator.py`            The points at which several ranks keep in step
 """

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deepinfer_core.api import Platform
+from deepinfer_core.api import Output, Platform
 from deepinfer_core.engine.device.graphs import GraphBuffer
 from deepinfer_core.engine.sequence import SchedulerOutput, Sequence
 
@@ -82,6 +82,35 @@ class RoutingReporter:
             return {sequence: routes[its_rows] for sequence, its_rows in rows.items()}
 
         return receive
+
+
+class RouteLog:
+    """What has come for one request, which is joined into each output once all of it is there."""
+
+    def __init__(self, prompt_length: int) -> None:
+        self._prompt_length = prompt_length
+        self._of_prompt: list[Routes] = []
+        self._of_outputs: dict[int, list[Routes]] = defaultdict(list)
+
+    @property
+    def has_prompt(self) -> bool:
+        """The prompt's last token belongs to the outputs, since it leads to their first."""
+        return sum(map(len, self._of_prompt)) == self._prompt_length - 1
+
+    def add_prompt(self, start: int, routes: Routes) -> None:
+        """A prompt that was preempted half read begins again."""
+        if start == 0:
+            self._of_prompt = []
+        self._of_prompt.append(routes)
+
+    def add(self, output: Output, routes: Routes) -> None:
+        """Take those that led to the tokens which an output is about to be given."""
+        self._of_outputs[output.index][len(output.token_ids) :] = list(routes)
+
+    def join(self, output: Output) -> None:
+        if output.routed_experts is None and output.token_ids and self.has_prompt:
+            own = np.stack(self._of_outputs.pop(output.index)[: len(output.token_ids)])
+            output.routed_experts = np.concatenate([*self._of_prompt, own])
 
 
 def _asks(sequence: Sequence) -> bool:
