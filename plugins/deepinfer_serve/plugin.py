@@ -83,6 +83,12 @@ def serve(
     _check_keys(api_key, cluster_key, trainer_key)
     if trainer_key and cluster_key:  # A router would go on taking it for the model that it was.
         raise SettingsError("an engine behind a router cannot change its weights (--trainer-key)")
+    interval = settings.eplb_interval
+    if trainer_key and (settings.num_redundant_experts if interval is None else interval):
+        raise SettingsError(
+            "experts that move between ranks cannot be given new weights (--trainer-key); set"
+            " eplb_interval to 0"
+        )
     if role != Role.ALL and not cluster_key:
         raise SettingsError(f"--role {role} takes work from a router, and needs --cluster-key")
     if role in (Role.PREFILL, Role.DECODE) and not settings.enable_prefix_caching:

@@ -71,9 +71,12 @@ def test_the_routes_are_off_without_a_key_and_take_no_other(llm, server, tiny_ll
         assert order(plain, "/update_weights", key=API_KEY)[0] == 404
 
 
-@pytest.mark.parametrize("other", ["--api-key", "--cluster-key"])
-def test_keys_that_cannot_go_together(other, capsys, bare_environment):
-    assert main(["serve", "--model", "any", "--trainer-key", KEY, other, KEY]) == 2
+@pytest.mark.parametrize(
+    "other",
+    [f"--api-key={KEY}", f"--cluster-key={KEY}", "--eplb-interval=9", "--num-redundant-experts=2"],
+)
+def test_what_cannot_go_with_a_trainer_key(other, capsys, bare_environment):
+    assert main(["serve", "--model", "any", "--trainer-key", KEY, other]) == 2
     assert "--trainer-key" in capsys.readouterr().err
 
 
