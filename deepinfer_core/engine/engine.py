@@ -363,9 +363,10 @@ class LocalEngine:
         self._counts["generated_tokens"] += recorded
 
     def _queue(self, request: RequestState) -> None:
+        generations = request.generations  # The request may end while it catches up.
         for output in request.resume:
-            self._catch_up(request.generations[output.index], output)
-        for generation in request.generations:
+            self._catch_up(generations[output.index], output)
+        for generation in generations:
             if generation.sequence in self._generations:
                 self._scheduler.add(generation.sequence)
                 self._connector.expect(generation.sequence, request.entries)
@@ -395,9 +396,8 @@ class LocalEngine:
         request.unfinished -= 1
         if not request.unfinished:
             last = Update(request.id, result=request.result())
-            del self._requests[request.id]
+            self._forget(request)
             self._updates.append(last)
-            request.generations = []  # Their cycle would hold the result until a full collection.
 
     def _refuse(self, request: RequestState, error: str) -> None:
         self._drop(request)
@@ -406,7 +406,11 @@ class LocalEngine:
     def _drop(self, request: RequestState) -> None:
         for generation in request.generations:
             self._retire(generation)
+        self._forget(request)
+
+    def _forget(self, request: RequestState) -> None:
         self._requests.pop(request.id, None)
+        request.generations = []  # Their cycle would hold its tokens until a full collection.
 
     def _retire(self, generation: Generation) -> None:
         self._generations.pop(generation.sequence, None)

@@ -1,7 +1,9 @@
 """Constraints in the engine."""
 
+import gc
 import json
 import re
+import weakref
 from concurrent.futures import Future
 from functools import partial
 from itertools import count
@@ -14,7 +16,14 @@ import pytest
 
 from deepinfer_bench.studies import validity
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import ConstraintEngine, Notation, Prompt, ReplyFormat, SettingsError
+from deepinfer_core.api import (
+    ConstraintEngine,
+    Notation,
+    Output,
+    Prompt,
+    ReplyFormat,
+    SettingsError,
+)
 from deepinfer_core.engine.request import RequestState
 from deepinfer_core.engine.structured_output.constraints import Constraints
 from deepinfer_core.text import Markup, Tokenizer
@@ -52,6 +61,21 @@ def finished(llm, **params):
 
 def prefer(text, bias=50):
     return dict.fromkeys(text.encode(), bias)
+
+
+def test_a_refused_request_is_freed_without_the_garbage_collector(llm):
+    broken = [Output(index, token_ids=[ord("b")], token_logprobs=[0.0]) for index in range(2)]
+    prompt, results = Prompt([0]), []
+    gc.disable()
+    try:
+        llm.engine.submit(prompt, SamplingParams(regex="a+", n=2, seed=0), resume=broken)
+        prompt = weakref.ref(prompt)
+        while llm.engine.busy:
+            results += [update.result for update in llm.engine.step()]
+        assert [result.error for result in results] == ["a resumed output breaks the constraint"]
+        assert prompt() is None
+    finally:
+        gc.enable()
 
 
 def test_whitespace_is_bounded(llm):
