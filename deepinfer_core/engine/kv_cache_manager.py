@@ -26,16 +26,10 @@ class KVCacheManager:
         self._capacity, self._counts = capacity, counts
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
         self._page_copies: list[tuple[int, int]] = []
-        self._row_copies: dict[int, int] = {}
-        """The row from which each row will get its per-sequence state."""
         self.pool = PagePool(capacity.num_pages)
         self._chain = self.pool
         """Where `Sequence.pages` come from."""
-        self.prefixes: PrefixCache | None = None
-        if prefix_caching:
-            self.prefixes = PrefixCache(
-                self.pool, capacity.page_size, capacity.snapshot_slots, capacity.bounded_replay
-            )
+        self.prefixes = PrefixCache(self.pool, capacity) if prefix_caching else None
 
     @property
     def has_free_row(self) -> bool:
@@ -68,14 +62,6 @@ class KVCacheManager:
 
         output.new_pages += [(row, index, page) for index, page in enumerate(pages)]
         output.arrived_pages += zip(hit.arrived_pages, pages[len(hit.pages) :], strict=False)
-        if hit.snapshot_slot is not None:
-            output.restores.append((hit.snapshot_slot, row))
-        if hit.due_row is not None:
-            self._row_copies[row] = hit.due_row
-        if hit.arrived_snapshot is not None:
-            output.arrived_rows.append((hit.arrived_snapshot, row))
-        restored = hit.snapshot_slot or hit.due_row or hit.arrived_snapshot
-        self._counts["restored_snapshots"] += bool(restored)
         if first := hit.pages[:1]:
             self._counts["shared_prefixes"] += not self._chain.held_alone(first)
 
@@ -109,8 +95,7 @@ class KVCacheManager:
         """
         size, start = self._capacity.page_size, sequence.launched
         index = start // size
-        # Per-sequence state exists only at snapshots.
-        if not self.prefixes or self._capacity.num_snapshots or sequence.media or leader.media:
+        if not self.prefixes or sequence.media or leader.media:
             return 0
         same_pages = sequence.pages[:index] == leader.pages[:index]
         if not (same_pages and sequence.cache_salt == leader.cache_salt):
@@ -126,15 +111,12 @@ class KVCacheManager:
 
     def awaits_state(self, sequence: Sequence) -> bool:
         """Whether a new sequence goes on from where another will be at the end of this step."""
-        return sequence.row in self._row_copies
+        return False
 
     def begin_step(self) -> SchedulerOutput:
         """Return a step with the copies that had to wait for the last one's work."""
         copies, self._page_copies = self._page_copies, []
-        saves = [(source, row) for row, source in self._row_copies.items()]
-        self._row_copies.clear()
-        saves += self.prefixes.take_snapshots() if self.prefixes else []
-        return SchedulerOutput(copies, saves)
+        return SchedulerOutput(copies)
 
     def free(self, sequence: Sequence) -> None:
         self._chain.release(sequence.pages)

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import hashlib
 from array import array
-from collections import OrderedDict
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from deepinfer_core.api import BoundedReplay
+from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.pages import PagePool
 from deepinfer_core.engine.sequence import Sequence, WindowPage
-
-SNAPSHOT = b"snapshot"
-"""Outside the device, this comes before the key of a snapshot."""
 
 
 @dataclass(frozen=True)
 class Hit:
+    """All but `pages` and `arrived_pages` are for `snapshots.py` and `sliding_window.py`."""
+
     pages: list[int] = field(default_factory=list)
     snapshot_slot: int | None = None
     due_row: int | None = None
@@ -40,33 +38,12 @@ class Hit:
 
 
 class PrefixCache:
-    """Finds pages by a hash chain over everything up to their end.
+    """Finds pages by a hash chain over everything up to their end."""
 
-    If the model has per-sequence state, pages alone are not enough to go on from. A hit then ends
-    at a snapshot of that state, kept under the key of the page that ends there. One is taken at a
-    prompt's last page boundary, at the last boundary that an output reaches, and where a prompt
-    leaves a prefix that has been seen before. Most are never used, so those that have been are
-    evicted last, as long as they hold at most half of the slots.
-    """
-
-    def __init__(
-        self,
-        pool: PagePool,
-        page_size: int,
-        snapshot_slots: Iterable[int],
-        replay: BoundedReplay | None = None,
-    ) -> None:
+    def __init__(self, pool: PagePool, capacity: Capacity) -> None:
         self._pool = pool
-        self._page_size = page_size
-        self._replay = replay
-        self._spare_slots = list(snapshot_slots)
-        self._needs_snapshots = bool(self._spare_slots)
-        self._snapshots: OrderedDict[bytes, int] = OrderedDict()
-        self._reused: OrderedDict[bytes, None] = OrderedDict()
-        self._max_reused = len(self._spare_slots) // 2
-        self._due: dict[bytes, int] = {}
-        self._on_the_way: set[bytes] = set()
-        """The next page of each prompt that this step stops, and that has a snapshot to come."""
+        self._page_size = capacity.page_size
+        self._replay = capacity.bounded_replay
 
     def find(self, sequence: Sequence) -> Hit | None:
         """Return the longest hit, or None if waiting one step would give a longer one."""
@@ -75,33 +52,7 @@ class PrefixCache:
         keys = self.usable_keys(sequence)
         pages = self._pool.find(keys)
         more = [arrived[key] for key in takewhile(arrived.__contains__, keys[len(pages) :])]
-        if not self._needs_snapshots:
-            return Hit(pages, arrived_pages=more)
-
-        usable = found = len(pages) + len(more)
-        while usable and (key := keys[usable - 1]) not in self._snapshots:
-            if SNAPSHOT + key in arrived or key in self._due:
-                break
-            usable -= 1
-        if usable < len(keys) and keys[usable] in self._on_the_way:
-            return None
-        stops = [count * self._page_size for count in sorted({found, len(keys)}) if count > usable]
-        end = found * self._page_size
-        if self._replay and end - self._replay.lead > usable * self._page_size:
-            later = [stop for stop in stops if stop > end]
-            replayed = range(end - self._replay.lead, end)
-            return Hit(pages, snapshot_lengths=later, replayed=replayed, arrived_pages=more)
-        if not usable:
-            return Hit(snapshot_lengths=stops)
-        more = more[: max(0, usable - len(pages))]
-        hit = Hit(pages[:usable], snapshot_lengths=stops, arrived_pages=more)
-        if key not in self._snapshots and SNAPSHOT + key in arrived:
-            return replace(hit, arrived_snapshot=arrived[SNAPSHOT + key])
-        self._note_use(key)
-        if key not in self._snapshots:
-            return replace(hit, due_row=self._due[key])
-        self._snapshots.move_to_end(key)
-        return replace(hit, snapshot_slot=self._snapshots[key])
+        return Hit(pages, arrived_pages=more)
 
     def usable_keys(self, sequence: Sequence) -> list[bytes]:
         """Return the keys of the pages that a hit may cover."""
@@ -115,18 +66,16 @@ class PrefixCache:
 
     def companions(self, keys: list[bytes]) -> list[bytes]:
         """Return the keys, outside the device, of what a hit may need beside some pages."""
-        return [SNAPSHOT + key for key in keys] if self._needs_snapshots else []
+        return []
 
     def entries_of_hit(self, keys: list[bytes], available: Container[bytes]) -> list[bytes]:
-        """Return all that a hit within an unbroken run of pages needs: those, and a snapshot."""
-        return keys + [key for key in self.companions(keys) if key in available][-1:]
+        """Return all that a hit within an unbroken run of pages needs: those, and companions."""
+        return keys
 
     def locate(self, sequence: Sequence) -> tuple[dict[bytes, int], dict[bytes, Any]]:
-        """Return the pages and the snapshot slots that hold a sequence's beginning, by key."""
+        """Return the pages and their companions that hold a sequence's beginning, by key."""
         keys = self._keys(sequence, len(sequence.tokens) // self._page_size)
-        pages = dict(zip(keys, self._pool.find(keys), strict=False))
-        slots = {SNAPSHOT + key: self._snapshots[key] for key in pages if key in self._snapshots}
-        return pages, slots
+        return dict(zip(keys, self._pool.find(keys), strict=False)), {}
 
     def share(self, sequence: Sequence, length: int) -> None:
         """Offer the full pages among the first `length` positions, whose work has been queued.
@@ -141,40 +90,9 @@ class PrefixCache:
             self._pool.share(sequence.pages[index], keys[index])
         sequence.shared_pages = full
 
-        boundary = full * self._page_size
-        in_output = self._needs_snapshots and length >= sequence.prefill_end
-        if in_output and boundary >= sequence.prefill_end:
-            # Nobody knows yet which boundary will be the output's last.
-            if boundary - self._page_size >= sequence.prefill_end:
-                self._drop_snapshot(keys[full - 2])
-            self._due[keys[full - 1]] = sequence.row
-        elif length in sequence.snapshot_lengths:
-            self._due[keys[full - 1]] = sequence.row
-            if length < sequence.snapshot_lengths[-1]:
-                self._on_the_way.add(keys[full])
-
     def take_snapshots(self) -> list[tuple[int, int]]:
         """Return the rows to copy, and to which slots, before any more work is queued."""
-        row_of_slot = {}
-        for key, row in self._due.items():
-            if key not in self._snapshots:
-                if not self._spare_slots:
-                    self._drop_snapshot(next(k for k in self._snapshots if k not in self._reused))
-                self._snapshots[key] = slot = self._spare_slots.pop()
-                row_of_slot[slot] = row
-        self._due.clear()
-        self._on_the_way.clear()
-        return [(row, slot) for slot, row in row_of_slot.items()]
-
-    def _note_use(self, key: bytes) -> None:
-        self._reused[key] = None
-        self._reused.move_to_end(key)
-        if len(self._reused) > self._max_reused:
-            self._reused.popitem(last=False)
-
-    def _drop_snapshot(self, key: bytes) -> None:
-        if key in self._snapshots:
-            self._spare_slots.append(self._snapshots.pop(key))
+        return []
 
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
         """Return the keys of at least the first `count` pages."""

@@ -12,6 +12,7 @@ from deepinfer_core.engine.kv_cache_manager import COUNTERS, KVCacheManager
 from deepinfer_core.engine.prefix import Hit
 from deepinfer_core.engine.sequence import Prefill, SchedulerOutput, Sequence
 from deepinfer_core.engine.sliding_window import SlidingWindowManager
+from deepinfer_core.engine.snapshots import SnapshotManager
 from deepinfer_core.engine.waiting_queue import SHARES, WaitingQueue
 
 # A stream stands still for a whole step, so beside one a step reads only so many prompt tokens.
@@ -48,8 +49,7 @@ class Scheduler:
             self.waiting.put_back(sequence)
         self.running = {}
         self.waiting.running.clear()
-        manager = SlidingWindowManager if self.capacity.windows else KVCacheManager
-        self.kv_cache = manager(
+        self.kv_cache = _manager_for(self.capacity)(
             self.capacity, self.cache_counts, prefix_caching=self._prefix_caching
         )
         self._full_at = 0  # How many were running, if the last try to admit found no room.
@@ -265,3 +265,9 @@ class Scheduler:
         del self.running[sequence]
         self.waiting.note_stop(sequence)
         self.kv_cache.free(sequence)
+
+
+def _manager_for(capacity: Capacity) -> type[KVCacheManager]:
+    if capacity.windows:
+        return SlidingWindowManager
+    return SnapshotManager if capacity.num_snapshots else KVCacheManager

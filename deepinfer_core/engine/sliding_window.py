@@ -29,7 +29,7 @@ class SlidingWindowPrefixCache(PrefixCache):
     """A hit needs the window pages that the token after it sees."""
 
     def __init__(self, pool: PagePool, window_pool: PagePool, capacity: Capacity) -> None:
-        super().__init__(pool, capacity.page_size, snapshot_slots=())
+        super().__init__(pool, capacity)
         assert capacity.windows
         self._window_pool, self._first_page = window_pool, capacity.first_window_page
         self._groups = [str(group).encode() for group in range(len(capacity.windows.groups))]
