@@ -167,7 +167,8 @@ class Registry:
         label = kind.replace("_", " ")
         if name in passed_over:
             return StartupError(f"{label} {name!r} cannot be used: {passed_over[name]}")
-        message = f"no plugin offers the {label} {name!r}; {nearest(name, passed_over)}"
+        advice = how_to_install(name) if kind == "platform" else None
+        message = f"no plugin offers the {label} {name!r}; {advice or nearest(name, passed_over)}"
         if broken := [status for status in self.plugins if status.state == "broken"]:
             message += f" ({_describe_broken(broken)})"
         return StartupError(message + (other_models() if kind == "model" else ""))

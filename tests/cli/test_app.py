@@ -158,7 +158,11 @@ def test_plugins_shows_what_is_broken_and_what_is_chosen(cli, install_plugin):
 
 @pytest.mark.parametrize(
     ("arguments", "extra"),
-    [(["serve"], "serve"), (["plugins", "--set", "plugins.spec.method=ngram"], "spec")],
+    [
+        (["serve"], "serve"),
+        (["plugins", "--set", "plugins.spec.method=ngram"], "spec"),
+        (["plugins", "--accelerator", "nvidia"], "nvidia"),
+    ],
 )
 def test_a_missing_plugin_of_ours_names_its_extra(arguments, extra, monkeypatch, capsys):
     monkeypatch.setattr("deepinfer_core.registry.entry_points", lambda **_: [])
