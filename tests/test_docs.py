@@ -208,9 +208,11 @@ def test_a_command_works(example, parse):
         case "deepinfer":
             assert (main if example.runs else parse)(arguments) == 0
         case "pip":
-            folder, _, extra = arguments[-1].removesuffix("]").partition("[")
+            source, extras = re.match(r"([^[]*)\[?([\w,]*)", arguments[-1]).groups()
+            folder = source if source.startswith(".") else "."  # Or else a URL, or a wheel.
             project = tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
-            assert not extra or extra in project["optional-dependencies"]
+            assert all(e in project["optional-dependencies"] for e in extras.split(",") if e)
+            assert not source.endswith(".whl") or f"-{project['version']}-" in source
         case "make":
             assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
         case "curl":
