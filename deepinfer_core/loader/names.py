@@ -15,8 +15,6 @@ _WRAPPERS = re.compile(
 BODY = "model."
 # Where a multimodal model keeps its text model, as transformers 4 and 5 spell it.
 _TEXT_MODEL = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
-# Some quantised releases of Gemma 4 put the experts where vLLM has them.
-_GEMMA_EXPERTS = re.compile(r"(language_model\.layers\.\d+)\.moe\.experts\.")
 # No score of a text depends on these.
 _INERT = re.compile(
     r"rotary_emb\.\w*(?:inv_freq|_cached)$"  # Tables that follow from the config.
@@ -34,7 +32,6 @@ def unwrap(name: str) -> str:
         name = shorter
     # transformers 5 saves Kimi K2.5 so: a rule for its image encoder catches the text model too.
     name = name.replace("language_model.model.blocks.", "language_model.model.layers.")
-    name = _GEMMA_EXPERTS.sub(r"\1.experts.", name)
     return _TEXT_MODEL.sub(lambda found: found[1] or BODY, name)
 
 

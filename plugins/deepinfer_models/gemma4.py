@@ -209,6 +209,8 @@ class Gemma4Layer(DecoderLayer):
 
 
 class Gemma4(Decoder):
+    renamed: ClassVar = {".experts.": ".moe.experts."}  # As in some quantised releases.
+
     def __init__(self, config: Gemma4Config) -> None:
         local = config.attention(scale=1, window=config.window, value_norm=True)
         rope, kv_heads = config.global_rope, config.num_global_key_value_heads

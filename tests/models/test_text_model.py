@@ -40,7 +40,6 @@ def test_it_gives_the_scores_of_the_whole_model_and_takes_its_state_dict(tmp_pat
         ("language_model.model.norm.weight", "model.norm.weight"),
         ("model.language_model.norm.weight", "model.norm.weight"),
         ("language_model.norm.weight", "model.norm.weight"),
-        ("model.language_model.layers.3.moe.experts.0.up_proj", "model.layers.3.experts.0.up_proj"),
         ("module.language_model.lm_head.weight", "lm_head.weight"),
     ],
 )

@@ -156,6 +156,38 @@ def test_a_plain_matrix_that_the_config_does_not_list_is_loaded_so(
     assert_same_scores(*write_pair(tmp_path, variant, "Qwen3Moe", choose=choose))
 
 
+def test_plain_experts_may_be_stacked_and_a_head_tied(tmp_path):
+    def choose(name):
+        return INT4.write if "self_attn" in name else None
+
+    variant = replace(INT4, config=INT4.config | {"ignore": []})
+    packed, plain = write_pair(
+        tmp_path, variant, "Qwen3Moe", choose=choose, tie_word_embeddings=True
+    )
+    tensors, experts = load_file(packed / "model.safetensors"), "model.layers.0.mlp.experts"
+    gate, up, down = (
+        torch.stack([tensors.pop(f"{experts}.{n}.{part}.weight") for n in range(4)])
+        for part in EXPERTS
+    )
+    tensors |= {f"{experts}.gate_up_proj": torch.cat([gate, up], 1), f"{experts}.down_proj": down}
+    tensors.pop("lm_head.weight", None)
+    save_file(tensors, packed / "model.safetensors")
+    assert_same_scores(packed, plain)
+
+
+def test_gemma_4s_quantised_experts_may_be_under_moe(tmp_path):
+    sizes = {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0}
+    sizes["global_head_dim"] = 32
+    packed, plain = write_pair(
+        tmp_path, NVFP4, "Gemma4", choose=lambda name: ".experts." in name and NVFP4.write, **sizes
+    )
+    tensors = load_file(packed / "model.safetensors")
+    moved = {name.replace(".experts.", ".moe.experts."): each for name, each in tensors.items()}
+    assert moved.keys() != tensors.keys()
+    save_file(moved, packed / "model.safetensors")
+    assert_same_scores(packed, plain)
+
+
 def test_codes_without_their_scales_are_refused(tmp_path):
     packed, _ = write_pair(tmp_path, FP8)
     tensors = load_file(packed / "model.safetensors")
