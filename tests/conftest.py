@@ -3,6 +3,7 @@ import os
 import re
 import signal
 from contextlib import closing, nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ if not HAS_GPU:
     # Triton reads this when it is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
     interpreter.speed_up()
+
+# Many tests have a cache folder of their own, and would each compile the CPU's kernels.
+os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path.home() / ".cache" / "deepinfer"))
 
 remember_entry_points()
 # Imports and tests make many objects and few cycles, so frequent collections only cost time.

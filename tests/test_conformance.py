@@ -1,4 +1,4 @@
-"""The CPU's backends: packed products against the reference, and one mode against the other."""
+"""The plain backends: packed products against the reference, and one mode against the other."""
 
 import weakref
 from unittest.mock import patch
@@ -11,17 +11,24 @@ from deepinfer_core.api import StartupError, Weight
 from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_core.testing.kit import Kit
 
-CPU = {"accelerator": "cpu"}
+PLAIN = dict.fromkeys(("attention", "gemm", "layer_ops"), "reference")
+CPU = {"accelerator": "cpu", "backends": PLAIN}
 
 
 class TestGemm(testing.GemmSuite):
     settings = CPU
-
-
-class TestReferenceGemm(testing.GemmSuite):
-    settings = CPU | {"backends": {"gemm": "reference"}}
-    dtypes = ("float32",)
     invariance = (True,)
+
+
+class TestOneDnn(testing.GemmSuite):
+    settings = CPU | {"backends": {"gemm": "onednn"}}
+    dtypes = ("float32",)
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs FBGEMM")
+class TestFbgemm(testing.GemmSuite):
+    settings = CPU | {"backends": {"gemm": "fbgemm"}}
+    dtypes, invariance = ("float32",), (False,)
 
 
 class TestPacked(testing.PackedSuite):

@@ -48,6 +48,7 @@ EXPORTS = {
     "deepinfer_core.loader": "identify_model",
     "deepinfer_core.ray_data": "Generate",
     "deepinfer_core.reference": """
+        ATTENTION_FEATURES GEMM_FEATURES
         AllToAllDispatch LocalDispatch ReferenceAttention ReferenceGemm ReferenceLayerOps
         ReferenceSampler Rounds dequantize expect_random_reads host_memory softplus weight_values
     """,

@@ -19,7 +19,9 @@ PLUGINS = sorted(
     for pattern in ("deepinfer_*/pyproject.toml", "plugins/*/pyproject.toml")
     for project in ROOT.glob(pattern)
 )
-BUNDLED = {f"deepinfer_{name}": name for name in ("batch", "models", "offload", "quant", "v41")}
+BUNDLED = {
+    f"deepinfer_{name}": name for name in ("batch", "cpu", "models", "offload", "quant", "v41")
+}
 LITTER = ("__pycache__", "build", "*.egg-info", ".*")
 
 each_plugin = pytest.mark.parametrize("folder", PLUGINS, ids=lambda folder: folder.name)

@@ -186,6 +186,7 @@ def test_enabling_a_plugin_enables_those_that_it_depends_on(chip):
         chip,
         "vendor",
         "batch",
+        "cpu",
         "models",
         "offload",
         "quant",

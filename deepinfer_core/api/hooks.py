@@ -67,6 +67,9 @@ class Offer(Generic[T_co]):
     partial: bool = False
     """This backend does only some of the work. `build` is given another to leave the rest to: the
     best of the usable offers that are not partial."""
+    stores_as: str | None = None
+    """Another backend, whose state differs from this one's only by rounding. Outside invariant
+    mode, each then finds what the other has put in a cache store."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from deepinfer_core.api import (
+    DENSE_FEATURES,
     AttentionBackend,
     Batch,
     DeltaRule,
@@ -31,6 +32,9 @@ from deepinfer_core.reference.invariant import batched_matmul, normalize
 from deepinfer_core.reference.latent_attention import ReferenceLatentAttention
 from deepinfer_core.reference.v41.sparse_attention import ReferenceSparseAttention
 
+ATTENTION_FEATURES = DENSE_FEATURES.union(
+    {"dense_attention", "latent_attention", "sparse_attention", "delta_rule"}
+)
 # In invariant mode a tile has this many tokens, and takes this many keys at a time.
 FIXED_TOKENS = 8
 FIXED_KEYS = 64

@@ -21,6 +21,10 @@ from deepinfer_core.api import (
 from deepinfer_core.reference.invariant import matmul, sigmoid, silu
 from deepinfer_core.reference.quantize import round_to, weight_values
 
+GEMM_FEATURES = frozenset(
+    {"experts", "block_diagonal", "quantized_weights", "packed_weights", "swiglu_limit"}
+) | {"activations", "expert_biases"}
+
 
 class ReferenceGemm(Gemm):
     """The other products are made of `linear`, so overriding that one changes them all."""

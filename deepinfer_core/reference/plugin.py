@@ -8,7 +8,6 @@ from functools import partial
 from typing import TypeVar
 
 from deepinfer_core.api import (
-    DENSE_FEATURES,
     AttentionBackend,
     Dispatch,
     Gemm,
@@ -21,6 +20,8 @@ from deepinfer_core.api import (
     hookimpl,
 )
 from deepinfer_core.reference import (
+    ATTENTION_FEATURES,
+    GEMM_FEATURES,
     AllToAllDispatch,
     LocalDispatch,
     ReferenceAttention,
@@ -33,13 +34,6 @@ from deepinfer_core.reference import (
 from deepinfer_core.reference.platform import CpuPlatform
 
 T = TypeVar("T")
-
-GEMM_FEATURES = frozenset(
-    {"experts", "block_diagonal", "quantized_weights", "packed_weights", "swiglu_limit"}
-) | {"activations", "expert_biases"}
-ATTENTION_FEATURES = DENSE_FEATURES.union(
-    {"dense_attention", "latent_attention", "sparse_attention", "delta_rule"}
-)
 
 
 def _reference(target: Target, build: Callable[[], T], *, capturable: bool = False) -> Offer[T]:
@@ -62,11 +56,11 @@ def deepinfer_attention(target: Target) -> Iterator[Offer[AttentionBackend]]:
 
 @hookimpl
 def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
+    """Of equal priorities the first by name is taken, and here that is the fastest."""
     yield replace(_reference(target, partial(ReferenceGemm, target)), features=GEMM_FEATURES)
     yield Offer(
         "onednn",
         partial(onednn.OneDnnGemm, target),
-        priority=1,
         unsupported=onednn.why_unsupported(target),
         features=GEMM_FEATURES,
         batch_invariant=True,
@@ -74,7 +68,6 @@ def deepinfer_gemm(target: Target) -> Iterator[Offer[Gemm]]:
     yield Offer(
         "fbgemm",
         partial(fbgemm.FbgemmGemm, target),
-        priority=1,  # Of equals, the first by name is taken.
         unsupported=fbgemm.why_unsupported(target),
         features=GEMM_FEATURES,
     )

@@ -113,7 +113,7 @@ def _write_model(folder, architecture):
     return folder
 
 
-def digest(name, accelerator, folder):
+def digest(name, accelerator, folder, backend="reference"):
     architecture, dtype = MODELS[name]
     model = _write_model(folder, architecture)
     length = PROMPT_TOKENS[accelerator] // (1 if architecture else 3)  # V4.1 has many layers.
@@ -122,14 +122,14 @@ def digest(name, accelerator, folder):
     settings = {"batch_invariant": True, "dtype": dtype, "max_model_len": 320, "max_num_seqs": 1}
     portable = PortableArithmetic()
     if accelerator == "cpu":
-        settings["backends"] = {"gemm": "reference"}
+        settings["backends"] = dict.fromkeys(("attention", "gemm", "layer_ops"), backend)
     with (
         portable if accelerator == "cpu" else nullcontext(),
         LLM(model, accelerator=accelerator, kv_cache_tokens=512, **settings) as llm,
     ):
         [result] = llm.generate([prompt], params)
     [output] = result.outputs
-    assert bool(portable.products) == (accelerator == "cpu")
+    assert bool(portable.products) == (accelerator == "cpu" and backend == "reference")
     bits = [result.prompt_logprobs, output.token_ids, output.token_logprobs, output.top_logprobs]
     return hashlib.sha256(repr([bits, sorted(portable.products)]).encode()).hexdigest()[:16]
 
@@ -150,4 +150,6 @@ if __name__ == "__main__":
     [accelerator] = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
         digests = {name: digest(name, accelerator, Path(folder)) for name in MODELS}
+        if accelerator == "cpu":
+            digests["avx"] = digest("llama-float32", "cpu", Path(folder), "avx")
     print(json.dumps({release(): {build(accelerator): digests}}, indent=2))

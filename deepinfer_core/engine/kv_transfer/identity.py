@@ -121,8 +121,10 @@ def _has_other_weights(checkpoint: Checkpoint) -> bool:
 
 
 def _describe(choice: Choice, settings: Settings) -> list[object]:
+    alias = choice.offer.stores_as if choice.offer and not settings.batch_invariant else None
+    named: list[object] = [choice.kind, alias or choice.chosen]
     if choice.plugin is None:
-        return [choice.kind, choice.chosen]
+        return named
     # A backend's options may change its bits. A drafter's change only its speed.
     table = None if choice.kind == "drafter" else settings.plugins.tables.get(choice.plugin.name)
-    return [choice.kind, choice.chosen, table]
+    return [*named, table]

@@ -1,0 +1,1 @@
+"""Float32 kernels in C for x86 CPUs."""

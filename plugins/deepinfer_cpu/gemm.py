@@ -1,0 +1,87 @@
+"""Float32 products with weights that are packed once, in the narrowest type that holds them.
+
+A decode step takes as long as reading the weights, and checkpoints store them in 16 bits.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_int64, c_void_p
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from deepinfer_core.api import SWIGLU, Layer, MlpWeights, Rewritable, Target, Weight
+from deepinfer_core.reference import ReferenceGemm
+from deepinfer_cpu import library
+from deepinfer_cpu.library import address
+
+STORAGE = (torch.bfloat16, torch.float16, torch.float32)
+STREAMS = 8
+# So that trying a type makes no second copy of a large matrix, and ends at the first misfit.
+ROWS_AT_ONCE = 256
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("panels", "bias")),
+        *((name, c_int64) for name in ("inputs", "outputs", "storage", "gated")),
+    )
+
+
+class AvxGemm(ReferenceGemm):
+    def __init__(self, target: Target, lanes: int) -> None:
+        super().__init__(target)
+        self._lanes, self._gemm = lanes, library.load(lanes).gemm
+
+    def linear(
+        self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+    ) -> Layer:
+        if weight.format != "plain":
+            return super().linear(weight, bias=bias, out_dtype=out_dtype)
+        pairs = _in_runs(_narrow(weight.data), 2 * self._lanes).unflatten(1, (2, -1))
+        if bias is not None:
+            bias = pad(bias.float(), (0, -len(bias) % (2 * self._lanes)))
+        return self._product(pairs, len(weight.data), bias, gated=False)
+
+    def mlp_halves(self, weights: MlpWeights) -> tuple[Layer, Layer]:
+        plain = weights.gate_up.format == "plain"
+        if not plain or weights.activation != SWIGLU or weights.limit is not None:
+            return super().mlp_halves(weights)
+        gate, up = _narrow(weights.gate_up.data).chunk(2)
+        pairs = torch.stack([_in_runs(gate, self._lanes), _in_runs(up, self._lanes)], dim=1)
+        return self._product(pairs, len(gate), None, gated=True), self.linear(weights.down)
+
+    def _product(self, pairs: Tensor, outputs: int, bias: Tensor | None, *, gated: bool) -> Layer:
+        """`pairs` is [panels, 2, lanes, inputs]. csrc/gemm.c describes the layout."""
+        inputs = pairs.shape[-1]
+        runs = pad(pairs, (0, -inputs % STREAMS)).unflatten(-1, (-1, STREAMS))
+        vectors = (2, 1) if pairs.dtype == torch.bfloat16 else (1, 2)
+        panels = runs.permute(4, 0, 3, *vectors).contiguous()
+        storage = STORAGE.index(panels.dtype)
+        matrix = _Matrix(panels.data_ptr(), address(bias), inputs, outputs, storage, gated)
+        gemm, pointer = self._gemm, ctypes.pointer(matrix)
+        matrix.tensors = panels, bias  # They must live as long as their addresses.
+
+        def run(x: Tensor) -> Tensor:
+            x, (rows, width) = x.contiguous(), x.shape
+            if width != inputs:
+                raise ValueError(f"the matrix takes {inputs} inputs, not {width}")
+            out = x.new_empty(rows, outputs)
+            if gemm(pointer, address(x), out.data_ptr(), rows):
+                raise MemoryError
+            return out
+
+        return Rewritable(run, (panels, bias), (outputs, gated))
+
+
+def _narrow(matrix: Tensor) -> Tensor:
+    for dtype in STORAGE[:-1]:
+        if all(torch.equal(rows.to(dtype), rows) for rows in matrix.split(ROWS_AT_ONCE)):
+            return matrix.to(dtype)
+    return matrix.float()
+
+
+def _in_runs(matrix: Tensor, rows: int) -> Tensor:
+    return pad(matrix, (0, 0, 0, -len(matrix) % rows)).unflatten(0, (-1, rows))
