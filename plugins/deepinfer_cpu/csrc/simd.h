@@ -34,10 +34,10 @@ INLINE vec multiply_add(vec a, vec b, vec c) { return INTRINSIC(fmadd_ps)(a, b, 
 INLINE vec maximum(vec a, vec b) { return INTRINSIC(max_ps)(a, b); }
 INLINE vec where(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 
-// Exactly 1 at 0. Below -80 it is 0, because arithmetic on subnormal numbers is very slow.
+// Exactly 1 at 0, and infinite past 88.4. Below -80 it is 0, as subnormals are very slow.
 INLINE vec exponential(vec x) {
   ivec vanishes = x < -80.0f;
-  x = INTRINSIC(min_ps)(splat(88), maximum(splat(-80), x));  // This order keeps a NaN.
+  x = INTRINSIC(min_ps)(splat(89), maximum(splat(-80), x));  // This order keeps a NaN.
   ivec power = (ivec)INTRINSIC(cvtps_epi32)(x * 1.44269504f);
   vec n = __builtin_convertvector(power, vec);
   // ln 2 comes in two parts, of which the first has so few bits that its product is exact.
