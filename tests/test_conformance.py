@@ -11,7 +11,7 @@ from deepinfer_core.api import StartupError, Weight
 from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_core.testing.kit import Kit
 
-PLAIN = dict.fromkeys(("attention", "gemm", "layer_ops"), "reference")
+PLAIN = dict.fromkeys(("attention", "gemm", "layer_ops", "sampler"), "reference")
 CPU = {"accelerator": "cpu", "backends": PLAIN}
 
 

@@ -15,7 +15,10 @@ RANKED_ROWS = 128
 
 class ReferenceSampler(Sampler):
     def draw(self, logits: Tensor, draws: Draws) -> Tensor:
-        logits = _adjust(logits, draws)
+        return self.draw_adjusted(_adjust(logits, draws), draws)
+
+    def draw_adjusted(self, logits: Tensor, draws: Draws) -> Tensor:
+        """Draw from logits that already have their penalties, bias and masks."""
         if not draws.needs.noise:
             return logits.argmax(dim=-1)
 

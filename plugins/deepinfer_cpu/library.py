@@ -28,6 +28,7 @@ _ARGUMENTS = {
     "add_rms_norm": "pppppiiff",
     "rotate_and_store": "ppippppfpip",
     "attend": "pppipipp",
+    "draw": "ppiipppii",
 }
 
 
@@ -39,6 +40,8 @@ def lanes() -> int:
 def why_unsupported(target: Target) -> str | None:
     if target.platform.device.type != "cpu":
         return "runs only on the CPU"
+    if target.platform.supports_graphs:
+        return "a graph cannot record calls to C"
     if target.dtype != torch.float32:
         return "supports only float32"
     return _why_not_built(lanes()) if lanes() else "needs Linux, and an x86 CPU with AVX2"
@@ -70,7 +73,7 @@ def load(lanes: int) -> ctypes.CDLL:
             built = Path(scratch, path.name)
             units = [source for source in sources if source.suffix == ".c"]
             subprocess.run(
-                [*command, *units, "-o", built], check=True, capture_output=True, text=True
+                [*command, *units, "-lm", "-o", built], check=True, capture_output=True, text=True
             )
             built.replace(path)
     library = ctypes.CDLL(str(path))

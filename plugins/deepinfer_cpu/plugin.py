@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from deepinfer_core.api import AttentionBackend, Gemm, LayerOps, Offer, Target, hookimpl
+from deepinfer_core.api import AttentionBackend, Gemm, LayerOps, Offer, Sampler, Target, hookimpl
 
 T = TypeVar("T")
 
@@ -50,3 +50,10 @@ def deepinfer_layer_ops(target: Target) -> Iterator[Offer[LayerOps]]:
     from deepinfer_cpu.layer_ops import AvxLayerOps
 
     yield _offer(target, AvxLayerOps)
+
+
+@hookimpl
+def deepinfer_sampler(target: Target) -> Iterator[Offer[Sampler]]:
+    from deepinfer_cpu.sampler import AvxSampler
+
+    yield _offer(target, AvxSampler)

@@ -14,7 +14,10 @@ from deepinfer_cpu.gemm import STORAGE
 from tests.one_answer.digests import digest, release
 from tests.one_answer.test_digests import DIGESTS
 
-AVX = {"accelerator": "cpu", "backends": dict.fromkeys(("attention", "gemm", "layer_ops"), "avx")}
+AVX = {
+    "accelerator": "cpu",
+    "backends": dict.fromkeys(("attention", "gemm", "layer_ops", "sampler"), "avx"),
+}
 
 
 class Avx:
@@ -40,6 +43,10 @@ class TestAttentionVariants(Avx, testing.AttentionVariantsSuite):
 
 
 class TestLayerOps(Avx, testing.LayerOpsSuite):
+    pass
+
+
+class TestSampler(Avx, testing.SamplerSuite):
     pass
 
 

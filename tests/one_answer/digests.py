@@ -122,7 +122,7 @@ def digest(name, accelerator, folder, backend="reference"):
     settings = {"batch_invariant": True, "dtype": dtype, "max_model_len": 320, "max_num_seqs": 1}
     portable = PortableArithmetic()
     if accelerator == "cpu":
-        settings["backends"] = dict.fromkeys(("attention", "gemm", "layer_ops"), backend)
+        settings["backends"] = dict.fromkeys(("attention", "gemm", "layer_ops", "sampler"), backend)
     with (
         portable if accelerator == "cpu" else nullcontext(),
         LLM(model, accelerator=accelerator, kv_cache_tokens=512, **settings) as llm,

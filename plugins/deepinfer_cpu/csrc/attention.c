@@ -60,13 +60,13 @@ typedef struct {
   int64_t page_stride, entry, first, last;
 } Keys;
 
-// A position outside the range repeats a real key, since its slot may hold NaN, which no mask cancels.
+// A position outside the range repeats a real key. Its own may be NaN, which no mask cancels.
 INLINE const float *key_at(const Keys *keys, int64_t position) {
   uint64_t at = min(max(position, keys->first), keys->last);
   return keys->cache + keys->pages[at / PAGE] * keys->page_stride + at % PAGE * keys->entry;
 }
 
-// Adds the weighted values to `mixed`, and returns the sum of the weights.
+// Adds the weighted values to `mixed`, and returns `mass` with their weights added.
 static vec fold(const Spec *spec, const Keys *keys, const vec *queries, ivec positions, vec peak,
                 vec mass, vec *mixed) {
   int64_t dim = spec->head_dim, to_value = keys->entry / 2;
@@ -101,7 +101,9 @@ static vec fold(const Spec *spec, const Keys *keys, const vec *queries, ivec pos
     }
     for (int64_t d = 0; d < dim; d++) {
       vec sum = mixed[d] * decay;
-      UNROLLED for (int j = 0; j < KEYS; j++) sum = multiply_add(scores[j], splat(block[j][d]), sum);
+      UNROLLED for (int j = 0; j < KEYS; j++) {
+        sum = multiply_add(scores[j], splat(block[j][d]), sum);
+      }
       mixed[d] = sum;
     }
   }
@@ -116,11 +118,12 @@ void attend(const Spec *spec, const Step *step, const float *queries, int64_t qu
   memset(out + real * width, 0, (step->tokens - real) * width * sizeof(float));
 #pragma omp parallel
   for (int64_t sequence = 0; sequence < step->sequences; sequence++) {
-    int64_t begin = step->query_starts[sequence] * group, end = step->query_starts[sequence + 1] * group;
-    int64_t tiles = ceil_div(end - begin, LANES);
+    int64_t begin = step->query_starts[sequence] * group;
+    int64_t end = step->query_starts[sequence + 1] * group, tiles = ceil_div(end - begin, LANES);
 #pragma omp for schedule(dynamic) nowait
     for (int64_t task = 0; task < tiles * spec->kv_heads; task++) {
-      int64_t kv_head = task / tiles, top = begin + task % tiles * LANES, count = min(LANES, end - top);
+      int64_t kv_head = task / tiles, top = begin + task % tiles * LANES;
+      int64_t count = min(LANES, end - top);
       vec across[dim], mixed[dim], peak = splat(NO_PEAK);
       memset(across, 0, sizeof across), memset(mixed, 0, sizeof mixed);
       ivec positions = {0};
@@ -142,8 +145,8 @@ void attend(const Spec *spec, const Step *step, const float *queries, int64_t qu
       vec mass = fold(spec, &keys, across, positions, peak, splat(sinks != NULL), mixed);
       for (int64_t d = 0; d < dim; d++) mixed[d] /= mass;
       for (int lane = 0; lane < count; lane++) {
-        float *to = out + (top + lane) / group * width + (kv_head * group + (top + lane) % group) * dim;
-        for (int64_t d = 0; d < dim; d++) to[d] = mixed[d][lane];
+        int64_t token = (top + lane) / group, head = kv_head * group + (top + lane) % group;
+        for (int64_t d = 0; d < dim; d++) out[token * width + head * dim + d] = mixed[d][lane];
       }
     }
   }

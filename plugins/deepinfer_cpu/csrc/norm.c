@@ -1,8 +1,11 @@
 #include "simd.h"
 
-void rms_norm(float *out, const float *x, const float *gain, int64_t rows, int64_t width, float eps) {
+void rms_norm(float *out, const float *x, const float *gain, int64_t rows, int64_t width,
+              float eps) {
 #pragma omp parallel for if (rows * width > WORTH_SHARING)
-  for (int64_t at = 0; at < rows * width; at += width) normalize(out + at, x + at, gain, width, eps);
+  for (int64_t at = 0; at < rows * width; at += width) {
+    normalize(out + at, x + at, gain, width, eps);
+  }
 }
 
 void add_rms_norm(float *out, float *total, const float *x, const float *residual,
