@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_models.families import MODEL_TYPES
 from tests.models.families import FAMILIES
 from tests.models.support import assert_agrees
@@ -123,7 +122,6 @@ def test_speculation_in_graphs(subject, install_plugin, monkeypatch):
     if subject.accelerator == "cpu":
         # The attention of its strict graphs has other bits than the reference's.
         monkeypatch.setattr(graphs, "can_tape", lambda _: False)
-        monkeypatch.setattr(graphs, "ReferenceGemm", OneDnnGemm)  # As the other engines have.
     texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in subject.alone]
     drafter = {"foresight": {"texts": texts, "drafts": 3, "wrong": [1]}}
     platform = "replaying" if subject.accelerator == "cpu" else subject.accelerator

@@ -111,7 +111,7 @@ def test_additions_are_fused_with_norms_and_the_last_layer_runs_only_what_is_sam
         rows.append(len(x))
         return add_rms_norm(ops, x, *arguments, **options)
 
-    with LLM(tiny_llama, accelerator="cpu", **SMALL) as llm:
+    with LLM(tiny_llama, accelerator="cpu", backends={"layer_ops": "reference"}, **SMALL) as llm:
         monkeypatch.setattr(ReferenceLayerOps, "add_rms_norm", counting)
         llm.generate(list(range(9)), SamplingParams(max_tokens=1))
     assert rows == [9, 9, 1, 1]

@@ -9,6 +9,7 @@ calls the captured function again. As NCCL demands, a graph with exchanges in it
 same capture on every rank.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from deepinfer_core.api import Offer, hookimpl
+from deepinfer_core.api.settings import PluginSettings
 from deepinfer_core.reference import (
     ReferenceAttention,
     ReferenceGemm,
@@ -24,6 +26,7 @@ from deepinfer_core.reference import (
 )
 from deepinfer_core.reference.attention import ReferenceDenseAttention
 from deepinfer_core.reference.platform import CpuPlatform
+from deepinfer_core.registry import Registry
 
 WAITS = {"tolist", "numpy", "item", "cpu", "nonzero", "unique", "bincount", "masked_select"}
 WAITS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "tensor", "as_tensor"}
@@ -166,24 +169,32 @@ def can_tape(target):
     return target.features - {"sliding_window"} == {"dense_attention"} and not target.ranks
 
 
-def offer(backend, target):
+def offer(kind, taped_backend, target):
+    """Without tapes it has the backends of the plain CPU, and so the same bits."""
     if isinstance(platform := target.platform, Replaying):
         platform.tapes, platform.ranks = can_tape(target), target.ranks
-        build = partial(backend, target)
+        plain = replace(target, platform=CpuPlatform(target.settings))
+
+        def build():
+            if platform.tapes:
+                return taped_backend(target)
+            registry = Registry(PluginSettings(enabled=[]))
+            return registry.choose(kind, target=plain, invariant=target.invariant).offer.build()
+
         promises = {"batch_invariant": True, "capturable": True, "features": target.features}
         yield Offer("replaying", build, priority=99, **promises)
 
 
 @hookimpl
 def deepinfer_attention(target):
-    return offer(Attention if can_tape(target) else ReferenceAttention, target)
+    return offer("attention", Attention, target)
 
 
 @hookimpl
 def deepinfer_gemm(target):
-    return offer(ReferenceGemm, target)
+    return offer("gemm", ReferenceGemm, target)
 
 
 @hookimpl
 def deepinfer_layer_ops(target):
-    return offer(ReferenceLayerOps, target)
+    return offer("layer_ops", ReferenceLayerOps, target)
