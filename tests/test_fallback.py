@@ -67,7 +67,8 @@ def deepinfer_layer_ops(target):
 
 
 @pytest.fixture(autouse=True)
-def chip(install_plugin):
+def chip(install_plugin, monkeypatch):
+    monkeypatch.setattr("deepinfer_cpu.library.lanes", lambda: 0)  # Any CPU then has the same.
     install_plugin("chip", "tests.test_fallback")
     CHIP.calls, CHIP.attends = set(), False
     return CHIP

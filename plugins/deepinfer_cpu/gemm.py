@@ -84,4 +84,4 @@ def _narrow(matrix: Tensor) -> Tensor:
 
 
 def _in_runs(matrix: Tensor, rows: int) -> Tensor:
-    return pad(matrix, (0, 0, 0, -len(matrix) % rows)).unflatten(0, (-1, rows))
+    return pad(matrix, (0, 0, 0, -len(matrix) % rows)).reshape(-1, rows, matrix.shape[1])

@@ -40,11 +40,13 @@ def lanes() -> int:
 def why_unsupported(target: Target) -> str | None:
     if target.platform.device.type != "cpu":
         return "runs only on the CPU"
+    if not lanes():
+        return "needs Linux, and an x86 CPU with AVX2"
     if target.platform.supports_graphs:
         return "a graph cannot record calls to C"
     if target.dtype != torch.float32:
         return "supports only float32"
-    return _why_not_built(lanes()) if lanes() else "needs Linux, and an x86 CPU with AVX2"
+    return _why_not_built(lanes())
 
 
 @cache

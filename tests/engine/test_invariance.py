@@ -184,6 +184,8 @@ def test_a_trained_model_whatever_the_thread_count(set_threads):
 
 
 def test_the_comparison_can_tell_ordinary_mode_apart(tiny_moe):
-    trial = Trial(tiny_moe, accelerator="cpu", batch_invariant=False)
+    trial = Trial(
+        tiny_moe, accelerator="cpu", batch_invariant=False, backends={"gemm": "reference"}
+    )
     with trial.engine(max_num_seqs=16, max_num_batched_tokens=37) as llm:
         assert trial.among(llm, 7) != trial.alone

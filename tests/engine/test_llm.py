@@ -13,7 +13,7 @@ import torch
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import SettingsError, StartupError
 from deepinfer_core.engine.scheduler import Scheduler
-from deepinfer_core.reference.attention import ReferenceDenseAttention
+from deepinfer_core.layers import Attention
 from tests.support.checkpoints import write_checkpoint
 
 SHORT = SamplingParams(max_tokens=6, ignore_eos=True, seed=1)
@@ -269,7 +269,7 @@ def test_an_interrupt_anywhere_in_a_step_loses_no_request_and_corrupts_none(
 
 def test_an_interrupted_call_leaves_no_unwritten_page_to_be_found(llm, tiny_llama, start):
     prompt = "x" * 50
-    interrupting = patch.object(ReferenceDenseAttention, "store", side_effect=KeyboardInterrupt)
+    interrupting = patch.object(Attention, "store", side_effect=KeyboardInterrupt)
     with interrupting, pytest.raises(KeyboardInterrupt):
         llm.generate(prompt, SHORT)
     assert llm.stats()["running"] == llm.stats()["waiting"] == 0
