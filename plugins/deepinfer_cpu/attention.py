@@ -13,6 +13,8 @@ from deepinfer_core.reference import ReferenceAttention
 from deepinfer_cpu import library
 from deepinfer_cpu.library import address
 
+MAX_HEAD_DIM = 1024  # A tile of queries lies on the stack.
+
 
 class _Spec(ctypes.Structure):
     _fields_ = (
@@ -35,7 +37,7 @@ class AvxAttention(ReferenceAttention):
         self._lanes = lanes
 
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
-        if self.target.kv_cache_dtype != torch.float32:
+        if self.target.kv_cache_dtype != torch.float32 or spec.head_dim > MAX_HEAD_DIM:
             return super().dense(spec)
         return AvxDenseAttention(spec, self._lanes)
 

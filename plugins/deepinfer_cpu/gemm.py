@@ -5,9 +5,6 @@ A decode step takes as long as reading the weights, and checkpoints store them i
 
 from __future__ import annotations
 
-import ctypes
-from ctypes import c_int64, c_void_p
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -21,13 +18,6 @@ STORAGE = (torch.bfloat16, torch.float16, torch.float32)
 STREAMS = 8
 # So that trying a type makes no second copy of a large matrix, and ends at the first misfit.
 ROWS_AT_ONCE = 256
-
-
-class _Matrix(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("panels", "bias")),
-        *((name, c_int64) for name in ("inputs", "outputs", "storage", "gated")),
-    )
 
 
 class AvxGemm(ReferenceGemm):
@@ -59,17 +49,15 @@ class AvxGemm(ReferenceGemm):
         runs = pad(pairs, (0, -inputs % STREAMS)).unflatten(-1, (-1, STREAMS))
         vectors = (2, 1) if pairs.dtype == torch.bfloat16 else (1, 2)
         panels = runs.permute(4, 0, 3, *vectors).contiguous()
-        storage = STORAGE.index(panels.dtype)
-        matrix = _Matrix(panels.data_ptr(), address(bias), inputs, outputs, storage, gated)
-        gemm, pointer = self._gemm, ctypes.pointer(matrix)
-        matrix.tensors = panels, bias  # They must live as long as their addresses.
+        gemm, layout = self._gemm, (inputs, outputs, STORAGE.index(panels.dtype), gated)
 
         def run(x: Tensor) -> Tensor:
             x, (rows, width) = x.contiguous(), x.shape
             if width != inputs:
                 raise ValueError(f"the matrix takes {inputs} inputs, not {width}")
             out = x.new_empty(rows, outputs)
-            if gemm(pointer, address(x), out.data_ptr(), rows):
+            # The addresses are taken anew, because a weight moves when its engine sleeps.
+            if gemm(out.data_ptr(), address(x), rows, panels.data_ptr(), address(bias), *layout):
                 raise MemoryError
             return out
 

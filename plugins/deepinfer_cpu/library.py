@@ -23,7 +23,7 @@ LANES = {"AVX2": 8, "AVX512": 16}
 _COMMAND = "gcc -O2 -shared -fPIC -fopenmp -ffp-contract=off -fno-math-errno -mavx2 -mfma -mf16c"
 _TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
 _ARGUMENTS = {
-    "gemm": "pppi",
+    "gemm": "ppippiiii",
     "rms_norm": "pppiif",
     "add_rms_norm": "pppppiiff",
     "rotate_and_store": "ppippppfpip",

@@ -92,6 +92,16 @@ def test_a_weight_is_kept_once_in_the_narrowest_type_that_holds_all_of_it(kit, s
     assert torch.equal(layer(torch.eye(40)), expected)
 
 
+def test_a_weight_may_move(kit):
+    layer = kit.backends.gemm.linear(Weight(kit.random(8, 8)), bias=kit.random(8))
+    expected = layer(x := kit.random(2, 8))
+    for tensor in layer.tensors:
+        before = tensor.detach()
+        tensor.set_(tensor.clone())
+        before.zero_()
+    assert torch.equal(layer(x), expected)
+
+
 def test_threads_and_blocks_of_rows_change_no_bit(kit, three_threads):
     data, x = kit.random(100, 1000), kit.random(203, 1000)
     layer = kit.backends.gemm.linear(Weight(data))

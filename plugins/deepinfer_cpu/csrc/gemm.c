@@ -140,12 +140,14 @@ static void multiply_panel(const Matrix *w, int64_t panel, const float *block, i
 }
 
 // Returns whether memory ran out.
-int gemm(const Matrix *w, const float *x, float *out, int64_t rows) {
+int gemm(float *out, const float *x, int64_t rows, const char *weights, const float *bias,
+         int64_t inputs, int64_t outputs, int64_t storage, int64_t gated) {
   if (!rows) return 0;
-  int64_t inputs = w->inputs, row_bytes = ceil_div(inputs, RUN) * RUN * sizeof(float);
+  const Matrix *w = &(Matrix){weights, bias, inputs, outputs, storage, gated};
+  int64_t row_bytes = ceil_div(inputs, RUN) * RUN * sizeof(float);
   int64_t blocks = ceil_div(rows, max(LEAST_BLOCK_ROWS, BLOCK_BYTES / row_bytes));
   int64_t height = ceil_div(rows, blocks * TILE_ROWS) * TILE_ROWS;
-  int64_t panels = ceil_div(w->outputs, panel_width(w)), tasks = ceil_div(rows, height) * panels;
+  int64_t panels = ceil_div(outputs, panel_width(w)), tasks = ceil_div(rows, height) * panels;
   int failed = 0;
 #pragma omp parallel reduction(| : failed) if (rows * inputs * panels > WORTH_SHARING / 4)
   {
@@ -158,7 +160,7 @@ int gemm(const Matrix *w, const float *x, float *out, int64_t rows) {
       if (failed) continue;
       if (top != copied) copy_block(block, x + top * inputs, count, inputs);
       copied = top;
-      multiply_panel(w, task % panels, block, count, out + top * w->outputs);
+      multiply_panel(w, task % panels, block, count, out + top * outputs);
     }
     free(block);
   }
