@@ -31,7 +31,7 @@ def world_size(settings: Settings) -> int:
 
 def group_size(settings: Settings) -> int:
     """Return how many neighbouring ranks serve each that takes requests, itself included."""
-    if settings.tensor_parallel_size > 1 < settings.context_parallel_size:
+    if settings.tensor_parallel_size > 1 and settings.context_parallel_size > 1:
         raise SettingsError(
             "tensor_parallel_size and context_parallel_size cannot both be above 1; the first"
             " shares out a long prompt's work too"

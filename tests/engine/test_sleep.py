@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from deepinfer_core.engine.weights import offload
+from deepinfer_core.engine.weights import sleep
 from tests.support.checkpoints import write_checkpoint
 from tests.support.rollouts import PARAMS, PROMPTS, answers, drain, start, tensors_of
 
@@ -17,7 +17,7 @@ PLATFORMS = ["replaying", pytest.param("nvidia", marks=pytest.mark.gpu)]
 def replaying(install_plugin, monkeypatch):
     """On the CPU, only weights that were converted as they were read lie in resizable memory."""
     install_plugin("replaying", "tests.support.graphs")
-    monkeypatch.setattr(offload, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(sleep, "PIECE_BYTES", 1000)
     monkeypatch.setattr("deepinfer_core.loader.weights._STAGING_BYTES", 1024)
 
 

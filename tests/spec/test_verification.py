@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Prompt, ReplyFormat
-from deepinfer_core.engine.spec_decode.speculator import rank
+from deepinfer_core.engine.spec_decode.speculator import draft_order
 from tests.support.checkpoints import END, FIRST_WORD
 from tests.support.driving import stream_to_the_end
 from tests.support.ring import greedy_tokens, write_ring
@@ -216,7 +216,7 @@ def test_any_budget_buys_the_likeliest_drafts_that_have_room(data, sequences, dr
     row = st.lists(st.floats(width=32), min_size=drafts, max_size=drafts)
     chances = torch.tensor([data.draw(row) for _ in range(sequences)])
     rooms = torch.tensor([data.draw(st.integers(0, drafts)) for _ in range(sequences)])
-    chosen = rank(chances, rooms) < (budget := data.draw(st.integers(0, int(rooms.sum()))))
+    chosen = draft_order(chances, rooms) < (budget := data.draw(st.integers(0, int(rooms.sum()))))
     counts = chosen.sum(dim=1)
     assert counts.sum() == budget and (counts <= rooms).all()
     assert torch.equal(chosen, torch.arange(drafts) < counts[:, None])

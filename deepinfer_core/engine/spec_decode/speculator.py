@@ -64,7 +64,7 @@ class Speculator:
         zeros = partial(torch.zeros, dtype=torch.int64, device=platform.device)
         size = padded_size(len(states.lengths) - 1)
         self._layout = zeros(size, 2)
-        self._drafts, self._ranks = zeros(2, size, drafter.max_drafts)
+        self._drafts, self._order = zeros(2, size, drafter.max_drafts)
         self._chances, self._notes = GraphBuffer(size), GraphBuffer(size)
         self._verified, self._right = zeros(2, size)
 
@@ -86,7 +86,7 @@ class Speculator:
         if wanted:
             chances = self._chances.read(decodes)
             proposal.count = peers.first(self.policy.budget(budgets, chances))
-            self._verified[:decodes] = (self._ranks[:decodes] < proposal.count).sum(dim=1)
+            self._verified[:decodes] = (self._order[:decodes] < proposal.count).sum(dim=1)
             notes = [] if self._notes.tensor is None else [self._notes.read(decodes)]
             drafted = [self._drafts[:decodes], self._verified[:decodes], chances, *notes]
             proposal.download = self._platform.download(drafted)
@@ -206,13 +206,14 @@ class Speculator:
         drafting = Drafting(newest, rows, positions, history, states.state, choose, batch)
         drafts = self._drafter.draft(drafting)
         # Each peer runs the whole drafter, which need not give the same bits twice.
-        guessed = drafts.token_ids.clamp(0, sampler.vocab_size - 1), rank(drafts.chances, rooms)
-        token_ids, ranks = map(self._coordinator.peers.first_on_device, guessed)
+        token_ids = drafts.token_ids.clamp(0, sampler.vocab_size - 1)
+        order = draft_order(drafts.chances, rooms)
+        token_ids, order = map(self._coordinator.peers.first_on_device, (token_ids, order))
         slots = torch.arange(1, 1 + self._drafter.max_drafts, device=rows.device)
         states.append(rows[:, None], positions[:, None] + slots, token_ids)
 
         self._drafts[:size] = token_ids
-        self._ranks[:size] = ranks
+        self._order[:size] = order
         self._verified[:size].zero_()
         self._chances.write(drafts.chances)
         if drafts.notes is not None:
@@ -234,7 +235,7 @@ class Speculator:
         self._states.lengths[rows] -= (verified - right).clamp(min=0)
 
 
-def rank(chances: Tensor, rooms: Tensor) -> Tensor:
+def draft_order(chances: Tensor, rooms: Tensor) -> Tensor:
     """Number [S, K] drafts from the likeliest down, so that the first n are the best n to verify.
 
     Whatever the chances, a sequence's drafts come in order, and those past its room come last.

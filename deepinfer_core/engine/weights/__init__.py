@@ -2,5 +2,5 @@
 
 `manager.py`  Updates and sleep, and whether the weights are fit to generate with
 `updater.py`  Writes each layer as soon as its new tensors have come
-`offload.py`  Moves tensors' memory to the host, and back
+`sleep.py`    Moves tensors' memory to the host, and back
 """

@@ -19,7 +19,7 @@ from deepinfer_core.api import (
     StartupError,
 )
 from deepinfer_core.engine.spec_decode.drafted_model import DraftedModel
-from deepinfer_core.engine.weights.offload import Offload
+from deepinfer_core.engine.weights.sleep import SleepingTensors
 from deepinfer_core.engine.weights.updater import Updater
 from deepinfer_core.layers import Module
 from deepinfer_core.loader.checkpoint import Checkpoint
@@ -44,7 +44,8 @@ class WeightManager:
         self._drafter, self._context = drafter, context
         self._architecture, self._checkpoint = architecture, checkpoint
         self._platform = platform = context.platform
-        self._offload, self._drafter_offload = Offload(platform), Offload(platform)
+        self._sleeping = SleepingTensors(platform)
+        self._sleeping_drafter = SleepingTensors(platform)
         self.unfit: str | None = None
         """Why the weights must not be used, even if they are awake."""
 
@@ -106,23 +107,23 @@ class WeightManager:
             self._updater.invalidate()
             self.unfit = "sleep(level=2) has dropped its weights, so call update_weights"
             # Unloading alone frees nothing that a backend or a library still refers to.
-            self._offload.discard(self._model.device_tensors())
+            self._sleeping.discard(self._model.device_tensors())
             self._model.unload()
         elif self._platform.has_own_memory:
-            self._offload.save(self._model_tensors())
+            self._sleeping.save(self._model_tensors())
         if self._drafter and self._platform.has_own_memory:  # No update would bring these back.
-            self._drafter_offload.save(self._drafter.device_tensors())
+            self._sleeping_drafter.save(self._drafter.device_tensors())
 
     def wake_up(self) -> None:
         with self._on_device():
-            self._offload.restore()
-            self._drafter_offload.restore()
+            self._sleeping.restore()
+            self._sleeping_drafter.restore()
         self.asleep = False
 
     def close(self) -> None:
         self.stats = self.stats().copy  # The offload holds memory of the device.
         vars(self).pop("_updater", None)
-        del self._model, self._drafter, self._context, self._offload, self._drafter_offload
+        del self._model, self._drafter, self._context, self._sleeping, self._sleeping_drafter
 
     @cached_property
     def _updater(self) -> Updater:

@@ -25,7 +25,7 @@ PIECE_BYTES = 16 << 20
 THREADS = 8
 
 
-class Offload:
+class SleepingTensors:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._freed: list[tuple[UntypedStorage, int]] = []
@@ -41,7 +41,7 @@ class Offload:
         if self._host is None or len(self._host) != total:
             self._host = np.empty(total, np.uint8)
         copies: deque[Future[None]] = deque()
-        with ThreadPoolExecutor(THREADS, "deepinfer-offload") as threads:
+        with ThreadPoolExecutor(THREADS, "deepinfer-sleep") as threads:
             for piece, host in self._pieces(storages):
                 if len(copies) == THREADS:
                     copies.popleft().result()
