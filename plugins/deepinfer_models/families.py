@@ -39,11 +39,29 @@ MULTIMODAL = {
     "KimiK25ForConditionalGeneration": ("kimi_k25", "DeepseekV3ForCausalLM"),
     "Kimi_K25ForConditionalGeneration": ("kimi_k25", "DeepseekV3ForCausalLM"),
     "Mistral3ForConditionalGeneration": ("mistral3", "MistralForCausalLM"),
+    "Qwen2_5_VLForConditionalGeneration": ("qwen2_5_vl", "Qwen2ForCausalLM"),
+    "Qwen3VLForConditionalGeneration": ("qwen3_vl", "Qwen3ForCausalLM"),
     "Qwen3_5ForConditionalGeneration": ("qwen3_5", "Qwen3_5ForCausalLM"),
     "Qwen3_5MoeForConditionalGeneration": ("qwen3_5_moe", "Qwen3_5MoeForCausalLM"),
 }
 # Other names of a model type, whose maths for text are the same.
-_ALIASES = {"deepseek_v3": "kimi_k2", "glm4_moe": "glm4v_moe_text"}
+_ALIASES = {
+    "deepseek_v3": "kimi_k2",
+    "glm4_moe": "glm4v_moe_text",
+    "qwen2": "qwen2_5_vl_text",
+    "qwen3": "qwen3_vl_text",
+}
+# Where transformers gives the text model of a multimodal type other defaults than its family's.
+_TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
+    "glm4v_moe": {"attention_bias": True, "max_position_embeddings": 65_536},
+    "qwen2_5_vl": {
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "max_window_layers": 80,
+    },
+    "qwen3_vl": {"rope_theta": 5e5, "max_position_embeddings": 128_000},
+}
 _TEXT_BODIES = ("model.language_model.", "language_model.model.")
 
 
@@ -66,11 +84,23 @@ def _text_model(name: str, config: Mapping[str, Any]) -> tuple[str, Mapping[str,
     if config.get("model_type") == MODEL_TYPES[text_name]:  # It was saved alone, under this name.
         return text_name, config
     _check_type(name, model_type, config)
-    if not isinstance(text := config.get("text_config"), dict):
+    text = config.get("text_config")
+    if model_type == "qwen2_5_vl":
+        text = _qwen2_5_vl_text(config)
+    if not isinstance(text, dict):
         raise StartupError(f"config.json: {name} needs a text_config")
     # The head belongs to the whole model. Some releases say so only in the text model's config.
     tied = config.get("tie_word_embeddings") and {"tie_word_embeddings": True}
-    return text_name, text | (tied or {})
+    return text_name, _TEXT_DEFAULTS.get(model_type, {}) | text | (tied or {})
+
+
+def _qwen2_5_vl_text(config: Mapping[str, Any]) -> object:
+    """Its releases have no `text_config`, and give plain RoPE over three axes a type of its own."""
+    text = config.get("text_config") or {**config, "model_type": None}
+    match text:
+        case {"rope_scaling": {"type": "mrope", **rest}}:
+            return {**text, "rope_scaling": {"type": "default", **rest}}
+    return text
 
 
 def _check_type(name: str, model_type: str, config: Mapping[str, Any]) -> None:

@@ -189,6 +189,15 @@ FAMILIES = {
     "llama-biased": Family("llama", BIASED | {"rope_parameters": LINEAR_ROPE}, variant=True),
     "qwen2": Family("qwen2", {"rope_parameters": YARN, "max_position_embeddings": 64}),
     "qwen3": Family("qwen3", {"head_dim": 32}),
+    "qwen3-vision": Family(
+        "qwen3_vl",
+        {
+            "text_config": {"head_dim": 16, "rope_parameters": {"mrope_section": [2, 3, 3]}},
+            "vision_config": EYES | {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
+        },
+        variant=True,
+        auto="AutoModelForImageTextToText",
+    ),
     "qwen3_moe": Family("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
     "qwen3_moe-sparse": Family("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, variant=True),
     "qwen3_next": hybrid("qwen3_next", HYBRID_EXPERTS | {"mlp_only_layers": [1]}),

@@ -1,5 +1,8 @@
 """A multimodal checkpoint runs as its text model."""
 
+import copy
+import json
+
 import pytest
 import torch
 import transformers
@@ -56,6 +59,23 @@ def test_a_quantization_config_is_asked_in_its_own_spelling(body):
     asked = []
     architecture(MISTRAL3, config, Settings()).quantize(lambda: lambda name, _: asked.append(name))
     assert {f"{body}layers.0.mlp.up_proj", "lm_head"} <= set(asked)
+
+
+def test_the_released_form_of_qwen2_5_vl(tmp_path):
+    """Its keys are all at the top, and those that are left out have defaults of their own."""
+    rope = {"type": "mrope", "mrope_section": [2, 3, 3]}
+    vision = {"hidden_size": 16, "intermediate_size": 8, "depth": 1, "num_heads": 2}
+    keys = COMMON | {"rope_scaling": rope, "vision_config": vision}
+    torch.manual_seed(0)
+    config = transformers.Qwen2_5_VLConfig(**copy.deepcopy(keys), initializer_range=0.15)
+    oracle = transformers.Qwen2_5_VLForConditionalGeneration(config).eval()
+    oracle.save_pretrained(tmp_path)
+    keys |= {"architectures": config.architectures, "model_type": config.model_type}
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+
+    params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, prompt_logprobs=0)
+    with LLM(tmp_path, accelerator="cpu", max_num_seqs=2, kv_cache_tokens=64) as llm:
+        assert_agrees(oracle, llm.generate([list(range(5, 40))], params))
 
 
 def test_a_text_model_may_have_kept_the_name_of_the_whole():
