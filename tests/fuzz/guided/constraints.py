@@ -75,7 +75,9 @@ def check(kind, is_valid, data):
         backend = rng.choice(BACKENDS)
         with suppress(RequestError, RecursionError):
             constraint = CompiledConstraint(backend.load(backend.compile(term)), SPELLINGS)
-            assert all(accepts(constraint, text) for text in texts[:1] if len(text) < 40), texts[0]
+            # The outlines backend keeps that noncharacter for itself.
+            short = [text for text in texts if len(text) < 40 and "\U0010ffff" not in text]
+            assert not short or accepts(constraint, short[0]), short[0]
 
 
 def matches(pattern, text):
