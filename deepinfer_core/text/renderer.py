@@ -286,7 +286,8 @@ class Renderer:
                     for number, call in enumerate(message["tool_calls"])
                 ]
             messages.append(message)
-        tools = [_traced_tool(tool, trace) for tool in variables["tools"] or ()]
+        # Names are enough: a tool's parameters may be meant only for the grammar of its calls.
+        tools = [_with_function(t, name=trace("tools here")) for t in variables["tools"] or ()]
         rendered = self._render(variables | {"messages": messages, "tools": tools or None})
         found = set(map(int, _TRACERS.findall(rendered)))
         return next((what for number, what in enumerate(traced, 1) if number not in found), None)
@@ -302,26 +303,9 @@ def _traced_call(call: Json, where: str, trace: Callable[[str], str]) -> Json:
     return _with_function(call, name=name, arguments=arguments)
 
 
-def _traced_tool(tool: Json, trace: Callable[[str], str]) -> Json:
-    function, fields = tool.get("function", tool), dict[str, Any](name=trace("tools here"))
-    if function.get("description"):
-        fields["description"] = trace("the description of a tool")
-    if schemas := _parameters(tool).values():
-        properties = {trace("the parameters of a tool"): schema for schema in schemas}
-        fields["parameters"] = function["parameters"] | {"properties": properties}
-    return _with_function(tool, **fields)
-
-
 def _argument_names(call: Json) -> tuple[str, ...]:
     arguments = call["function"]["arguments"]
     return tuple(arguments) if isinstance(arguments, dict) else ()
-
-
-def _parameters(tool: Json) -> Json:
-    match tool.get("function", tool):
-        case {"parameters": {"properties": dict(properties)}}:
-            return properties
-    return {}
 
 
 def _with_function(item: Json, **fields: Any) -> Json:
@@ -374,8 +358,4 @@ def _shape(variables: Json) -> int:
         )
         for each in variables["messages"]
     )
-    tools = tuple(
-        (bool(tool.get("function", tool).get("description")), len(_parameters(tool)))
-        for tool in variables["tools"] or ()
-    )
-    return hash((messages, tools, *((key, bool(value)) for key, value in variables.items())))
+    return hash((messages, *((key, bool(value)) for key, value in variables.items())))

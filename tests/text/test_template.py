@@ -297,16 +297,11 @@ def test_our_call_ids_are_shortened_for_a_template_that_insists(chat_of, shown):
     assert text == f"[user:Q][assistant:add1{text[-10:-1]}][tool:R{text[-10:-1]}]"
 
 
-def test_a_template_that_writes_only_names_serves_only_calls_and_tools_that_have_no_more(chat_of):
-    listed = "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}"
-    chat = chat_of(listed + each_message(CONTENT + CALL + "{% endfor %}"))
+def test_a_template_that_writes_only_names_serves_only_calls_without_arguments(chat_of):
+    chat = chat_of(each_message(CONTENT + CALL + "{% endfor %}"))
     chat.encode(calling("{}"))
     with pytest.raises(RequestError, match=r"the arguments of messages\[0\].tool_calls\[0\]"):
         chat.encode(calling('{"x": 1}'))
-    chat.encode(user("Q"), tools=[{"name": "add"}])
-    for key, value in {"description": "Sums.", "parameters": {"properties": {"x": {}}}}.items():
-        with pytest.raises(RequestError, match=f"the {key} of a tool"):
-            chat.encode(user("Q"), tools=[{"name": "add", key: value}])
 
 
 @pytest.mark.parametrize(
