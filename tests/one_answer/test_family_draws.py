@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from unittest import mock
+from zlib import crc32
 
 import pytest
 
@@ -17,7 +18,6 @@ from deepinfer_core.api import Settings, TensorGroup
 from deepinfer_core.cli.verify.cases import Case, Cases
 from deepinfer_core.cli.verify.draws import Axis, Draw, engine_axes, plainest
 from deepinfer_core.cli.verify.traffic import NEW_WEIGHTS, TRAINING, play
-from deepinfer_core.reference.onednn import OneDnnGemm
 from deepinfer_core.start import start_engine
 from tests.models.families import FAMILIES
 from tests.one_answer.test_draws import CONTEXT, plugin, seeded_timing, seeds  # noqa: F401
@@ -26,7 +26,6 @@ from tests.quant.writers import VARIANTS, write_pair
 from tests.support import graphs
 from tests.transformers_models.tiny import save_tiny, tiny_config
 
-QUICK = (204, 407)
 TOLERANCE = 1e-3
 
 FP8, NEAR = {"quantization": "fp8", "dtype": "bfloat16"}, {"batch_invariant": False}
@@ -40,8 +39,10 @@ SUBJECTS = [
     *((name, NEAR) for name in ("gpt_oss", "qwen3_5", "gemma4_unified", "glm4_moe_lite")),
     *((f"transformers/{name}", NEAR) for name in ("gemma2", "olmoe")),
 ]
-# The plainest run costs as much as a draw, so it serves this many draws of its subject.
-SEEDS_PER_CASES = 20 * len(SUBJECTS)
+# These seeds draw most mechanisms between them. A new family must not change their subjects.
+QUICK = {204: ("gpt_oss", {}), 407: ("qwen3_5_moe", FP8)}
+# The plainest run costs as much as a draw, so it serves about twenty draws of its subject.
+SEEDS_PER_CASES = 1200
 
 
 class NearCase(Case):
@@ -129,22 +130,20 @@ def axes(model, features, native, store, spread):
 
 @pytest.mark.parametrize("seed", seeds(QUICK))
 def test_draw(seed, accelerator, write, tmp_path, install_plugin, monkeypatch):
-    name, fixed = SUBJECTS[subject := seed % len(SUBJECTS)]
+    name, fixed = QUICK.get(seed) or SUBJECTS[seed % len(SUBJECTS)]
     native, on_cpu = not name.startswith("transformers/"), accelerator == "cpu"
     if not native:
         pytest.importorskip("deepinfer_transformers")
     install_plugin("replaying", "tests.support.graphs")
     # Its graphs then have the bits of the CPU's own backends.
     monkeypatch.setattr(graphs, "can_tape", lambda _: False)
-    if fixed.get("dtype") != "bfloat16":
-        monkeypatch.setattr(graphs, "ReferenceGemm", OneDnnGemm)
 
     plugins = [accelerator] * (not on_cpu) + ["transformers"] * (not native)
     near = {"dtype": "float32"} if fixed == NEAR else {}
     given = Settings(model=str(model := write(name)), accelerator=accelerator, **fixed | near)
     plain = plainest(given, CONTEXT, plugins).model_copy(update=fixed)
     cases, features = answered(
-        plain.model_dump_json(exclude_unset=True), seed // SEEDS_PER_CASES * len(SUBJECTS) + subject
+        plain.model_dump_json(exclude_unset=True), seed // SEEDS_PER_CASES + crc32(name.encode())
     )
 
     assert ("packed_weights" in features) == (fixed.get("dtype") == "bfloat16")
