@@ -88,11 +88,12 @@ def play(settings: Settings, cases: Cases, seed: int, training: Sequence[str] = 
 
 def _waves(cases: Cases, settings: Settings, rng: random.Random) -> Iterator[list[_Visit]]:
     """The first waves make sure that each mechanism runs. In the last, they meet by chance."""
-    long, next_turn = cases.opening
+    for case in cases.opening:
+        yield [_Visit(case)]
+    long = cases.opening[0]
     meeting = settings.data_parallel_size + 1  # Of so many requests, two are on one rank.
-    can_share = settings.enable_prefix_caching and settings.max_num_seqs != 1
-    yield [_Visit(long)] * (meeting if can_share else 1)
-    yield [_Visit(next_turn)]
+    if settings.enable_prefix_caching and settings.max_num_seqs != 1:
+        yield [_Visit(long)] * meeting  # They hold the same pages.
     crowd = itertools.islice(itertools.cycle(cases.crowd), meeting)
     yield [_Visit(case) for case in crowd]
 
@@ -116,7 +117,7 @@ def _run(
 ) -> Iterator[tuple[Case, Result]]:
     """Yield each result as it comes, until the engine is idle."""
     sent: dict[int, _Visit] = {}
-    last_arrival = max(visit.arrival for visit in visits)
+    last_event = max([*(visit.arrival for visit in visits), *interruptions])
     for step in itertools.count():
         for visit in visits:
             if visit.arrival == step:
@@ -125,11 +126,14 @@ def _run(
         for request_id, visit in sent.items():
             if visit.abort == step:
                 engine.abort(request_id)
-        if step >= last_arrival and not sent:
-            return
         if name := interruptions.get(step):
-            counts[name] += bool(sent)
+            if not sent:  # Drafts can end a wave early.
+                case = visits[0].case
+                sent[engine.submit(case.prompt, case.params)] = _Visit(case)
+            counts[name] += 1
             INTERRUPTIONS[name](engine)
+        if step >= last_event and not sent:
+            return
         before, updates, after = engine.stats(), engine.step(), engine.stats()
         drew = after["generated_tokens"] > before["generated_tokens"]
         counts["late_steps"] += drew and after["steps"] == before["steps"]
