@@ -252,7 +252,9 @@ def is_alive(process):
     return False
 
 
-def test_a_server_loses_and_doubles_no_request(model, tmp_path):
+def test_a_server_loses_and_doubles_no_request(model, tmp_path, monkeypatch):
+    # The engine's list of what the store holds would take hours to fill, and look like a leak.
+    monkeypatch.setenv("MAX_KNOWN_KEYS", "1000")
     soak, failed = Soak(model, tmp_path / "store"), []
     soak.learn_the_answers()
     for how in support.disturbances(soak.rng, KILLS):

@@ -29,6 +29,10 @@ def obey_step_limit(file):
 
 if "deepinfer_serve.worker" in sys.orig_argv:
     obey_step_limit(Path(os.environ["STEP_LIMIT_FILE"]))
+    if most := os.environ.get("MAX_KNOWN_KEYS"):
+        from deepinfer_core.engine.kv_transfer import store_client
+
+        store_client.MAX_KNOWN_KEYS = int(most)
 elif "route" in sys.orig_argv:
     from deepinfer_serve import router
 
