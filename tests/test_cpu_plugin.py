@@ -54,3 +54,13 @@ def test_the_compilers_complaint_is_the_reason(tiny_llama, tmp_path, forget, mon
     with pytest.raises(StartupError, match=r"(?s)gcc failed.*absent\.h"):
         LLM(tiny_llama, accelerator="cpu", backends={"gemm": "avx"})
     assert not list((tmp_path / "compiled").iterdir())
+
+
+def test_a_user_without_a_home_gets_the_other_backends(tiny_llama, forget, monkeypatch, caplog):
+    forget()
+    for name in ("HOME", "XDG_CACHE_HOME", "TORCH_EXTENSIONS_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    caplog.set_level("INFO")
+    with LLM(tiny_llama, accelerator="cpu", plugins={"enabled": []}):
+        assert "attention=reference" in caplog.text

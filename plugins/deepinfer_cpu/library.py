@@ -53,7 +53,7 @@ def why_unsupported(target: Target) -> str | None:
 def _why_not_built(lanes: int) -> str | None:
     try:
         load(lanes)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # The second is for a user without a home.
         return f"needs gcc, and a folder for what it compiles: {error}"
     except subprocess.CalledProcessError as error:
         return f"gcc failed: {error.stderr.strip()[:300]}"
@@ -65,9 +65,9 @@ def load(lanes: int) -> ctypes.CDLL:
     command = [*_COMMAND.split(), *["-mavx512f"] * (lanes == 16)]
     sources = sorted(SOURCES.glob("*.[ch]"))
     name = hashlib.sha256(repr([command, *map(Path.read_bytes, sources)]).encode()).hexdigest()
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     folder = os.environ.get("TORCH_EXTENSIONS_DIR") or caches / "deepinfer"
-    path = Path(folder, f"deepinfer-cpu-{name[:32]}.so")
+    path = Path(folder, f"deepinfer-cpu-{name[:32]}.so").expanduser()
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         # Ranks compile at the same time, and none may load a file that is half written.
