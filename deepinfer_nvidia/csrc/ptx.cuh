@@ -91,6 +91,23 @@ DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// Its two halves. They order no writes, which spares a fence.
+DEVICE void signal_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Write to a block of the cluster, whose barrier counts the bytes.
+DEVICE void send(u32 block, u32 to, u32 barrier, float2 pair) {
+  asm volatile(
+      "{ .reg .b32 to, barrier;\n"
+      "mapa.shared::cluster.u32 to, %1, %0;\n"
+      "mapa.shared::cluster.u32 barrier, %2, %0;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%3, %4}, [barrier];"
+      "}" ::"r"(block),
+      "r"(to), "r"(barrier), "f"(pair.x), "f"(pair.y)
+      : "memory");
+}
+
 // Named barriers. Number 0 is that of `__syncthreads`.
 DEVICE void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -116,9 +133,9 @@ struct Ring {
     if (++stage == stages) stage = 0, parity ^= 1;
   }
 
-  DEVICE void init(int readers) const {
+  DEVICE void init(int readers, int writers = 1) const {
     for (int index = threadIdx.x; index < stages; index += blockDim.x) {
-      init_barrier(filled(index), 1);
+      init_barrier(filled(index), writers);
       init_barrier(emptied(index), readers);
     }
     publish_barriers();
@@ -161,6 +178,34 @@ DEVICE void load_bytes(u32 to, u32 barrier, const void* from, u32 bytes) {
       : "memory");
 }
 
+// Policies for L2. What is read only once should not push out what will be read again.
+
+DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE u64 evict_normally() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE void load_bytes(u32 to, u32 barrier, const void* from, u32 bytes, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%2], %3, [%1], %4;" ::"r"(to),
+      "r"(barrier), "l"(from), "r"(bytes), "l"(policy)
+      : "memory");
+}
+
+DEVICE void prefetch_bytes(const void* from, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(policy)
+               : "memory");
+}
+
 DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void store_tile(const TensorMap& map, int x, int y, u32 from) {
@@ -183,7 +228,34 @@ DEVICE void begin_copy(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+// The compiler takes nine instructions for `if (wanted) begin_copy(to, from + index)`, and not three.
+DEVICE void begin_copy_if(bool wanted, u32 to, const uint4* from, u32 index) {
+  asm volatile(
+      "{ .reg .pred wanted; .reg .b64 from;\n"
+      "setp.ne.u32 wanted, %0, 0; mad.wide.u32 from, %3, 16, %2;\n"
+      "@wanted cp.async.cg.shared.global [%1], [from], 16; }" ::"r"(u32(wanted)),
+      "r"(to), "l"(from), "r"(index)
+      : "memory");
+}
+
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Stores that take no branch, so that the work for several can overlap.
+
+DEVICE void store_if(bool wanted, void* to, u32 word) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted st.global.b32 [%1], %2; }" ::
+                   "r"(u32(wanted)), "l"(to), "r"(word));
+}
+
+DEVICE void store_if(bool wanted, void* to, u32 first, u32 second) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted st.global.v2.b32 [%1], {%2, %3}; }" ::
+          "r"(u32(wanted)), "l"(to), "r"(first), "r"(second));
+}
 
 // Tensor cores. `wgmma.cuh`, which nvrtc.py writes, has the products themselves.
 
