@@ -58,6 +58,10 @@ class ExpertOffload:
         """Return the backend that the model is to make its mixtures with."""
         return dispatch
 
+    def profile_run(self) -> AbstractContextManager[None]:
+        """Enclose the steps whose memory start-up measures. Their outputs are never used."""
+        return nullcontext()
+
     def forward_pass(self) -> AbstractContextManager[None]:
         """Enclose each pass of the model. A graph's capture then holds all that this queues."""
         return nullcontext()

@@ -47,7 +47,8 @@ class Platform(ABC):
     """Without one, experts that do not fit are read from their files, and the host waits."""
 
     @abstractmethod
-    def memory(self) -> Memory: ...
+    def memory(self) -> Memory:
+        """Hand back what the allocator has cached, so that it counts as free."""
 
     def take_device(self, local_rank: int, local_size: int) -> bool:
         """Before any other use, become one of a machine's ranks. False if they share devices."""

@@ -36,6 +36,8 @@ class Capacity:
     windows: WindowLayout | None = None
     paces_streams: bool = False
     """Steps stay short while a stream decodes. Off if the user has chosen their size."""
+    max_graph_seqs: int | None = None
+    """A step with more sequences runs without graphs."""
 
     @property
     def max_length(self) -> int:

@@ -69,9 +69,10 @@ class LocalEngine:
         self.encode, self.encode_chat = encoder.encode, encoder.encode_chat
         self._runner, self.weights = runner, weights
         self._constraints = constraints
-        gathers = runner.graphs.enabled and not runner.captures_prompts
+        capacity = input_processor.capacity
+        gathers = runner.graphs.enabled and not (runner.captures_prompts or capacity.max_graph_seqs)
         self._scheduler = Scheduler(
-            input_processor.capacity,
+            capacity,
             prefix_caching=settings.enable_prefix_caching,
             gather=GATHER_WITH_GRAPHS if gathers else 0,
         )

@@ -104,6 +104,8 @@ class ModelRunner:
 
     def execute_model(self, scheduled: SchedulerOutput) -> PendingStep | None:
         """Queue the forward pass. Return None if this rank has nothing to sample."""
+        if most := self._capacity.max_graph_seqs:
+            self.graphs.paused = len(scheduled.decodes) + len(scheduled.prefills) > most
         self.kv_cache.update(scheduled)
         self.states.update(scheduled)
         if scheduled.admitted:

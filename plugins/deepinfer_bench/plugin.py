@@ -78,9 +78,10 @@ def deepinfer_drafter(
 
         yield Offer("scripted_acceptance", lambda: DRAFTER, priority=PRIORITY, capturable=True)
     elif wanted.rank_slice and architecture.draft_block_size:
-        from deepinfer_bench.rank_slice import FixedDrafter
+        from deepinfer_bench.rank_slice import DraftSwitch, FixedDrafter, RankSlice
 
-        spec = DrafterSpec(wanted.drafts, partial(FixedDrafter, wanted.drafts))
+        switch = architecture.draft_switch if isinstance(architecture, RankSlice) else DraftSwitch()
+        spec = DrafterSpec(wanted.drafts, partial(FixedDrafter, wanted.drafts, switch))
         yield Offer(
             "rank_slice", lambda: spec, priority=PRIORITY, batch_invariant=True, capturable=True
         )

@@ -22,12 +22,14 @@ from deepinfer_bench.recorder import RecordedAttention
 from deepinfer_core.api import (
     Architecture,
     Batch,
+    Budgets,
     BuildContext,
     Cost,
     Dispatch,
     Drafter,
     DrafterContext,
     Drafting,
+    DraftPolicy,
     Drafts,
     DraftStages,
     Gemm,
@@ -82,6 +84,7 @@ class RankSlice(Architecture):
                 raise SettingsError(f"{self._ranks} ranks cannot share {experts} experts evenly")
         self.skips_prompts = False
         """While set, a step that has a prompt in it computes nothing, and caches are random."""
+        self.draft_switch = DraftSwitch()
 
     def tensors(self) -> Mapping[str, TensorSpec]:
         def held(name: str) -> bool:
@@ -110,13 +113,22 @@ class RankSlice(Architecture):
         return _SlicedModel(self, model, caches, ranks)
 
 
+class DraftSwitch(DraftPolicy):
+    """Lets one engine be timed both with drafts and without."""
+
+    on = True
+
+    def wants_drafts(self, budgets: Budgets) -> bool:
+        return self.on
+
+
 class FixedDrafter(Drafter):
     """Runs the draft stages, and has every draft verified however unlikely it is."""
 
-    def __init__(self, drafts: int, context: DrafterContext) -> None:
+    def __init__(self, drafts: int, policy: DraftPolicy, context: DrafterContext) -> None:
         stages = context.model.draft_stages()
         assert stages is not None
-        self.max_drafts = drafts
+        self.max_drafts, self.policy = drafts, policy
         self._stages, self.taps, self.state = stages, stages.taps, stages.state
 
     def observe(self, batch: Batch, hidden: Hidden) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from pydantic import PositiveFloat
@@ -9,10 +10,14 @@ from pydantic import PositiveFloat
 from deepinfer_core.api import Footprint, Options, Residency, Target
 
 SLOTS = 2
+# While a layer is loaded, the device holds it as stored, as packed, and in part once more.
+LOADING_LAYERS = 2.5
 # Shares of the device's memory. With less than the first beside its weights, an engine cannot run.
 LEAST_WORK, LITTLE_WORK = 0.03, 0.1
+# A step of the usual size and one long sequence take about this much, on a device of any size.
+STEP_BYTES = 9e9
 # Of what the other weights leave. Beyond this, a step takes longer to compute than to stream.
-MOST_WORK = 0.45
+MOST_WORK = 0.65
 FEW_SEQUENCES = 64
 
 
@@ -53,9 +58,15 @@ def plan(target: Target, footprint: Footprint) -> MemoryPlan:
     budget = most if given is None else min(most, given * 1e9)
     if experts <= budget or not experts:
         return refuse("all the experts fit")
+    wanted_slots = SLOTS
     if given is None:
         work = LITTLE_WORK * _scale(target, memory.total, memory.free)
-        if (settings.max_num_seqs or FEW_SEQUENCES + 1) > FEW_SEQUENCES:
+        share = (settings.max_num_seqs or math.inf) / FEW_SEQUENCES
+        if platform.host_link:
+            work = max(work * min(share, 1), min(STEP_BYTES, MOST_WORK * room))
+        if share <= 1:
+            wanted_slots = 1  # So few sequences seldom sweep, and gain more from resident experts.
+        else:
             # A batch's throughput rises with the memory for work, and one request's speed falls.
             # Their product is largest where that memory equals what the experts lack.
             work = max(work, min(experts - room, MOST_WORK * room))
@@ -68,12 +79,11 @@ def plan(target: Target, footprint: Footprint) -> MemoryPlan:
             budget /= 1 if given is not None else 2 * local_ranks(target)
         resident = max(0, budget)
         return MemoryPlan(Residency(resident, in_files=experts - resident), footprint.layer)
-    # While a layer is loaded, the device holds it both as stored and as packed.
-    most = min(most, memory.free - footprint.dense - 2 * footprint.layer)
+    most = min(most, memory.free - footprint.dense - LOADING_LAYERS * footprint.layer)
     # With one slot, no layer can be fetched while another runs.
-    slots = min(SLOTS, int(most // footprint.layer)) * footprint.layer
+    slots = min(wanted_slots, int(most // footprint.layer)) * footprint.layer
     if slots <= 0:
-        return refuse("the other weights and three layers' experts do not fit")
+        return refuse("the other weights and the room to load a layer's experts do not fit")
     resident = max(0, min(budget, most) - slots)
     return MemoryPlan(Residency(resident, slots, locked=experts - resident), footprint.layer)
 

@@ -10,10 +10,10 @@ from deepinfer_core.api import MovableExperts, StartupError
 ALIGNMENT = 512  # As PyTorch's allocators give.
 
 
-def move_into(slot: Tensor, experts: MovableExperts) -> list[tuple[Tensor, Tensor]]:
-    """Point the experts' tensors at a slot, which grows if it must, and leave it unfilled.
+def move_into(slot: Tensor, experts: MovableExperts) -> list[Tensor]:
+    """Move the experts' tensors into a slot, which grows if it must.
 
-    For each tensor, return its rows in the slot and their values, both as [experts, bytes] uint8.
+    Return the rows of each there, as [experts, bytes] uint8.
     """
     tensors = list({id(tensor): tensor for tensor in experts.tensors}.values())
     sizes = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors]
@@ -24,7 +24,7 @@ def move_into(slot: Tensor, experts: MovableExperts) -> list[tuple[Tensor, Tenso
         values = _rows(tensor)
         offset = start // tensor.element_size()
         tensor.set_(slot.untyped_storage(), offset, tensor.shape, tensor.stride())
-        moved.append((_rows(tensor), values))
+        moved.append(_rows(tensor).copy_(values))
         start += size
     return moved
 

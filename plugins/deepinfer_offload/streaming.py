@@ -68,11 +68,11 @@ class HostOffload(ExpertOffload):
         assert target.platform.host_link
         super().__init__(plan.residency)
         self._plan = plan
-        self._link, self._device = target.platform.host_link, target.platform.device
+        self._platform, self._link = target.platform, target.platform.host_link
         self._buffers, self._ranks = HostBuffers(target, plan), target.ranks
         self._slots: list[_Slot] = []
         self._turns = count()
-        self._in_pass = False
+        self._in_pass = self._profiling = False
         self._previous: _Layer | None = None
 
     def stats(self) -> dict[str, int]:
@@ -83,12 +83,22 @@ class HostOffload(ExpertOffload):
 
     def wrap(self, dispatch: Dispatch) -> Dispatch:
         self._buffers.promise()
+        device = self._platform.device
         for _ in range(self._plan.slots):
-            self._slots.append(_Slot(torch.empty(0, dtype=torch.uint8, device=self._device)))
+            self._slots.append(_Slot(torch.empty(0, dtype=torch.uint8, device=device)))
         # The device counts, since a graph's replay runs no Python.
-        self._fetched = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._fetched = torch.zeros(1, dtype=torch.int64, device=device)
         self._reported = self._link.allocate(8).view(torch.int64).zero_()
         return OffloadingDispatch(dispatch, self._experts)
+
+    @contextmanager
+    def profile_run(self) -> Iterator[None]:
+        """Every pick goes to one expert, which takes the same memory and no time on the link."""
+        self._profiling = True
+        try:
+            yield
+        finally:
+            self._profiling = False
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
@@ -99,6 +109,8 @@ class HostOffload(ExpertOffload):
         try:
             yield
         finally:
+            if self._previous:  # A pass over long prompts may end early, and the next one too.
+                self._previous.following = None
             self._in_pass, self._previous = False, None
             for slot in self._slots:
                 self._await(slot)
@@ -108,10 +120,14 @@ class HostOffload(ExpertOffload):
     def _experts(self, held: Sequence[int], load: Load, gemm: Gemm) -> Experts:
         experts, slot = gemm.movable_experts(load(held)), self._next_slot()
         layer = _Layer(experts, slot, len(held), self._plan.resident(len(held)))
-        for rows, values in move_into(slot.memory, experts):
+        moved = move_into(slot.memory, experts)
+        # What stays must not be cut from the blocks that loading has freed, and so hold them.
+        self._platform.memory()
+        for rows in moved:
+            resident, streamed = rows[: layer.kept], rows[layer.kept :]
             if layer.kept:
-                layer.resident.append((rows[: layer.kept], values[: layer.kept].clone()))
-            layer.streamed.append((rows[layer.kept :], self._buffers.keep(values[layer.kept :])))
+                layer.resident.append((resident, resident.clone()))
+            layer.streamed.append((streamed, self._buffers.keep(streamed)))
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             return self._run(layer, x, expert_ids, weights)
@@ -127,6 +143,8 @@ class HostOffload(ExpertOffload):
         slot, picks = layer.slot, expert_ids.numel()
         if self._ranks and self._ranks.same_shapes:  # The rows have room for every rank's picks.
             picks //= self._ranks.size
+        if self._profiling:
+            expert_ids, picks = torch.full_like(expert_ids, layer.count - 1), 0
         if self._in_pass:
             if self._previous and self._previous is not layer:
                 self._previous.following = weakref.ref(layer)

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from deepinfer_core import SamplingParams
 from deepinfer_core.api import Footprint, Memory, Settings, SettingsError, StartupError
 from deepinfer_core.cli import main
-from deepinfer_core.engine.startup import profile_run
+from deepinfer_core.engine.startup import large_steps, profile_run
 from deepinfer_core.loader import progress
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.reference import host
@@ -21,6 +22,7 @@ from tests.offload.support import EXPERT_GB, start
 from tests.support.checkpoints import write_checkpoint
 
 GB = 1e9
+ONE_TOKEN = SamplingParams(max_tokens=1)
 V41 = Footprint(dense=11.5 * GB, experts=296 * GB, layer=7.2 * GB, tables=203 * GB)
 QWEN3_30B = Footprint(dense=3.1 * GB, experts=58 * GB, layer=1.2 * GB, tables=0)
 
@@ -49,7 +51,12 @@ def test_the_setting_is_the_most_and_counts_the_slots():
 
 def test_few_sequences_leave_more_to_the_experts():
     batch, alone = planned(V41, 150), planned(V41, 150, max_num_seqs=1)
-    assert 60 < on_device(batch) < 70 and 100 < on_device(alone) < 110
+    assert 40 < on_device(batch) < 45 and 110 < on_device(alone) < 115
+    assert (batch.slots, alone.slots) == (2, 1)
+
+
+def test_a_small_device_keeps_room_for_a_step():
+    assert on_device(planned(QWEN3_30B, 24, max_num_seqs=1)) < 0.9 * 24 - 3.1 - 8
 
 
 def test_a_device_without_room_to_load_a_layer_is_left_to_the_usual_refusal():
@@ -58,7 +65,7 @@ def test_a_device_without_room_to_load_a_layer_is_left_to_the_usual_refusal():
 
 
 def test_experts_that_do_not_fit_need_no_setting(moe, monkeypatch, caplog):
-    monkeypatch.setattr(Linked, "total", 1_500_000)
+    monkeypatch.setattr(Linked, "total", 1_600_000)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
     caplog.set_level(logging.INFO, "deepinfer")
     with start(moe, "linked", kv_cache_tokens=64, max_model_len=64, enforce_eager=True) as llm:
@@ -80,6 +87,22 @@ def test_an_engine_that_streams_takes_larger_steps(tiny_moe, monkeypatch):
     sequences, tokens = limits(resident_experts_gb=0)
     assert tokens > 45_000 and 0.85 * Linked.total > sequences * 256 * 1024 > 0.4 * Linked.total
     assert limits(resident_experts_gb=0, max_num_seqs=3, max_num_batched_tokens=99) == (3, 99)
+
+
+def test_start_up_measures_its_steps_without_sweeping(moe):
+    with start(moe, "linked", resident_experts_gb=0) as llm:
+        link = llm.engine.platform.host_link
+        assert link.gathered_rows and not link.landed
+
+
+def test_a_step_of_many_sequences_is_no_graph(moe, monkeypatch):
+    monkeypatch.setattr(large_steps, "MAX_GRAPH_SEQUENCES", 2)
+    six_tokens = SamplingParams(max_tokens=6, ignore_eos=True)
+    with start(moe, "linked", resident_experts_gb=0) as llm:
+        llm.generate([[1], [2], [3]], six_tokens)
+        assert llm.stats()["graph_replays"] == llm.stats()["graph_misses"] == 0
+        llm.generate([[1], [2]], six_tokens)
+        assert llm.stats()["graph_replays"]
 
 
 @pytest.mark.parametrize("max_model_len", [None, 1000])
@@ -116,6 +139,7 @@ def test_layers_share_buffers_only_with_dummy_weights(moe):
     with pytest.raises(SettingsError, match="dummy"):
         start(moe, "linked", pool, resident_experts_gb=0)
     with start(moe, "linked", pool, resident_experts_gb=0, load_format="dummy") as llm:
+        llm.generate(list(range(60)), ONE_TOKEN)
         link = llm.engine.platform.host_link
         sources = {source.data_ptr() for copy in link.landed for _, source in copy.pairs}
         assert len(link.landed) >= 5 and len(sources) == 2
@@ -143,17 +167,21 @@ def test_verify_draws_the_setting(tiny_moe, bare_environment, capfd):
 
 
 def test_the_benchmark_counts_what_crosses_the_link(bare_environment, capfd):
-    flags = "--resident-experts-gb=0", "--max-num-seqs=2", "--context=12", "--steps=1"
-    arguments = "host-experts", "dspark", f"-m{TINY}", "--accelerator=linked", *flags
+    flags = "--resident-experts-gb=0", "--max-num-seqs=4", "--context=12", "--steps=1"
+    cases = "decode", "dspark", "short-prompts"
+    arguments = "host-experts", *cases, f"-m{TINY}", "--accelerator=linked", *flags
     assert not main(["bench", *arguments, "--max-num-batched-tokens=16"])
-    found = json.loads(capfd.readouterr().out)
-    assert found["drafts_per_step"] == 3 and found["streamed_experts"] and found["link_gb_per_s"]
+    engine, plain, drafted, prompts = map(json.loads, capfd.readouterr().out.splitlines())
+    assert (plain["drafts_per_step"], drafted["drafts_per_step"]) == (0, 3)
+    assert engine["link_gb_per_s"] and plain["streamed_experts_per_step"]
+    assert prompts["tokens_per_step"] == 16
 
 
 def test_closing_frees_the_host_memory_at_once(moe):
     gc.disable()
     try:
         with start(moe, "linked", resident_experts_gb=0, enforce_eager=True) as llm:
+            llm.generate(list(range(60)), ONE_TOKEN)
             link = llm.engine.platform.host_link
             buffer = weakref.ref(link.landed[0].pairs[0][1])
             link.landed.clear()

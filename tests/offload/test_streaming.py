@@ -41,7 +41,7 @@ def test_a_small_step_fetches_only_what_it_picked(moe):
 def test_with_room_for_one_slot_the_layers_take_turns(moe, monkeypatch):
     with start(moe, "linked") as llm:
         expected = answers(llm)
-    monkeypatch.setattr(Linked, "total", 1_500_000)
+    monkeypatch.setattr(Linked, "total", 1_600_000)
     wrap = HostOffload.wrap
 
     def then_more_room(offload, dispatch):
@@ -67,7 +67,7 @@ def test_the_double_finds_a_race(moe, monkeypatch, broken, error):
     for name, method in broken.items():
         monkeypatch.setattr(StrictLink, name, method)
     with pytest.raises(AssertionError, match=error):
-        start(moe, "linked", resident_experts_gb=0)
+        answers(start(moe, "linked", resident_experts_gb=0))
 
 
 def test_the_gather_kernel_copies_the_marked_rows_alone(monkeypatch):

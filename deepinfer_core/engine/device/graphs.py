@@ -68,7 +68,9 @@ class Graphs:
     """
 
     def __init__(self, platform: Platform, peers: Peers, *, enabled: bool) -> None:
-        self.enabled = enabled
+        self._allowed = enabled
+        self.paused = False
+        """The step is larger than those that the block was measured for."""
         self.replays = 0
         self.misses = 0
         """How often work that could have been replayed was run eagerly or captured."""
@@ -78,9 +80,13 @@ class Graphs:
         self._block: Launches | None = None
         self._spare_bytes = self.block_bytes = 0
 
+    @property
+    def enabled(self) -> bool:
+        return self._allowed and not self.paused
+
     def reserve(self, num_bytes: int) -> None:
         """Set aside the block, and some of the spare memory. Until then nothing is captured."""
-        if not self.enabled:
+        if not self._allowed:
             return
         self.block_bytes, self._spare_bytes = num_bytes, spare_bytes(self._platform)
         small = [SMALL_BYTES] * (self._spare_bytes // 4 // SMALL_BYTES)
@@ -131,7 +137,7 @@ class Graphs:
 
     def close(self) -> None:
         self.release()
-        self.enabled = False
+        self._allowed = False
 
     def _capture(self, work: Launches) -> Launches | None:
         before = self._platform.reserved_memory()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -9,14 +11,16 @@ from deepinfer_core.api import Settings
 from deepinfer_core.engine.capacity import Capacity
 from deepinfer_core.engine.device.coordinator import Coordinator
 
-MAX_SEQUENCES, MAX_TOKENS = 8192, 49_152
+# Where memory is short of these, the two keep their ratio.
+MAX_SEQUENCES, MAX_TOKENS = 9216, 131_072
+# With more, the host queues a step sooner than the link delivers it, and a graph only takes memory.
+MAX_GRAPH_SEQUENCES = 256
 SNAPSHOTS_PER_SEQUENCE, MIN_SNAPSHOTS = 0.25, 16
 TOKENS_PER_SEQUENCE = 2048
-# The sequences may take this share of the room, with their pages and their scratch. Larger steps of
-# prompts may take the rest.
-SEQUENCE_SHARE = 0.85
-# A smaller gain is not worth another measured step.
-LEAST_GROWTH = 1.1
+# The scratch may take this share of the room even where the pages would take all.
+LEAST_SCRATCH = 0.1
+# A step that has grown by less is not measured again, since that takes seconds.
+MEASURED_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -28,66 +32,66 @@ class LargeSteps:
 
     settings: Settings
     coordinator: Coordinator
-    room: float
-    """For the cache, the sequences' own state and all scratch."""
     required_pages: Callable[[Capacity], int]
     page_bytes: int
     fixed_bytes: Callable[[Capacity], int]
     step_bytes: Callable[[Capacity], int]
 
-    def grow(self, usual: Capacity, scratch: int) -> tuple[Capacity, int, int]:
+    def grow(self, usual: Capacity, scratch: int, room: float) -> tuple[Capacity, int, int]:
         """Return the limits, and the scratch of eager steps and of graphs, which only decode.
 
-        `scratch` is that of the `usual` limits.
+        `scratch` is that of the `usual` limits. `room` is for the cache, the sequences' own state
+        and all scratch.
         """
-        settings, capacity = self.settings, self._with_sequences(usual, usual.max_num_seqs)
-        same = capacity.max_num_batched_tokens == usual.max_num_batched_tokens
-        eager, graphs = scratch if same else self.step_bytes(capacity), self._decode_bytes(capacity)
-        most = min(MAX_SEQUENCES, settings.max_num_batched_tokens or MAX_SEQUENCES)
-        while not settings.max_num_seqs:
-            share = (self._held(capacity) + eager + graphs) / max(SEQUENCE_SHARE * self.room, 1)
-            if not (seqs := self._larger(capacity.max_num_seqs, share, most, unit=64)):
-                break
-            capacity = self._with_sequences(capacity, seqs)
-            eager, graphs = self.step_bytes(capacity), self._decode_bytes(capacity)
-        while not settings.max_num_batched_tokens:
-            spare, most_spare = (
-                self.room - self._held(capacity, n) - graphs for n in (TOKENS_PER_SEQUENCE, 0)
-            )
-            # Where the pages would take all, the scratch still gets a tenth.
-            allowed = max(spare, min(self.room / 10, most_spare), 1)
-            # The step that is measured gives equally many tokens to each sequence.
-            unit = capacity.max_num_seqs * -(-1024 // capacity.max_num_seqs)
-            share = (eager + self._window_bytes(capacity)) / allowed
-            tokens = self._larger(capacity.max_num_batched_tokens, share, MAX_TOKENS, unit)
-            if not tokens:
-                break
-            capacity = replace(capacity, max_num_batched_tokens=tokens)
-            eager = self.step_bytes(capacity)
-        return capacity, eager, graphs
+        seqs = min(usual.max_num_seqs, MAX_GRAPH_SEQUENCES)
+        rows = min(seqs * (1 + usual.max_drafts), usual.max_num_batched_tokens)
+        graphs = self.step_bytes(replace(usual, max_num_seqs=seqs, max_num_batched_tokens=rows))
+        # A smaller step would be hardly any shorter.
+        measured = replace(usual, max_graph_seqs=seqs, paces_streams=False)
+        while True:
+            capacity = self._largest(measured, scratch, room - graphs)
+            if (growth := _growth(measured, capacity)) < MEASURED_GROWTH:
+                return capacity, math.ceil(growth * scratch), graphs
+            measured, scratch = capacity, self.step_bytes(capacity)
 
-    def _larger(self, limit: int, share: float, most: int, unit: int) -> int | None:
-        """Scale a limit that now takes this share of its room. All ranks get one answer."""
-        scaled = int(limit / max(share, limit / most)) // unit * unit
-        agreed = -self.coordinator.most(-scaled)[0]
-        return agreed if agreed >= LEAST_GROWTH * limit else None
+    def _largest(self, measured: Capacity, scratch: int, room: float) -> Capacity:
+        def holds_sequences(seqs: int) -> bool:
+            larger = self._with_sequences(measured, seqs)
+            return self._held(larger) + scratch * _growth(measured, larger) <= room
+
+        def holds_tokens(tokens: int) -> bool:
+            larger = replace(capacity, max_num_batched_tokens=tokens)
+            spare, most_spare = (room - self._held(capacity, n) for n in (TOKENS_PER_SEQUENCE, 0))
+            needed = scratch * _growth(measured, larger) + self._window_bytes(larger)
+            return needed <= max(spare, min(LEAST_SCRATCH * room, most_spare))
+
+        given_tokens, seqs = self.settings.max_num_batched_tokens, measured.max_num_seqs
+        if not self.settings.max_num_seqs:
+            most = min(MAX_SEQUENCES, given_tokens or MAX_SEQUENCES)
+            seqs = self._most(seqs, most, 64, holds_sequences)
+        capacity = self._with_sequences(measured, seqs)
+        if given_tokens:
+            return capacity
+        tokens = self._most(capacity.max_num_batched_tokens, MAX_TOKENS, 256, holds_tokens)
+        return replace(capacity, max_num_batched_tokens=tokens)
+
+    def _most(self, least: int, most: int, unit: int, fits: Callable[[int], bool]) -> int:
+        """Return the largest multiple of `unit` that fits on every rank, or else `least`."""
+        sizes = range(least // unit * unit + unit, most + 1, unit)
+        fitting = bisect_left(sizes, True, key=lambda size: not fits(size))
+        return -self.coordinator.most(-(sizes[fitting - 1] if fitting else least))[0]
 
     def _with_sequences(self, capacity: Capacity, seqs: int) -> Capacity:
-        """Every sequence gets room in a step for all its drafts."""
-        wanted = max(capacity.max_num_batched_tokens, seqs * (1 + capacity.max_drafts))
+        tokens = capacity.max_num_batched_tokens
+        if seqs > capacity.max_num_seqs:
+            tokens = max(tokens, seqs * MAX_TOKENS // MAX_SEQUENCES)
         each = min(SNAPSHOTS_PER_SEQUENCE, capacity.num_snapshots / capacity.max_num_seqs)
         return replace(
             capacity,
             max_num_seqs=seqs,
-            max_num_batched_tokens=self.settings.max_num_batched_tokens or wanted,
+            max_num_batched_tokens=self.settings.max_num_batched_tokens or tokens,
             num_snapshots=max(int(each * seqs), min(capacity.num_snapshots, MIN_SNAPSHOTS)),
-            paces_streams=False,  # A smaller step would be hardly any shorter.
         )
-
-    def _decode_bytes(self, capacity: Capacity) -> int:
-        rows = capacity.max_num_seqs * (1 + capacity.max_drafts)
-        tokens = min(rows, capacity.max_num_batched_tokens)
-        return self.step_bytes(replace(capacity, max_num_batched_tokens=tokens))
 
     def _window_bytes(self, capacity: Capacity) -> int:
         """A prompt holds the window pages of a whole step, so they grow as its scratch does."""
@@ -100,3 +104,8 @@ class LargeSteps:
         useful = capacity.max_num_seqs * capacity.most_pages_held(each)
         pages = max(useful, self.required_pages(capacity))
         return self.fixed_bytes(capacity) + pages * self.page_bytes
+
+
+def _growth(old: Capacity, new: Capacity) -> float:
+    tokens = new.max_num_batched_tokens / old.max_num_batched_tokens
+    return max(tokens, new.max_num_seqs / old.max_num_seqs)

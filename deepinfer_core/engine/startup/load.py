@@ -56,9 +56,10 @@ def load_engine(settings: Settings, setup: RankSetup | None = None) -> LocalEngi
             logprobs_mode=context.settings.logprobs_mode,
         )
         check.run()  # Any ranks have met, and the cache has not yet taken the memory.
-        capacity, step_bytes = size_engine(
-            context, model, drafter, coordinator, make_runner, bool(offload.residency.locked)
-        )
+        with offload.profile_run():
+            capacity, step_bytes = size_engine(
+                context, model, drafter, coordinator, make_runner, bool(offload.residency.locked)
+            )
         runner = make_runner(capacity := setup.agree_on_capacity(capacity))
         runner.graphs.reserve(step_bytes)
 

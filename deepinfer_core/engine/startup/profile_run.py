@@ -47,8 +47,9 @@ def _largest_steps(
     seqs = capacity.max_num_seqs
     # A drafter adds a second step, in which every sequence has room for all its drafts.
     output = 3 + capacity.lookahead if capacity.max_drafts else 1
-    length = max(1, min(capacity.max_num_batched_tokens // seqs, capacity.max_model_len - output))
-    total = min(length + output, capacity.max_model_len)
+    shares = ((capacity.max_num_batched_tokens + index) // seqs for index in range(seqs))
+    lengths = [max(1, min(share, capacity.max_model_len - output)) for share in shares]
+    total = min(max(lengths) + output, capacity.max_model_len)
     trial = replace(
         capacity,
         max_model_len=total,
@@ -57,9 +58,9 @@ def _largest_steps(
     )
     scheduler, runner = Scheduler(trial, prefix_caching=False), make_runner(trial)
     # Equal tokens all pick the same experts, the worst case for an exchange between ranks.
-    for _ in range(seqs):
-        prompt = token_array([0] * length)
-        scheduler.add(Sequence(prompt, length, total, COSTLIEST_SAMPLING, scores_prompt=True))
+    for length in lengths:
+        prompt, end = token_array([0] * length), min(length + output, total)
+        scheduler.add(Sequence(prompt, length, end, COSTLIEST_SAMPLING, scores_prompt=True))
     if runner.speculator:
         runner.speculator.policy = DraftPolicy()
 

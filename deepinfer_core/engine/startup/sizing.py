@@ -73,10 +73,8 @@ def size_engine(
             wanted, room = useful, room - (1 - settings.gpu_memory_utilization) * memory.total
         if experts_stream:
             room, fixed = room + 2 * scratch, partial(_fixed_bytes, model)
-            steps = LargeSteps(
-                settings, coordinator, room, required_for, page_bytes, fixed, measure
-            )
-            capacity, eager, scratch = steps.grow(capacity, scratch)
+            steps = LargeSteps(settings, coordinator, required_for, page_bytes, fixed, measure)
+            capacity, eager, scratch = steps.grow(capacity, scratch, room)
             room -= eager + scratch
             required = required_for(capacity)  # With windows, a larger step holds more pages.
             wanted = required if settings.kv_cache_tokens else _useful_pages(capacity)

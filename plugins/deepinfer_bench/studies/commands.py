@@ -12,8 +12,7 @@ import typer
 from deepinfer_bench import common, workloads
 from deepinfer_core.api import Settings, SettingsError
 
-# The job is a process of its own, and so goes before this one has any of the device's memory.
-HOST_CASES = "job", "decode", "dspark", "one-request", "long-prompts", "short-prompts"
+HOST_CASES = "decode", "dspark", "long-prompts", "short-prompts", "one-request", "job"
 
 Questions = Annotated[Path, typer.Argument(help="JSON lines, each with a `question`.")]
 Count = Annotated[int, typer.Option(min=1, help="How many of the first questions to take.")]
@@ -45,11 +44,12 @@ def experts(
 def host_experts(
     settings: Settings,
     cases: Annotated[
-        list[str] | None, typer.Argument(help=f"Of {', '.join(HOST_CASES)}. Default: all.")
+        list[str] | None,
+        typer.Argument(help=f"Of {', '.join(HOST_CASES)}. Default: all but the job."),
     ] = None,
     context: Annotated[int, typer.Option(min=1, help="The tokens of each request.")] = 2000,
     long_prompt: Annotated[int, typer.Option(min=1, help="Those of a long prompt.")] = 65_536,
-    steps: Annotated[int, typer.Option(min=1, help="How many large steps to time.")] = 4,
+    steps: Annotated[int, typer.Option(min=1, help="How many large steps to time.")] = 2,
     pool_gb: Annotated[
         float, typer.Option(min=0, help="Layers share host buffers of this size. 0: they do not.")
     ] = 32,
@@ -58,8 +58,8 @@ def host_experts(
     """Time all of DeepSeek-V4.1 on one device, with random weights and experts on the host."""
     from deepinfer_bench.studies.host_experts import Study
 
-    for case in common.chosen(cases, HOST_CASES):
-        Study(settings, context, long_prompt, steps, pool_gb, rows).run(case)
+    chosen = common.chosen(cases or list(HOST_CASES[:-1]), HOST_CASES)
+    Study(settings, context, long_prompt, steps, pool_gb, rows).run(chosen)
 
 
 def routing() -> None:
