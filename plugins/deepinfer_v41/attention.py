@@ -80,13 +80,16 @@ class Attention(Module):
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         """`compress` comes first, since a token may select the entry that it completes."""
+        return self.out(self._heads(x, step))
+
+    def _heads(self, x: Tensor, step: Step) -> Tensor:
+        """The queries end here, since they are a quarter of a step's scratch memory."""
         queries, kv, index_queries = self._project(x)
         if self.index_weights:
             step.selection = self._select(index_queries, self.index_weights(x), step)
         window = step.batch.state[self.window_name]
         selection = step.selection if self.ratio else None
-        heads = self._kernels.attend(queries, kv, self._constants, window, step.plan, selection)
-        return self.out(heads)
+        return self._kernels.attend(queries, kv, self._constants, window, step.plan, selection)
 
     def within_blocks(
         self, x: Tensor, rows: Tensor, starts: Tensor, state: Mapping[str, Tensor]

@@ -74,6 +74,7 @@ class Transformer(CausalLM):
         step.streams, step.engram_rows = Streams(vectors, self.text.hc_mult), engram_rows
 
         nothing = vectors.new_empty(0, self.text.hidden_size)
+        del vectors  # They would otherwise take scratch memory in every layer.
         with RoutingRecorder(batch) as routing:
             for layer in self.layers:
                 layer.forward(step)
