@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pydantic import PositiveFloat
 
 from deepinfer_core.api import Footprint, Options, Residency, Target
+from deepinfer_core.reference import host_memory
 
 SLOTS = 2
 # While a layer is loaded, the device holds it as stored, as packed, and in part once more.
@@ -17,8 +18,10 @@ LEAST_WORK, LITTLE_WORK = 0.03, 0.1
 # A step of the usual size and one long sequence take about this much, on a device of any size.
 STEP_BYTES = 9e9
 # Of what the other weights leave. Beyond this, a step takes longer to compute than to stream.
-MOST_WORK = 0.65
+MOST_WORK = 0.7
 FEW_SEQUENCES = 64
+# The plan counts on this share of the host's memory. A table is locked only with room beside it.
+HOST_SHARE, TABLE_ROOM = 0.93, 1.18
 
 
 class OffloadOptions(Options):
@@ -69,7 +72,13 @@ def plan(target: Target, footprint: Footprint) -> MemoryPlan:
         else:
             # A batch's throughput rises with the memory for work, and one request's speed falls.
             # Their product is largest where that memory equals what the experts lack.
-            work = max(work, min(experts - room, MOST_WORK * room))
+            wanted = min(experts - room, MOST_WORK * room)
+            if platform.host_link:
+                # Each byte for work sends one to the host. Its tables come first if they can stay.
+                unplaced = experts + SLOTS * footprint.layer - room
+                spare = (lockable - unplaced for lockable in _lockable(target, footprint))
+                wanted = min(wanted, next((each for each in spare if each >= work), work))
+            work = max(work, wanted)
         budget = room - work
 
     if platform.host_link is None:
@@ -91,6 +100,17 @@ def plan(target: Target, footprint: Footprint) -> MemoryPlan:
 def local_ranks(target: Target) -> int:
     """Return how many ranks are known to share this machine's memory."""
     return target.ranks.size if target.ranks and target.ranks.on_one_machine else 1
+
+
+def _lockable(target: Target, footprint: Footprint) -> list[float]:
+    """Return the host memory for one rank's experts: beside the tables, and without them.
+
+    What is free would depend on how far the other ranks have got.
+    """
+    if target.settings.plugins.options("offload", OffloadOptions).pool_gb:
+        return [math.inf]
+    host = HOST_SHARE * host_memory().total
+    return [(host - tables) / local_ranks(target) for tables in (TABLE_ROOM * footprint.tables, 0)]
 
 
 def _scale(target: Target, total: int, free: int) -> int:

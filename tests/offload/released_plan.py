@@ -24,6 +24,8 @@ from deepinfer_offload.streaming import HostOffload
 from tests.deepseek_v41.absent_gpu import AbsentGpu, Allocator, idle_kernels
 from tests.support.plugins import write_entry_point
 
+HOST = Memory(1 << 40, 1 << 40)
+
 
 class AbsentLink(HostLink):
     mark = copy = wait = gather = lambda *_, **__: None
@@ -46,7 +48,8 @@ def main(folder, gib, settings="{}"):
         sys.path.insert(0, site)
         for stand_in in (
             idle_kernels(),
-            patch("deepinfer_offload.host_buffers.host_memory", lambda: Memory(1 << 40, 1 << 40)),
+            patch("deepinfer_offload.host_buffers.host_memory", lambda: HOST),
+            patch("deepinfer_offload.plan.host_memory", lambda: HOST),
             patch.object(torch.Tensor, "resize_", _resize),
             patch.object(HostOffload, "stats", lambda _: {}),
             patch.object(report, "tell_residency", lambda found, *_: planned.append(found)),

@@ -5,6 +5,7 @@ import json
 import logging
 import weakref
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -27,10 +28,12 @@ V41 = Footprint(dense=11.5 * GB, experts=296 * GB, layer=7.2 * GB, tables=203 * 
 QWEN3_30B = Footprint(dense=3.1 * GB, experts=58 * GB, layer=1.2 * GB, tables=0)
 
 
-def planned(footprint, total, **settings):
+def planned(footprint, total, host=1000, **settings):
     gpu = SimpleNamespace(default_kv_cache_tokens=None, has_own_memory=True, host_link=True)
     gpu.memory = lambda: Memory(total * GB, (total - 1) * GB)
-    return plan(SimpleNamespace(settings=Settings(**settings), platform=gpu), footprint)
+    target = SimpleNamespace(settings=Settings(**settings), platform=gpu, ranks=None)
+    with patch("deepinfer_offload.plan.host_memory", lambda: Memory(host * GB, host * GB)):
+        return plan(target, footprint)
 
 
 def on_device(found):
@@ -51,8 +54,13 @@ def test_the_setting_is_the_most_and_counts_the_slots():
 
 def test_few_sequences_leave_more_to_the_experts():
     batch, alone = planned(V41, 150), planned(V41, 150, max_num_seqs=1)
-    assert 40 < on_device(batch) < 45 and 110 < on_device(alone) < 115
+    assert 35 < on_device(batch) < 40 and 110 < on_device(alone) < 115
     assert (batch.slots, alone.slots) == (2, 1)
+
+
+@pytest.mark.parametrize(("host", "locked"), [(1000, 274), (512, 237), (384, 274), (256, 238)])
+def test_a_smaller_host_gets_fewer_experts_and_keeps_the_tables_if_it_can(host, locked):
+    assert planned(V41, 150, host).residency.locked / GB == pytest.approx(locked, abs=1.5)
 
 
 def test_a_small_device_keeps_room_for_a_step():
