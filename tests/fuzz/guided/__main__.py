@@ -4,6 +4,7 @@ import random
 import signal
 import sys
 import traceback
+import zlib
 from pathlib import Path
 
 import atheris
@@ -32,7 +33,7 @@ def run(data):
             signal.setitimer(signal.ITIMER_PROF, 0)
     except (Exception, TooSlow) as error:
         if isinstance(error, TooSlow) and target.may_time_out:
-            print("TIMED OUT", file=sys.stderr)
+            (slow / f"{zlib.crc32(data):08x}").write_bytes(data)  # For a run to the deadline.
             return
         frames = traceback.extract_tb(error.__traceback__)
         *_, last = (
@@ -55,6 +56,7 @@ with atheris.instrument_imports(include=INSTRUMENTED, enable_loader_override=Fal
 
 folder = Path(folder)
 (corpus := folder / "corpus").mkdir(parents=True, exist_ok=True)
+(slow := folder / "slow").mkdir(exist_ok=True)
 for index, sample in enumerate(target.seeds):
     (corpus / f"seed-{index}").write_bytes(sample)
     target.check(sample)  # Whatever is loaded at its first use must not count towards the limit.
