@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import triton
 from cuda.bindings import driver
 from torch import Tensor
 
@@ -72,13 +73,15 @@ class Module:
     ) -> None:
         """The kernel may start before the previous one ends, and must call `await_inputs`."""
         config = _config(blocks, threads, shared_bytes, cluster)
-        config.hStream = torch.cuda.current_stream().cuda_stream
+        device = torch.cuda.current_device()
+        # `torch.cuda.current_stream` would take as long as the rest of the launch.
+        config.hStream = triton.runtime.driver.active.get_current_stream(device)
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        function = self._function(name, shared_bytes > 0)
+        function = self._function(name, device, shared_bytes > 0)
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0))
 
-    def _function(self, name: str, has_stages: bool) -> Any:
-        key = name, torch.cuda.current_device()
+    def _function(self, name: str, device: int, has_stages: bool) -> Any:
+        key = name, device
         if key not in self._functions:
             module = checked(driver.cuModuleLoadData(self.cubin))
             function = checked(driver.cuModuleGetFunction(module, name.encode()))

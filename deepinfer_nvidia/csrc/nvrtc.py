@@ -1,16 +1,22 @@
-"""Compiles the CUDA sources of this folder. NVRTC keeps its results in the driver's disk cache."""
+"""Compiles the CUDA sources of this folder, and keeps the results in Triton's disk cache."""
 
 from __future__ import annotations
 
+import hashlib
+import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
+from triton.runtime.cache import get_cache_manager
 
 FOLDER = Path(__file__).parent
+GENERATED = "wgmma.cuh"
 # With fused multiply-adds left to the compiler, two variants of a kernel might round differently.
-OPTIONS = "-arch=sm_90a", "-std=c++17", "-default-device", "-fmad=false", f"-I{FOLDER}"
+# NVRTC's own cache takes 30 ms to find a kernel, and a short job uses dozens.
+OPTIONS = "-arch=sm_90a", "-std=c++17", "-default-device", "-fmad=false", "--no-cache"
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -23,9 +29,28 @@ def checked(returned: tuple[Any, ...]) -> Any:
 
 def compile_source(file: str, constants: Mapping[str, int], widths: Iterable[int]) -> bytes:
     """Return machine code. `widths` are the numbers of columns of the source's products."""
-    source, header = (FOLDER / file).read_bytes(), "".join(map(_wgmma, set(widths))).encode()
-    program = checked(nvrtc.nvrtcCreateProgram(source, file.encode(), 1, [header], [b"wgmma.cuh"]))
+    sources = {**_sources(file), GENERATED: "".join(map(_wgmma, sorted(set(widths))))}
     options = [*OPTIONS, *(f"-D{name}={value:d}" for name, value in constants.items())]
+    key = hashlib.sha256(repr((nvrtc.nvrtcVersion(), options, sources)).encode())
+    kept = get_cache_manager(key.hexdigest())
+    path = kept.get_file("cubin") or kept.put(_compile(sources, options), "cubin")
+    return Path(path).read_bytes()
+
+
+@cache
+def _sources(file: str) -> Mapping[str, str]:
+    """Return the text of a file, and then of all that it includes."""
+    sources = {file: (FOLDER / file).read_text()}
+    for header in re.findall(r'^#include "(.+)"', sources[file], re.MULTILINE):
+        if header != GENERATED:
+            sources |= _sources(header)
+    return sources
+
+
+def _compile(sources: Mapping[str, str], options: list[str]) -> bytes:
+    (file, *headers), (source, *texts) = sources, (text.encode() for text in sources.values())
+    names = [header.encode() for header in headers]
+    program = checked(nvrtc.nvrtcCreateProgram(source, file.encode(), len(names), texts, names))
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])[0]:
             log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -9,9 +10,13 @@ from hypothesis import strategies as st
 
 triton = pytest.importorskip("triton")
 
-from deepinfer_nvidia.csrc import attention, fp8_matmul, matmul  # noqa: E402
+from deepinfer_nvidia.csrc import (  # noqa: E402
+    attention,
+    fp8_matmul,
+    matmul,
+    nvrtc,
+)
 from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES  # noqa: E402
-from deepinfer_nvidia.csrc.nvrtc import compile_source  # noqa: E402
 from deepinfer_nvidia.csrc.tiling import MAX_WIDTH, MIN_STAGES, Output, choose_tiling  # noqa: E402
 
 # A few spilled registers cost little.
@@ -74,7 +79,7 @@ def test_the_planner_compiles(dump):
 
 def test_a_compilers_complaint_is_shown():
     with pytest.raises(RuntimeError, match=r"(?s)matmul\.cu does not compile.*GROUPS"):
-        compile_source("matmul.cu", {}, [8])
+        nvrtc.compile_source("matmul.cu", {}, [8])
 
 
 @given(
@@ -92,3 +97,21 @@ def test_every_shape_has_a_tiling_that_the_chip_can_run(rows, wide, deep, output
     assert 0 < blocks <= min(processors, tiling.tiles(rows, 16 * wide))
     assert blocks % tiling.cluster == 0 == tiling.columns % (8 * tiling.cluster)
     assert tiling.chunks(output)[0] >= 16
+
+
+def test_a_kernel_is_compiled_again_only_if_its_text_or_constants_change(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(nvrtc, "FOLDER", tmp_path)
+    monkeypatch.setattr(nvrtc, "_sources", nvrtc._sources.__wrapped__)
+    monkeypatch.setattr(nvrtc, "_compile", compiler := mock.Mock(wraps=nvrtc._compile))
+    (tmp_path / "outer.cuh").write_text('#include "inner.cuh"\n')
+    kernel = 'extern "C" __global__ void fill(int* to) { *to = INNER + GIVEN; }'
+    (tmp_path / "fill.cu").write_text(f'#include "outer.cuh"\n{kernel}')
+
+    def compiled(inner, given):
+        (tmp_path / "inner.cuh").write_text(f"constexpr int INNER = {inner};\n")
+        return nvrtc.compile_source("fill.cu", {"GIVEN": given}, [])
+
+    assert compiled(1, 10) == compiled(1, 10)
+    assert compiler.call_count == 1
+    assert len({compiled(1, 10), compiled(2, 10), compiled(1, 20)}) == compiler.call_count == 3
