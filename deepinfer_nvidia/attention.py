@@ -24,7 +24,7 @@ from deepinfer_core.api import (
     Target,
 )
 from deepinfer_nvidia.csrc import attention as hopper
-from deepinfer_nvidia.delta_rule import TritonDeltaRule
+from deepinfer_nvidia.delta_rule import HopperDeltaRule, TritonDeltaRule
 from deepinfer_nvidia.kernels.attention import Shape, Work, attend, cut_into_tiles
 from deepinfer_nvidia.kernels.launch import (
     cdiv,
@@ -59,7 +59,9 @@ class TritonAttention(AttentionBackend):
         return TritonDenseAttention(spec, self.target)
 
     def delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
-        return TritonDeltaRule(spec, self.target.dtype)
+        dtype, device = self.target.dtype, self.target.platform.device
+        fits = is_hopper(device) and HopperDeltaRule.fits(spec, dtype)
+        return (HopperDeltaRule if fits else TritonDeltaRule)(spec, dtype)
 
     def latent(self, spec: LatentAttentionSpec) -> LatentAttention:
         return TritonLatentAttention(spec, self.target)

@@ -1,23 +1,26 @@
-"""Gated DeltaNet's mixing of tokens. The same four kernels serve prefill, decode and drafts."""
+"""Gated DeltaNet's mixing of tokens. The same kernels serve prefill, decode and drafts."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from deepinfer_core.api import Batch, DeltaInputs, DeltaLayer, DeltaRule, DeltaRuleSpec, StateSpec
+from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES, Module, pack
 from deepinfer_nvidia.kernels import delta_rule, short_conv
-from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, launch, power_of_two
+from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, launch, multiprocessors, power_of_two
 
 CHUNK = delta_rule.CHUNK.value
 # A graph that reads prompts is mostly empty sequences, so programs take the real ones in turns.
 MAX_SEQUENCES_AT_ONCE = 64
 # With this, a token's bits cannot depend on its place in a tile.
 UNFUSED = {"enable_fp_fusion": False}
+# Of a `Solution` in delta_rule.cuh.
+SOLUTION_BYTES = 1280
 
 
 class _Plan(NamedTuple):
@@ -27,6 +30,11 @@ class _Plan(NamedTuple):
     owners: Tensor
     """The sequence of each chunk that the step may have, or the number of sequences."""
     live: Tensor
+
+    def of_layer(self, layer: DeltaLayer) -> list[Tensor]:
+        """Return the layer's state in row 0, from where a kernel finds the other rows'."""
+        names = "matrices", "input_ring", "mixed_ring", "rate_ring"
+        return [self.state[name][0, layer.number] for name in names]
 
 
 class TritonDeltaRule(DeltaRule):
@@ -64,8 +72,7 @@ class TritonDeltaRule(DeltaRule):
     def run(self, inputs: DeltaInputs, layer: DeltaLayer, plan: Any) -> Tensor:
         spec, batch, count = self._spec, plan.batch, len(inputs.queries)
         heads, chunks, sequences = spec.num_value_heads, len(plan.owners), len(plan.spans)
-        names = "matrices", "input_ring", "mixed_ring", "rate_ring"
-        matrices, input_ring, *rings = (plan.state[name][0, layer.number] for name in names)
+        matrices, input_ring, *rings = plan.of_layer(layer)
         empty, floats = inputs.queries.new_empty, layer.gain.new_empty
         mixed, rates = empty(count, sum(spec.widths)), floats(count, heads, 2)
         solved = empty(chunks, heads, 2, CHUNK, CHUNK), floats(chunks, heads, 2, CHUNK)
@@ -113,3 +120,46 @@ class TritonDeltaRule(DeltaRule):
             **UNFUSED,
         )
         return out
+
+
+class HopperDeltaRule(TritonDeltaRule):
+    """Two CUDA kernels do the work of the four, on the same state."""
+
+    @staticmethod
+    def fits(spec: DeltaRuleSpec, dtype: torch.dtype) -> bool:
+        heads = spec.key_dim == spec.value_dim == 128 and spec.group <= 8
+        return heads and 2 <= spec.conv_width <= 4 and dtype == torch.bfloat16
+
+    def modules(self) -> tuple[Module, Module]:
+        return _modules(*self._shape[:3], self._spec.conv_width, self._input_ring, self._ring)
+
+    def run(self, inputs: DeltaInputs, layer: DeltaLayer, plan: Any) -> Tensor:
+        spec, count, empty = self._spec, len(inputs.queries), inputs.queries.new_empty
+        heads, chunks, sequences = spec.num_value_heads, len(plan.owners), len(plan.spans)
+        mixed, out = empty(count, sum(spec.widths)), empty(count, spec.widths[2])
+        old_keys = empty(sequences, self._ring, spec.widths[1])
+        solutions = empty(chunks, heads, SOLUTION_BYTES, dtype=torch.uint8)
+        step = pack(
+            "21P6qif",
+            *(*inputs, *layer[1:], *plan.of_layer(layer), plan.spans, plan.owners, plan.live),
+            *(mixed, old_keys, solutions, out),
+            *(*inputs.keys.stride()[:2], *inputs.values.stride()[:2], *inputs.steps.stride()[:2]),
+            *(sequences, spec.eps),
+        )
+        if count and sequences:
+            solve, scan = self.modules()
+            blocks = chunks * spec.num_key_heads
+            solve.launch("delta_solve", step, blocks=blocks, threads=32 * (2 + spec.group))
+            blocks = min(sequences * heads, multiprocessors(out.device))
+            scan.launch(
+                "delta_scan", step, blocks=blocks, threads=512, shared_bytes=MAX_SHARED_BYTES
+            )
+        return out
+
+
+@cache
+def _modules(*sizes: int) -> tuple[Module, Module]:
+    names = "LAYERS", "KEY_HEADS", "GROUP", "WIDTH", "INPUT_RING", "RING"
+    constants = dict(zip(names, sizes, strict=True))
+    constants |= {"SHARED_BYTES": MAX_SHARED_BYTES, "SOLUTION_BYTES": SOLUTION_BYTES}
+    return Module("delta_solve.cu", constants), Module("delta_scan.cu", constants, [32, 128])

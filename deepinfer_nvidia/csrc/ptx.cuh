@@ -9,6 +9,7 @@ using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 // The width of a swizzled tile: 64 bfloat16 values.
@@ -238,6 +239,13 @@ DEVICE void begin_copy_if(bool wanted, u32 to, const uint4* from, u32 index) {
       : "memory");
 }
 
+// Zeros arrive in place of what is not `wanted`, whose address is never read.
+DEVICE void begin_copy_or_zero(u32 to, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -292,6 +300,28 @@ DEVICE void load_fragment(u32* fragment, u32 row) {
                : "memory");
 }
 
+DEVICE void load_transposed(u32* fragment, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(row)
+               : "memory");
+}
+
+DEVICE void store_transposed(u32 row, const u32* fragment) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+               : "memory");
+}
+
+// One warp's `sums += a @ b`, all of 16 by 16.
+DEVICE void multiply_squares(float* sums, const u32* a, const u32* b) {
+  UNROLL for (int half = 0; half < 2; ++half, sums += 4, b += 2)
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 // Transpose the 8 by 8 values of 16 bits of which each lane has two.
 DEVICE u32 transpose(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
@@ -326,6 +356,21 @@ DEVICE u32 multiply_pairs(u32 first, u32 second) {
 }
 
 DEVICE float from_bfloat16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+
+DEVICE float2 from_bfloat16_pair(u32 pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+}
+
+DEVICE uint4 to_bfloat16_unit(const float* x) {
+  return {to_bfloat16_pair(x[0], x[1]), to_bfloat16_pair(x[2], x[3]),
+          to_bfloat16_pair(x[4], x[5]), to_bfloat16_pair(x[6], x[7])};
+}
+
+DEVICE float inverse_root(float value) {
+  float root;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(value));
+  return root;
+}
 
 DEVICE float power_of_two(float exponent) {
   float power;

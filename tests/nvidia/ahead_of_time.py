@@ -193,9 +193,9 @@ def launch_invariant_attention():
 
 def launch_delta_rule(kit):
     from deepinfer_core.api import DeltaInputs, DeltaLayer, DeltaRuleSpec
-    from deepinfer_nvidia.attention import TritonAttention
+    from deepinfer_nvidia.delta_rule import TritonDeltaRule
 
-    rule = TritonAttention(kit.target).delta_rule(DeltaRuleSpec(1, 16, 32, 128, 128, 4, 1e-6, 2))
+    rule = TritonDeltaRule(DeltaRuleSpec(1, 16, 32, 128, 128, 4, 1e-6, 2), kit.target.dtype)
     batch = Cache(kit, rule.state, 64, rows=1, length=64).batch([(1, 32)])
     inputs = DeltaInputs(*(empty(32, 16, width) for width in (128, 128, 256, 256, 2, 2)))
     layer = DeltaLayer(0, floats(4, 8192), floats(32), floats(32), floats(128))

@@ -5,8 +5,11 @@ import subprocess
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
+from deepinfer_core.api import DeltaRuleSpec
 
 triton = pytest.importorskip("triton")
 
@@ -18,6 +21,7 @@ from deepinfer_nvidia.csrc import (  # noqa: E402
 )
 from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES  # noqa: E402
 from deepinfer_nvidia.csrc.tiling import MAX_WIDTH, MIN_STAGES, Output, choose_tiling  # noqa: E402
+from deepinfer_nvidia.delta_rule import HopperDeltaRule  # noqa: E402
 
 # A few spilled registers cost little.
 MAX_STACK_BYTES = 64
@@ -71,6 +75,13 @@ def test_every_fp8_tiling_has_room_for_its_stages():
     for tiling in fp8_matmul.TILINGS:
         stages, shared_bytes = tiling.stages(bits=8, matrices=1024)
         assert stages >= 3 and shared_bytes <= MAX_SHARED_BYTES
+
+
+def test_the_delta_rule_keeps_a_matrix_in_registers_and_its_products_together(dump):
+    rule = HopperDeltaRule(DeltaRuleSpec(30, 16, 48, 128, 128, 4, 1e-6, 2), torch.bfloat16)
+    (solve_stack, _), (scan_stack, instructions) = map(dump, rule.modules())
+    assert solve_stack <= MAX_STACK_BYTES and scan_stack == 0
+    assert "product " * 8 + "wait_all" in instructions
 
 
 def test_the_planner_compiles(dump):
