@@ -87,7 +87,7 @@ def test_the_default_number_of_sequences_follows_the_model_and_the_memory(
     assert sizing.default_max_num_seqs(model, length, free_gib << 30, 1024) == expected
 
 
-@pytest.mark.parametrize(("free_gib", "expected"), [(200, 1024), (60, 448), (4, 16), (0, 1)])
+@pytest.mark.parametrize(("free_gib", "expected"), [(200, 1024), (60, 512), (4, 24), (0, 1)])
 def test_recurrent_state_takes_most_of_the_memory(free_gib, expected):
     state = {"matrices": StateSpec((72 << 20,), torch.uint8, paged=False, recurrent=True)}
     model = SimpleNamespace(page_size=64, state=state)

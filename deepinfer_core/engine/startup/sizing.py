@@ -27,7 +27,7 @@ FIXED_SHARE = 0.2
 TOKENS_PER_SEQUENCE = 256
 MIN_DEFAULT_SEQUENCES = 64
 # Recurrent state is as large as the KV cache of thousands of tokens, and so takes most of the room.
-RECURRENT_SHARE = 2 / 3
+RECURRENT_SHARE = 3 / 4
 SEQUENCES_PER_RECURRENT_SNAPSHOT = 8
 
 
