@@ -60,6 +60,8 @@ class Dispatch(ABC):
     ) -> Mixture:
         """Make one MoE layer. `load` reads the experts that this process is to hold."""
 
-    def around(self, num_experts: int, experts: Experts, *, shared: Layer | None = None) -> Mixture:
+    def around(
+        self, num_experts: int, experts: Experts, *, gemm: Gemm, shared: Layer | None = None
+    ) -> Mixture:
         """Like `mixture`, given the `held` experts ready to run. Needed if some are offloaded."""
         raise lacks(self, "way to run experts that are not resident")

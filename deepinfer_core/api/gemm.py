@@ -89,6 +89,22 @@ class MovableExperts:
 
 
 class Gemm(ABC):
+    def rounds_inputs(self, weights: Weight | MlpWeights) -> bool:
+        """Whether it makes use of `may_round_input`, in every product with these weights.
+
+        Each row of an input is then rounded as `LayerOps.quantize` would round one run to fp8, and
+        a weight's value is not rounded. The answer must not depend on the matrices' rows.
+        """
+        return False
+
+    def encoder(self) -> Layer | None:
+        """Return what rounds an input for fp8 and fp4 experts, to uint8 rows that they take too.
+
+        The bits are the same, and a row may go on with other bytes. A dispatch can so send rows
+        that need no work where they arrive.
+        """
+        return None
+
     @abstractmethod
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None

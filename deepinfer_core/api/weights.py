@@ -98,6 +98,8 @@ class Weight:
     """[out] float32. Each multiplies its row's float32 sum, before any bias."""
     order: Tensor | None = None
     """[in] int32, for act-order. Column j of `data` takes column `order[j]` of the input."""
+    may_round_input: bool = False
+    """It is e4m3, and its checkpoint was made for FP8 activations. See `Gemm.rounds_inputs`."""
 
     @property
     def packed(self) -> bool:

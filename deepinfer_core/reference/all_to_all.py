@@ -23,6 +23,7 @@ from deepinfer_core.reference.rounds import Rounds
 TURNS = 60
 PICK_BYTES = 8  # An int32 slot and a float32 weight.
 ROW_ALIGNMENT = 16  # A device then reads rows in wide loads.
+CACHE_LINE = 128  # Encoded rows are read where they arrive, many times and in pieces of this size.
 
 Meanwhile = Callable[[], Tensor | None]
 """Runs the shared expert once, and returns its output."""
@@ -57,16 +58,21 @@ class AllToAllDispatch(LocalDispatch):
     ) -> Mixture:
         weights = load(self.held(num_experts))
         if not self.moves:
-            return self.around(num_experts, gemm.experts(weights), shared=shared)
+            return self.around(num_experts, gemm.experts(weights), gemm=gemm, shared=shared)
         routes = _Routes(num_experts, self.slot_ranks(num_experts), self)
         assert routes.load is not None
         experts = gemm.movable_experts(weights)
         self.placed = (*self.placed, Placed(routes.slot_ranks, routes.load, experts, routes.place))
-        return _Mixture(self, routes, experts, shared)
+        return _Mixture(self, routes, experts, shared, self._encoder(gemm))
 
-    def around(self, num_experts: int, experts: Experts, *, shared: Layer | None = None) -> Mixture:
+    def around(
+        self, num_experts: int, experts: Experts, *, gemm: Gemm, shared: Layer | None = None
+    ) -> Mixture:
         routes = _Routes(num_experts, self.slot_ranks(num_experts), self)
-        return Rewritable.of(_Mixture(self, routes, experts, shared), experts)
+        return Rewritable.of(_Mixture(self, routes, experts, shared, self._encoder(gemm)), experts)
+
+    def _encoder(self, gemm: Gemm) -> Layer | None:
+        return gemm.encoder() if self.quantizes else None
 
     def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """`LayerOps.quantize` to fp8. The experts would, and it changes nothing to do it twice."""
@@ -76,11 +82,16 @@ class AllToAllDispatch(LocalDispatch):
         """The reverse, to bfloat16, which is exact. Both inputs are slices of wider rows."""
         return dequantize(codes, scales, "fp8").bfloat16()
 
-    def pack(self, x: Tensor, picks: int) -> Tensor:
+    def pack(self, x: Tensor, picks: int, encode: Layer | None) -> Tensor:
         """Return a row of bytes for each token, which ends in room for so many picks."""
-        parts = self.quantize(x) if self.quantizes else [x.contiguous().view(torch.uint8)]
+        parts: Sequence[Tensor]
+        if encode:
+            parts, alignment = [encode(x)], CACHE_LINE
+        else:
+            parts = self.quantize(x) if self.quantizes else [x.contiguous().view(torch.uint8)]
+            alignment = ROW_ALIGNMENT
         width = sum(part.shape[1] for part in parts)
-        room = PICK_BYTES * picks + -(width + PICK_BYTES * picks) % ROW_ALIGNMENT
+        room = PICK_BYTES * picks + -(width + PICK_BYTES * picks) % alignment
         return torch.cat([*parts, parts[0].new_zeros(len(x), room)], dim=1)
 
     def unpack(self, rows: Tensor, like: Tensor) -> Tensor:
@@ -147,6 +158,7 @@ class _Mixture:
     routes: _Routes
     experts: Experts
     shared: Layer | None
+    encode: Layer | None
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         @cache
@@ -160,7 +172,7 @@ class _Mixture:
     def _to_all(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         """Every token goes to every rank, so no shape depends on the routing."""
         size, (tokens, k), d = self.dispatch.ranks.size, slots.shape, x.shape[1]
-        rows = _with_picks(self.dispatch.pack(x, k), slots, weights)
+        rows = _with_picks(self.dispatch.pack(x, k, self.encode), slots, weights)
         owners = self.routes.owners[slots.long()].flatten()
         outputs = x.new_empty(tokens * k, d)
         for run in self.dispatch.rounds.of_tokens(tokens, size * k):
@@ -174,7 +186,8 @@ class _Mixture:
     def _to_owners(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         """Each pick goes only to its expert's rank."""
         (tokens, k), d = slots.shape, x.shape[1]
-        packed = self.dispatch.pack(x, 1)  # The device does this while the host waits for counts.
+        # The device does this while the host waits for counts.
+        packed = self.dispatch.pack(x, 1, self.encode)
         rounds = self.dispatch.rounds.of_picks(slots, self.routes.slot_starts)
         slots, weights = slots.reshape(-1, 1), weights.reshape(-1, 1)
         # A lone round needs no such room, but start-up must measure what several would take.
@@ -215,7 +228,8 @@ class _Mixture:
         weights = weights.clone(memory_format=torch.contiguous_format)
         if not len(rows):
             return ranks.exchange(like.new_empty(0, picks, like.shape[1]), received, sent)()
-        rows = self.dispatch.unpack(rows, like)
+        if not self.encode:
+            rows = self.dispatch.unpack(rows, like)
         # Only the picks of this rank's slots mean anything.
         rows = self.experts(rows, slots, weights)
         return ranks.exchange(rows, received, sent)()

@@ -18,9 +18,12 @@ class LocalDispatch(Dispatch):
         gemm: Gemm,
         shared: Layer | None = None,
     ) -> Mixture:
-        return self.around(num_experts, gemm.experts(load(range(num_experts))), shared=shared)
+        experts = gemm.experts(load(range(num_experts)))
+        return self.around(num_experts, experts, gemm=gemm, shared=shared)
 
-    def around(self, num_experts: int, experts: Experts, *, shared: Layer | None = None) -> Mixture:
+    def around(
+        self, num_experts: int, experts: Experts, *, gemm: Gemm, shared: Layer | None = None
+    ) -> Mixture:
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             if not len(x):
                 return x

@@ -19,7 +19,7 @@ from deepinfer_core.api import (
     Weight,
 )
 from deepinfer_core.reference.invariant import matmul, sigmoid, silu
-from deepinfer_core.reference.quantize import round_to, weight_values
+from deepinfer_core.reference.quantize import round_rows, round_to, weight_values
 
 GEMM_FEATURES = frozenset(
     {"experts", "block_diagonal", "quantized_weights", "packed_weights", "swiglu_limit"}
@@ -29,15 +29,25 @@ GEMM_FEATURES = frozenset(
 class ReferenceGemm(Gemm):
     """The other products are made of `linear`, so overriding that one changes them all."""
 
-    def __init__(self, target: Target, *, rounds_activation: bool = True) -> None:
-        """The twin of a `Dispatch` is given that one's `rounds_activation`."""
+    def __init__(
+        self, target: Target, *, rounds_activation: bool = True, twin_of: Gemm | None = None
+    ) -> None:
+        """As a twin it takes a dispatch's `rounds_activation`, and a gemm's `rounds_inputs`."""
         self.invariant, self.rounds_activation = target.invariant, rounds_activation
+        self._twin = twin_of
+
+    def rounds_inputs(self, weights: Weight | MlpWeights) -> bool:
+        return self._twin is not None and self._twin.rounds_inputs(weights)
 
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:
+        rounds = weight.may_round_input and self.rounds_inputs(weight)
+
         def run(x: Tensor) -> Tensor:
-            if weight.packed:
+            if rounds:
+                y = self._packed_product(round_rows(x), weight)
+            elif weight.packed:
                 y = self._packed_product(x, weight)
             else:
                 inputs = x if weight.format == "plain" else round_to(x, "fp8")
@@ -108,8 +118,10 @@ class ReferenceGemm(Gemm):
 
 class _Mlp:
     def __init__(self, gemm: ReferenceGemm, weights: MlpWeights) -> None:
-        self.gate_up = gemm.linear(weights.gate_up)
-        self.down = gemm.linear(weights.down)
+        matrices = [weights.gate_up, weights.down]
+        if any(each.may_round_input for each in matrices) and not gemm.rounds_inputs(weights):
+            matrices = [replace(each, may_round_input=False) for each in matrices]
+        self.gate_up, self.down = map(gemm.linear, matrices)
         self._limit, self._activation, self._biases = (
             weights.limit,
             weights.activation,

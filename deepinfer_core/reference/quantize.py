@@ -23,7 +23,7 @@ def quantize(x: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     runs = x.float().unflatten(-1, (-1, RUN[format]))
     peak = runs.abs().amax(-1)
     if format == "fp8":
-        scales = _e8m0_above(peak.clamp(min=1e-4) * (1 / 448))
+        scales = _fp8_scales(peak)
     elif format == "fp4":
         scales = _e8m0_above(peak.clamp(min=6 * 2.0**-126) * (1 / 6))
     else:
@@ -42,6 +42,12 @@ def dequantize(codes: Tensor, scales: Tensor, format: Format) -> Tensor:
 
 def round_to(x: Tensor, format: Format) -> Tensor:
     return dequantize(*quantize(x, format), format).to(x.dtype)
+
+
+def round_rows(x: Tensor) -> Tensor:
+    """Return the float32 values of fp8 with one scale for each row."""
+    scales = _decode(_fp8_scales(x.abs().amax(-1, keepdim=True).float()), "e8m0")
+    return _decode(_e4m3(x / scales), "e4m3") * scales
 
 
 def weight_values(weight: Weight) -> Tensor:
@@ -67,6 +73,10 @@ def _unpack(weight: Weight) -> Tensor:
     if weight.order is not None:
         values = values.gather(-1, weight.order.argsort()[..., None, :].expand_as(values))
     return values
+
+
+def _fp8_scales(peak: Tensor) -> Tensor:
+    return _e8m0_above(peak.clamp(min=1e-4) * (1 / 448))
 
 
 def _e8m0_above(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from deepinfer_core.testing.gemm import (
     some_picks,
 )
 from deepinfer_core.testing.kit import Kit, Suite, shapes
-from deepinfer_core.testing.packed import MXFP4, PLAIN, Layout, random_weight
+from deepinfer_core.testing.packed import MXFP4, PLAIN, W8A8_ROWS, Layout, mlp_input, random_weight
 
 
 class Form(NamedTuple):
@@ -57,11 +57,12 @@ class ActivationsSuite(Suite):
 
     @shapes(
         small=[(9, Form(64, 88, GELU)), (9, Form(64, 96, GELU, layouts=(MXFP4, MXFP4)))],
-        real=[(2200, Form(3840, 15360, GELU))],
+        real=[(2200, Form(3840, 15360, GELU, layouts=(each, each))) for each in (PLAIN, W8A8_ROWS)],
     )
     def test_mlp_with_an_activation(self, kit: Kit, shape: tuple[int, Form]) -> None:
         rows, form = shape
-        x, weights = kit.random(rows, form.d), form.random(kit)
+        weights = form.random(kit)
+        x = mlp_input(kit, rows, weights)
         ours = kit.backends.gemm.mlp(weights.map(Tensor.clone))
         check_rows(kit, ours, kit.reference.gemm.mlp(weights)(x), x)
 
@@ -74,7 +75,8 @@ class ActivationsSuite(Suite):
         rows, count, form = shape
         weights, k = form.random(kit, count), min(count, 2)
         ids = kit.random(rows, count, dtype=torch.float32).topk(k).indices.int()
-        inputs = kit.random(rows, form.d), ids, kit.random(rows, k, dtype=torch.float32).sigmoid()
+        x = mlp_input(kit, rows, weights)
+        inputs = x, ids, kit.random(rows, k, dtype=torch.float32).sigmoid()
 
         def build(backends: Backends) -> Mixture:
             load = partial(held_experts, weights.map(Tensor.clone))

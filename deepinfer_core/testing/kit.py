@@ -44,7 +44,8 @@ class Kit:
         plain.platform = resolver.platform
         target = plain.target(features)
         # A kernel that fuses the experts may leave out a rounding, and then so must its twin.
-        gemm = ReferenceGemm(target, rounds_activation=self.backends.dispatch.rounds_activation)
+        rounds = self.backends.dispatch.rounds_activation
+        gemm = ReferenceGemm(target, rounds_activation=rounds, twin_of=self.backends.gemm)
         self.reference = replace(build_backends(plain.backend_choices(target)), gemm=gemm)
         self.generator = torch.Generator(self.device).manual_seed(0)
         self.errors: list[float] = []

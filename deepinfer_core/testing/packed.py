@@ -1,4 +1,4 @@
-"""Products with packed weights, whose inputs are not quantised."""
+"""Products with packed weights."""
 
 from __future__ import annotations
 
@@ -32,15 +32,16 @@ class Layout(NamedTuple):
     zeros: bool = False
     row_scales: bool = False
     order: bool = False
+    may_round_input: bool = False
 
     @classmethod
     def of(cls, weight: Weight) -> Layout:
         scales = None if weight.scales is None else weight.scales.dtype
         has = (tensor is not None for tensor in (weight.zeros, weight.row_scales, weight.order))
-        return cls(weight.format, weight.group_size, scales, *has)
+        return cls(weight.format, weight.group_size, scales, *has, weight.may_round_input)
 
     def __repr__(self) -> str:
-        extras = [name for name in ("zeros", "row_scales", "order") if getattr(self, name)]
+        extras = [name for name in self._fields[3:] if getattr(self, name)]
         return "+".join([f"{self.format}/{self.group_size}".removesuffix("/0"), *extras])
 
 
@@ -52,8 +53,10 @@ NVFP4 = Layout("e2m1", 16, torch.uint8, row_scales=True)
 INT4 = Layout("int4", 128, torch.float32)
 INT4_ZEROS = Layout("int4", 48, torch.float32, zeros=True)
 ACT_ORDER = Layout("int4", 32, torch.float32, zeros=True, order=True)
-LAYOUTS = FP8_ROWS, FP8_BLOCKS, MXFP4, NVFP4, INT4, INT4_ZEROS, ACT_ORDER
+W8A8_ROWS, W8A8_BLOCKS = (each._replace(may_round_input=True) for each in (FP8_ROWS, FP8_BLOCKS))
+LAYOUTS = FP8_ROWS, FP8_BLOCKS, W8A8_ROWS, W8A8_BLOCKS, MXFP4, NVFP4, INT4, INT4_ZEROS, ACT_ORDER
 
+_PAIRS = (NVFP4, ACT_ORDER), (W8A8_BLOCKS, W8A8_ROWS)
 _TYPICAL_CODE = {"e4m3": 50, "e2m1": 3, "int4": 5}
 
 
@@ -71,7 +74,9 @@ def random_weight(kit: Kit, layout: Layout, *shape: int) -> Weight:
 
     size = columns**-0.5 / _TYPICAL_CODE[layout.format]
     if layout.format == "e4m3":
-        weight = Weight(e4m3(kit.random(*shape, scale=50)), "e4m3")
+        codes = kit.random(*shape, scale=50)
+        codes = _coarse(codes, 16) if layout.may_round_input else codes
+        weight = Weight(e4m3(codes), "e4m3", may_round_input=layout.may_round_input)
     else:
         weight = Weight(kit.random_bytes(0, 256, *stack, rows, columns // 2), layout.format)
     if layout.row_scales:
@@ -86,6 +91,19 @@ def random_weight(kit: Kit, layout: Layout, *shape: int) -> Weight:
         order = kit.random(*stack, columns, dtype=torch.float32).argsort()
         weight = replace(weight, order=order.int())
     return weight
+
+
+def _coarse(values: Tensor, step: float) -> Tensor:
+    return (values / step).round().clamp(-15, 15) * step
+
+
+def mlp_input(kit: Kit, rows: int, weights: MlpWeights) -> Tensor:
+    """If the activation may be rounded to FP8, the first product is made exact in any hardware.
+
+    Otherwise a last bit of it would now and then move a whole step of FP8.
+    """
+    x = kit.random(rows, weights.gate_up.shape[1])
+    return _coarse(x, 1 / 4) if weights.down.may_round_input else x
 
 
 def _mlp(kit: Kit, layouts: tuple[Layout, Layout], d: int, width: int, *stack: int) -> MlpWeights:
@@ -106,7 +124,7 @@ class PackedSuite(Suite):
         rows, out, width, layout = shape
         x, weight = kit.random(rows, width + 32)[:, 32:], random_weight(kit, layout, out, width)
         # A router or a head has float32 results, and a projection may have a bias.
-        wide = layout in (FP8_BLOCKS, ACT_ORDER)
+        wide = layout in (FP8_BLOCKS, W8A8_BLOCKS, ACT_ORDER)
         bias, out_dtype = (None, torch.float32) if wide else (kit.random(out), None)
         ours = kit.backends.gemm.linear(weight.map(Tensor.clone), bias=bias, out_dtype=out_dtype)
         expected = kit.reference.gemm.linear(weight, bias=bias, out_dtype=out_dtype)(x)
@@ -115,12 +133,13 @@ class PackedSuite(Suite):
 
     @shapes(
         small=[(5, 64, 88, pair) for pair in ((NVFP4, ACT_ORDER), (ACT_ORDER, PLAIN))]
-        + [(5, 64, 88, (PLAIN, FP8_ROWS))],
-        real=[(700, 4096, 14336, (INT4, INT4))],
+        + [(5, 64, 88, (first, W8A8_ROWS)) for first in (PLAIN, W8A8_BLOCKS)],
+        real=[(700, 4096, 14336, (layout, layout)) for layout in (INT4, W8A8_ROWS)],
     )
     def test_packed_mlp(self, kit: Kit, shape: tuple[int, int, int, tuple[Layout, Layout]]) -> None:
         rows, d, width, layouts = shape
-        x, weights = kit.random(rows, d), _mlp(kit, layouts, d, width)
+        weights = _mlp(kit, layouts, d, width)
+        x = mlp_input(kit, rows, weights)
         ours = kit.backends.gemm.mlp(weights.map(Tensor.clone))  # It may repack its own in place.
         check_rows(kit, ours, kit.reference.gemm.mlp(weights)(x), x)
 
@@ -128,8 +147,12 @@ class PackedSuite(Suite):
         small=[
             (9, 64, 48, 4, 2, pair)
             for pair in ((NVFP4, FP8_ROWS), (ACT_ORDER, ACT_ORDER), (PLAIN, MXFP4), (INT4, PLAIN))
+        ]
+        + [(9, 64, 48, 4, 2, (W8A8_ROWS, W8A8_ROWS))],
+        real=[
+            (700, 2048, 768, 32, 8, pair)
+            for pair in ((FP8_BLOCKS, MXFP4), (ACT_ORDER, NVFP4), (W8A8_BLOCKS, W8A8_BLOCKS))
         ],
-        real=[(700, 2048, 768, 32, 8, pair) for pair in ((FP8_BLOCKS, MXFP4), (ACT_ORDER, NVFP4))],
     )
     def test_packed_experts(
         self, kit: Kit, shape: tuple[int, int, int, int, int, tuple[Layout, Layout]]
@@ -138,7 +161,7 @@ class PackedSuite(Suite):
         weights = _mlp(kit, layouts, d, width, experts)
         ids = uneven_picks(kit, rows, experts, k)
         factors = kit.random(rows, k, dtype=torch.float32).sigmoid()
-        inputs = kit.random(rows, d), ids, factors
+        inputs = mlp_input(kit, rows, weights), ids, factors
 
         def build(backends: Backends) -> Mixture:
             load = partial(held_experts, weights.map(Tensor.clone))
@@ -148,15 +171,18 @@ class PackedSuite(Suite):
         check_rows(kit, ours, expected, *inputs)
         assert ours(*(tensor[:0] for tensor in inputs)).shape == (0, d)
 
-    def test_packed_picks_that_name_no_expert(self, kit: Kit) -> None:
-        check_unnamed(kit, _mlp(kit, (ACT_ORDER, ACT_ORDER), 64, 48, 3), kit.random(9, 64))
+    @shapes(small=_PAIRS, real=[])
+    def test_packed_picks_that_name_no_expert(self, kit: Kit, shape: tuple[Layout, Layout]) -> None:
+        check_unnamed(kit, _mlp(kit, shape, 64, 48, 3), kit.random(9, 64))
 
-    def test_packed_experts_that_move(self, kit: Kit) -> None:
-        check_moving(kit, _mlp(kit, (NVFP4, ACT_ORDER), 64, 48, 3), kit.random(9, 64))
+    @shapes(small=_PAIRS, real=[])
+    def test_packed_experts_that_move(self, kit: Kit, shape: tuple[Layout, Layout]) -> None:
+        check_moving(kit, _mlp(kit, shape, 64, 48, 3), kit.random(9, 64))
 
-    def test_packed_weights_written_again(self, kit: Kit) -> None:
-        gemm, x, mlp = kit.backends.gemm, kit.random(3, 64), partial(_mlp, kit, (NVFP4, ACT_ORDER))
+    @shapes(small=_PAIRS, real=[])
+    def test_packed_weights_written_again(self, kit: Kit, shape: tuple[Layout, Layout]) -> None:
+        gemm, x, mlp = kit.backends.gemm, kit.random(3, 64), partial(_mlp, kit, shape)
         check = partial(check_rewriting, required=self.rewrites)
-        check(lambda: gemm.linear(random_weight(kit, ACT_ORDER, 48, 64), bias=kit.random(48)), x)
+        check(lambda: gemm.linear(random_weight(kit, shape[1], 48, 64), bias=kit.random(48)), x)
         check(lambda: gemm.mlp(mlp(64, 48)), x)
         check(lambda: gemm.experts(mlp(64, 48, 3)), x, *some_picks(kit, len(x)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from typing import Literal
+from unittest import SkipTest
 
 import torch
 from torch import Tensor
@@ -143,6 +144,15 @@ class QuantizedSuite(Suite):
     def test_quantised_picks_that_name_no_expert(self, kit: Kit) -> None:
         weights = MlpWeights(_weight(kit, "fp4", 3, 128, 128), _weight(kit, "fp4", 3, 128, 64))
         check_unnamed(kit, weights, kit.random(9, 128))
+
+    def test_experts_take_encoded_rows(self, kit: Kit) -> None:
+        if not (encode := kit.backends.gemm.encoder()):
+            raise SkipTest("it has no encoder")
+        weights = MlpWeights(_weight(kit, "fp4", 3, 128, 160), _weight(kit, "fp4", 3, 160, 64))
+        experts, x = kit.backends.gemm.experts(weights), _activations(kit, 40, 160)
+        rows = torch.cat([encode(x), kit.random_bytes(0, 256, 40, 128)], 1)
+        picks = some_picks(kit, 40)
+        assert torch.equal(experts(rows, *picks), experts(x, *picks))
 
     def test_quantised_weights_written_again(self, kit: Kit) -> None:
         def mlp(format: _Format, *stack: int) -> MlpWeights:

@@ -22,4 +22,4 @@ class OffloadingDispatch(Dispatch):
         self, num_experts: int, load: Load, *, gemm: Gemm, shared: Layer | None = None
     ) -> Mixture:
         experts = self._make(self.held(num_experts), load, gemm)
-        return self._base.around(num_experts, experts, shared=shared)
+        return self._base.around(num_experts, experts, gemm=gemm, shared=shared)

@@ -83,9 +83,11 @@ class _Spread(Dispatch):
 
         return Rewritable.of(run, mix)
 
-    def around(self, num_experts: int, experts: Experts, *, shared: Layer | None = None) -> Mixture:
+    def around(
+        self, num_experts: int, experts: Experts, *, gemm: Gemm, shared: Layer | None = None
+    ) -> Mixture:
         """The link to the host is then the limit, and the other backend holds the same experts."""
-        return self._base.around(num_experts, experts, shared=shared)
+        return self._base.around(num_experts, experts, gemm=gemm, shared=shared)
 
     @abstractmethod
     def _mixture(

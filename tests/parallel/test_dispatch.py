@@ -78,6 +78,35 @@ def test_both_exchanges_give_the_bits_of_one_rank(size, experts, spares, quantiz
     assert sum(map(len, held)) == max(experts + spares, size)
 
 
+def test_experts_get_the_rows_that_their_gemm_encoded():
+    class Encoding(ReferenceGemm):
+        def encoder(self):
+            return lambda x: x.neg().view(torch.uint8)
+
+        def experts(self, weights):
+            run = super().experts(weights)
+
+            def decoding(x, *picks):
+                if x.dtype == torch.uint8:
+                    strides.append(x.stride(0))
+                    x = x.view(torch.bfloat16)[:, :D].neg()
+                return run(x, *picks)
+
+            return decoding
+
+    def work(parallel):
+        ranks = parallel.devices
+        target = make_target(ranks, quantized=True)
+        _, spread, local = layers(target, 4, Encoding)
+        for ranks.same_shapes in (False, True):
+            given = inputs(target, 5, ranks.rank, torch.ones(4))
+            assert torch.equal(spread(*given), local(*given))
+
+    strides = []
+    in_threads(2, work)
+    assert len(strides) >= 4 and all(stride % 128 == 0 for stride in strides)
+
+
 @pytest.mark.parametrize("same_shapes", [False, True])
 def test_padding_reaches_no_expert_and_is_not_counted(same_shapes):
     def work(parallel):

@@ -2,14 +2,16 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import Offer, StartupError, Work, hookimpl
+from deepinfer_core.api import MlpWeights, Offer, StartupError, Weight, Work, hookimpl
 from deepinfer_core.reference import ReferenceGemm
+from deepinfer_quant.plugin import deepinfer_weight_format
 from tests.models.support import SMALL, answers, start_loaded
 from tests.quant.writers import VARIANTS, Variant, compressed, write_pair
 
@@ -288,6 +290,43 @@ def test_dummy_weights_have_the_format_and_its_size(name, tiny_llama, products):
     kept = [replace(weight, order=None) for weight in products if weight.packed]
     size = sum(tensor.nbytes for weight in kept for tensor in weight.tensors.values())
     assert kept and saved == sum(2 * weight.shape[0] * weight.shape[1] for weight in kept) - size
+
+
+def _with_activations(**arguments):
+    group = CHANNEL.config["config_groups"]["group_0"] | {"input_activations": arguments or None}
+    return CHANNEL.config | {"config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("config", "allowed"),
+    [
+        (VARIANTS["fp8 blocks"].config, True),
+        (FP8.config, True),
+        (VARIANTS["modelopt fp8 blocks"].config, False),
+        (_with_activations(type="float", num_bits=8, strategy="token", dynamic=True), True),
+        (_with_activations(type="int", num_bits=8), False),
+        (_with_activations(), False),
+    ],
+)
+def test_only_a_checkpoint_for_fp8_activations_lets_them_be_rounded(config, allowed):
+    offers = {o.name: o for o in deepinfer_weight_format({"quantization_config": config})}
+    format = offers[config["quant_method"]].build()("up_proj", "linear")
+    specs = format.tensors("up_proj", (4, 8))
+    stored = SimpleNamespace(load=lambda name, **_: torch.ones(specs[name].shape))
+    assert format.load(["up_proj"], stored, torch.bfloat16).may_round_input == allowed
+
+
+def test_the_twin_rounds_inputs_just_where_its_backend_does():
+    codes = torch.eye(4).to(torch.float8_e4m3fn).view(torch.uint8)
+    weight = Weight(codes, "e4m3", row_scales=torch.ones(4), may_round_input=True)
+    x = torch.tensor([[17, 19, 448, 2**-10], [17, 19, 3, 2**-10]]).bfloat16()
+    target = SimpleNamespace(invariant=False)
+    backend = SimpleNamespace(rounds_inputs=lambda weights: isinstance(weights, Weight))
+    twin, plain = ReferenceGemm(target, twin_of=backend), ReferenceGemm(target)
+    assert twin.linear(weight)(x).tolist() == [[16, 20, 448, 0], [16, 20, 3, 2**-10]]
+    assert torch.equal(plain.linear(weight)(x), x)
+    halves = twin.mlp_halves(MlpWeights(weight, weight))
+    assert torch.equal(halves[1](x), x)
 
 
 def test_packed_weights_are_written_again_in_place(tmp_path):

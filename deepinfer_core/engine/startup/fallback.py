@@ -93,6 +93,9 @@ class _Combined:
 class _CombinedGemm(_Combined, Gemm):
     """What a product needs depends on its weights."""
 
+    def rounds_inputs(self, weights: Weight | MlpWeights) -> bool:
+        return self._gemm(weights).rounds_inputs(weights)
+
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:

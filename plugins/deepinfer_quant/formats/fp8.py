@@ -32,6 +32,8 @@ class Fp8(PackedFormat):
     per: Literal["tensor", "channel"] | tuple[int, int]
     """What shares a scale. Two numbers are the rows and columns of a block."""
     scale: Literal["weight_scale", "weight_scale_inv"] = "weight_scale"
+    weight_only: bool = False
+    """The checkpoint does not say that its activations are FP8 too."""
 
     bits = 8
 
@@ -50,7 +52,8 @@ class Fp8(PackedFormat):
         return {f"{name}.weight": codes, f"{name}.{self.scale}": scales}
 
     def read(self, name: str, weights: Weights) -> Weight:
-        weight = Weight(weights.load(f"{name}.weight"), "e4m3")
+        codes = weights.load(f"{name}.weight")
+        weight = Weight(codes, "e4m3", may_round_input=not self.weight_only)
         scales = read_floats(f"{name}.{self.scale}", weights)
         if isinstance(self.per, str):
             return with_row_scales(weight, scales)
@@ -76,7 +79,8 @@ class Fp8OnLoad(PackedFormat, Plain):
         # A GPU would turn a division by a Python number into a product, which rounds otherwise.
         scales = values.abs().amax(-1, keepdim=True).clamp(min=2**-100) * (1 / E4M3_MAX)
         codes = (values / scales).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
-        return with_row_scales(Weight(codes.view(torch.uint8), "e4m3"), scales)
+        weight = Weight(codes.view(torch.uint8), "e4m3", may_round_input=True)
+        return with_row_scales(weight, scales)
 
     def scale_bytes(self, columns: int) -> float:
         return 4

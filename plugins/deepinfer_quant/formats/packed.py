@@ -13,7 +13,7 @@ from torch import Tensor
 from deepinfer_core.api import StartupError, TensorSpec, Weight, WeightFormat, Weights
 from deepinfer_core.reference import weight_values
 
-# Activations and the KV cache stay in the engine's type, so their scales have nothing to scale.
+# Activations are scaled token by token or not at all, and the KV cache is not scaled.
 _ACTIVATION_SCALES = frozenset(
     f"{what}_{parameter}"
     for what in ("input", "activation", "output", "q", "k", "v", "kv")

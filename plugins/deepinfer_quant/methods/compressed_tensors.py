@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -98,10 +99,23 @@ class WeightArguments(Section, frozen=True):
         raise ValueError(f"{codes} per {per}{variant}")
 
 
+class ActivationArguments(Section, frozen=True):
+    num_bits: int = 8
+    type: Annotated[str, BeforeValidator(lowercase)] = "int"
+
+
 class Group(Section, frozen=True):
     targets: tuple[Target, ...]
     weights: WeightArguments | None = None
+    input_activations: ActivationArguments = ActivationArguments()
     format: Literal[Layout, "dense"] | None = None
+
+    @cached_property
+    def weight_format(self) -> WeightFormat | None:
+        format, inputs = self.weights and self.weights.weight_format, self.input_activations
+        if isinstance(format, Fp8) and (inputs.type, inputs.num_bits) != ("float", 8):
+            return replace(format, weight_only=True)
+        return format
 
     @cached_property
     def modules(self) -> Targets:
@@ -132,4 +146,4 @@ class CompressedTensors(Method, frozen=True):
             (group.modules.closeness(name, kind), group) for group in self.config_groups.values()
         ]
         closeness, group = max(fits, key=lambda fit: fit[0], default=(0, None))
-        return group.weights.weight_format if closeness and group and group.weights else None
+        return group.weight_format if closeness and group else None

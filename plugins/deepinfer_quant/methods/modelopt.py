@@ -35,7 +35,7 @@ class Scheme(Section, frozen=True):
             case "FP8_PER_CHANNEL_PER_TOKEN":
                 return Fp8("channel")
             case "FP8_PB_WO":
-                return Fp8((self.group_size or 128, self.group_size or 128))
+                return Fp8((self.group_size or 128, self.group_size or 128), weight_only=True)
             case "NVFP4" | "W4A16_NVFP4":
                 return Nvfp4("weight", "weight_scale_2", divides=False)
             case "MIXED_PRECISION":
