@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +58,8 @@ class AttentionCall(NamedTuple):
     window: int | None
     softcap: float | None
     sinks: bool
+    rotary_dim: int | None = None
+    """If we turn only the first channels."""
 
     @classmethod
     def of(
@@ -78,8 +82,8 @@ class AttentionCall(NamedTuple):
     def layer(self) -> Attention:
         # Backends have one size for keys and values. Channels of zeros change neither.
         head_dim = -(-max(self.key_dim, self.value_dim) // HEAD_ALIGNMENT) * HEAD_ALIGNMENT
-        # The model has applied its own RoPE, so ours turns by no angle.
-        rope = RotaryEmbedding(torch.zeros(head_dim // 2))
+        # This table is for heads that the model has turned, and so has no angle.
+        rope = RotaryEmbedding(torch.zeros((self.rotary_dim or head_dim) // 2))
         return Attention(
             *(self.num_heads, self.num_kv_heads, head_dim, rope),
             scale=self.scale,
@@ -106,23 +110,49 @@ class PagedAttention(Module):
     def own_state(self) -> Mapping[str, StateSpec]:
         return {name: kind.cache for name, kind in self._caches.items()}
 
-    def for_step(self, batch: Batch) -> Attend:
-        plans = {kind: kind.plan(batch) for kind in self.kinds.values()}
-        calls = iter(self._caches.items())
+    def for_step(self, batch: Batch) -> Step:
+        return Step(batch, self._caches)
 
-        def attend(
-            query: Tensor, key: Tensor, value: Tensor, _: Any, options: Mapping[str, Any]
-        ) -> Tensor:
-            name, kind = next(calls)
-            cache, parts = batch.state[name], (query, key, value)
-            qkv = torch.cat([_widened(part[:, :, 0], kind.spec.head_dim) for part in parts], dim=1)
-            rotary = Rotary(kind.rope.table)
-            queries = kind.store(qkv.flatten(1).to(cache.dtype), rotary, cache, batch)
-            sinks = options["s_aux"].flatten().float() if kind.spec.sinks else None
-            heads = kind.attend(queries, cache, plans[kind], sinks)
-            return heads[:, None, :, : value.shape[3]].to(query.dtype).contiguous()
 
-        return attend
+class Step:
+    """The attention of one pass. Each call takes the next KV cache."""
+
+    def __init__(self, batch: Batch, caches: Mapping[str, Attention]) -> None:
+        self._plans = {kind: kind.plan(batch) for kind in dict.fromkeys(caches.values())}
+        self._unused = deque((batch.state[name], kind) for name, kind in caches.items())
+        # The model computes each token's angles, so a table has a row for a token.
+        tokens = torch.arange(len(batch.positions), device=batch.positions.device)
+        self._batch, self._by_token = batch, replace(batch, positions=tokens)
+        self._tables: dict[Tensor, Tensor] = {}
+
+    def rope_table(self, cos: Tensor, sin: Tensor) -> Tensor:
+        """Both are [T, 1, channels], with the same values in each half."""
+        if cos not in self._tables:
+            halves = [each[:, 0].chunk(2, dim=1)[0] for each in (cos, sin)]
+            self._tables[cos] = torch.cat(halves, dim=1).float()
+        return self._tables[cos]
+
+    def attend(self, qkv: Tensor, rotary: Rotary | None, sinks: Tensor | None = None) -> Tensor:
+        """Without `rotary`, the heads have been turned already."""
+        cache, kind = self._unused.popleft()
+        batch = self._by_token if rotary else self._batch
+        queries = kind.store(qkv.to(cache.dtype), rotary or Rotary(kind.rope.table), cache, batch)
+        return kind.attend(queries, cache, self._plans[kind], sinks)
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, _: Any, options: Mapping[str, Any]
+    ) -> Tensor:
+        spec = self._unused[0][1].spec
+        qkv = torch.cat([_widened(part[:, :, 0], spec.head_dim) for part in (query, key, value)], 1)
+        sinks = options["s_aux"].flatten().float() if spec.sinks else None
+        heads = self.attend(qkv.flatten(1), None, sinks)
+        return heads[:, None, :, : value.shape[3]].to(query.dtype).contiguous()
+
+
+def current_step() -> Step:
+    step = _attend.get()
+    assert isinstance(step, Step)
+    return step
 
 
 def _widened(heads: Tensor, head_dim: int) -> Tensor:

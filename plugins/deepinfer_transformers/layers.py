@@ -46,17 +46,23 @@ def rms_norm_form(module: Any) -> tuple[float, int] | None:
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     if not eps or list(module.state_dict()) != ["weight"] or module.weight.ndim != 1:
         return None
-    x = _samples(len(module.weight))
+    x = samples(len(module.weight))
     weight = x[1].flip(0)
-    twin = copy(module)
-    twin._parameters = {"weight": nn.Parameter(weight, requires_grad=False)}
     try:
-        got = twin.forward(x)
+        got = with_weight(module, weight).forward(x)
     except (TypeError, RuntimeError):  # It takes a gate too, or another shape.
         return None
     normalised = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    shifts = (shift for shift in (0, 1) if _same(got, normalised * (shift + weight)))
+    shifts = (shift for shift in (0, 1) if same(got, normalised * (shift + weight)))
     return next(((eps, shift) for shift in shifts), None)
+
+
+def with_weight(module: Any, weight: Tensor) -> Any:
+    """Return a copy that runs its class's own `forward`."""
+    twin = copy(module)
+    vars(twin).pop("forward", None)
+    twin._parameters = {"weight": nn.Parameter(weight, requires_grad=False)}
+    return twin
 
 
 def is_gated_mlp(module: Any) -> bool:
@@ -66,11 +72,11 @@ def is_gated_mlp(module: Any) -> bool:
         return False
     if set(module.state_dict()) != {f"{name}.weight" for name in PROJECTIONS}:
         return False
-    x, twin = _samples(64), copy(module)
+    x, twin = samples(64), copy(module)
     gate, up, down = (partial(torch.roll, shifts=shift, dims=1) for shift in (1, 2, 3))
     twin._modules = children | dict(zip(PROJECTIONS, (gate, up, down), strict=True))
     try:
-        return _same(twin.forward(x), down(nn.functional.silu(gate(x)) * up(x)))
+        return same(twin.forward(x), down(nn.functional.silu(gate(x)) * up(x)))
     except (AttributeError, TypeError, RuntimeError):  # It takes more, or reads the weights.
         return False
 
@@ -84,8 +90,8 @@ def check_experts(module: Any) -> None:
     names = sorted(module.state_dict())
     if names != ["down_proj", "gate_up_proj"] or module.is_transposed or not module.is_concatenated:
         raise Unsupported("has experts with biases, norms or another layout")
-    x, plain_gate = _samples(64), type(module)._apply_gate is _default_apply_gate
-    if not (plain_gate and _same(module.act_fn(x), nn.functional.silu(x))):
+    x, plain_gate = samples(64), type(module)._apply_gate is _default_apply_gate
+    if not (plain_gate and same(module.act_fn(x), nn.functional.silu(x))):
         raise Unsupported("has experts whose activation is not plain SwiGLU")
 
 
@@ -94,11 +100,11 @@ def by_rows(layer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return lambda x: layer(x.reshape(-1, x.shape[-1]).contiguous()).unflatten(0, x.shape[:-1])
 
 
-def _samples(width: int) -> Tensor:
+def samples(width: int) -> Tensor:
     values = torch.randn(width, generator=torch.Generator().manual_seed(0), device="cpu")
     return torch.tensor(MAGNITUDES, device="cpu")[:, None] * values
 
 
-def _same(got: Any, expected: Tensor) -> bool:
+def same(got: Any, expected: Tensor) -> bool:
     alike = isinstance(got, Tensor) and got.shape == expected.shape
     return alike and torch.allclose(got, expected, rtol=1e-5, atol=1e-6)

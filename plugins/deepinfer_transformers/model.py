@@ -29,6 +29,7 @@ from deepinfer_transformers.definition import (
 )
 from deepinfer_transformers.layers import by_rows, linear
 from deepinfer_transformers.names import Names
+from deepinfer_transformers.self_attention import UsualAttention
 from deepinfer_transformers.trace import Trace, freeze_rope
 
 DEFAULT_MAX_POSITIONS = 2048
@@ -61,6 +62,8 @@ class TransformersModel(CausalLM):
             elif path in trace.norms:
                 eps, shift = trace.norms[path]
                 self.layers[path] = RMSNorm(path, len(module.weight), eps, offset=shift)
+            elif path in trace.usual_attentions:
+                self.layers[path] = UsualAttention(path, module, trace.usual_attentions[path])
             elif path in trace.experts:
                 self.layers[path] = RoutedExperts(*names.experts(path), trace.experts[path])
 
@@ -79,7 +82,8 @@ class TransformersModel(CausalLM):
             else:  # Its type, shape and device may still be asked for.
                 put(model, name, tensor.new_zeros((), device=device).expand(tensor.shape))
         for path, layer in self.layers.items():
-            model.get_submodule(path).forward = _as_forward(layer)
+            module = model.get_submodule(path)
+            module.forward = _as_forward(layer, module)
 
         # The engine asks for the logits of only some tokens, so the two halves are run apart.
         body = model.get_submodule(self._trace.body)
@@ -126,7 +130,9 @@ def _parameter(name: str, tensor: Tensor) -> Parameter:
     return Parameter(name, *tensor.shape, dtype=torch.float32 if wide else None)
 
 
-def _as_forward(layer: Any) -> Callable[..., Tensor]:
+def _as_forward(layer: Any, module: Any) -> Callable[..., Any]:
+    if isinstance(layer, UsualAttention):
+        return partial(layer, module.o_proj)
     if isinstance(layer, RoutedExperts):
         return lambda x, ids, weights: layer(
             x.contiguous(), ids.contiguous(), weights.float().contiguous()

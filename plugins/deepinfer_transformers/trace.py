@@ -22,6 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from deepinfer_transformers.attention import AttentionCall, attending_with, register
 from deepinfer_transformers.definition import Definition, Unsupported, stored_tensors
 from deepinfer_transformers.layers import check_experts, is_experts, is_gated_mlp, rms_norm_form
+from deepinfer_transformers.self_attention import has_usual_parts, usual_form
 
 TRACING = register("deepinfer_trace")
 TOKENS = 3
@@ -52,6 +53,8 @@ class Trace:
     mlps: set[str] = field(default_factory=set)
     norms: dict[str, tuple[float, int]] = field(default_factory=dict)
     """Each RMS norm's `eps`, and what it adds to its weight."""
+    usual_attentions: dict[str, tuple[float, int] | None] = field(default_factory=dict)
+    """The same, for the norms of their heads."""
     experts: dict[str, int] = field(default_factory=dict)
     """How many each token picks."""
     tensors: set[str] = field(default_factory=set)
@@ -156,6 +159,9 @@ class _Tracer(TorchFunctionMode):
             elif is_gated_mlp(module):
                 if all(self._owns(path, *each) for each in module.named_parameters()):
                     module.forward = partial(self._mlp, path, module)
+            elif has_usual_parts(module):
+                if all(self._owns(path, *each) for each in module.named_parameters()):
+                    module.forward = partial(self._attention, path, module)
             elif is_experts(module):
                 module.forward = partial(self._experts, path, module)
             elif form := rms_norm_form(module):
@@ -220,6 +226,26 @@ class _Tracer(TorchFunctionMode):
             return type(module).forward(module, *args)
         self._found.mlps.add(path)
         return torch.empty_like(args[0])
+
+    def _attention(self, path: str, module: Any, *args: Any, **kwargs: Any) -> Any:
+        x, form = kwargs.get("hidden_states"), None
+        # Through anything else it could pass state on to another layer.
+        others = (value for key, value in kwargs.items() if key != "position_embeddings")
+        plain = all(isinstance(value, Tensor | _Mask | int | None) for value in others)
+        if plain and not args and x is not None and x.shape[:-1] == (TOKENS, 1):
+            # Hundreds of definitions can fail on the samples in ways of their own.
+            with torch._C.DisableTorchFunction(), suppress(Exception):
+                if {each.dtype for each in (x, *module.parameters())} == {DTYPE}:
+                    form = usual_form(module, kwargs)
+        if form is None:
+            return type(module).forward(module, *args, **kwargs)
+        self.attend(*form.attended)
+        if form.rotary_dim < module.head_dim:
+            calls = self._found.attentions
+            calls[-1] = calls[-1]._replace(rotary_dim=form.rotary_dim)
+        self._found.usual_attentions[path] = form.norm
+        heads = torch.empty(TOKENS, 1, module.o_proj.in_features, dtype=DTYPE, device="meta")
+        return module.o_proj(heads), None
 
     def _norm(self, path: str, module: Any, form: tuple[float, int], *args: Any) -> Any:
         x, weight = args[0], module.weight

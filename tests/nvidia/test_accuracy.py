@@ -27,6 +27,8 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 256}
 YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
 YARN |= {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0}
+GRANITE = {"attention_multiplier": 1 / 128, "embedding_multiplier": 12.0}
+GRANITE |= {"residual_multiplier": 0.22, "logits_scaling": 16.0}
 
 
 def widths(*sizes):
@@ -43,6 +45,7 @@ REAL_SHAPES = {
     "gemma4_text": WINDOWED | widths(2560, 10_240, 8, 2) | {"vocab_size_per_layer_input": 4096},
     "glm4_moe": {"n_routed_experts": 32, "head_dim": 128, "attention_bias": True},
     "glm4_moe_lite": {},
+    "granite": widths(4096, 12_800, 32, 8) | GRANITE,
     "gpt_oss": {"num_local_experts": 16},
     "mistral": {"sliding_window": 256},
     "mixtral": {"num_local_experts": 3},
@@ -94,14 +97,14 @@ def load_oracle(folder, *, dummy, accelerator):
     return oracle
 
 
-def compare(folder, *, dummy, accelerator="nvidia", lengths=(5, 70, 333, 600)):
+def compare(folder, *, dummy, accelerator="nvidia", lengths=(5, 70, 333, 600), modes=(False, True)):
     """Return the RMS error in log-probabilities of transformers and of us, in each of our modes."""
     vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
     generator = torch.Generator().manual_seed(0)
     prompts = [torch.randint(vocab_size, (n,), generator=generator).tolist() for n in lengths]
     params = SamplingParams(max_tokens=16, seed=0, ignore_eos=True, logprobs=-1)
     runs = {}
-    for invariant in (False, True):
+    for invariant in modes:
         with LLM(
             folder,
             accelerator=accelerator,

@@ -13,6 +13,7 @@ from deepinfer_core.api import Settings, StartupError
 from deepinfer_core.layers import MLP, Linear, LMHead, RMSNorm, RoutedExperts
 from deepinfer_transformers import trace
 from deepinfer_transformers.architecture import TransformersArchitecture
+from deepinfer_transformers.self_attention import UsualAttention
 from tests.support import from_the_hub
 from tests.support.checkpoints import write_checkpoint
 from tests.transformers_models.sweep import SETTINGS, TOLERANCE, largest_error, load_oracle
@@ -78,6 +79,22 @@ def test_only_a_plain_swiglu_is_fused(model_type, config, fused):
     config = json.loads(tiny_config(model_type, **config).to_json_string())
     model = TransformersArchitecture(f"{model_type}ForCausalLM", config, Settings()).layers
     assert sum(isinstance(layer, MLP) for layer in model.layers.values()) == fused
+
+
+@pytest.mark.parametrize(
+    "model_type, config, fused",
+    [
+        ("qwen3", {}, 4),
+        ("smollm3", {}, 3),  # One layer has no RoPE.
+        ("olmo", {"clip_qkv": 8.0}, 0),
+        ("helium", {}, 0),  # RoPE pairs neighbouring channels.
+        ("ministral3", {}, 0),  # It scales the queries by their position.
+    ],
+)
+def test_only_the_usual_attention_is_fused(model_type, config, fused):
+    config = json.loads(tiny_config(model_type, **config).to_json_string())
+    model = TransformersArchitecture(f"{model_type}ForCausalLM", config, Settings()).layers
+    assert sum(isinstance(layer, UsualAttention) for layer in model.layers.values()) == fused
 
 
 @pytest.mark.parametrize(
@@ -180,7 +197,7 @@ def test_steps_replay_as_graphs(tmp_path, install_plugin):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", ["gpt2", "olmoe", "gemma2"])
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt2", "olmoe", "gemma2"])
 def test_on_a_gpu_in_graphs(model_type, tmp_path):
     save_tiny(tiny_config(model_type), tmp_path)
     settings = PLAIN | {"accelerator": "nvidia", "dtype": "bfloat16"}
