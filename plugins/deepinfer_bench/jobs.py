@@ -17,6 +17,8 @@ from deepinfer_bench.profiling import write_profile
 from deepinfer_core import LLM
 from deepinfer_core.api import RequestError, SamplingParams, Settings, Work
 
+EMBEDDING, EMBEDDING_DEVIATION = "model.embed_tokens.weight", 8
+
 
 class Lengths(NamedTuple):
     prompt: int
@@ -105,6 +107,7 @@ def jobs(
         heading = common.describe(llm.engine) | {"startup_s": round(time.perf_counter() - began, 1)}
         from deepinfer_bench.limits import Ceilings, element_bytes
 
+        spread_routing(llm)
         engine, rng = llm.engine, random.Random(workloads.SEED)
         ceilings = Ceilings.measure(engine)
         common.print_line(heading | ceilings.describe())
@@ -123,6 +126,26 @@ def jobs(
             if profile:
                 work = partial(_run, llm, job, rng)
                 write_profile(engine.platform, work, profile / f"{name}.trace.json")
+
+
+def spread_routing(llm: LLM) -> None:
+    """Make a dummy mixture route each token by its id, which loads the experts evenly.
+
+    Random attention averages its context, and that mean soon outweighs a small embedding.
+    Sequences with a common prefix then pick the same few experts, and a step reads no others.
+    """
+    import torch
+
+    settings, tensors = llm.engine.settings, llm.engine.architecture.tensors()
+    # A head that is tied to such an embedding would only repeat its input.
+    tied = any(spec.tied_to for spec in tensors.values())
+    mixture = "experts" in llm.engine.architecture.features and not settings.eplb_interval
+    if settings.load_format == "dummy" and mixture and EMBEDDING in tensors and not tied:
+        device = llm.engine.platform.device
+        table = torch.empty(tensors[EMBEDDING].shape, dtype=torch.bfloat16, device=device)
+        generator = torch.Generator(device).manual_seed(workloads.SEED)
+        table.normal_(0, EMBEDDING_DEVIATION, generator=generator)
+        llm.update_weights({EMBEDDING: table})
 
 
 def _run(llm: LLM, job: Job, rng: random.Random) -> float:

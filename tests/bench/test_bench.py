@@ -5,13 +5,13 @@ import torch
 from PIL import Image
 
 from deepinfer_bench import limits
-from deepinfer_bench.jobs import JOBS, Job, Lengths
+from deepinfer_bench.jobs import JOBS, Job, Lengths, spread_routing
 from deepinfer_bench.points import staggered
 from deepinfer_bench.profiling import Span, idle_share, time_by_kernel
 from deepinfer_bench.workloads import output_lengths
-from deepinfer_core import LLM
+from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.cli import main
-from tests.bench.shapes import SHAPES
+from tests.bench.shapes import SHAPES, shape
 from tests.bench.support import V41
 from tests.support.checkpoints import write_checkpoint
 
@@ -70,6 +70,24 @@ def test_each_job_runs_with_the_prefix_cache_on_new_prompts(bench, tiny_llama, m
     assert by_name["groups"]["output_tokens"] == 16 * 4
     few_shot = [run for run in hits if len(run) == 20]
     assert len(few_shot) == 2 and all(run[0] == 0 < run[-1] for run in few_shot)
+
+
+def test_dummy_sequences_with_one_prefix_are_made_to_pick_different_experts(tmp_path):
+    sizes = {"num_experts": 32, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+    config = shape("Qwen3Moe", "qwen3_moe", (128, 1024, 16, 1, 16, 16, 64, 64), **sizes)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    prompts = [[1] * 7 + [token] for token in range(2, 34)]
+    params = SamplingParams(max_tokens=1, return_routed_experts=True)
+
+    def picked(llm):
+        results = llm.generate(prompts, params)
+        return len({result.outputs[0].routed_experts[-1].item() for result in results})
+
+    with LLM(str(tmp_path), load_format="dummy", kv_cache_tokens=1024) as llm:
+        before = picked(llm)
+        spread_routing(llm)
+        # Picks at random would name 20 experts.
+        assert before <= 8 and picked(llm) >= 16
 
 
 def test_a_jobs_limit_reads_what_its_sequences_share_once_a_step():
