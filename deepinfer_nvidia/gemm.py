@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import (
+    GELU,
     Experts,
     Gemm,
     Layer,
@@ -135,8 +136,11 @@ class _Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias, gated, gate = self.weight, self.bias, self.gated, self.gate
-        if gate is None and is_hopper(x.device) and hopper.fits(weight, bias, gated=gated):
-            return hopper.hopper_linear(x, weight, bias=bias, gated=gated, out_dtype=self.out_dtype)
+        gelu = gate == (*GELU, None)
+        if (gelu or not gate) and is_hopper(x.device) and hopper.fits(weight, bias, gated=gated):
+            return hopper.hopper_linear(
+                x, weight, bias=bias, gated=gated, gelu=gelu, out_dtype=self.out_dtype
+            )
         widens = self.out_dtype not in (None, x.dtype)
         if self.may_use_cublas and tiles.cublas_is_faster(len(x), weight, widens=widens):
             if not widens:

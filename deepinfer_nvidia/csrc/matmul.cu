@@ -5,8 +5,8 @@
 // blocks of a cluster take tiles above each other, and each loads a part of the weight for all.
 //
 // Also defined by the caller: DEPTH, the runs of 64 inner values in a stage; GATED, if the weight's
-// rows are gate and up in turn; OUT_BYTES, the size of an output; and CHUNK_BYTES and BUFFERS: a
-// warp's outputs leave in chunks that are so wide, through so many buffers.
+// rows are gate and up in turn; GELU, in place of SiLU; OUT_BYTES, the size of an output; and
+// CHUNK_BYTES and BUFFERS: a warp's outputs leave in chunks that are so wide, through so many buffers.
 
 #include "ptx.cuh"
 #include "wgmma.cuh"
@@ -94,8 +94,15 @@ DEVICE void load(const Product& product, const TensorMap& x, const TensorMap& we
   }
 }
 
+// GELU's approximation by tanh is the sigmoid of a cubic.
+DEVICE float activate(float gate, float up) {
+  if constexpr (!GELU) return swiglu(gate, up);
+  constexpr float SLOPE = -1.5957691216057308 * 1.4426950408889634, CUBIC = 0.044715 * SLOPE;
+  return gate * reciprocal(1 + power_of_two(gate * fmaf(gate * gate, CUBIC, SLOPE))) * up;
+}
+
 DEVICE void write_pair(u8* to, float first, float second) {
-  if constexpr (GATED) *reinterpret_cast<u16*>(to) = to_bfloat16_pair(swiglu(first, second), 0);
+  if constexpr (GATED) *reinterpret_cast<u16*>(to) = to_bfloat16_pair(activate(first, second), 0);
   else if constexpr (OUT_BYTES == 2) *reinterpret_cast<u32*>(to) = to_bfloat16_pair(first, second);
   else *reinterpret_cast<float2*>(to) = {first, second};
 }

@@ -24,9 +24,9 @@ def fits(weight: Tensor, bias: Tensor | None, *, gated: bool) -> bool:
 
 
 @cache
-def module(groups: int, columns: int, depth: int, output: Output) -> Module:
+def module(groups: int, columns: int, depth: int, output: Output, gelu: bool = False) -> Module:
     constants = {"GROUPS": groups, "COLUMNS": columns, "DEPTH": depth}
-    constants |= {"GATED": output.gated, "OUT_BYTES": output.itemsize}
+    constants |= {"GATED": output.gated, "GELU": gelu, "OUT_BYTES": output.itemsize}
     constants["CHUNK_BYTES"], constants["BUFFERS"] = Tiling(groups, columns, depth).chunks(output)
     return Module("matmul.cu", constants, [columns])
 
@@ -37,6 +37,7 @@ def hopper_linear(
     *,
     bias: Tensor | None = None,
     gated: bool = False,
+    gelu: bool = False,
     out_dtype: torch.dtype | None = None,
     tiling: Tiling | None = None,
 ) -> Tensor:
@@ -59,7 +60,7 @@ def hopper_linear(
     weight_box = tiling.columns // tiling.cluster
     early_stages = min(stages, steps, stages if rows <= MEMORY_BOUND_ROWS else 2)
     sizes = rows, columns, steps, held_rows, stages, early_stages, tiling.cluster
-    module(tiling.groups, tiling.columns, tiling.depth, output).launch(
+    module(tiling.groups, tiling.columns, tiling.depth, output, gelu).launch(
         "hopper_linear",
         tensor_map(x.data_ptr(), (inner, rows), (x.stride(0),), (64, held_rows)),
         tensor_map(weight.data_ptr(), (inner, columns), (inner,), (64, weight_box)),

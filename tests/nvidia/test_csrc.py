@@ -54,6 +54,15 @@ def test_every_tiling_gives_the_same_right_product(output):
     assert {each.cluster for each in tried} == {1, 2} and len({each.groups for each in tried}) > 2
 
 
+def test_a_gated_product_may_end_in_gelu():
+    x, weight = noise(200, 512), noise(800, 512) / 9
+    gate, up = (x.double() @ weight.double().T).unflatten(1, (-1, 2)).unbind(2)
+    expected = torch.nn.functional.gelu(gate, approximate="tanh") * up
+    whole = hopper_linear(x, weight, gated=True, gelu=True)
+    assert worst_error(whole, expected) < 3e-3
+    assert torch.equal(hopper_linear(x[:1], weight, gated=True, gelu=True), whole[:1])
+
+
 class Contexts:
     """Sequences in a cache. Each (length, shared) has that many pages of the one before it."""
 
