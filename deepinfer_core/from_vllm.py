@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import ItemsView, Mapping, ValuesView
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from deepinfer_core.api import Result, Settings, vllm_names
@@ -23,6 +23,24 @@ class Logprob(float):
 
         def __getattr__(self, name: str) -> Any:
             raise vllm_names.no_attribute(self, name, vllm_names.LOGPROB)
+
+
+class Logprobs(dict[int, float]):
+    """It makes each `Logprob` as it is read. Kept ones would set the garbage collector to work."""
+
+    __slots__ = ()
+
+    def __getitem__(self, token_id: int) -> Logprob:
+        return Logprob(super().__getitem__(token_id))
+
+    if not TYPE_CHECKING:
+        get = Mapping.get
+
+        def values(self) -> ValuesView[Logprob]:
+            return ValuesView(self)
+
+        def items(self) -> ItemsView[int, Logprob]:
+            return ItemsView(self)
 
 
 def our_settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +82,6 @@ def plain_prompt(prompt: Any) -> Any:
 
 def complete(result: Result, prompt: object) -> Result:
     result.prompt = prompt if isinstance(prompt, str) else None
-    for scores in filter(None, result.prompt_logprobs or ()):
-        for token_id, value in scores.items():
-            scores[token_id] = Logprob(value)
+    if listed := result.prompt_logprobs:
+        result.prompt_logprobs = [scores and Logprobs(scores) for scores in listed]
     return result

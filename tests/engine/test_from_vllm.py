@@ -1,5 +1,7 @@
 """A script that was written for vLLM runs, or is told our spelling."""
 
+import copy
+import json
 import pickle
 
 import pytest
@@ -26,7 +28,13 @@ def test_a_typical_script_runs(llm):
     results += llm.generate(prompts[2], PARAMS, use_tqdm=False)
     assert [result.prompt for result in results] == ["Hi", "Hi", None, None]
     assert all(result.outputs == expected.outputs for result in results)
-    assert all(value.logprob == value < 0 for value in expected.prompt_logprobs[1].values())
+    scores = expected.prompt_logprobs[1]
+    assert [value.logprob for value in scores.values()] == list(dict(scores).values())
+    for token_id, value in scores.items():
+        assert scores[token_id].logprob == scores.get(token_id).logprob == value.logprob < 0
+    assert scores.get(-1) is None
+    assert copy.deepcopy(scores) == scores
+    assert json.dumps(scores) == json.dumps(dict(scores))
     assert pickle.loads(pickle.dumps(expected)) == expected
 
     [reply] = llm.chat(messages=MESSAGES, sampling_params=PARAMS)
