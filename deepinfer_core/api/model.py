@@ -115,6 +115,8 @@ class Architecture(ABC):
     """Set if rounding is part of the model, so that `dtype = "auto"` keeps it on every platform."""
     batch_invariant: bool = True
     """False if the model's own code can give a token other bits in another batch."""
+    experts_per_token: int = 0
+    """The most routed experts that a token takes in one layer."""
     draft_block_size: int = 0
     """The `block_size` of `Model.draft_stages`, or 0 if there are none."""
 

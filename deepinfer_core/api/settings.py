@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from deepinfer_core.api.errors import SettingsError
 from deepinfer_core.api.record import Options, explain
 
+DEFAULT_EPLB_INTERVAL = 1000
 MAX_RANKS = 1024
 
 Location = Annotated[
@@ -135,6 +136,12 @@ class Settings(Options):
     """The seconds that a step may take before a rank counts as hung."""
     plugins: PluginSettings = PluginSettings()
     backends: BackendNames = BackendNames()
+
+    @property
+    def rebalancing_interval(self) -> int:
+        """`eplb_interval`, or its default."""
+        default = DEFAULT_EPLB_INTERVAL if self.num_redundant_experts else 0
+        return default if self.eplb_interval is None else self.eplb_interval
 
     @property
     def declared(self) -> dict[str, Any]:

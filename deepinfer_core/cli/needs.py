@@ -97,7 +97,7 @@ def _stored_bytes(spec: EngineSpec) -> int:
 
 def _speed(spec: EngineSpec, ranks: int) -> tuple[float | None, float | None]:
     """Return one request's tokens a second, and the seconds of a sweep."""
-    platform, config = spec.target.platform, spec.checkpoint.config
+    platform = spec.target.platform
     cost = spec.architecture.cost(Work(1, 1, 1, spec.target.dtype.itemsize))
     if cost is None or ranks > 1 or platform.memory().free < 4 * PROBE_BYTES:
         return None, None
@@ -109,10 +109,8 @@ def _speed(spec: EngineSpec, ranks: int) -> tuple[float | None, float | None]:
         if not (link and residency.locked):
             return 1 / seconds, None
         sweep = residency.locked / _copy_rate(platform, out, link.allocate(PROBE_BYTES))
-    text = config.get("text_config", config)
-    top_k = text.get("num_experts_per_tok") or text.get("top_k_experts") or 1
     experts = max(each.of_experts for each in spec.tensors.values())
-    return 1 / (seconds + sweep * top_k / experts), sweep
+    return 1 / (seconds + sweep * spec.architecture.experts_per_token / experts), sweep
 
 
 def _copy_rate(platform: Platform, out: Tensor, source: Tensor) -> float:

@@ -23,17 +23,13 @@ from deepinfer_core.engine.startup.load import load_engine
 
 logger = logging.getLogger("deepinfer")
 
-DEFAULT_EPLB_INTERVAL = 1000
-
 _torchrun_ranks_taken = False
 
 
 def start_distributed_engine(settings: Settings) -> Engine:
     """Under torchrun this returns only on rank 0. The others serve, and then exit."""
     global _torchrun_ranks_taken
-    if settings.eplb_interval is None:
-        interval = DEFAULT_EPLB_INTERVAL if settings.num_redundant_experts else 0
-        settings = settings.model_copy(update={"eplb_interval": interval})
+    settings = settings.model_copy(update={"eplb_interval": settings.rebalancing_interval})
     if not (world := torchrun_world(settings)):
         launcher = Launcher(settings, __name__)
         return DistributedEngine(*_load(settings, launcher.world, launcher))

@@ -21,6 +21,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.layers.matrix import Matrix
 from deepinfer_core.layers.module import Module
+from deepinfer_core.layers.moe import RoutedExperts
 
 MAX_LISTED_SIZE = 64
 
@@ -90,6 +91,8 @@ class LayeredArchitecture(Architecture):
         self.layers = layers = self._new_model()
         self.vocab_size, self.max_positions = layers.vocab_size, layers.max_positions
         self.features = frozenset(name for module in layers.modules() for name in module.features)
+        mixtures = (module for module in layers.modules() if isinstance(module, RoutedExperts))
+        self.experts_per_token = max((mixture.top_k for mixture in mixtures), default=0)
         formats = (module.format for module in layers.modules() if isinstance(module, Matrix))
         self._formats = list({type(format): format for format in formats}.values())
 

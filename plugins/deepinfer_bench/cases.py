@@ -68,7 +68,7 @@ class Cases:
     def _product(self, product: Product) -> tuple[Calls, Cost]:
         inputs, picks, read = [self._random(product.inputs)], self.rows, 1
         if product.experts:
-            top_k = self.model.top_k
+            top_k = self.model.experts_per_token
             order = torch.rand(self.rows, product.experts, device=self.device).argsort(dim=1)
             ids = order.repeat(1, top_k)[:, :top_k].int().contiguous()
             inputs += [ids, torch.full(ids.shape, 1 / top_k, device=self.device)]

@@ -55,7 +55,7 @@ def deepinfer_model(
         from deepinfer_bench.recorder import Recorder
 
         inner = partial(find_model, options.changed(settings, record=False), config)
-        yield Offer(name, lambda: Recorder(inner(), config), priority=PRIORITY)
+        yield Offer(name, lambda: Recorder(inner()), priority=PRIORITY)
     elif wanted.rank_slice:
         from deepinfer_bench.rank_slice import RankSlice
 

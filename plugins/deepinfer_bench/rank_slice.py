@@ -71,6 +71,7 @@ class RankSlice(Architecture):
         self._whole = whole = find({**config, "text_config": text, "vision_config": None})
         self.vocab_size, self.max_positions = whole.vocab_size, whole.max_positions
         self.features, self.native_dtype = whole.features, whole.native_dtype
+        self.experts_per_token = whole.experts_per_token
         self.draft_block_size = whole.draft_block_size if wanted.drafts else 0
         if wanted.drafts > whole.draft_block_size:
             raise SettingsError(f"plugins.bench.drafts can be {whole.draft_block_size} at most")

@@ -159,13 +159,12 @@ class Recorder(Architecture):
     attention: RecordedAttention
     dispatch: RecordedDispatch
 
-    def __init__(self, inner: Architecture, config: Mapping[str, Any]) -> None:
+    def __init__(self, inner: Architecture) -> None:
         self._inner = inner
         self.vocab_size, self.max_positions = inner.vocab_size, inner.max_positions
         self.features, self.native_dtype = inner.features, inner.native_dtype
         self.batch_invariant = inner.batch_invariant
-        text = config.get("text_config", config)
-        self.top_k: int = text.get("num_experts_per_tok") or text.get("top_k_experts") or 1
+        self.experts_per_token = inner.experts_per_token
 
     def tensors(self) -> Mapping[str, TensorSpec]:
         return self._inner.tensors()

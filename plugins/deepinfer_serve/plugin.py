@@ -83,8 +83,7 @@ def serve(
     _check_keys(api_key, cluster_key, trainer_key)
     if trainer_key and cluster_key:  # A router would go on taking it for the model that it was.
         raise SettingsError("an engine behind a router cannot change its weights (--trainer-key)")
-    interval = settings.eplb_interval
-    if trainer_key and (settings.num_redundant_experts if interval is None else interval):
+    if trainer_key and settings.rebalancing_interval:
         raise SettingsError(
             "experts that move between ranks cannot be given new weights (--trainer-key); set"
             " eplb_interval to 0"
