@@ -34,7 +34,7 @@ class AllToAllDispatch(LocalDispatch):
         assert target.ranks
         self.ranks = target.ranks
         self.rounds = Rounds(target.ranks)
-        self.device = target.platform.device
+        self.platform, self.device = target.platform, target.platform.device
         self.quantizes = "quantized_weights" in target.features
         self.moves = bool(target.settings.eplb_interval)
         self.spares = target.settings.num_redundant_experts
@@ -186,16 +186,25 @@ class _Mixture:
     def _to_owners(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         """Each pick goes only to its expert's rank."""
         (tokens, k), d = slots.shape, x.shape[1]
-        # The device does this while the host waits for counts.
+        order, counts = self.dispatch.rounds.sort(slots, self.routes.slot_starts)
+        counted = self.dispatch.platform.download([counts])
         packed = self.dispatch.pack(x, 1, self.encode)
-        rounds = self.dispatch.rounds.of_picks(slots, self.routes.slot_starts)
         slots, weights = slots.reshape(-1, 1), weights.reshape(-1, 1)
+
+        def gather(picks: Tensor) -> Tensor:
+            return _with_picks(packed.index_select(0, picks // k), slots[picks], weights[picks])
+
+        # One round is usual, and its rows keep the device busy while the host waits for counts.
+        ready = [gather(order)]
+        rounds = self.dispatch.rounds.cut(order, counted()[0].tolist())
+        if len(rounds) > 1:
+            ready.clear()
         # A lone round needs no such room, but start-up must measure what several would take.
         outputs, end = x.new_empty(tokens * k, d), 0
         places = slots.new_zeros(tokens * k, dtype=torch.int64)
         for picks, sent, received in rounds:
             answers = self._round(
-                _with_picks(packed.index_select(0, picks // k), slots[picks], weights[picks]),
+                ready.pop()[len(order) - len(picks) :] if ready else gather(picks),
                 *(1, x, meanwhile, sent, received),
             )[:, 0]
             start, end = end, end + len(picks)

@@ -43,13 +43,20 @@ class Rounds:
     def of_picks(self, slots: Tensor, slot_starts: Tensor) -> list[Round]:
         """`slots` is [T, k], with -1 for padding. `slot_starts` has each rank's first, and the end.
 
-        The host waits here for the counts. Since picks go by rising slot, a round reaches few of a
-        rank's experts, and their weights are not all read again in the next.
+        The host waits here for the counts.
         """
-        ranks = self._ranks
+        order, counts = self.sort(slots, slot_starts)
+        return self.cut(order, counts.tolist())
+
+    def sort(self, slots: Tensor, slot_starts: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the picks by rising slot, and how many each rank has for each. Nothing waits."""
         ordered, order = slots.flatten().sort(stable=True)
         own = torch.searchsorted(ordered, slot_starts).diff()
-        counts: list[list[int]] = ranks.exchange(own.repeat(ranks.size, 1))().tolist()
+        return order, self._ranks.exchange(own.repeat(self._ranks.size, 1))()
+
+    def cut(self, order: Tensor, counts: list[list[int]]) -> list[Round]:
+        """A round reaches few of a rank's experts, whose weights the next does not read again."""
+        ranks = self._ranks
         self.limit = max(self.limit, *map(sum, counts))
 
         totals = [sum(column) for column in zip(*counts, strict=True)]

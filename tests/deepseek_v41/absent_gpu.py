@@ -75,7 +75,7 @@ class AbsentGpu(Platform):
         return self.peaks[-1]
 
     def download(self, tensors):
-        return lambda: [torch.zeros_like(tensor, device="cpu") for tensor in tensors]
+        return lambda: [torch.zeros_like(t, device="cpu") if t.is_meta else t for t in tensors]
 
 
 @contextmanager

@@ -46,16 +46,16 @@ def plan(install_plugin, tmp_path, monkeypatch):
     shutil.copy(RELEASED / "config.json", tmp_path)
     install_plugin("absent", "tests.deepseek_v41.absent_gpu")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    of_picks = Rounds.of_picks
+    sort = Rounds.sort
 
     def start(size, card, *, share):
         ranks = OtherRanks(size, share)
 
         def counted(rounds, slots, starts):
             ranks.picks = slots.numel()
-            return of_picks(rounds, slots, starts)
+            return sort(rounds, slots, starts)
 
-        monkeypatch.setattr(Rounds, "of_picks", counted)
+        monkeypatch.setattr(Rounds, "sort", counted)
         monkeypatch.setattr(AbsentGpu, "total", card)
         settings = Settings(
             model=str(tmp_path),
