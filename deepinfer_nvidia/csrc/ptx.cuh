@@ -217,6 +217,14 @@ DEVICE void store_tile(const TensorMap& map, int x, int y, u32 from) {
       : "memory");
 }
 
+DEVICE void store_bytes(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
 // Wait until all but the thread's last PENDING stores have been read from shared memory.
 template <int PENDING>
 DEVICE void await_stores() {
@@ -239,11 +247,25 @@ DEVICE void begin_copy_if(bool wanted, u32 to, const uint4* from, u32 index) {
       : "memory");
 }
 
+// It reads only so many bytes, and writes zeros for the rest.
+DEVICE void begin_copy_if(bool wanted, u32 to, const uint4* from, u32 index, u32 bytes) {
+  asm volatile(
+      "{ .reg .pred wanted; .reg .b64 from;\n"
+      "setp.ne.u32 wanted, %0, 0; mad.wide.u32 from, %3, 16, %2;\n"
+      "@wanted cp.async.cg.shared.global [%1], [from], 16, %4; }" ::"r"(u32(wanted)),
+      "r"(to), "l"(from), "r"(index), "r"(bytes)
+      : "memory");
+}
+
 // Zeros arrive in place of what is not `wanted`, whose address is never read.
 DEVICE void begin_copy_or_zero(u32 to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(wanted ? 16 : 0)
                : "memory");
+}
+
+DEVICE void begin_word_copy(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 DEVICE void arrive_after_copies(u32 barrier) {
@@ -313,13 +335,23 @@ DEVICE void store_transposed(u32 row, const u32* fragment) {
                : "memory");
 }
 
-// One warp's `sums += a @ b`, all of 16 by 16.
+// Store 8 by 8 values of 16 bits. Each of the first eight lanes says where a column goes.
+DEVICE void store_transposed(u32 to, u32 pair) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(to), "r"(pair)
+               : "memory");
+}
+
+// One warp's `sums += a @ b`, with an `a` of 16 by 16 and 8 columns. It rounds as a group's does.
+DEVICE void multiply_in_warp(float* sums, const u32* a, const u32* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// The same with 16 columns.
 DEVICE void multiply_squares(float* sums, const u32* a, const u32* b) {
-  UNROLL for (int half = 0; half < 2; ++half, sums += 4, b += 2)
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  multiply_in_warp(sums, a, b), multiply_in_warp(sums + 4, a, b + 2);
 }
 
 // Transpose the 8 by 8 values of 16 bits of which each lane has two.
@@ -335,6 +367,14 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) {
   u32 picked;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(indices));
   return picked;
+}
+
+DEVICE u32 rotate_right(u32 word, int bits) { return __funnelshift_r(word, word, bits); }
+
+// With two constants the compiler would take two instructions.
+DEVICE u32 masked_and_set(u32 word, u32 mask, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(set));
+  return word;
 }
 
 DEVICE u32 to_fp8_pair(float low, float high) {
@@ -355,6 +395,27 @@ DEVICE u32 multiply_pairs(u32 first, u32 second) {
   return products;
 }
 
+DEVICE u32 subtract_pairs(u32 first, u32 second) {
+  u32 differences;
+  asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(differences) : "r"(first), "r"(second));
+  return differences;
+}
+
+DEVICE u32 multiply_add_pairs(u32 first, u32 second, u32 third) {
+  u32 sums;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sums) : "r"(first), "r"(second), "r"(third));
+  return sums;
+}
+
+// One half of a pair, in both. Arithmetic on pairs does this at no cost.
+DEVICE u32 twice(u32 pair, int half) {
+  u16 halves[2];
+  u32 both;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(halves[half]));
+  return both;
+}
+
 DEVICE float from_bfloat16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 
 DEVICE float2 from_bfloat16_pair(u32 pair) {
@@ -364,6 +425,12 @@ DEVICE float2 from_bfloat16_pair(u32 pair) {
 DEVICE uint4 to_bfloat16_unit(const float* x) {
   return {to_bfloat16_pair(x[0], x[1]), to_bfloat16_pair(x[2], x[3]),
           to_bfloat16_pair(x[4], x[5]), to_bfloat16_pair(x[6], x[7])};
+}
+
+// Unlike `fminf`, it keeps a NaN.
+DEVICE float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
 }
 
 DEVICE float inverse_root(float value) {
@@ -384,7 +451,9 @@ DEVICE float reciprocal(float value) {
   return inverse;
 }
 
-DEVICE float swiglu(float gate, float up) {
+DEVICE float sigmoid(float value) {
   constexpr float LOG2_E = 1.4426950408889634f;
-  return gate * reciprocal(1 + power_of_two(-LOG2_E * gate)) * up;
+  return reciprocal(1 + power_of_two(-LOG2_E * value));
 }
+
+DEVICE float swiglu(float gate, float up) { return gate * sigmoid(gate) * up; }
