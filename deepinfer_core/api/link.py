@@ -19,6 +19,9 @@ class HostLink(ABC):
     promised: float = 0
     """The bytes that this machine's ranks have yet to `allocate`. Others must leave them free."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """Called before the weights of an engine that streams are loaded. Its steps are large."""
+
     @abstractmethod
     def allocate(self, nbytes: int) -> Tensor:
         """Return page-locked uint8 host memory, whose storage cannot be resized."""

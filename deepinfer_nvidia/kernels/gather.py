@@ -1,7 +1,8 @@
-"""Copies the marked rows of a matrix, which may lie in the host's memory."""
+"""Copies by kernels, whose source may lie in the host's page-locked memory."""
 
 from __future__ import annotations
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -30,3 +31,20 @@ def gather_rows(out: Tensor, source: Tensor, wanted: Tensor) -> None:
     rows, width = source.shape
     grid = min(cdiv(width, BLOCK), PROGRAMS_PER_ROW), rows
     _gather_rows[grid](out, source, wanted, width, BLOCK, num_warps=8, **FUSED)
+
+
+@triton.jit(do_not_specialize=["size"])
+def _copy_bytes(out: tl.tensor, source: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    places = start + tl.arange(0, BLOCK)
+    if start + BLOCK <= size:  # A mask of any length would have it read a byte at a time.
+        tl.store(out + places, tl.load(source + places))
+    else:
+        tl.store(out + places, tl.load(source + places, places < size), places < size)
+
+
+def copy_bytes(out: Tensor, source: Tensor) -> None:
+    """Both are contiguous."""
+    if size := source.nbytes:
+        flat = (each.view(-1).view(torch.uint8) for each in (out, source))
+        _copy_bytes[(cdiv(size, 4096),)](*flat, size, 4096, num_warps=8, **FUSED)

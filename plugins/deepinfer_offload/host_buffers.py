@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-
 from torch import Tensor
 
 from deepinfer_core.api import SettingsError, StartupError, Target
@@ -19,12 +17,16 @@ class HostBuffers:
         assert target.platform.host_link
         self._link, self._model = target.platform.host_link, target.settings.model
         self._ranks, self._size = local_ranks(target), plan.residency.locked
-        self._pool: dict[int, deque[Tensor]] | None = None
+        self.is_pool = False
         if pool_gb := target.settings.plugins.options("offload", OffloadOptions).pool_gb:
             if target.settings.load_format != "dummy":
                 raise SettingsError('plugins.offload.pool_gb needs load_format = "dummy"')
-            self._size, self._pool = min(self._size, pool_gb * 1e9), defaultdict(deque)
+            self._size, self.is_pool = min(self._size, pool_gb * 1e9), True
         self._taken = 0
+
+    @property
+    def full(self) -> bool:
+        return self._taken >= self._size
 
     def check(self) -> None:
         self._require(self._size * self._ranks)
@@ -33,13 +35,9 @@ class HostBuffers:
         self._link.promised = max(0, self._size - self._taken) * self._ranks
 
     def keep(self, rows: Tensor) -> Tensor:
-        """Return a copy of a device's bytes. Past the size of a pool, it is another layer's."""
-        like = deque[Tensor]() if self._pool is None else self._pool[rows.nbytes]
-        if like and self._taken >= self._size:
-            like.rotate()
-            return like[0].view(rows.shape)
+        """Return a copy of a device's bytes."""
         self._require(rows.nbytes)  # Another program may have taken it since the start.
-        like.append(buffer := self._link.allocate(rows.nbytes))
+        buffer = self._link.allocate(rows.nbytes)
         self._taken += rows.nbytes
         self.promise()
         return buffer.view(rows.shape).copy_(rows)

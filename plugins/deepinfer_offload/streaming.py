@@ -11,9 +11,10 @@ stream brings the next layer's into the other slot while this layer runs.
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -68,9 +69,10 @@ class HostOffload(ExpertOffload):
         assert target.platform.host_link
         super().__init__(plan.residency)
         self._plan = plan
-        self._platform, self._link = target.platform, target.platform.host_link
+        self._link, self._device = target.platform.host_link, target.platform.device
         self._buffers, self._ranks = HostBuffers(target, plan), target.ranks
         self._slots: list[_Slot] = []
+        self._pool: dict[object, deque[_Layer]] = defaultdict(deque)
         self._turns = count()
         self._in_pass = self._profiling = False
         self._previous: _Layer | None = None
@@ -83,11 +85,11 @@ class HostOffload(ExpertOffload):
 
     def wrap(self, dispatch: Dispatch) -> Dispatch:
         self._buffers.promise()
-        device = self._platform.device
+        self._link.prepare()
         for _ in range(self._plan.slots):
-            self._slots.append(_Slot(torch.empty(0, dtype=torch.uint8, device=device)))
+            self._slots.append(_Slot(torch.empty(0, dtype=torch.uint8, device=self._device)))
         # The device counts, since a graph's replay runs no Python.
-        self._fetched = torch.zeros(1, dtype=torch.int64, device=device)
+        self._fetched = torch.zeros(1, dtype=torch.int64, device=self._device)
         self._reported = self._link.allocate(8).view(torch.int64).zero_()
         return OffloadingDispatch(dispatch, self._experts)
 
@@ -118,23 +120,34 @@ class HostOffload(ExpertOffload):
         self._reported.copy_(self._fetched, non_blocking=True)
 
     def _experts(self, held: Sequence[int], load: Load, gemm: Gemm) -> Experts:
-        experts, slot = gemm.movable_experts(load(held)), self._next_slot()
-        layer = _Layer(experts, slot, len(held), self._plan.resident(len(held)))
-        moved = move_into(slot.memory, experts)
-        # What stays must not be cut from the blocks that loading has freed, and so hold them.
-        self._platform.memory()
-        for rows in moved:
-            resident, streamed = rows[: layer.kept], rows[layer.kept :]
-            if layer.kept:
-                layer.resident.append((resident, resident.clone()))
-            layer.streamed.append((streamed, self._buffers.keep(streamed)))
+        pack = self._pooled if self._buffers.is_pool else self._pack
+        layer = pack(held, load, gemm, self._next_slot())
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             return self._run(layer, x, expert_ids, weights)
 
         # Sleep frees these. New weights may call for other kernels, so they replace the operation.
-        tensors = [slot.memory, *(source for _, source in layer.resident)]
+        tensors = [layer.slot.memory, *(source for _, source in layer.resident)]
         return Rewritable(run, tensors, kernel=object())
+
+    def _pack(self, held: Sequence[int], load: Load, gemm: Gemm, slot: _Slot) -> _Layer:
+        experts = gemm.movable_experts(load(held))
+        layer = _Layer(experts, slot, len(held), self._plan.resident(len(held)))
+        for rows in move_into(slot.memory, experts):
+            resident, streamed = rows[: layer.kept], rows[layer.kept :]
+            if layer.kept:
+                layer.resident.append((resident, resident.clone()))
+            layer.streamed.append((streamed, self._buffers.keep(streamed)))
+        return layer
+
+    def _pooled(self, held: Sequence[int], load: Load, gemm: Gemm, slot: _Slot) -> _Layer:
+        """Once a benchmark's pool is full, a layer repeats an earlier one of its shape."""
+        alike = self._pool[slot, len(held), load(held[:1]).down.shape]
+        if not (alike and self._buffers.full):
+            alike.append(self._pack(held, load, gemm, slot))
+            return alike[-1]
+        alike.rotate()
+        return replace(alike[0], resident=[(rows, own.clone()) for rows, own in alike[0].resident])
 
     def _next_slot(self) -> _Slot:
         return self._slots[next(self._turns) % len(self._slots)]

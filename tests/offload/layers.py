@@ -1,6 +1,6 @@
 """Streams a few layers of experts beside their resident twins, and prints the link's rate.
 
-    python -m tests.offload.layers fp4|bfloat16
+    python -m tests.offload.layers fp4|bfloat16|...
 
 It needs an NVIDIA GPU. The experts have DeepSeek-V4.1's shape, and a layer has 24.
 """
@@ -11,40 +11,40 @@ from functools import partial
 
 import torch
 
-from deepinfer_core.api import MlpWeights, Residency, Settings, Weight
-from deepinfer_core.engine.startup.resolver import Resolver, build_backends
+from deepinfer_core.api import MlpWeights, Residency, Weight
+from deepinfer_core.testing import packed
+from deepinfer_core.testing.kit import Kit
 from deepinfer_offload.plan import MemoryPlan
 from deepinfer_offload.streaming import HostOffload
 
 LAYERS, EXPERTS, RESIDENT, TOP_K = 5, 24, 4, 6
+FORMATS = {"fp4": None, "bfloat16": packed.PLAIN} | {repr(each): each for each in packed.LAYOUTS}
 
 
-def stack(format, rows, columns, generator):
-    random = {"generator": generator, "device": generator.device}
-    if format == "bfloat16":
-        values = torch.randn(EXPERTS, rows, columns, dtype=torch.bfloat16, **random)
-        return Weight(values.mul_(0.02))
-    codes = torch.randint(256, (EXPERTS, rows, columns // 2), dtype=torch.uint8, **random)
-    scales = torch.randint(119, 121, (EXPERTS, rows, columns // 32), dtype=torch.uint8, **random)
-    return Weight(codes, "fp4", scales)
+def stack(kit, format, rows, columns):
+    if layout := FORMATS[format]:
+        return packed.random_weight(kit, layout, EXPERTS, rows, columns)
+    codes = kit.random_bytes(0, 256, EXPERTS, rows, columns // 2)
+    return Weight(codes, "fp4", kit.random_bytes(119, 121, EXPERTS, rows, columns // 32))
 
 
 @torch.inference_mode()
 def compare(format, accelerator="nvidia", width=5120, inner=2304, sizes=(1, 512)):
-    resolver = Resolver(Settings(accelerator=accelerator, batch_invariant=True))
-    features = {"experts"} | ({"quantized_weights", "swiglu_limit"} if format == "fp4" else set())
-    target = resolver.target(frozenset(features), "bfloat16")
-    backends, platform = build_backends(resolver.backend_choices(target)), target.platform
-    inner //= 1 if format == "fp4" else 3  # About the same bytes.
-    expert_bytes = 3 * width * inner * (17 / 32 if format == "fp4" else 2)
+    further = {"fp4": ["quantized_weights", "swiglu_limit"], "bfloat16": []}
+    features = frozenset(["experts", *further.get(format, ["packed_weights"])])
+    kit = Kit({"accelerator": accelerator, "batch_invariant": True, "dtype": "bfloat16"}, features)
+    backends, platform = kit.backends, kit.target.platform
 
     def load(layer, _):
-        generator = torch.Generator(platform.device).manual_seed(layer)
+        kit.generator.manual_seed(layer)
         shapes = (2 * inner, width), (width, inner)
         limit = 10.0 if format == "fp4" else None
-        return MlpWeights(*(stack(format, *shape, generator) for shape in shapes), limit)
+        return MlpWeights(*(stack(kit, format, *shape) for shape in shapes), limit)
 
-    offload = HostOffload(target, MemoryPlan(Residency(RESIDENT, 2, EXPERTS - RESIDENT), layer=1))
+    one_layer = backends.gemm.movable_experts(load(0, None)).tensors
+    expert_bytes = sum(tensor.nbytes for tensor in one_layer) / EXPERTS
+    plan = MemoryPlan(Residency(RESIDENT, 2, EXPERTS - RESIDENT), layer=1)
+    offload = HostOffload(kit.target, plan)
     resident, streamed = (
         [dispatch.mixture(EXPERTS, partial(load, n), gemm=backends.gemm) for n in range(LAYERS)]
         for dispatch in (backends.dispatch, offload.wrap(backends.dispatch))

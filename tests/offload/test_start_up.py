@@ -150,7 +150,7 @@ def test_layers_share_buffers_only_with_dummy_weights(moe):
         llm.generate(list(range(60)), ONE_TOKEN)
         link = llm.engine.platform.host_link
         sources = {source.data_ptr() for copy in link.landed for _, source in copy.pairs}
-        assert len(link.landed) >= 5 and len(sources) == 2
+        assert len(link.landed) >= 5 and len(sources) == 2 * 2  # Two tensors, two slots.
 
 
 def run(capfd, command, folder, accelerator, *flags):

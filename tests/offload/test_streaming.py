@@ -82,12 +82,40 @@ def test_the_gather_kernel_copies_the_marked_rows_alone(monkeypatch):
     assert torch.equal(out, source * wanted[:, None])
 
 
+def test_the_copy_kernel_ends_where_its_source_does():
+    gather = pytest.importorskip("deepinfer_nvidia.kernels.gather")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    source, out = torch.arange(1, 601, device=device), torch.zeros(700, device=device).long()
+    gather.copy_bytes(out[:600], source)
+    assert torch.equal(out[:600], source) and not out[600:].any()
+
+
 @pytest.mark.parametrize("format", ["fp4", "bfloat16"])
-def test_layers_by_themselves(format, accelerator):
-    if accelerator == "cpu":
-        layers.compare(format, "linked", width=32, inner=96, sizes=(1, 64))
-    else:
-        layers.compare(format)
+def test_layers_by_themselves(format):
+    layers.compare(format, "linked", width=32, inner=96, sizes=(1, 64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", layers.FORMATS)
+def test_layers_by_themselves_on_a_gpu(format):
+    layers.compare(format, width=2048, inner=768)
+
+
+@pytest.mark.gpu
+def test_an_upload_does_not_wait_for_a_copy():
+    from deepinfer_nvidia.cuda import CudaPlatform
+
+    platform, values = CudaPlatform(), torch.arange(100_003)
+    link = platform.host_link
+    source = link.allocate(1 << 28)
+    pairs = [(torch.empty_like(source, device=platform.device), source)]
+    for _ in range(2):  # The first time, it compiles.
+        arrival = link.copy(100 * pairs, after=link.mark())
+        uploaded = platform.upload(values)
+        link.mark().synchronize()
+        overtook = not arrival.query()
+        link.wait(arrival)
+    assert overtook and torch.equal(uploaded.cpu(), values) and not link.busy
 
 
 def test_locked_memory_stays_locked_for_as_long_as_any_view_of_it(monkeypatch):
