@@ -12,7 +12,7 @@ import pytest
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Footprint, Memory, Settings, SettingsError, StartupError
 from deepinfer_core.cli import main
-from deepinfer_core.engine.startup import large_steps, profile_run
+from deepinfer_core.engine.startup import large_steps, profile_run, sizing
 from deepinfer_core.loader import progress
 from deepinfer_core.loader.checkpoint import Checkpoint
 from deepinfer_core.reference import host
@@ -95,6 +95,15 @@ def test_an_engine_that_streams_takes_larger_steps(tiny_moe, monkeypatch):
     sequences, tokens = limits(resident_experts_gb=0)
     assert tokens > 45_000 and 0.85 * Linked.total > sequences * 256 * 1024 > 0.4 * Linked.total
     assert limits(resident_experts_gb=0, max_num_seqs=3, max_num_batched_tokens=99) == (3, 99)
+
+
+def test_larger_steps_leave_one_sequence_its_context(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "step_bytes", lambda _, c, __: 4096 * c.max_num_batched_tokens)
+    write_checkpoint(tmp_path, "Qwen3MoeForCausalLM", max_position_embeddings=65_536)
+    limits = dict.fromkeys(["max_num_batched_tokens", "kv_cache_tokens", "max_model_len"])
+    with start(tmp_path, "linked", resident_experts_gb=0, max_num_seqs=1, **limits) as llm:
+        settings = llm.engine.settings
+        assert settings.max_model_len == 65_536 and settings.max_num_batched_tokens > 16_384
 
 
 def test_start_up_measures_its_steps_without_sweeping(moe):

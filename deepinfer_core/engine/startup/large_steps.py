@@ -17,8 +17,9 @@ MAX_SEQUENCES, MAX_TOKENS = 9216, 131_072
 MAX_GRAPH_SEQUENCES = 256
 SNAPSHOTS_PER_SEQUENCE, MIN_SNAPSHOTS = 0.25, 16
 TOKENS_PER_SEQUENCE = 2048
-# The scratch may take this share of the room even where the pages would take all.
-LEAST_SCRATCH = 0.1
+# The scratch may take the first share of the room even where the pages would take all. It takes
+# more than the second only once every sequence has pages for its whole context.
+LEAST_SCRATCH, MOST_SCRATCH = 0.1, 0.5
 # A step that has grown by less is not measured again, since that takes seconds.
 MEASURED_GROWTH = 1.25
 
@@ -61,9 +62,8 @@ class LargeSteps:
 
         def holds_tokens(tokens: int) -> bool:
             larger = replace(capacity, max_num_batched_tokens=tokens)
-            spare, most_spare = (room - self._held(capacity, n) for n in (TOKENS_PER_SEQUENCE, 0))
             needed = scratch * _growth(measured, larger) + self._window_bytes(larger)
-            return needed <= max(spare, min(LEAST_SCRATCH * room, most_spare))
+            return needed <= self._scratch_room(capacity, room)
 
         given_tokens, seqs = self.settings.max_num_batched_tokens, measured.max_num_seqs
         if not self.settings.max_num_seqs:
@@ -74,6 +74,12 @@ class LargeSteps:
             return capacity
         tokens = self._most(capacity.max_num_batched_tokens, MAX_TOKENS, 256, holds_tokens)
         return replace(capacity, max_num_batched_tokens=tokens)
+
+    def _scratch_room(self, capacity: Capacity, room: float) -> float:
+        lengths = 0, TOKENS_PER_SEQUENCE, capacity.max_model_len
+        empty, typical, full = (room - self._held(capacity, tokens) for tokens in lengths)
+        least, most = min(LEAST_SCRATCH * room, empty), max(MOST_SCRATCH * room, full)
+        return max(least, min(typical, most))
 
     def _most(self, least: int, most: int, unit: int, fits: Callable[[int], bool]) -> int:
         """Return the largest multiple of `unit` that fits on every rank, or else `least`."""
