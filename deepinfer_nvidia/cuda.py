@@ -69,6 +69,8 @@ class CudaPlatform(Platform):
 
     def upload(self, tensor: Tensor) -> Tensor:
         # From pageable memory, the copy would make the host wait for the queue to drain.
+        if isinstance(self.host_link, CudaLink) and self.host_link.busy:
+            return self.host_link.upload(tensor.contiguous().pin_memory())
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:

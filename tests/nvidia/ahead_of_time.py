@@ -148,7 +148,7 @@ def launch_ordinary_kernels(kit):
     from deepinfer_core.testing.sampler import random_draws
     from deepinfer_nvidia.attention import TritonAttention
     from deepinfer_nvidia.gemm import TritonDispatch, TritonGemm
-    from deepinfer_nvidia.kernels.gather import gather_rows
+    from deepinfer_nvidia.kernels.gather import copy_bytes, gather_rows
     from deepinfer_nvidia.layer_ops import TritonLayerOps
     from deepinfer_nvidia.sampler import TritonSampler
 
@@ -173,6 +173,7 @@ def launch_ordinary_kernels(kit):
 
     rows = empty(2, 1 << 20, dtype=torch.uint8)
     gather_rows(rows, rows, empty(2, dtype=torch.int32))
+    copy_bytes(rows, rows)
 
     logits, sampler = kit.random(2, 128256, dtype=torch.float32), TritonSampler()
     sampler.draw(logits, random_draws(kit, logits))
