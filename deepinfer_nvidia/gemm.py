@@ -19,7 +19,7 @@ from deepinfer_core.api import (
     Weight,
 )
 from deepinfer_core.reference import LocalDispatch
-from deepinfer_nvidia import packed, tiles
+from deepinfer_nvidia import fp8, packed, tiles
 from deepinfer_nvidia.csrc import matmul as hopper
 from deepinfer_nvidia.hopper.experts import fits, hopper_experts
 from deepinfer_nvidia.kernels.experts import (
@@ -47,6 +47,13 @@ class TritonGemm(Gemm):
     def __init__(self, target: Target) -> None:
         self._cublas = not target.settings.batch_invariant and target.platform.device.type == "cuda"
         self._ranks = target.ranks
+        self._has_fp8 = fp8.serves(target)
+
+    def rounds_inputs(self, weights: Weight | MlpWeights) -> bool:
+        return self._has_fp8 and fp8.takes(weights)
+
+    def encoder(self) -> Layer | None:
+        return fp8.encode if self._has_fp8 else None
 
     def expected_picks(self, expert_ids: Tensor) -> int:
         """Return about how many picks name an expert, which is what a tile is chosen for.
@@ -59,6 +66,8 @@ class TritonGemm(Gemm):
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:
+        if self.rounds_inputs(weight):
+            return fp8.linear(weight, bias=bias, out_dtype=out_dtype)
         if weight.packed:
             return packed.linear(weight, bias=bias, out_dtype=out_dtype)
         if weight.format != "plain":
@@ -67,6 +76,8 @@ class TritonGemm(Gemm):
         return Rewritable(run, (weight.data, bias))
 
     def block_diagonal(self, weight: Weight, groups: int) -> Layer:
+        if self.rounds_inputs(weight):
+            return fp8.linear(weight, groups=groups)
         if weight.format != "plain":
             return quantized.linear(weight, groups=groups)
         blocks = [_Linear(block, self._cublas) for block in weight.data.chunk(groups)]
@@ -78,11 +89,13 @@ class TritonGemm(Gemm):
         return Rewritable(run, (weight.data,))
 
     def mlp(self, weights: MlpWeights) -> Layer:
-        if weights.down.format != "plain" and not packed.takes(weights):
+        if weights.down.format in ("fp8", "fp4") and not self.rounds_inputs(weights):
             return quantized.mlp(weights)
         return Rewritable.chain(*self.mlp_halves(weights))
 
     def mlp_halves(self, weights: MlpWeights) -> tuple[Layer, Layer]:
+        if self.rounds_inputs(weights):
+            return fp8.mlp_halves(weights)
         if packed.takes(weights):
             return packed.mlp_halves(weights)
         gate_up = _Linear(
@@ -99,6 +112,8 @@ class TritonGemm(Gemm):
         return Rewritable(experts.run, experts.tensors)
 
     def movable_experts(self, weights: MlpWeights) -> MovableExperts:
+        if self.rounds_inputs(weights):
+            return fp8.experts(weights, self.expected_picks)
         if packed.takes(weights):
             return packed.experts(weights, self.expected_picks)
         if weights.down.format != "plain":

@@ -1,145 +1,157 @@
-"""Launches `fp8_matmul.cu`, and chooses its tiling. The choice never changes a bit."""
+"""Launches `fp8_matmul.cu`."""
 
 from __future__ import annotations
 
 import math
-import statistics
-from functools import cache, lru_cache
-from typing import NamedTuple
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Weight
+from deepinfer_core.api import SWIGLU, Activation, Weight
 from deepinfer_nvidia.csrc import fp8_weights
-from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES, ROW_BYTES, Module, pack, tensor_map
-from deepinfer_nvidia.csrc.fp8_weights import BLOCK_ROWS, STEP
-from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES, MAX_STAGES, Output
-from deepinfer_nvidia.kernels.experts import PickLists
+from deepinfer_nvidia.csrc.driver import Module, pack, tensor_map
+from deepinfer_nvidia.csrc.fp8_rows import FLOATS, Floats, describe_floats, known_rows, to_rows
+from deepinfer_nvidia.csrc.fp8_tiling import MAX_FLOAT_ROWS, Form, Fp8Tiling, Shape, choose_tiling
+from deepinfer_nvidia.csrc.fp8_weights import STEP
+from deepinfer_nvidia.kernels.experts import PickLists, list_picks
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
-from deepinfer_nvidia.v41.fp8_rows import to_fp8_rows
 
-NOTE_BYTES = 16
-# A thread stores up to so many outputs at once.
-STORED_TOGETHER = 8
-# Six equally likely distances of an expert's picks from their mean, in standard deviations.
-DEVIATIONS = -1.4, -0.7, -0.2, 0.2, 0.7, 1.4
-
-
-class Fp8Tiling(NamedTuple):
-    groups: int
-    parts: int
-    """Each group of four warps takes so many blocks of the weights' rows."""
-    tokens: int
-    depth: int = 1
-    """The steps that a group has in flight."""
-
-    @property
-    def blocks(self) -> int:
-        return self.groups * self.parts
-
-    def stages(self, bits: int, matrices: int) -> tuple[int, int]:
-        """Return how many stages fit in shared memory, and the bytes that are then taken."""
-        fixed = BARRIER_BYTES + 2 * self.groups * self.tokens * NOTE_BYTES + 8 * matrices
-        weights = self.blocks * BLOCK_ROWS * (STEP * bits // 8 + 4)
-        each = self.depth * (self.tokens * ROW_BYTES + weights)
-        stages = min((MAX_SHARED_BYTES - fixed) // each, MAX_STAGES)
-        return stages, fixed + stages * each
-
-
-TILINGS = (
-    *(Fp8Tiling(1, 1, tokens, 2) for tokens in (16, 32, 64)),
-    *(Fp8Tiling(2, 1, tokens, 2) for tokens in (16, 32, 48, 64)),
-    *(Fp8Tiling(2, 1, tokens) for tokens in (96, 128)),
-    *(Fp8Tiling(4, 1, tokens) for tokens in (16, 32, 48)),
-    *(Fp8Tiling(2, 2, tokens) for tokens in (64, 80, 96, 112, 128)),
-)
-
-
-class Shape(NamedTuple):
-    bits: int
-    matrices: int
-    blocks: int
-    steps: int
-    rows: int
-    """Of x, for all the matrices together."""
-    uneven: bool
-    """Whether the matrices' shares of those rows are only known on the device."""
-
-
-def estimate(tiling: Fp8Tiling, shape: Shape, processors: int) -> float:
-    """Return nanoseconds. The constants are fitted to `deepinfer bench v41-kernels` on an H200."""
-    used = shape.matrices * (-math.expm1(-shape.rows / shape.matrices) if shape.uneven else 1)
-    each, half = shape.rows / used, tiling.tokens // 2
-    shares = [max(each + shape.uneven * z * each**0.5, 1) for z in DEVIATIONS]
-    halves = [math.ceil(share / half) for share in shares]
-    down = statistics.fmean(cdiv(count, 2) for count in halves)
-    waves = math.ceil(used * down * shape.blocks / tiling.blocks / processors)
-    # Wide tiles set the time of one wave, and the mean tile that of many.
-    widest, mean = min(max(halves), 2), statistics.fmean(halves) / down
-    tokens, converts = half * (mean + (widest - mean) / waves), shape.bits == 4
-
-    # What one step costs the multiprocessor, one of its groups, its inlet, and the memory.
-    throughput = tiling.blocks * (26 + 1.23 * tokens + 56 * converts)
-    latency = tiling.parts * (50 + 1.49 * tokens + 22 * converts)
-    inlet = 1.15 * (8 * shape.bits * tiling.blocks + tokens)
-    memory = 0.25 * used * shape.blocks * shape.bits / waves
-    step: float = sum(bound**6 for bound in (throughput, latency, inlet, memory)) ** (1 / 6)
-    return waves * (shape.steps * step + 1180 + 3.8 * tiling.blocks * tokens)
-
-
-@lru_cache(maxsize=8192)
-def choose_tiling(shape: Shape, processors: int) -> Fp8Tiling:
-    return min(TILINGS, key=lambda tiling: estimate(tiling, shape, processors))
+# A thread stores so many bytes at once.
+STORED_TOGETHER = 16
+# The narrowest tile's tokens.
+FEW_TOKENS = 8
+NO_MAP = pack("128x")
+NO_FLOATS: Floats = None, 0, 0, 0, 0, 0
 
 
 @cache
-def module(tiling: Fp8Tiling, bits: int, output: Output) -> Module:
-    constants = {name.upper(): value for name, value in tiling._asdict().items()}
-    constants |= {"BITS": bits, "GATED": output.gated, "OUT_BYTES": output.itemsize}
-    return Module("fp8_matmul.cu", constants, [tiling.tokens, tiling.tokens // 2])
+def module(tiling: Fp8Tiling, form: Form) -> Module:
+    constants = {name.upper(): value for name, value in (tiling._asdict() | form._asdict()).items()}
+    return Module("fp8_matmul.cu", constants, [tiling.tokens, max(tiling.tokens // 2, FEW_TOKENS)])
+
+
+class Picks:
+    """The [T, k] picks of a stack's two products, of which about `expected` name an expert."""
+
+    def __init__(self, expert_ids: Tensor, experts: int, expected: int) -> None:
+        self.expert_ids, self.expected = expert_ids.contiguous(), max(expected, 1)
+        self._experts, total = experts, expert_ids.numel()
+        self._lists: PickLists | None = None
+        self.are_apart = total <= MAX_FLOAT_ROWS and (len(expert_ids) == 1 or 4 * total <= experts)
+        """Whether each may read its expert for itself, which needs no lists."""
+
+    @property
+    def are_listed(self) -> bool:
+        return self._lists is not None
+
+    def lists(self) -> PickLists:
+        self._lists = self._lists or list_picks(self.expert_ids, self._experts)
+        return self._lists
 
 
 class Fp8Product:
-    """`v41.matmul.PackedProduct` on Hopper's FP8 tensor cores."""
+    """A product with a stack of `matrices`, or with one whose rows make so many.
 
-    def __init__(self, weight: Weight, matrices: int = 1, limit: float | None = None) -> None:
-        self._bits, self._limit = 8 if weight.format == "fp8" else 4, limit
-        self._outputs = weight.data.shape[:-1].numel() // matrices // (1 if limit is None else 2)
-        packed = fp8_weights.pack(weight, matrices, gated=limit is not None)
-        self.tensors: tuple[Tensor, ...] = (packed,)
+    With an `activation` the matrix is gated, and `limit` is that of `MlpWeights`.
+    """
+
+    def __init__(
+        self,
+        weight: Weight,
+        matrices: int = 1,
+        *,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        limit: float | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        gated, self._dtype = activation is not None, out_dtype or torch.bfloat16
+        self._gate = math.inf if limit is None else limit, *(activation or SWIGLU)
+        self._outputs = weight.data.shape[:-1].numel() // matrices // (2 if gated else 1)
+        self._weights = fp8_weights.pack(weight, matrices, gated=gated)
+        self._by_row = [
+            None if each is None else fp8_weights.pack_by_row(each, matrices, gated=gated)
+            for each in (weight.row_scales, bias)
+        ]
+        self.tensors = [each for each in (self._weights, *self._by_row) if each is not None]
+        self.form = Form(
+            bits=4 if weight.format == "fp4" else 8,
+            by_runs=not weight.packed,
+            step_scales=weight.scales is not None,
+            row_scales=weight.row_scales is not None,
+            biased=bias is not None,
+            gated=gated * (1 if activation == SWIGLU else 2),
+            out_bytes=self._dtype.itemsize,
+        )
 
     def __call__(
-        self,
-        x: Tensor,
-        *,
-        dtype: torch.dtype | None = None,
-        lists: PickLists | None = None,
-        expected_picks: int = 0,
-        factors: Tensor | None = None,
+        self, x: Tensor, picks: Picks | None = None, factors: Tensor | None = None
     ) -> Tensor:
-        [weights], processors = self.tensors, multiprocessors(x.device)
-        matrices, blocks, steps, _ = weights.shape
-        codes, notes = to_fp8_rows(x, steps * STEP, matrices, lists, factors)
-        rows, width = len(codes), cdiv(self._outputs, STORED_TOGETHER) * STORED_TOGETHER
-        out = x.new_empty(rows, width, dtype=dtype)
-        if rows:
-            expected = max(expected_picks, 1) if lists else rows
-            shape = Shape(self._bits, matrices, blocks, steps, expected, lists is not None)
-            tiling = choose_tiling(shape, processors)
-            stages, shared_bytes = tiling.stages(self._bits, matrices)
-            across, tokens = blocks // tiling.blocks, tiling.tokens
-            down = lists.max_tiles(tokens) if lists else matrices * cdiv(len(x), tokens)
-            pointers = weights, lists.counts if lists else None, notes, out
-            sizes = matrices, len(x), across, steps, width, stages
-            pairs = steps * STEP // 2
-            module(tiling, self._bits, Output(out.itemsize, self._limit is not None)).launch(
-                "fp8_matmul",
-                tensor_map(codes.data_ptr(), (pairs, rows), (pairs,), (STEP // 2, tokens // 2)),
-                pack("4P6if", *pointers, *sizes, self._limit),
-                blocks=min(down * across, processors),
-                threads=128 * (tiling.groups + 1),
-                shared_bytes=shared_bytes,
-            )
-        out = out[:, : self._outputs].contiguous()
-        return out if lists else out.view(len(x), matrices * self._outputs)
+        """Round `x`, unless `known_rows` finds it rounded, and multiply it.
+
+        Without `picks`, each matrix takes its share of every row of `x`. With them, the result has
+        a row for each pick, and `x` one for each token or each pick. An activation is multiplied by
+        its pick's `factors`.
+        """
+        matrices, together = len(self._weights), STORED_TOGETHER // self.form.out_bytes
+        count = picks.expert_ids.numel() if picks else len(x) * matrices
+        out = x.new_empty(count, cdiv(self._outputs, together) * together, dtype=self._dtype)
+        if count:
+            self._launch(x, picks, factors, out)
+        if out.shape[1] > self._outputs:
+            out = out[:, : self._outputs].contiguous()
+        return out if picks or matrices == 1 else out.view(len(x), matrices * self._outputs)
+
+    def _shape(self, x: Tensor, picks: Picks | None) -> Shape:
+        """Where it can, the product rounds a few rows itself."""
+        matrices, blocks, steps, _ = self._weights.shape
+        is_few = picks.are_apart if picks else matrices == 1 and len(x) <= FEW_TOKENS
+        if is_few and known_rows(x) is None:
+            count = picks.expert_ids.numel() if picks else len(x)
+            shape = Shape(count if picks else 1, blocks, steps, count, False, float_rows=len(x))
+            if choose_tiling(self.form, shape, multiprocessors(x.device)).units:
+                return shape
+        rows = picks.expected if picks else matrices * len(x)
+        return Shape(matrices, blocks, steps, rows, uneven=picks is not None)
+
+    def _rows(self, x: Tensor, picks: Picks | None) -> Tensor:
+        if (rows := known_rows(x)) is not None:
+            return rows
+        if picks is None:
+            return to_rows(x.reshape(len(x) * len(self._weights), -1), by_runs=self.form.by_runs)
+        # An activation has a row for each pick, and its product has waited for their ids.
+        ids = None if self.form.gated else picks.expert_ids
+        return to_rows(x, by_runs=self.form.by_runs, expert_ids=ids)
+
+    def _launch(self, x: Tensor, picks: Picks | None, factors: Tensor | None, out: Tensor) -> None:
+        form, shape, processors = self.form, self._shape(x, picks), multiprocessors(x.device)
+        tiling = choose_tiling(form, shape, processors)
+        floats, rows, x_map = NO_FLOATS, None, NO_MAP
+        lists: tuple[Tensor | None, Tensor | None] = None, None
+        down, awaits_picks = shape.matrices * cdiv(len(x), tiling.tokens), picks and form.gated
+        if tiling.units:
+            floats, lists = describe_floats(x, tiling.units), (picks and picks.expert_ids, None)
+        elif picks:
+            rows, awaits_picks = self._rows(x, picks), awaits_picks or not picks.are_listed
+            lists, down = picks.lists(), picks.lists().max_tiles(tiling.tokens)
+        else:
+            rows = self._rows(x, picks)
+            pitch, box = rows.stride(0) // 2, (STEP // 2, 1, tiling.tokens // 2)
+            sizes = shape.steps * STEP // 2, shape.matrices, len(x)
+            x_map = tensor_map(rows.data_ptr(), sizes, (pitch, shape.matrices * pitch), box)
+
+        across, (stages, shared_bytes) = shape.blocks // tiling.blocks, tiling.stages(form, shape)
+        pointers = rows, self._weights, *self._by_row, *lists, factors, out
+        counts = shape.matrices, *((len(out), len(out) // len(x)) if picks else (len(x), 1))
+        strides = 0 if rows is None else rows.stride(0), out.shape[1] * out.itemsize
+        reads_once = shape.rows <= shape.matrices * tiling.tokens
+        numbers = *counts, *strides, across, shape.steps, stages, reads_once, bool(awaits_picks)
+        module(tiling, form).launch(
+            "fp8_matmul",
+            x_map,
+            pack(f"{FLOATS}8P10i4f", *floats, *pointers, *numbers, *self._gate),
+            blocks=min(down * across, processors),
+            threads=128 * (tiling.groups + 1),
+            shared_bytes=shared_bytes,
+        )

@@ -295,6 +295,11 @@ DEVICE u64 describe_tile(u32 address, u32 next_columns = 16) {
   return SWIZZLED | NEXT_EIGHT_ROWS | u64(next_columns / 16) << 16 | (address & 0x3FFFF) / 16;
 }
 
+// Eight rows that are not swizzled. They lie together in pieces of 16 bytes, `next_piece` apart.
+DEVICE u64 describe_plain_tile(u32 address, u32 next_piece) {
+  return u64(next_piece / 16) << 16 | (address & 0x3FFFF) / 16;
+}
+
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -338,6 +343,12 @@ DEVICE void store_transposed(u32 row, const u32* fragment) {
 // Store 8 by 8 values of 16 bits. Each of the first eight lanes says where a column goes.
 DEVICE void store_transposed(u32 to, u32 pair) {
   asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(to), "r"(pair)
+               : "memory");
+}
+
+DEVICE void store_transposed(u32 to, u32 first, u32 second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(to),
+               "r"(first), "r"(second)
                : "memory");
 }
 
@@ -414,6 +425,13 @@ DEVICE u32 twice(u32 pair, int half) {
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
   asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(halves[half]));
   return both;
+}
+
+// The larger magnitudes. Each has the product of the two signs.
+DEVICE u32 larger_pairs(u32 first, u32 second) {
+  u32 larger;
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(first), "r"(second));
+  return larger;
 }
 
 DEVICE float from_bfloat16(u16 bits) { return __uint_as_float(u32(bits) << 16); }

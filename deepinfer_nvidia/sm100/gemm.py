@@ -16,6 +16,9 @@ from deepinfer_nvidia.v41.quantize import to_codes
 
 
 class BlockScaledGemm(TritonGemm):
+    def encoder(self) -> None:
+        """Even on Hopper, where it can be tried by name, its experts take only bfloat16."""
+
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:

@@ -1,4 +1,4 @@
-"""Layers with FP8 and FP4 weights."""
+"""Layers with FP8 and FP4 weights, for chips without Hopper's tensor cores."""
 
 from __future__ import annotations
 
@@ -9,12 +9,8 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Layer, MlpWeights, MovableExperts, Rewritable, Weight
-from deepinfer_nvidia.csrc.fp8_matmul import Fp8Product
 from deepinfer_nvidia.kernels.experts import list_picks
-from deepinfer_nvidia.kernels.launch import is_hopper
 from deepinfer_nvidia.v41.matmul import PackedProduct
-
-Product = Fp8Product | PackedProduct
 
 
 def linear(
@@ -25,7 +21,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> Layer:
     """With several `groups`, the matrix is block-diagonal."""
-    product = _product(weight, groups)
+    product = PackedProduct(weight, groups)
 
     def run(x: Tensor) -> Tensor:
         if bias is None:
@@ -54,10 +50,6 @@ def experts(
     return MovableExperts(run, (*gate_up.tensors, *down.tensors))
 
 
-def _mlp_products(weights: MlpWeights, matrices: int) -> tuple[Product, Product]:
+def _mlp_products(weights: MlpWeights, matrices: int) -> tuple[PackedProduct, PackedProduct]:
     limit = math.inf if weights.limit is None else float(weights.limit)
-    return _product(weights.gate_up, matrices, limit), _product(weights.down, matrices)
-
-
-def _product(weight: Weight, matrices: int, limit: float | None = None) -> Product:
-    return (Fp8Product if is_hopper(weight.data.device) else PackedProduct)(weight, matrices, limit)
+    return PackedProduct(weights.gate_up, matrices, limit), PackedProduct(weights.down, matrices)

@@ -82,18 +82,19 @@ class AbsentGpu(Platform):
 def idle_kernels():
     """No kernel is launched and no weight is filled in. The products are those of Hopper."""
     sample = ModelRunner.sample_tokens
+
+    def idle(*_):
+        return SimpleNamespace(launch=lambda *_, **__: None)
+
     with (
         patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
         patch.object(DummyWeights, "_fill", lambda *_: None),
         patch("deepinfer_v41.rope._table", lambda f, n: torch.empty(n, 2 * len(f))),
         # The draws are made, but there are no values to wait for.
         patch.object(ModelRunner, "sample_tokens", lambda *args: sample(*args) and tuple),
-        patch("deepinfer_nvidia.v41.gemm.is_hopper", lambda _: True),
-        patch.multiple(
-            "deepinfer_nvidia.csrc.fp8_matmul",
-            module=lambda *_: SimpleNamespace(launch=lambda *_, **__: None),
-            tensor_map=lambda *_: None,
-        ),
+        patch("deepinfer_nvidia.fp8.is_hopper", lambda _: True),
+        patch.multiple("deepinfer_nvidia.csrc.fp8_matmul", module=idle, tensor_map=lambda *_: None),
+        patch("deepinfer_nvidia.csrc.fp8_rows.module", idle),
         # Its scratch is bounded, and going through every chunk would take minutes.
         patch("deepinfer_nvidia.csrc.fp8_weights.pack", _packed),
     ):

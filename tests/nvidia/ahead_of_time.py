@@ -257,17 +257,13 @@ def launch_weight_only_products(kit):
 
 def launch_v41_products():
     """At the released shapes: a prompt's tile, a decode step's, and those of the experts."""
+    from deepinfer_nvidia import fp8
     from deepinfer_nvidia.all_to_all import from_fp8
-    from deepinfer_nvidia.kernels.experts import list_picks
     from deepinfer_nvidia.v41 import gemm
-    from deepinfer_nvidia.v41.fp8_rows import to_fp8_rows
 
     received = empty(32, 5296, dtype=torch.uint8)
     from_fp8(received[:, :5120], received[:, 5120:5280])
-    if gemm.is_hopper(received.device):  # The product itself is in CUDA C++.
-        lists = list_picks(empty(32, 2, dtype=torch.int32), 2)
-        to_fp8_rows(empty(32, 5120), 5120, 2, lists, floats(32, 2))
-        to_fp8_rows(empty(32, 1280), 1280, 1)
+    if fp8.is_hopper(received.device):  # Its products are in CUDA C++.
         return
     linear = gemm.linear(weight("fp8", 1792, 5120))
     for tokens in (8192, 32):

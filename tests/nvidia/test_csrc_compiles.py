@@ -16,10 +16,13 @@ triton = pytest.importorskip("triton")
 from deepinfer_nvidia.csrc import (  # noqa: E402
     attention,
     fp8_matmul,
+    fp8_rows,
+    fp8_tiling,
     matmul,
     nvrtc,
 )
 from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES  # noqa: E402
+from deepinfer_nvidia.csrc.fp8_tiling import Form, Fp8Tiling  # noqa: E402
 from deepinfer_nvidia.csrc.tiling import MAX_WIDTH, MIN_STAGES, Output, choose_tiling  # noqa: E402
 from deepinfer_nvidia.delta_rule import HopperDeltaRule  # noqa: E402
 
@@ -60,21 +63,35 @@ def test_attention_weighs_a_page_while_it_mixes_the_last(variant, dump):
     assert re.search(r"(product ){8,}wait_one (exp ){32,}wait_all", instructions)
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 128, 1), (2, 1, 64, 2), (4, 1, 48, 1)], ids=str)
-def test_the_widest_fp8_products_fit_the_registers_and_wait_once_a_step(shape, dump):
-    tiling = fp8_matmul.Fp8Tiling(*shape)
-    stack, instructions = dump(fp8_matmul.module(tiling, 4, OUTPUTS[sum(shape) % 3]))
-    assert tiling in fp8_matmul.TILINGS and stack == 0
-    step = "product " * 4 * tiling.depth + "wait_all "
-    assert f"{instructions} ".replace("exp ", "") == 2 * tiling.parts * step, (
-        "a whole and a half tile"
-    )
+@pytest.mark.parametrize(
+    ("tiling", "form"),
+    [
+        (Fp8Tiling(2, 2, 128), Form(4, True, True, gated=1)),
+        (Fp8Tiling(4, 1, 48), Form(8, False, True, biased=True, out_bytes=4)),
+        (Fp8Tiling(1, 1, 8, 2, units=8), Form(8, False, False, row_scales=True, gated=2)),
+    ],
+    ids=str,
+)
+def test_the_widest_fp8_products_fit_the_registers_and_wait_once_a_step(tiling, form, dump):
+    stack, instructions = dump(fp8_matmul.module(tiling, form))
+    step, widths = "product " * 4 * tiling.depth + "wait_all ", 1 if tiling.units else 2
+    assert f"{instructions} ".replace("exp ", "") == widths * tiling.parts * step
+    assert stack <= MAX_STACK_BYTES
 
 
-def test_every_fp8_tiling_has_room_for_its_stages():
-    for tiling in fp8_matmul.TILINGS:
-        stages, shared_bytes = tiling.stages(bits=8, matrices=1024)
-        assert stages >= 3 and shared_bytes <= MAX_SHARED_BYTES
+def test_the_rounding_of_rows_fits_the_registers(dump):
+    assert dump(fp8_rows.module(fp8_rows.MAX_UNITS, by_runs=True))[0] == 0
+
+
+@given(st.integers(1, 1024), st.integers(1, 256), st.integers(0, 16), st.sampled_from([2, 4]))
+def test_every_fp8_shape_has_a_tiling_with_room(matrices, deep, float_rows, out_bytes):
+    form = Form(8, True, True, out_bytes=out_bytes)
+    shape = fp8_tiling.Shape(matrices, 16, 2 * deep, 500, True, float_rows)
+    tiling = fp8_tiling.choose_tiling(form, shape, 132)
+    stages, shared_bytes = tiling.stages(form, shape)
+    assert stages >= fp8_tiling.MIN_STAGES and shared_bytes <= MAX_SHARED_BYTES
+    if tiling.units:
+        assert float_rows * fp8_rows.team_size(16 * deep, tiling.units) <= 128 * tiling.groups
 
 
 def test_the_delta_rule_keeps_a_matrix_in_registers_and_its_products_together(dump):

@@ -4,17 +4,17 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
-from deepinfer_core.api import Weight
-from deepinfer_core.reference.quantize import round_to, weight_values
+from deepinfer_core.api import GELU, SWIGLU, Weight
+from deepinfer_core.reference.quantize import round_rows, round_to, weight_values
 
 pytest.importorskip("triton")
 
-from deepinfer_nvidia.csrc import fp8_matmul, fp8_weights
-from deepinfer_nvidia.kernels.experts import list_picks
+from deepinfer_nvidia.csrc import fp8_matmul, fp8_tiling, fp8_weights
+from deepinfer_nvidia.csrc.fp8_matmul import Fp8Product, Picks
+from deepinfer_nvidia.csrc.fp8_rows import TAIL, to_rows, with_rows
 from deepinfer_nvidia.kernels.launch import is_hopper
-from deepinfer_nvidia.v41.fp8_rows import to_fp8_rows
 from deepinfer_nvidia.v41.matmul import PackedProduct
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -39,8 +39,13 @@ def uneven_weight(format, *shape, spread=1.0, device="cpu"):
         scales = (exponents + (119 if format == "fp4" else 114)).round().clamp(1, 200).byte()
         if format == "fp4":
             return Weight(torch.randint(256, (*stack, rows, columns // 2)).byte(), format, scales)
-        codes = (60 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
-        return Weight(codes.view(torch.uint8), format, scales)
+        codes = (60 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        if format == "rows":
+            return Weight(codes, "e4m3", row_scales=torch.randn(*stack, rows).exp2() / 8192)
+        if format == "blocks":
+            scales = torch.randn(*stack, rows, -(-columns // 256)).exp2() / 8192
+            return Weight(codes, "e4m3", scales, group_size=256)
+        return Weight(codes, format, scales)
 
 
 def uneven_rows(rows, width, device=DEVICE):
@@ -57,12 +62,11 @@ def as_fp8(codes):
 def as_multiplied(packed, bits, gated):
     """Return [matrices, outputs, inner] as the kernel's threads read them, in the order of x."""
     matrices, _, steps, _ = packed.shape
-    slabs = (
-        packed.unflatten(-1, (4, -1)).transpose(2, 3).reshape(matrices, -1, steps, 256 * bits + 64)
-    )
-    pieces = slabs[..., :-64].unflatten(-1, (bits // 2, 8, 4, 4, 4))  # [piece, r, c, word, byte]
-    words = slabs[..., -64:].contiguous().view(torch.int32).unflatten(-1, (8, 2))
-    factors = (words & 0x7F800000).view(torch.float32)
+    slabs = packed.unflatten(-1, (4, -1)).transpose(2, 3).flatten(1, 2)
+    # [piece, r, c, word, byte]
+    pieces = slabs[..., : 256 * bits].unflatten(-1, (bits // 2, 8, 4, 4, 4))
+    words = slabs[..., 256 * bits :].contiguous().view(torch.int32).unflatten(-1, (8, 2))
+    factors = (words & 0x7F800000 if bits == 4 else words).view(torch.float32)
     values = torch.empty(matrices, slabs.shape[1], 2, 8, steps, 4, 2, 4, 4, dtype=torch.float64)
     for instruction in range(4):
         for operand in range(4):
@@ -70,16 +74,15 @@ def as_multiplied(packed, bits, gated):
             if bits == 8:
                 own = as_fp8(pieces[..., instruction, :, :, operand, :])
             else:
-                word = pieces[..., half, :, :, instruction, :].contiguous().view(torch.int32)
+                word = pieces[..., instruction // 2, :, :, instruction % 2 * 2 + half, :]
+                word = word.contiguous().view(torch.int32)
                 distances = words[..., half, None, None] >> 5 * torch.arange(4)[:, None] & 31
                 sizes = MAGNITUDES[word >> 16 * second + 4 * torch.arange(4) & 7]
                 own = (sizes * 2.0 ** (6 - distances)).to(torch.float8_e4m3fn).double()
                 own *= 1 - 2 * (word >> 8 * torch.arange(4) + 7 - 4 * second & 1)
             own = own * factors[..., half, None, None]
             values[:, :, half, :, :, instruction, second] = own.transpose(2, 3)
-    values = values.view(matrices, -1, 2, 2, 4, 2, steps * 128)  # [unit, slab, half, t, e]
-    order = (0, 3, 1, 4, 2, 5, 6) if gated else (0, 1, 4, 2, 3, 5, 6)
-    return values.permute(order).reshape(matrices, -1, steps * 128)
+    return (values.transpose(1, 2) if gated else values).reshape(matrices, -1, steps * 128)
 
 
 def in_channel_order(values):
@@ -113,24 +116,10 @@ def test_a_run_of_zeros_pushes_no_other_out_of_range():
     assert torch.equal(ours[0], weight_values(weight).double())
 
 
-def test_rows_are_sorted_and_keep_all_but_their_least_values():
-    x = uneven_rows(5, 384)[:, 32:]
-    x[1, 40] = 30_000
-    ids = torch.tensor([[2, 0], [0, -1], [2, 1], [-1, -1], [0, 2]], device=DEVICE).int()
-    factors = torch.rand(5, 2, device=DEVICE)
-    codes, notes = (each[:7] for each in to_fp8_rows(x, 512, 4, list_picks(ids, 4), factors))
-    picks = notes[:, 2].view(torch.int32).long()
-    assert picks.tolist() == [1, 2, 8, 5, 0, 4, 9]
-    assert torch.equal(notes[:, 1], factors.flatten()[picks])
-    ours, expected = in_channel_order(as_fp8(codes)) * notes[:, :1], round_to(x, "fp8")[picks // 2]
-    errors, peaks = (ours[:, :352] - expected).abs(), expected.abs().amax(1, keepdim=True)
-    assert errors.any() and (errors < 2**-17 * peaks).all() and not ours[:, 352:].any()
-    assert not errors[expected.abs() >= 2**-14 * peaks].any()
-
-    # Another rank receives the row already rounded.
-    first, again = (to_fp8_rows(each[:, :320], 256, 2) for each in (x, round_to(x, "fp8")))
-    assert torch.equal(first.codes, again.codes)
-    assert first.notes[:, 2].view(torch.int32).tolist() == [0, 2, 4, 6, 8, 1, 3, 5, 7, 9]
+def test_scales_for_blocks_stay_as_they_are():
+    weight = uneven_weight("blocks", 2, 192, 352)
+    ours = in_channel_order(as_multiplied(fp8_weights.pack(weight, 2, gated=False), 8, False))
+    assert torch.equal(ours[:, :192, :352].float(), weight_values(weight))
 
 
 @pytest.fixture
@@ -143,16 +132,42 @@ def error(actual, expected):
     return ((actual.double() - expected).norm() / expected.norm()).item()
 
 
+def values_of(rows):
+    codes, tail = rows.tensor_split([-TAIL], 1)
+    return in_channel_order(as_fp8(codes)) * tail.view(torch.float32)[:, :1]
+
+
+def rounded(x, weight):
+    return (round_rows(x) if weight.packed else round_to(x, "fp8")).double()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(7, 350), (7, 352), (9000, 768), (3, 53248)], ids=str)
+def test_rows_are_rounded_as_the_reference_rounds_them(shape, hopper):
+    x = uneven_rows(shape[0], shape[1] + 32)[:, 32:]
+    x[0], x[1, 40], x[2] = 0, 30_000, x[2] * 1e-7
+    ours = values_of(to_rows(x, by_runs=False))
+    assert torch.equal(ours[:, : shape[1]].float(), round_rows(x)) and not ours[:, shape[1] :].any()
+    if shape[1] % 32 == 0:
+        # Another rank may receive a row that is already rounded by runs.
+        for given in (x, by_runs := round_to(x, "fp8")):
+            ours = values_of(to_rows(given, by_runs=True))[:, : shape[1]]
+            assert torch.equal(ours.float(), round_rows(by_runs))
+        errors, peaks = (ours - by_runs).abs(), by_runs.abs().amax(1, keepdim=True).double()
+        assert errors.any() and (errors <= 2**-17 * peaks.clamp(min=1e-4)).all()
+        assert not errors[by_runs.abs() >= 2**-13 * peaks.clamp(min=1e-4)].any()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["fp4", "fp8"])
 def test_the_error_is_far_below_the_rounding_of_the_result(format, hopper):
     weight, x = uneven_weight(format, 4608, 5120, device="cuda"), uneven_rows(300, 5120)
-    expected = round_to(x, "fp8").double() @ weight_values(weight).double().T
-    ours, widened = (
-        kind(weight.map(torch.clone)) for kind in (fp8_matmul.Fp8Product, PackedProduct)
-    )
+    expected = rounded(x, weight) @ weight_values(weight).double().T
     errors = {
-        dtype: [error(product(x, dtype=dtype), expected) for product in (ours, widened)]
+        dtype: [
+            error(Fp8Product(weight, out_dtype=dtype)(x), expected),
+            error(PackedProduct(weight.map(torch.clone))(x, dtype=dtype), expected),
+        ]
         for dtype in (torch.float32, torch.bfloat16)
     }
     print(f"{format}: errors of the FP8 and of the bfloat16 tensor cores: {errors}")
@@ -160,27 +175,60 @@ def test_the_error_is_far_below_the_rounding_of_the_result(format, hopper):
     assert errors[torch.bfloat16][0] < 1.03 * errors[torch.bfloat16][1]
 
 
+def with_each_tiling(run):
+    """Return the one result."""
+    results = []
+    for tiling in fp8_tiling.TILINGS:
+        with mock.patch.object(fp8_matmul, "choose_tiling", return_value=tiling) as chosen:
+            results.append(run())
+        assert chosen.called and torch.equal(results[-1], results[0]), tiling
+    return results[0]
+
+
+def rounding_for_itself(product, *inputs):
+    with mock.patch.object(fp8_matmul, "to_rows", side_effect=AssertionError):
+        return product(*inputs)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("limit", [None, 10.0])
-@pytest.mark.parametrize("format", ["fp4", "fp8"])
-def test_every_tiling_gives_the_same_right_product(format, limit, hopper):
+@pytest.mark.parametrize("format", ["fp8", "rows"])
+def test_every_tiling_gives_the_same_right_dense_product(format, hopper):
+    weight, x = uneven_weight(format, 2 * 1004, 1376, device="cuda"), uneven_rows(2200, 1376)
+    bias = torch.randn(2 * 1004, device="cuda").bfloat16() if weight.packed else None
+    product = Fp8Product(weight, bias=bias)
+    ours = with_each_tiling(lambda: product(x))
+    expected = rounded(x, weight) @ weight_values(weight).double().T
+    assert error(ours, expected if bias is None else expected + bias) < 2e-3
+    for count in (1, 2, 5, 8):
+        assert torch.equal(rounding_for_itself(product, x[9 : 9 + count]), ours[9 : 9 + count])
+    given = with_rows(x, to_rows(x, by_runs=not weight.packed))
+    assert torch.equal(rounding_for_itself(product, given), ours)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "activation"), [("fp4", None), ("fp4", SWIGLU), ("blocks", None), ("rows", GELU)]
+)
+def test_every_tiling_gives_the_same_right_experts(format, activation, hopper):
     """There are more experts than lanes, with from no pick to more than one band of tiles."""
     weight, x = uneven_weight(format, 37, 2 * 328, 1376, device="cuda"), uneven_rows(2500, 1376)
     ids = (torch.rand(2500, 2, device="cuda") ** 3 * 36 - 1).floor().int()
     ids[:, 0], factors = 36, torch.rand(2500, 2, device="cuda")
-    ids[ids == 5] = 4
-    named, lists = ids.flatten() >= 0, list_picks(ids, 37)
-    expected = torch.einsum(
-        "tk,enk->ten", round_to(x, "fp8").double(), weight_values(weight).double()
-    )
+    ids[ids == 5], ids[1, 1] = 4, -1
+    expected = torch.einsum("tk,enk->ten", rounded(x, weight), weight_values(weight).double())
     expected = expected.take_along_dim(ids.long().clamp(min=0)[..., None], 1).flatten(0, 1)
-    if limit:
+    if activation:
         gate, up = expected.bfloat16().double().chunk(2, 1)
-        expected = silu(gate.clamp(max=limit)) * up.clamp(-limit, limit) * factors.view(-1, 1)
+        gate = gate.clamp(max=10)
+        gate = silu(gate) if activation == SWIGLU else gelu(gate, approximate="tanh")
+        expected = gate * up.clamp(-10, 10) * factors.view(-1, 1)
+    else:
+        x = x.repeat_interleave(2, 0)
 
-    product, results = fp8_matmul.Fp8Product(weight, 37, limit), []
-    for tiling in fp8_matmul.TILINGS:
-        with mock.patch.object(fp8_matmul, "choose_tiling", return_value=tiling) as chosen:
-            results.append(product(x, lists=lists, factors=factors)[named])
-        assert chosen.called and torch.equal(results[-1], results[0]), tiling
-    assert error(results[0], expected[named]) < 4e-3
+    product = Fp8Product(weight, 37, activation=activation, limit=10)
+    named, picks = ids.flatten() >= 0, Picks(ids, 37, ids.numel())
+    assert picks.lists().counts.sum() == named.sum()
+    ours = with_each_tiling(lambda: product(x, picks, factors).where(named[:, None], 0))
+    assert error(ours[named], expected[named]) < 4e-3
+    few = rounding_for_itself(product, x[: 3 * len(x) // 2500], Picks(ids[:3], 37, 6), factors)
+    assert torch.equal(few[named[:6]], ours[:6][named[:6]])

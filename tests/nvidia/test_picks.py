@@ -39,11 +39,11 @@ def test_a_tile_suits_the_picks_of_this_rank_not_the_room_for_all(format, monkey
 
     def watch(module, name, picks_of):
         choose = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda n, *w: seen.append(picks_of(n)) or choose(n, *w))
+        monkeypatch.setattr(module, name, lambda *a: seen.append(picks_of(*a)) or choose(*a))
 
-    watch(tiles, "for_experts", lambda picks: picks)
-    watch(v41_tiles, "for_product", lambda each: 2 * each)
-    watch(fp8_matmul, "choose_tiling", lambda shape: shape.rows)
+    watch(tiles, "for_experts", lambda picks, *_: picks)
+    watch(v41_tiles, "for_product", lambda each, *_: 2 * each)
+    watch(fp8_matmul, "choose_tiling", lambda _, shape, *__: shape.rows)
 
     def stack(rows, columns):
         if format == "plain":

@@ -195,7 +195,7 @@ def tiles(
 def v41_kernels(
     kinds: Annotated[
         list[str] | None,
-        typer.Argument(help="Any of dense, experts, attention, indexer and streams. Default: all."),
+        typer.Argument(help="Any of dense, experts, peers, attention, indexer and streams."),
     ] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Also try other tiles.")] = False,
 ) -> None:

@@ -15,20 +15,22 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from deepinfer_bench.studies import expert_peers
 from deepinfer_bench.studies.cuda import batch_of, microseconds, use_the_gpu
 from deepinfer_core.api import (
     Batch,
     GlobalCache,
     HyperConnectionSpec,
     MlpWeights,
+    Rewritable,
     Selection,
     SparseAttentionSpec,
     Weight,
     WindowLayer,
 )
-from deepinfer_nvidia.csrc import fp8_matmul
+from deepinfer_nvidia import fp8
+from deepinfer_nvidia.csrc.fp8_tiling import TILINGS, Fp8Tiling
 from deepinfer_nvidia.kernels.launch import Tile
-from deepinfer_nvidia.v41 import gemm
 from deepinfer_nvidia.v41.hyper_connection import TritonHyperConnection
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
@@ -74,10 +76,10 @@ def mlp_weights(format: str, *stack: int) -> MlpWeights:
     return MlpWeights(gate_up, weight(format, *stack, D, EXPERT_WIDTH), limit=10)
 
 
-def tilings(tokens: float) -> list[fp8_matmul.Fp8Tiling]:
+def tilings(tokens: float) -> list[Fp8Tiling]:
     """Return those that might suit a matrix with so many tokens."""
     fewest, most = min(tokens / 4, 80), max(2 * tokens, 32)
-    return [tiling for tiling in fp8_matmul.TILINGS if fewest <= tiling.tokens <= most]
+    return [tiling for tiling in TILINGS if fewest <= tiling.tokens <= most]
 
 
 def dense() -> Iterator[Case]:
@@ -89,16 +91,16 @@ def dense() -> Iterator[Case]:
 
     for name, (rows, columns, groups) in DENSE.items():
         copies = range(int(1.5e8) // (rows * columns))
-        layers = [gemm.linear(weight("fp8", rows, columns), groups=groups) for _ in copies]
+        layers = [fp8.linear(weight("fp8", rows, columns), groups=groups) for _ in copies]
         yield from cases(name, layers, groups * columns, rows * columns)
-    layers = [gemm.mlp(mlp_weights("fp8")) for _ in range(4)]
+    layers = [Rewritable.chain(*fp8.mlp_halves(mlp_weights("fp8"))) for _ in range(4)]
     yield from cases("shared expert", layers, D, 3 * D * EXPERT_WIDTH)
 
 
 def experts() -> Iterator[Case]:
     size = 3 * D * EXPERT_WIDTH
     for count, runs in ((48, (8, 256, 1024, 8192)), (6, (32, 128, 1024))):
-        layer = gemm.experts(mlp_weights("fp4", count))
+        layer = fp8.experts(mlp_weights("fp4", count))
         for tokens in runs:
             shares, ids = torch.rand(tokens, count).topk(6)
             yield Case(
@@ -109,6 +111,21 @@ def experts() -> Iterator[Case]:
                 CHOOSE_TILING,
                 tilings(6 * tokens / count),
             )
+
+
+def peers() -> Iterator[Case]:
+    """The experts' two products alone, beside those of the other libraries that are installed."""
+    weights, size = mlp_weights("fp4", 48), 3 * D * EXPERT_WIDTH
+    layer = fp8.experts(weights)
+    libraries = {name: make(weights) for name, make in expert_peers.installed().items()}
+    for tokens in (8, 256, 8192):
+        shares, ids = torch.rand(tokens, 48).topk(6)
+        costs = 2 * 6 * tokens * size, len(ids.unique()) * size * 17 / 32
+        whole = partial(layer, normal(tokens, D), ids.int(), shares)
+        yield Case(f"x{tokens}: our whole layer", [whole], *costs)
+        for name, library in libraries.items():
+            for form, call in library(ids.int()):
+                yield Case(f"x{tokens}: {name} {form}", [call], *costs)
 
 
 @cache
@@ -182,7 +199,7 @@ def streams() -> Iterator[Case]:
         )
 
 
-KINDS = {kind.__name__: kind for kind in (dense, experts, attention, indexer, streams)}
+KINDS = {kind.__name__: kind for kind in (dense, experts, peers, attention, indexer, streams)}
 
 
 def run(kinds: Sequence[str], *, sweep: bool) -> None:
