@@ -114,6 +114,18 @@ DEVICE void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// Also return whether any of them votes so.
+DEVICE bool any_thread(int name, int threads, bool vote) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred any; setp.ne.u32 any, %3, 0; bar.red.or.pred any, %1, %2, any;\n"
+      "selp.u32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(name), "r"(threads), "r"(u32(vote))
+      : "memory");
+  return any;
+}
+
 DEVICE void signal_threads(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
@@ -272,6 +284,13 @@ DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int RUNNING>
+DEVICE void await_committed_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(RUNNING) : "memory");
+}
+
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Stores that take no branch, so that the work for several can overlap.
@@ -299,6 +318,9 @@ DEVICE u64 describe_tile(u32 address, u32 next_columns = 16) {
 DEVICE u64 describe_plain_tile(u32 address, u32 next_piece) {
   return u64(next_piece / 16) << 16 | (address & 0x3FFFF) / 16;
 }
+
+// The tile so many bytes further. The compiler would spend four instructions on a 64-bit sum.
+DEVICE u64 move_tile(u64 tile, u32 bytes) { return tile >> 32 << 32 | u32(tile) + bytes / 16; }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
