@@ -135,7 +135,7 @@ def _as_forward(layer: Any, module: Any) -> Callable[..., Any]:
         return partial(layer, module.o_proj)
     if isinstance(layer, RoutedExperts):
         return lambda x, ids, weights: layer(
-            x.contiguous(), ids.contiguous(), weights.float().contiguous()
+            x.contiguous(), ids.int().contiguous(), weights.float().contiguous()
         )
     return by_rows(layer)
 
