@@ -91,6 +91,11 @@ class Sampler(ABC):
     @abstractmethod
     def score(self, logits: Tensor, token_ids: Tensor, top_k: int) -> Scores: ...
 
+    def draw_and_score(self, logits: Tensor, draws: Draws, top_k: int) -> tuple[Tensor, Scores]:
+        """A backend may share a pass over the logits between the two, with unchanged bits."""
+        token_ids = self.draw(logits, draws)
+        return token_ids, self.score(logits, token_ids, top_k)
+
     def process(self, logits: Tensor, draws: Draws, token_ids: Tensor) -> Tensor:
         """Return the logits that `token_ids` were drawn from, before the noise.
 

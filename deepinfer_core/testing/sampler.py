@@ -76,6 +76,9 @@ class SamplerSuite(Suite):
             tokens = kit.backends.sampler.draw(logits, draws)
             assert tokens.tolist() == kit.reference.sampler.draw(logits, draws).tolist()
             assert not any(torch.equal(tokens, other) for other in seen), "the stage did nothing"
+            apart = tokens, vars(kit.backends.sampler.score(logits, tokens, 3))
+            drawn, scores = kit.backends.sampler.draw_and_score(logits, draws, 3)
+            torch.testing.assert_close((drawn, vars(scores)), apart, rtol=0, atol=0)
             assert torch.equal(logits, original)
             seen.append(tokens)
 

@@ -25,14 +25,13 @@ class Chunks(NamedTuple):
     best: Tensor
     ids: Tensor
     """int32. The lowest id that has the best value. Where NaN leaves none, it is out of range."""
-    masses: Tensor | None = None
+    masses: Tensor
     """The logarithm of the sum of the chunk's exponentials."""
 
     @classmethod
-    def empty(cls, logits: Tensor, *, with_masses: bool = False) -> Chunks:
-        shape = len(logits), cdiv(logits.shape[1], CHUNK.value)
-        masses = logits.new_empty(shape) if with_masses else None
-        return cls(logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int32), masses)
+    def empty(cls, logits: Tensor) -> Chunks:
+        best = logits.new_empty(len(logits), cdiv(logits.shape[1], CHUNK.value))
+        return cls(best, torch.empty_like(best, dtype=torch.int32), torch.empty_like(best))
 
 
 @triton.jit
@@ -74,12 +73,11 @@ def _survey(
     top, token = best_of(values, tokens, VOCAB)
     tl.store(best + place, top)
     tl.store(ids + place, token)
-    if masses is not None:
-        tl.store(masses + place, log_sum_exp(values))
+    tl.store(masses + place, log_sum_exp(values))
 
 
-def survey(logits: Tensor, *, with_masses: bool = False) -> Chunks:
-    chunks = Chunks.empty(logits, with_masses=with_masses)
+def survey(logits: Tensor) -> Chunks:
+    chunks = Chunks.empty(logits)
     launch(_survey, tuple(chunks.best.shape), logits, *chunks, logits.shape[1])
     return chunks
 

@@ -1,4 +1,4 @@
-"""Log-probabilities of given tokens and of the likeliest, in one pass over the logits."""
+"""Log-probabilities of given tokens and of the likeliest, from a survey of the logits."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from torch import Tensor
 from deepinfer_core.api import Scores
 from deepinfer_nvidia.kernels.chunks import (
     MAX_LIKELIEST,
+    Chunks,
     find_likeliest,
     load_partials,
     log_sum_exp,
-    survey,
 )
 from deepinfer_nvidia.kernels.launch import await_inputs, launch
 
@@ -43,7 +43,7 @@ def _score(
     tl.store(top_ids + row * top_k + ranks, tokens, ranks < top_k)
 
 
-def score(logits: Tensor, token_ids: Tensor, top_k: int) -> tuple[Scores, Tensor]:
+def score(logits: Tensor, chunks: Chunks, token_ids: Tensor, top_k: int) -> tuple[Scores, Tensor]:
     """Also return each row's normaliser. `top_k` is at most MAX_LIKELIEST."""
     count, vocab = logits.shape
     normalizers, top_ids = (
@@ -54,7 +54,7 @@ def score(logits: Tensor, token_ids: Tensor, top_k: int) -> tuple[Scores, Tensor
     launch(
         _score,
         (count,),
-        *(logits, *survey(logits, with_masses=True), token_ids.contiguous(), normalizers),
+        *(logits, *chunks, token_ids.contiguous(), normalizers),
         *(scores.chosen, scores.top_ids, scores.top, top_k, vocab),
         enable_fp_fusion=False,
     )

@@ -170,8 +170,11 @@ class TokenSampler:
 
     def _draw_part(self, shape: SamplingShape, outputs: Outputs, part: slice) -> None:
         draws, logits = self._draws(shape, outputs, part), self._model.logits(outputs.hidden[part])
-        token_ids = self.backend.draw(logits, draws)
-        scores = self.score(logits, token_ids, shape.top_k, draws)
+        if self.processes or self._reports_logits:
+            token_ids = self.backend.draw(logits, draws)
+            scores = self.score(logits, token_ids, shape.top_k, draws)
+        else:
+            token_ids, scores = self.backend.draw_and_score(logits, draws, shape.top_k)
 
         kept = self._scores(part, shape.top_k)
         self.token_ids[part] = token_ids
