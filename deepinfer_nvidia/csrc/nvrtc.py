@@ -88,4 +88,8 @@ DEVICE void multiply_registers(float (&sums)[{n}], const u32* a, u64 b, int adds
 DEVICE void multiply_fp8(float (&sums)[{n}], const u32* a, u64 b, int adds) {{
   asm volatile("{fp8}, {{{fragment}}}, %{n + 1}, adds, 1, 1; }}" : {outputs} : {from_registers});
 }}
+DEVICE void multiply_fp8(float (&sums)[{n}], u64 a, u64 b, int adds) {{
+  asm volatile("{fp8}, %{n + 1}, %{n + 2}, adds, 1, 1; }}"
+               : {outputs} : "r"(adds), "l"(a), "l"(b));
+}}
 """

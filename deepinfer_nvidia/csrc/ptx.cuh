@@ -314,9 +314,10 @@ DEVICE u64 describe_tile(u32 address, u32 next_columns = 16) {
   return SWIZZLED | NEXT_EIGHT_ROWS | u64(next_columns / 16) << 16 | (address & 0x3FFFF) / 16;
 }
 
-// Eight rows that are not swizzled. They lie together in pieces of 16 bytes, `next_piece` apart.
+// Rows that are not swizzled. Eight lie together in pieces of 16 bytes, `next_piece` apart, and the
+// next eight follow two such pieces.
 DEVICE u64 describe_plain_tile(u32 address, u32 next_piece) {
-  return u64(next_piece / 16) << 16 | (address & 0x3FFFF) / 16;
+  return u64(next_piece / 8) << 32 | u64(next_piece / 16) << 16 | (address & 0x3FFFF) / 16;
 }
 
 // The tile so many bytes further. The compiler would spend four instructions on a 64-bit sum.
