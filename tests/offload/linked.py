@@ -86,7 +86,8 @@ class Linked(Replaying):
         return Memory(self.total, self.total)
 
     def download(self, tensors):
-        assert not self.host_link.pending, "a copy has outlasted its pass"
+        # Among ranks, an exchange downloads its counts within the pass.
+        assert self.ranks or not self.host_link.pending, "a copy has outlasted its pass"
         return super().download(tensors)
 
 

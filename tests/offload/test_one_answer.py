@@ -103,6 +103,22 @@ def test_several_ranks(moe, accelerator, ranks):
     assert found == expected and stats["streamed_experts"]
 
 
+@pytest.mark.slow
+def test_ranks_whose_steps_outgrow_the_graphs_at_different_times(moe):
+    """The graphs serve four sequences, and the limits grow beyond that."""
+
+    def work(llm):
+        lengths = [params(2 + seed * seed % 13) for seed in range(13)]
+        return outputs(llm.generate([tokens(6, seed) for seed in range(13)], lengths))
+
+    settings = {"plugins": {"spec": {"method": "ngram"}}, "max_model_len": 32}
+    expected, _ = run(moe, "linked", work, **settings)
+    settings |= {"max_num_seqs": None, "resident_experts_gb": 0, "data_parallel_size": 2}
+    with start(moe, "linked", **settings) as llm:
+        assert llm.engine.settings.max_num_seqs > 13
+        assert work(llm) == expected and llm.stats()["graph_replays"]
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
