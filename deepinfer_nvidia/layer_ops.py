@@ -39,6 +39,12 @@ class TritonLayerOps(LayerOps):
         residual = residual.contiguous()
         return rms_norm(x, gain, eps, residual=residual, scale=scale), residual
 
+    def sandwich_norm(
+        self, x: Tensor, x_gain: Tensor, residual: Tensor, gain: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        residual = residual.contiguous()
+        return rms_norm(x, gain, eps, residual=residual, x_gain=x_gain), residual
+
     def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
         return route(logits, top_k, renormalize=renormalize)
 

@@ -40,6 +40,12 @@ class LayerOps(ABC):
     ) -> tuple[Tensor, Tensor]:
         """Return the norm of `residual + scale * x`, and that sum. Both inputs may be reused."""
 
+    def sandwich_norm(
+        self, x: Tensor, x_gain: Tensor, residual: Tensor, gain: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Like `add_rms_norm`, for an `x` that goes through `rms_norm` first."""
+        return self.add_rms_norm(self.rms_norm(x, x_gain, eps), residual, gain, eps)
+
     @abstractmethod
     def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
         """Return each token's best experts, int32, and their softmax probabilities, float32.

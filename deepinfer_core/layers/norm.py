@@ -51,3 +51,9 @@ class RMSNorm(Parameter):
     def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
         """Return the norm of `residual + scale * x`, and that sum. Both inputs may be reused."""
         return self._ops.add_rms_norm(x, residual, self.data, self.eps, scale=scale)
+
+    def add_normalized(self, x: Tensor, norm: RMSNorm, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Like `add`, for `norm(x)`."""
+        if norm.eps != self.eps:
+            return self.add(norm(x), residual)
+        return self._ops.sandwich_norm(x, norm.data, residual, self.data, self.eps)

@@ -26,10 +26,11 @@ class ResidualStream:
         self.in_last_layer = False
         self.tapped: list[Tensor] = []
         self._sum = embeddings
-        self._pending: tuple[Tensor, float] | None = None
+        self._pending: tuple[Tensor, float | RMSNorm] | None = None
         self._taps_next = False
 
-    def add(self, output: Tensor, scale: float = 1.0) -> None:
+    def add(self, output: Tensor, scale: float | RMSNorm = 1.0) -> None:
+        """Add a sublayer's output, times a number or after a norm of its own."""
         if self._pending:
             self.read()
         self._pending = output, scale
@@ -42,7 +43,10 @@ class ResidualStream:
         if not self._pending:
             return norm(self.read())
         (output, scale), self._pending = self._pending, None
-        normalised, self._sum = norm.add(output, self._sum, scale)
+        if isinstance(scale, RMSNorm):
+            normalised, self._sum = norm.add_normalized(output, scale, self._sum)
+        else:
+            normalised, self._sum = norm.add(output, self._sum, scale)
         self._note_tap()
         return normalised
 
@@ -50,6 +54,8 @@ class ResidualStream:
         """Return the hidden states themselves, which the next `norm` may overwrite."""
         if self._pending:
             (output, scale), self._pending = self._pending, None
+            if isinstance(scale, RMSNorm):
+                output, scale = scale(output), 1
             self._sum = (self._sum + (output if scale == 1 else output.float() * scale)).to(
                 output.dtype
             )

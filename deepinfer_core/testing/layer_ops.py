@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import GroupedRouting
+from deepinfer_core.api import GroupedRouting, LayerOps
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 
@@ -33,6 +35,20 @@ class LayerOpsSuite(Suite):
 
         expected = kit.reference.layer_ops.add_rms_norm(*inputs, gain, 1e-5, scale=0.22)
         kit.assert_close(ours(*(tensor.clone() for tensor in inputs)), torch.stack(expected, dim=1))
+        kit.assert_rowwise(ours, inputs, [1, 7])
+
+    @shapes(small=[(9, 72)], real=[(300, 3840)])
+    def test_sandwich_norm(self, kit: Kit, shape: tuple[int, int]) -> None:
+        inputs = kit.random(*shape, scale=5), kit.random(*shape)
+        first, second = kit.random(2, shape[1], dtype=torch.float32)
+
+        def run(ops: LayerOps, x: Tensor, residual: Tensor) -> Tensor:
+            return torch.stack(
+                ops.sandwich_norm(x.clone(), first, residual.clone(), second, 0.1), 1
+            )
+
+        ours = partial(run, kit.backends.layer_ops)
+        kit.assert_close(ours(*inputs), run(kit.reference.layer_ops, *inputs))
         kit.assert_rowwise(ours, inputs, [1, 7])
 
     @shapes(small=[(21, 6, 3), (5, 40, 8)], real=[(3000, 32, 8), (300, 128, 8)])

@@ -253,6 +253,7 @@ class SelfCheck:
     def _check_norms(self, width: int) -> None:
         self._add("layer_ops", LayerOpsSuite.test_rms_norm, (ROWS, width))
         self._add("layer_ops", LayerOpsSuite.test_add_rms_norm, (ROWS, width))
+        self._add("layer_ops", LayerOpsSuite.test_sandwich_norm, (ROWS, width))
 
     def _hyper_connection(self, spec: HyperConnectionSpec) -> None:
         d = len(spec.gain)

@@ -112,8 +112,8 @@ class Gemma3Layer(DecoderLayer):
         self.mlp = gated_mlp(f"{name}.mlp", width, config.intermediate_size, activation=GELU)
 
     def forward(self, stream: ResidualStream) -> None:
-        stream.add(self.attention_norm(self.self_attn(stream.norm(self.input_norm), stream)))
-        stream.add(self.mlp_norm(self.mlp(stream.norm(self.pre_mlp_norm))))
+        stream.add(self.self_attn(stream.norm(self.input_norm), stream), self.attention_norm)
+        stream.add(self.mlp(stream.norm(self.pre_mlp_norm)), self.mlp_norm)
 
 
 class Gemma3(Decoder):

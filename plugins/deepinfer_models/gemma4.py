@@ -200,7 +200,7 @@ class Gemma4Layer(DecoderLayer):
         self.scalar, self.index = Parameter(f"{name}.layer_scalar", 1), index
 
     def forward(self, stream: ResidualStream) -> None:
-        stream.add(self.attention_norm(self.self_attn(stream.norm(self.input_norm), stream)))
+        stream.add(self.self_attn(stream.norm(self.input_norm), stream), self.attention_norm)
         output = self.mlp(stream.norm(self.pre_mlp_norm))
         stream.add(self.mlp_norm(self.experts(stream.read(), output) if self.experts else output))
         if self.own_input:
