@@ -83,6 +83,7 @@ def _rotate_and_cache(
     query_gain: tl.tensor,
     key_gain: tl.tensor,
     eps: tl.tensor,
+    qkv_stride: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -92,7 +93,7 @@ def _rotate_and_cache(
     VALUE_NORM: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    qkv += token * (HEADS + 2 * KV_HEADS) * HEAD_DIM
+    qkv += token * qkv_stride
     angles = table + tl.load(positions + token) * (2 * TURNED)
     BLOCK: tl.constexpr = PAGE * HEAD_DIM
     if tl.program_id(1) == 0:
@@ -119,11 +120,13 @@ def rotate_and_cache(
     )
     tokens, heads, head_dim = len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]
     queries = qkv.new_empty(tokens, heads, head_dim)
+    if qkv.stride()[1:] != (head_dim, 1):
+        qkv = qkv.contiguous()
     launch(
         _rotate_and_cache,
         (tokens, 3 if kv_heads else 1),
-        *(qkv.contiguous(), queries, cache, batch.positions, batch.slots, rotary.table),
-        *(rotary.query_gain, rotary.key_gain, rotary.eps, heads, kv_heads, head_dim),
+        *(qkv, queries, cache, batch.positions, batch.slots, rotary.table),
+        *(rotary.query_gain, rotary.key_gain, rotary.eps, qkv.stride(0), heads, kv_heads, head_dim),
         *(rotary.table.shape[1] // 2, page_size, stride, value_norm),
         num_warps=WARPS,
     )
