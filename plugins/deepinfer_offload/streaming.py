@@ -35,8 +35,9 @@ from deepinfer_offload.host_buffers import HostBuffers
 from deepinfer_offload.plan import MemoryPlan
 from deepinfer_offload.slots import move_into
 
-# With so many picks for each expert, hardly any expert goes unpicked, even if routing is uneven.
-SWEEP_PICKS = 8
+# A sweep moves bytes about a tenth faster than a gather. With so many picks for each expert, less
+# than a tenth go unpicked, even if routing is uneven.
+SWEEP_PICKS = 4
 
 
 @dataclass(eq=False)
