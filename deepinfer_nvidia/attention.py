@@ -51,9 +51,7 @@ class TritonAttention(AttentionBackend):
         self.target = target
 
     def dense(self, spec: DenseAttentionSpec) -> DenseAttention:
-        # Beside a window, the pages of every cache may lie apart.
-        pages_adjoin = "sliding_window" not in self.target.features
-        fits = pages_adjoin and hopper.fits(spec, self.target.kv_cache_dtype)
+        fits = hopper.fits(spec, self.target.dtype)
         if fits and is_hopper(self.target.platform.device):
             return HopperDenseAttention(spec, self.target)
         return TritonDenseAttention(spec, self.target)
@@ -95,10 +93,13 @@ class HopperDenseAttention(_PagedAttention):
     """It reads a prefix once for the neighbours that share it, and is invariant in either mode."""
 
     def plan(self, batch: Batch) -> hopper.Work:
-        return hopper.plan(batch, self._spec)
+        return hopper.plan(batch, self._spec, fp8=self.cache.dtype == torch.uint8)
 
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
-        return hopper.attend(queries, cache, plan, self._spec.scale)
+        return hopper.attend(queries, cache, plan)
+
+    def attend_with_sinks(self, queries: Tensor, cache: Tensor, plan: Any, sinks: Tensor) -> Tensor:
+        return hopper.attend(queries, cache, plan, sinks)
 
 
 class TritonDenseAttention(_PagedAttention):

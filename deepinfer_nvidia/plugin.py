@@ -35,8 +35,9 @@ BFLOAT16_FEATURES = frozenset(
     {"sparse_attention", "hyper_connections", "engram", "biased_routing", "block_diagonal"}
 )
 QUANTIZED_FEATURES = frozenset({"quantized_weights"})
-# Models with these attend on the Triton kernel, where the cost of invariance has not been timed.
-UNTIMED_FEATURES = DENSE_FEATURES - {"partial_rope"} | {"latent_attention", "delta_rule"}
+# Models with these attend on Triton kernels, where the cost of invariance has not been timed. The
+# last two stand for Gemma 4, which has heads of 512 channels.
+UNTIMED_FEATURES = frozenset({"latent_attention", "value_norm", "shared_kv"})
 # Their tiles take twice the shared memory that the other chips have.
 V41_FEATURES = frozenset({"sparse_attention", "hyper_connections", "engram", "quantized_weights"})
 

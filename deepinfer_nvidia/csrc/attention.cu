@@ -1,154 +1,23 @@
 // Paged causal attention, for prefill, decode and verification. Read attention.cuh first.
 //
-// A block has two groups of four warps, each of which attends for 64 lines. GROUPS of them form a
-// *team*, which works on one tile at a time. For each team, one more warp draws items from the
-// queue, and sends each one's queries and then its pages through a ring of stages.
+// A block has two or three groups of four warps, each of which attends for 64 lines. GROUPS of them
+// form a *team*, which works on one tile at a time and has a loader of its own.
 //
-// Also defined by the caller: HEAD_DIM, KV_HEADS, and GROUP, the query heads for each key head.
+// Also defined by the caller: HEAD_DIM; KV_HEADS; GROUP, the query heads for each key head; and
+// whether there are SINKS, the scores are CAPPED, and the cache is in FP8.
 
-#include "attention.cuh"
+#include "attention_loader.cuh"
 #include "softmax.cuh"
 #include "wgmma.cuh"
 
-constexpr int WARPS = 4 * GROUPS, LINES = 64 * GROUPS, TILE_TOKENS = LINES / GROUP;
-constexpr int HALVES = HEAD_DIM / 64;
-// A stage holds a page's keys and then its values, each as HALVES tiles of 64 channels.
-constexpr int HALF_BYTES = PAGE * ROW_BYTES, STAGE_BYTES = 2 * HALVES * HALF_BYTES;
-constexpr int MAX_STAGES = 12, HEADER_BYTES = 1024;
+constexpr int ATTENDERS = GROUPS > 2 ? WARPS : 8;
+// A thread's registers. With 232, the loop over a prompt's pages would spill.
+constexpr int REGISTERS = GROUPS > 2 ? 160 : GROUPS > 1 ? 240 : 232;
+constexpr int LOADER_REGISTERS = GROUPS > 2 ? 32 : GROUPS > 1 ? 24 : 40;
+// So many tiles of a wide head's queries wait in 32 KB after the stages. Registers hold the others.
+constexpr int PARKED = WIDE_HEAD ? TILES / GROUPS : 0, HELD = TILES - PARKED;
 
-struct Attention {
-  Sequences batch;
-  Queue* queue;
-  const Item* items;
-  u32* arrivals;    // [slots, KV_HEADS]
-  float* partials;  // [slots, KV_HEADS, LINES, PARTIAL_FLOATS]
-  u16* out;         // [tokens, KV_HEADS, GROUP, HEAD_DIM]
-  float scale;      // For powers of two.
-  int teams, stages;
-};
-
-// What comes with a tile's queries.
-struct alignas(16) Job {
-  int visits;  // 0 if there is no more work.
-  int token, tokens, kv_head, parts, part, first_slot;
-};
-
-// What comes with a page. The tile's token t, from `first` up to `end`, sees `reach + t` keys.
-struct alignas(16) Visit {
-  int first, end, reach, starts_segment;
-};
-
-struct Header {
-  u64 barriers[2 * MAX_STAGES];
-  Job jobs[MAX_STAGES];
-  Visit visits[MAX_STAGES];
-  bool merges;
-};
-static_assert(sizeof(Header) <= HEADER_BYTES);
-
-// Some pages of one sequence, and the tile's tokens that read them.
-struct Run {
-  const int* pages;
-  int first_page, end_page, first_token, end_token;
-  int position;  // That of the tile's token 0, if it belonged to this sequence.
-
-  DEVICE Run of_lane(int lane) const {
-    auto read = [&](auto value) { return __shfl_sync(ALL_LANES, value, lane); };
-    return {reinterpret_cast<const int*>(read(u64(pages))), read(first_page), read(end_page),
-            read(first_token), read(end_token), read(position)};
-  }
-};
-
-struct Loader {
-  const Attention& call;
-  const TensorMap &queries, &cache;
-  Header& header;
-  Ring ring;
-  u32 stages;
-
-  DEVICE void send_job(const Job& job) {
-    await_inputs();
-    if (is_elected()) {
-      ring.await_emptied();
-      header.jobs[ring.stage] = job;
-      const u32 filled = ring.filled(ring.stage), to = stages + ring.stage * STAGE_BYTES;
-      arrive_and_expect(filled, job.visits ? HALVES * TILE_TOKENS * GROUP * ROW_BYTES : 0);
-      for (int half = 0; half < HALVES && job.visits; ++half)
-        load_tile(to + half * LINES * ROW_BYTES, filled, queries, 64 * half, job.kv_head * GROUP,
-                  job.token);
-    }
-    ring.advance();
-  }
-
-  // An unwritten slot may hold NaN, which a weight of zero would not cancel. The cache's map is
-  // made so that the box runs past its edge there: such slots are not read, and arrive as zeros.
-  DEVICE void send_page(const Visit& visit, int page, int kv_head) {
-    if (is_elected()) {
-      const int written = min(visit.reach + visit.end - 1, PAGE);
-      const int row = (2 * page * KV_HEADS + kv_head) * PAGE + written;
-      ring.await_emptied();
-      header.visits[ring.stage] = visit;
-      const u32 filled = ring.filled(ring.stage), to = stages + ring.stage * STAGE_BYTES;
-      arrive_and_expect(filled, STAGE_BYTES);
-      UNROLL for (int i = 0; i < 2 * HALVES; ++i)
-        load_tile(to + i * HALF_BYTES, filled, cache, i % HALVES * 64, PAGE - written,
-                  row + i / HALVES * KV_HEADS * PAGE);
-    }
-    ring.advance();
-  }
-
-  DEVICE void send_item(const Item& item, int kv_head) {
-    const int lane = threadIdx.x % 32, sequence = item.sequence + min(lane, item.members - 1);
-    const int first = item.parts > 1 ? first_page_of(item.part) : 0;
-    const int end = item.parts > 1 ? first_page_of(item.part + 1) : 1 << 30;
-
-    // Each lane describes one member's own pages. A lone member has all its pages as shared ones.
-    const int start = call.batch.start(sequence) - item.token;
-    const int stop = call.batch.start(sequence + 1) - item.token;
-    Run own{call.batch.pages(sequence), max(first, item.shared_pages), 0, max(start, 0),
-            min(stop, item.tokens), call.batch.length(sequence) - stop};
-    own.end_page = min(end, ceil_div(own.position + own.end_token, PAGE));
-    const int own_visits = lane < item.members ? max(own.end_page - own.first_page, 0) : 0;
-
-    Run run = own.of_lane(0);
-    run.first_page = first, run.end_page = min(end, item.shared_pages), run.end_token = item.tokens;
-    const int visits = max(run.end_page - first, 0) + __reduce_add_sync(ALL_LANES, own_visits);
-
-    bool announced = false;
-    for (u32 members = __ballot_sync(ALL_LANES, own_visits);; members &= members - 1) {
-      for (int from = run.first_page; from < run.end_page; from += 32) {
-        const int pages = __ldcg(run.pages + min(from + lane, run.end_page - 1));
-        if (!announced)
-          send_job({visits, item.token, item.tokens, kv_head, item.parts, item.part,
-                    item.first_slot});
-        announced = true;
-        for (int index = from; index < min(from + 32, run.end_page); ++index)
-          send_page({run.first_token, run.end_token, run.position + 1 - index * PAGE,
-                     starts_segment(index)},
-                    __shfl_sync(ALL_LANES, pages, index - from), kv_head);
-      }
-      if (!members) break;
-      run = own.of_lane(__ffs(members) - 1);
-    }
-  }
-
-  DEVICE void run(int team) {
-    const int teams = gridDim.x * call.teams;
-    const int size = __ldcg(&call.queue->size), total = size * KV_HEADS;
-    for (int ticket = team * gridDim.x + blockIdx.x; ticket < total;) {
-      // A prompt's tiles go head by head, so that the head's keys stay in L2.
-      const int index = GROUPS > 1 ? ticket % size : ticket / KV_HEADS;
-      const int4* words = reinterpret_cast<const int4*>(call.items + index);
-      const int4 low = __ldcg(words), high = __ldcg(words + 1);
-      send_item({low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w},
-                GROUPS > 1 ? ticket / size : ticket % KV_HEADS);
-      if (total <= teams) break;
-      if (threadIdx.x % 32 == 0) ticket = teams + atomicInc(&call.queue->tickets, total - 1);
-      ticket = __shfl_sync(ALL_LANES, ticket, 0);
-    }
-    send_job({});
-  }
-};
+using Queries = u32[HELD ? 16 * HELD : 1];
 
 // A thread has two lines, 8 apart, and a quarter of each one's keys and channels.
 struct Attender {
@@ -157,6 +26,7 @@ struct Attender {
   Ring ring;
   u32 stages;
   int team, warp;
+  int oldest[2];  // The first key that each line sees.
 
   DEVICE int line(int which) const { return 16 * warp + threadIdx.x % 32 / 4 + 8 * which; }
 
@@ -167,11 +37,11 @@ struct Attender {
 
   // The groups of a team take turns at the tensor cores, so that one weighs while one multiplies.
   DEVICE void await_turn() const {
-    if constexpr (GROUPS > 1) sync_threads(3 + warp / 4, 32 * WARPS);
+    if constexpr (GROUPS > 1) sync_threads(4 + warp / 4, 256);
   }
 
   DEVICE void end_turn() const {
-    if constexpr (GROUPS > 1) signal_threads(4 - warp / 4, 32 * WARPS);
+    if constexpr (GROUPS > 1) signal_threads(4 + (warp / 4 + 1) % GROUPS, 256);
   }
 
   DEVICE u16* out_of(const Job& job, int line) const {
@@ -184,27 +54,52 @@ struct Attender {
     return call.partials + ((slot * KV_HEADS + job.kv_head) * LINES + line) * PARTIAL_FLOATS;
   }
 
-  DEVICE void read_queries(u32 (&queries)[HEAD_DIM / 4], int lines) const {
-    const int lane = threadIdx.x % 32;
-    const u32 row = stages + ring.stage * STAGE_BYTES + (16 * warp + lane % 16) * ROW_BYTES;
-    UNROLL for (int step = 0; step < HEAD_DIM / 16; ++step)
-      load_fragment(queries + 4 * step, row + step / 4 * LINES * ROW_BYTES +
-                                            16 * ((step % 4 * 2 + lane / 16) ^ lane % 8));
-    UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i) queries[i] = line(i % 2) < lines ? queries[i] : 0;
-    pin(queries);
+  DEVICE float sink_of(const Job& job, int line) const {
+    return SINKS ? __ldg(call.sinks + job.kv_head * GROUP + line % GROUP) : 0;
   }
 
-  DEVICE void start_scores(float (&scores)[PAGE / 2], const u32 (&queries)[HEAD_DIM / 4]) const {
+  DEVICE u32 parking() const { return stages + call.stages * STAGE_BYTES; }
+
+  DEVICE void park_queries(int lines) const {
+    const int lane = threadIdx.x % 32;
+    UNROLL for (int i = 0; i < 4 * PARKED; ++i) {
+      const int row = 16 * warp + i % 4 * 4 + lane / 8;
+      const u32 offset = (i / 4 * LINES + row) * ROW_BYTES + lane % 8 * 16;
+      const u32 from = stages + ring.stage * STAGE_BYTES + HELD * LINES * ROW_BYTES + offset;
+      *in_shared(parking() + offset) = row < lines ? *in_shared(from) : uint4{};
+    }
+    publish_to_tma();
+    sync_threads(7 + warp / 4, 128);
+  }
+
+  DEVICE void read_queries(Queries& queries, int lines) const {
+    if constexpr (PARKED) park_queries(lines);
+    const int lane = threadIdx.x % 32;
+    const u32 row = stages + ring.stage * STAGE_BYTES + (16 * warp + lane % 16) * ROW_BYTES;
+    UNROLL for (int step = 0; step < 4 * HELD; ++step)
+      load_fragment(queries + 4 * step, row + step / 4 * LINES * ROW_BYTES +
+                                            16 * ((step % 4 * 2 + lane / 16) ^ lane % 8));
+    UNROLL for (int i = 0; i < 16 * HELD; ++i) queries[i] = line(i % 2) < lines ? queries[i] : 0;
+    pin(queries);
+    // Without a fence the stage's release would not wait for these reads, which can be slow.
+    publish_to_tma();
+  }
+
+  DEVICE void start_scores(Scores& scores, const Queries& queries) const {
     const u64 keys = describe_tile(stages + ring.stage * STAGE_BYTES);
+    const u64 parked = describe_tile(parking() + warp / 4 * 64 * ROW_BYTES);
     begin_products();
-    UNROLL for (int step = 0; step < HEAD_DIM / 16; ++step)
-      multiply_registers<false>(scores, queries + 4 * step,
-                                keys + (step / 4 * HALF_BYTES + step % 4 * 32) / 16, step);
+    UNROLL for (int step = 0; step < HEAD_DIM / 16; ++step) {
+      const u64 own_keys = keys + (step / 4 * TILE_BYTES + step % 4 * 32) / 16;
+      const u64 own_parked = parked + ((step / 4 - HELD) * LINES * ROW_BYTES + step % 4 * 32) / 16;
+      if (step < 4 * HELD) multiply_registers<false>(scores, queries + 4 * step, own_keys, step);
+      else multiply_shared(scores, own_parked, own_keys, step);
+    }
     commit_products();
   }
 
-  DEVICE void start_mixing(Softmax& softmax, u32 (&weights)[PAGE / 4], int stage) const {
-    const u64 values = describe_tile(stages + stage * STAGE_BYTES + STAGE_BYTES / 2, HALF_BYTES);
+  DEVICE void start_mixing(Softmax& softmax, Weights& weights, int stage) const {
+    const u64 values = describe_tile(stages + stage * STAGE_BYTES + TILES * TILE_BYTES, TILE_BYTES);
     pin(softmax.mixed), pin(weights);
     begin_products();
     UNROLL for (int step = 0; step < PAGE / 16; ++step)
@@ -212,62 +107,73 @@ struct Attender {
     commit_products();
   }
 
-  DEVICE void weigh(Softmax& softmax, float (&scores)[PAGE / 2], int tokens) const {
-    pin(scores);
-    const Visit visit = header.visits[ring.stage];
-    bool reads[2] = {true, true};
-    if (visit.reach < PAGE || visit.first > 0 || visit.end < tokens) {
-      UNROLL for (int which = 0; which < 2; ++which) {
-        const int token = line(which) / GROUP;
-        reads[which] = visit.first <= token && token < visit.end;
-        mask(scores, which, reads[which] ? visit.reach + token : 0);
-      }
-    }
-    softmax.weigh(scores, call.scale, visit.starts_segment, reads);
-    pin(scores);
+  DEVICE bool reads(const Visit& visit, int which) const {
+    const int token = line(which) / GROUP;
+    return visit.first <= token && token < visit.end;
   }
 
-  // The weights of each page are worked out while the tensor cores mix the page before it.
-  DEVICE void attend(Softmax& softmax, int visits, int tokens) {
-    u32 queries[HEAD_DIM / 4], weights[PAGE / 4];
-    float scores[PAGE / 2] = {};
-    read_queries(queries, tokens * GROUP);
-    release(ring.stage);
-    ring.advance();
+  DEVICE void adjust(Scores& scores, int flags) const {
+    pin(scores);
+    if constexpr (CAPPED) cap(scores, call.steepness);
+    if (!(flags & (HIDES_OLD | HIDES_NEW))) return;
+    const Visit visit = header.visits[ring.stage];
+    UNROLL for (int which = 0; which < 2 && WINDOW && flags & HIDES_OLD; ++which)
+      mask<true>(scores, which, oldest[which] - visit.position);
+    UNROLL for (int which = 0; which < 2 && flags & HIDES_NEW; ++which)
+      mask<false>(scores, which, reads(visit, which) ? visit.reach + line(which) / GROUP : 0);
+  }
 
+  DEVICE void weigh(Softmax& softmax, Weights& weights, Scores& scores, int flags) const {
+    adjust(scores, flags);
+    bool restarts[2] = {};
+    if (flags & STARTS_SEGMENT) {
+      const Visit visit = header.visits[ring.stage];
+      restarts[0] = reads(visit, 0), restarts[1] = reads(visit, 1);
+      softmax.end_segment(restarts);
+    } else if (!softmax.weigh(weights, scores, call.scale)) {
+      return;
+    }
+    softmax.raise_peaks(scores, call.scale, restarts);
+    softmax.weigh(weights, scores, call.scale);
+  }
+
+  // In its turn a group mixes one page and scores the next. It must not weigh before both have
+  // ended: the assembler would give the new weights the registers that the first still reads.
+  DEVICE void attend(Softmax& softmax, Queries& queries, int visits) {
+    Weights weights;
+    Scores scores = {};
     ring.await_filled();
     start_scores(scores, queries);
+    const int first_flags = header.visits[ring.stage].flags;
     await_products<0>();
-    weigh(softmax, scores, tokens);
-    softmax.ends_segment = false;  // There is none yet.
+    adjust(scores, first_flags);
+    softmax.raise_peaks(scores, call.scale, {true, true});
+    softmax.weigh(weights, scores, call.scale);
     int previous = ring.stage;
     ring.advance();
     for (int visit = 1; visit < visits; ++visit) {
-      round_weights(weights, scores);
-      pin(weights), pin(scores);
-      ring.await_filled();
+      pin(scores);
       await_turn();
-      start_scores(scores, queries);
-      softmax.rescale();
       start_mixing(softmax, weights, previous);
+      ring.await_filled();
+      const int flags = header.visits[ring.stage].flags;
+      start_scores(scores, queries);
       end_turn();
       await_products<1>();
-      weigh(softmax, scores, tokens);
-      // This never waits. With no branch here, the assembler would move the next wait up.
-      ring.await_filled();
-      await_products<0>();
       pin(softmax.mixed), pin(weights);
       release(previous);
+      softmax.add_mass(weights);
+      pin(softmax.mass);
+      await_products<0>();
+      weigh(softmax, weights, scores, flags);
       previous = ring.stage;
       ring.advance();
     }
-    round_weights(weights, scores);
-    softmax.rescale();
     start_mixing(softmax, weights, previous);
     await_products<0>();
     pin(softmax.mixed), pin(weights), pin(queries);
     release(previous);
-    softmax.finish();
+    softmax.add_mass(weights);
   }
 
   // The block that ends a tile's last part merges them all.
@@ -285,20 +191,36 @@ struct Attender {
     constexpr int SHARERS = HEAD_DIM / 4;
     for (int i = thread; i < job.tokens * GROUP * SHARERS; i += 32 * WARPS)
       merge_partials(out_of(job, i / SHARERS), partial_of(job, 0, i / SHARERS),
-                     KV_HEADS * LINES * PARTIAL_FLOATS, job.parts, i % SHARERS * 4);
+                     KV_HEADS * LINES * PARTIAL_FLOATS, job.parts, i % SHARERS * 4,
+                     sink_of(job, i / SHARERS));
   }
 
   DEVICE void run() {
-    if (warp >= 4) end_turn();
+    if (warp / 4 == GROUPS - 1) end_turn();
+    // An offset of 0 that the compiler cannot know keeps this in local memory.
+    float4 total[HEAD_DIM / 8 + WIDE_HEAD];
+    const int offset = WIDE_HEAD ? call.teams - 1 : 0;
     while (true) {
       ring.await_filled();
       const Job job = header.jobs[ring.stage];
       if (!job.visits) return;
-      Softmax softmax;
-      attend(softmax, job.visits, job.tokens);
+      UNROLL for (int which = 0; which < 2 && WINDOW; ++which) {
+        const int token = min(line(which) / GROUP, job.tokens - 1);
+        const i64* listed = call.positions + job.token + token;
+        oldest[which] = oldest_key(job.position < 0 ? int(__ldcg(listed)) : job.position + token);
+      }
+      Queries queries = {};
+      read_queries(queries, job.tokens * GROUP);
+      release(ring.stage);
+      ring.advance();
+
+      Softmax softmax(total + offset, line(0) < job.tokens * GROUP);
+      attend(softmax, queries, job.visits);
+      softmax.finish();
       UNROLL for (int which = 0; which < 2; ++which) {
         const bool real = line(which) < job.tokens * GROUP;
-        if (job.parts == 1) softmax.store(out_of(job, line(which)), which, real);
+        if (job.parts == 1)
+          softmax.store(out_of(job, line(which)), which, real, sink_of(job, line(which)));
         else if (real) softmax.store_partial(partial_of(job, job.part, line(which)), which);
       }
       if (job.parts > 1) merge_if_last(job);
@@ -306,8 +228,8 @@ struct Attender {
   }
 };
 
-// The loaders are in a third group, which gives most of its registers to the other two.
-extern "C" __global__ void __launch_bounds__(384, 1)
+// The loaders are in one more group, which gives most of its registers to the others.
+extern "C" __global__ void __launch_bounds__(32 * ATTENDERS + 128, 1)
     hopper_attention(const __grid_constant__ TensorMap queries,
                      const __grid_constant__ TensorMap cache,
                      const __grid_constant__ Attention call) {
@@ -317,21 +239,27 @@ extern "C" __global__ void __launch_bounds__(384, 1)
     return *reinterpret_cast<Header*>(memory + team * (HEADER_BYTES + call.stages * STAGE_BYTES));
   };
   auto ring_of = [&](int team) { return Ring{shared_address(&header_of(team)), call.stages}; };
-  const int warp = warp_index(), team = warp < 8 ? warp / WARPS : warp - 8;
-  const u32 stages = shared_address(&header_of(team)) + HEADER_BYTES;
+  const int warp = warp_index();
+  const int team = FP8 ? 0 : warp < ATTENDERS ? warp / WARPS : warp - ATTENDERS;
+  Header& header = header_of(team);
+  const u32 stages = shared_address(&header) + HEADER_BYTES;
 
   let_next_kernel_start();
-  if (threadIdx.x == 256) prefetch(queries), prefetch(cache);
-  for (int each = 0; each < call.teams; ++each) ring_of(each).init(WARPS);
+  if (threadIdx.x == 32 * ATTENDERS) prefetch(queries), prefetch(cache);
+  if (FP8 && threadIdx.x < call.stages)
+    init_barrier(shared_address(header.landed + threadIdx.x), 1);
+  for (int each = 0; each < call.teams; ++each) ring_of(each).init(WARPS, FP8 ? WIDENERS : 1);
   __syncthreads();
 
-  if (warp < 8) {
-    take_registers<232>();
-    if (team < call.teams)
-      Attender{call, header_of(team), ring_of(team), stages, team, warp % WARPS}.run();
+  if (warp < ATTENDERS) {
+    take_registers<REGISTERS>();
+    if (FP8 && GROUPS == 1 && warp >= WARPS) widen_pages(header, ring_of(0), stages, warp % 4);
+    else if (team < call.teams)
+      Attender{call, header, ring_of(team), stages, team, warp % WARPS}.run();
   } else {
-    give_registers<40>();
-    if (team < call.teams)
-      Loader{call, queries, cache, header_of(team), ring_of(team), stages}.run(team);
+    give_registers<LOADER_REGISTERS>();
+    if (warp - ATTENDERS < call.teams)
+      Loader{call, queries, cache, header, ring_of(team), stages}.run(team);
+    else if (FP8 && GROUPS > 1) widen_pages(header, ring_of(0), stages, warp % 4 - 1);
   }
 }

@@ -7,6 +7,9 @@
 // A context is cut into *segments* at fixed positions. A line attends to each segment by itself,
 // and the results are merged in order. So it gets the same bits in any tile, and whether one block
 // takes the whole context or each segment has its own.
+//
+// Defined by the caller: WINDOW, the keys that a query sees, or 0 for all; and MIN_SHIFT and
+// MAX_SHIFT, the logarithms of the fewest and the most pages in a segment.
 #pragma once
 
 #include "ptx.cuh"
@@ -14,27 +17,35 @@
 constexpr int PAGE = 64;
 constexpr int MAX_MEMBERS = 32;
 
-// Segments have four pages up to the 32nd page. From there on, four segments double the context.
-DEVICE int segment_shift(int page) { return max(29 - __clz(page), 2); }
+// Return the position of the first key that a query sees.
+DEVICE int oldest_key(int position) { return WINDOW ? max(position + 1 - WINDOW, 0) : 0; }
+
+DEVICE int oldest_page(int position) { return oldest_key(position) / PAGE; }
+
+DEVICE int limit_shift(int shift) { return max(min(shift, MAX_SHIFT), MIN_SHIFT); }
+
+// The first eight segments are the shortest. From there on, four segments double the context.
+DEVICE int segment_shift(int page) { return limit_shift(29 - __clz(page)); }
 
 DEVICE bool starts_segment(int page) { return !(page & ((1 << segment_shift(page)) - 1)); }
 
 DEVICE int segment_of(int page) {
   const int shift = segment_shift(page);
-  return 4 * (shift - 2) + (page >> shift);
+  return 4 * (shift - MIN_SHIFT) + (page >> shift);
 }
 
 DEVICE int first_page_of(int segment) {
-  return segment < 8 ? 4 * segment : (4 + segment % 4) << (segment / 4 + 1);
+  const int shift = limit_shift(MIN_SHIFT + segment / 4 - 1);
+  return (segment - 4 * (shift - MIN_SHIFT)) << shift;
 }
 
 // A tile, with all its segments or with one.
 struct alignas(16) Item {
   int sequence, members, token, tokens;
-  int shared_pages;
-  int parts;       // 1, or the number of segments.
-  int part;        // Which of them this is.
-  int first_slot;  // Where the parts leave their results.
+  int shared_pages;  // Where the pages end that all its members have.
+  int parts;         // 1, or the number of segments that it sees.
+  int part;          // Which of them this is.
+  int first_slot;    // Where the parts leave their results.
 };
 
 struct alignas(16) Queue {
@@ -50,6 +61,7 @@ struct Sequences {
   DEVICE int start(int sequence) const { return __ldcg(query_starts + sequence); }
   DEVICE int count(int sequence) const { return start(sequence + 1) - start(sequence); }
   DEVICE int length(int sequence) const { return __ldcg(seq_lens + sequence); }
+  DEVICE int past(int sequence) const { return length(sequence) - count(sequence); }
 
   DEVICE const int* pages(int sequence) const {
     return page_table + __ldcg(rows + sequence) * table_stride;

@@ -16,11 +16,43 @@ from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 PAGE = 64
 # A tile is split into its segments if one key head of it is over this share of a launch's work.
 SPLIT_SHARE = 96
-RECORD_INTEGERS = 8
-NARROW, WIDE = 1, 2
-"""The groups of warps in a team. Decodes are bound by memory, and prompts by the tensor cores."""
+TILE_INTEGERS, ITEM_INTEGERS = 9, 8
+NARROW = 1
+"""The groups of warps in a team for decodes, which are bound by memory. Prompts take a block's."""
 ANY_LENGTH = 2**31 - 1
+LOG2_E = math.log2(math.e)
 RING_BYTES = 192 * 1024
+WIDE_HEAD, PARKING_BYTES = 256, 32 * 1024
+
+
+class Segments(NamedTuple):
+    """Where contexts are cut. This is the host's twin of what `attention.cuh` has."""
+
+    window: int
+    min_shift: int
+    max_shift: int
+
+    @staticmethod
+    def of(spec: DenseAttentionSpec) -> Segments:
+        # For a wide head, the end of a segment costs a pass over memory.
+        least = 4 if spec.head_dim == WIDE_HEAD else 2
+        window = min(spec.window or 0, ANY_LENGTH // 4)
+        # They stop growing where eight or more cover a window.
+        most = ((window or ANY_LENGTH) // PAGE).bit_length() - 4
+        return Segments(window, least, max(most, least))
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {name.upper(): value for name, value in self._asdict().items()}
+
+    def count(self, length: int) -> int:
+        """Return the most segments that a tile sees."""
+        last = cdiv(length, PAGE) - 1
+        shift = min(max(last.bit_length() - 3, self.min_shift), self.max_shift)
+        count = 4 * (shift - self.min_shift) + (last >> shift) + 1
+        # Its members all see one page, so they span two windows at most, and the tile's tokens.
+        seen = (2 * self.window // PAGE + 4 >> self.min_shift) + 2
+        return min(count, seen) if self.window else count
 
 
 class Queue(NamedTuple):
@@ -34,100 +66,118 @@ class Queue(NamedTuple):
 
 
 class Work(NamedTuple):
+    spec: DenseAttentionSpec
+    fp8: bool
     batch: Batch
     queues: list[Queue]
 
 
 def fits(spec: DenseAttentionSpec, dtype: torch.dtype) -> bool:
     group = spec.num_heads // spec.num_kv_heads
-    plain = not (spec.window or spec.sinks or spec.softcap) and spec.scale > 0
-    return plain and dtype == torch.bfloat16 and spec.head_dim in (64, 128) and group <= 64
+    in_shape = spec.head_dim in (64, 128, WIDE_HEAD) and group <= 64
+    return in_shape and dtype == torch.bfloat16 and spec.scale > 0
 
 
-def count_segments(length: int) -> int:
-    """The host's twin of `segment_of`."""
-    last = cdiv(length, PAGE) - 1
-    shift = max(last.bit_length() - 3, 2)
-    return 4 * (shift - 2) + (last >> shift) + 1
-
-
-@cache
-def planner() -> Module:
-    return Module("attention_plan.cu", {"SPLIT_SHARE": SPLIT_SHARE})
+def prompt_groups(spec: DenseAttentionSpec) -> int:
+    """Narrow heads spend most time on the softmax, and leave registers for a third group."""
+    return 3 if spec.head_dim == 64 else 2
 
 
 @cache
-def module(groups: int, head_dim: int, kv_heads: int, group: int) -> Module:
-    constants = {"GROUPS": groups, "HEAD_DIM": head_dim, "KV_HEADS": kv_heads, "GROUP": group}
-    return Module("attention.cu", constants, [PAGE, head_dim])
+def planner(segments: Segments) -> Module:
+    return Module("attention_plan.cu", segments.constants | {"SPLIT_SHARE": SPLIT_SHARE})
 
 
-def plan(batch: Batch, spec: DenseAttentionSpec) -> Work:
+@cache
+def module(groups: int, spec: DenseAttentionSpec, fp8: bool) -> Module:
+    constants = Segments.of(spec).constants | {"GROUPS": groups, "HEAD_DIM": spec.head_dim}
+    constants |= {"KV_HEADS": spec.num_kv_heads, "GROUP": spec.num_heads // spec.num_kv_heads}
+    constants |= {"SINKS": spec.sinks, "CAPPED": bool(spec.softcap), "FP8": fp8}
+    return Module("attention.cu", constants, [PAGE, spec.head_dim])
+
+
+def plan(batch: Batch, spec: DenseAttentionSpec, *, fp8: bool) -> Work:
     sequences = len(batch.rows)
     common = batch.page_table.new_empty(sequences)
-    planner().launch(
+    planner(Segments.of(spec)).launch(
         "count_common_pages",
         *(_sequences(batch), pack("P", common), pack("i", sequences)),
         blocks=cdiv(sequences, 4),
         threads=128,
     )
-    short = 64 * spec.num_kv_heads // spec.num_heads
+    short, wide = 64 * spec.num_kv_heads // spec.num_heads, prompt_groups(spec)
     if not (batch.chunks or batch.unlisted_prompts):
         ranges = [(NARROW, 1, ANY_LENGTH)]
     elif not batch.num_decodes and all(chunk.length > short for chunk in batch.chunks):
-        ranges = [(WIDE, 1, ANY_LENGTH)]
+        ranges = [(wide, 1, ANY_LENGTH)]
     else:
-        ranges = [(NARROW, 1, short), (WIDE, short + 1, ANY_LENGTH)]
-    return Work(batch, [_fill_queue(batch, spec, common, *each) for each in ranges])
+        ranges = [(NARROW, 1, short), (wide, short + 1, ANY_LENGTH)]
+    work = Work(spec, fp8, batch, [])
+    work.queues.extend(_fill_queue(work, common, *each) for each in ranges)
+    return work
 
 
-def attend(queries: Tensor, cache: Tensor, work: Work, scale: float) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, work: Work, sinks: Tensor | None = None) -> Tensor:
+    spec, fp8, batch, queues = work
     (tokens, heads, head_dim), kv_heads = queries.shape, cache.shape[2]
     group, out = heads // kv_heads, torch.empty_like(queries)
+    page_rows, rest = divmod(cache.stride(0), head_dim)
+    assert not rest and fp8 == (cache.dtype == torch.uint8)
     # Slot s of outer index r is the cache's row r + s - PAGE. A box that starts at slot PAGE - n
-    # thus has n rows, and then runs past the edge.
-    rows, start = cache.numel() // head_dim + 1, cache.data_ptr() - 2 * PAGE * head_dim
-    pages = tensor_map(start, (head_dim, PAGE, rows), (head_dim, head_dim), (64, PAGE, 1))
-    for queue in work.queues:
+    # thus has n rows, and then runs past the edge. The map counts in pairs of bytes.
+    width = head_dim * cache.element_size() // 2
+    rows = (len(cache) - 1) * page_rows + 2 * kv_heads * PAGE + 1
+    start = cache.data_ptr() - 2 * PAGE * width
+    pages = tensor_map(start, (width, PAGE, rows), (width, width), (64, PAGE, 1))
+    scale, steepness = spec.scale, 0.0
+    if spec.softcap:
+        scale, steepness = spec.softcap, 2 * LOG2_E * spec.scale / spec.softcap
+    for queue in queues:
         sizes, box = (head_dim, heads, tokens), (64, group, 64 * queue.groups // group)
         most, processors = len(queue.items) * kv_heads, multiprocessors(queries.device)
         # With so few items that each has a multiprocessor, one team with a long ring is quicker.
-        teams = 2 if queue.groups == NARROW and most > processors else 1
-        stages = RING_BYTES // (teams * 4 * PAGE * head_dim)
-        pointers = *_sequence_fields(work.batch), *queue[1:], out
-        module(queue.groups, head_dim, kv_heads, group).launch(
+        teams = _most_teams(queue.groups, spec, fp8) if most > processors else 1
+        block_groups = max(queue.groups, 2)
+        stages = RING_BYTES // (teams * block_groups * 2 * PAGE * head_dim)
+        pointers = *_sequence_fields(batch), *queue[1:], out, batch.positions, sinks
+        module(queue.groups, spec, fp8).launch(
             "hopper_attention",
             tensor_map(queries.data_ptr(), sizes, (head_dim, heads * head_dim), box),
             pages,
-            pack("4Pq5Pf2i", *pointers, scale * math.log2(math.e), teams, stages),
+            pack("4Pq7P2f3i", *pointers, scale * LOG2_E, steepness, page_rows, teams, stages),
             blocks=min(most, processors),
-            threads=384,
-            shared_bytes=teams * 1024 + RING_BYTES,
+            threads=128 * (block_groups + 1),
+            shared_bytes=teams * 1024 + RING_BYTES + PARKING_BYTES * (head_dim == WIDE_HEAD),
         )
     return out
 
 
-def _fill_queue(
-    batch: Batch, spec: DenseAttentionSpec, common: Tensor, groups: int, fewest: int, most: int
-) -> Queue:
+def _fill_queue(work: Work, common: Tensor, groups: int, fewest: int, most: int) -> Queue:
+    spec, fp8, batch, _ = work
     kv_heads, group, lines = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads, 64 * groups
     sequences, tile_tokens = len(batch.rows), lines // group
     max_tiles = sequences + (len(batch.positions) - 1) // tile_tokens
-    slots = min((SPLIT_SHARE - 1) // kv_heads, max_tiles) * count_segments(batch.max_seq_len)
-    tiles = common.new_empty(max_tiles, RECORD_INTEGERS)
+    segments = Segments.of(spec)
+    slots = min((SPLIT_SHARE - 1) // kv_heads, max_tiles) * segments.count(batch.max_seq_len)
+    tiles = common.new_empty(max_tiles, TILE_INTEGERS)
     queue = Queue(
         groups,
         head=common.new_empty(4),
-        items=common.new_empty(max_tiles + slots, RECORD_INTEGERS),
+        items=common.new_empty(max_tiles + slots, ITEM_INTEGERS),
         arrivals=common.new_empty(slots, kv_heads),
         partials=common.new_empty(slots, kv_heads, lines, spec.head_dim + 4, dtype=torch.float32),
     )
     tensors = common, tiles, queue.head, queue.items, queue.arrivals
     sizes = sequences, group, kv_heads, slots, tile_tokens, fewest, most
-    teams = 2 // groups * multiprocessors(common.device)
+    teams = _most_teams(groups, spec, fp8) * multiprocessors(common.device)
     arguments = _sequences(batch), pack("5P8i", *tensors, *sizes, teams)
-    planner().launch("plan_attention", *arguments, blocks=1, threads=1024)
+    planner(segments).launch("plan_attention", *arguments, blocks=1, threads=1024)
     return queue
+
+
+def _most_teams(groups: int, spec: DenseAttentionSpec, fp8: bool) -> int:
+    """A block has room for only one ring of a wide head's pages, and warps to widen only one."""
+    return 2 if groups == NARROW and spec.head_dim < WIDE_HEAD and not fp8 else 1
 
 
 def _sequence_fields(batch: Batch) -> tuple[Tensor | int, ...]:

@@ -9,29 +9,34 @@ constexpr int MAX_RUN = 64;
 constexpr int BUCKETS = 128;
 
 // For each sequence, count the leading pages that it has in common with the one before it. Only
-// pages that all their queries see whole are counted. One warp takes a sequence.
+// pages before all their queries are counted. One warp takes a sequence.
+//
+// Behind a window the tables are stale. But sequences that share a page have the same tokens before
+// it, so one's copy of an earlier page serves both.
 extern "C" __global__ void count_common_pages(Sequences batch, int* common, int sequences) {
   await_inputs();
   const int sequence = blockIdx.x * blockDim.x / 32 + warp_index(), lane = threadIdx.x % 32;
   if (sequence >= sequences) return;
   int found = 0;
   if (sequence && batch.count(sequence) && batch.count(sequence - 1)) {
-    auto past = [&](int which) { return batch.length(which) - batch.count(which); };
-    const int limit = min(past(sequence), past(sequence - 1)) / PAGE;
+    const int past = batch.past(sequence), other_past = batch.past(sequence - 1);
+    const int first = oldest_page(max(past, other_past)), limit = min(past, other_past) / PAGE;
     const int *own = batch.pages(sequence), *other = batch.pages(sequence - 1);
+    found = first;
     for (int run = 32; run == 32; found += run) {
       const int index = found + lane;
       const u32 differs = __ballot_sync(ALL_LANES, index >= limit || own[index] != other[index]);
       run = differs ? __ffs(differs) - 1 : 32;
     }
+    if (found == first) found = 0;
   }
   if (lane == 0) common[sequence] = found;
 }
 
 struct Tile {
   int sequence, members, token, tokens, shared_pages;
-  int pages;   // Of its longest member.
-  int visits;  // How many pages it reads.
+  int oldest, pages;  // Where the pages that it sees begin and end.
+  int visits;         // How many pages it reads.
   int parts;
 };
 
@@ -49,7 +54,7 @@ struct Plan {
 
 struct Tally {
   int sequences, tiles, slots;
-  u64 visits;
+  u32 visits;
   int buckets[BUCKETS], starts[BUCKETS];
 };
 
@@ -58,7 +63,9 @@ DEVICE void add_tile(const Plan& plan, Tally& tally, const Tile& tile) {
   atomicAdd(&tally.visits, tile.visits);
 }
 
-DEVICE bool takes(const Plan& plan, int count) { return plan.fewest <= count && count <= plan.most; }
+DEVICE bool takes(const Plan& plan, int count) {
+  return plan.fewest <= count && count <= plan.most;
+}
 
 // Return how many members a tile should have, if the tiles are to fill whole rounds of the teams.
 DEVICE int even_members(const Plan& plan, const Tally& tally) {
@@ -72,35 +79,41 @@ DEVICE int gather_members(const Sequences& batch, const Plan& plan, Tally& tally
                           int end, int enough) {
   auto common = [&](int which) { return which < end ? plan.common[which] : 0; };
   const int pages = ceil_div(batch.length(first), PAGE);
-  Tile tile{first, 1, batch.start(first), batch.count(first), pages, pages, pages};
+  const int oldest = oldest_page(batch.past(first));
+  Tile tile{first, 1, batch.start(first), batch.count(first), pages, oldest, pages, pages - oldest};
+  int latest = oldest;  // Every member sees the shared pages from this one on.
   for (; tile.members < MAX_MEMBERS; ++tile.members) {
     const int next = first + tile.members, shared = min(tile.shared_pages, common(next));
-    const bool saves_reads = tile.members * shared > (tile.members - 1) * tile.shared_pages;
-    if (!saves_reads || common(next + 1) >= 2 * shared) break;
+    if (!shared) break;
+    const int own_oldest = oldest_page(batch.past(next));
+    latest = max(latest, own_oldest);
+    const int saved = shared - latest, lost = (tile.members - 1) * (tile.shared_pages - shared);
+    if (saved <= lost || common(next + 1) - latest >= 2 * saved) break;
     const int count = batch.count(next), own = ceil_div(batch.length(next), PAGE);
     if (!takes(plan, count) || tile.tokens + count > plan.tile_tokens) break;
     // Once the members' own pages outweigh the shared ones, even shares of the work matter more.
-    if (tile.members >= enough && tile.visits >= (tile.members + 1) * shared) break;
+    if (tile.members >= enough && tile.visits + lost >= 2 * (shared - tile.oldest)) break;
     tile.tokens += count;
     tile.shared_pages = shared;
+    tile.visits += lost + max(tile.oldest - own_oldest, 0) + own - shared;
+    tile.oldest = min(tile.oldest, own_oldest);
     tile.pages = max(tile.pages, own);
-    tile.visits += own;
   }
-  tile.visits -= (tile.members - 1) * tile.shared_pages;
   add_tile(plan, tally, tile);
   return tile.members;
 }
 
 DEVICE void cut_sequence(const Sequences& batch, const Plan& plan, Tally& tally, int sequence) {
   const int start = batch.start(sequence), count = batch.count(sequence);
-  const int past = batch.length(sequence) - count;
+  const int past = batch.past(sequence);
   Tile* tiles = plan.tiles + atomicAdd(&tally.tiles, ceil_div(count, plan.tile_tokens));
-  u64 visits = 0;
+  u32 visits = 0;
   // The short tile comes first, where it has the fewest pages to read.
   for (int end = count; end > 0; end -= plan.tile_tokens) {
     const int tokens = min(end, plan.tile_tokens), pages = ceil_div(past + end, PAGE);
-    *tiles++ = {sequence, 1, start + end - tokens, tokens, pages, pages, pages};
-    visits += pages;
+    const int oldest = oldest_page(past + end - tokens);
+    *tiles++ = {sequence, 1, start + end - tokens, tokens, pages, oldest, pages, pages - oldest};
+    visits += pages - oldest;
   }
   atomicAdd(&tally.visits, visits);
 }
@@ -123,16 +136,18 @@ DEVICE void make_tiles(const Sequences& batch, const Plan& plan, Tally& tally) {
 // A tile is split if the others would wait for it, and its lines are few enough to merge quickly.
 // So fewer than SPLIT_SHARE / kv_heads tiles are, which bounds the slots.
 DEVICE int parts_of(const Tile& tile, const Plan& plan, const Tally& tally) {
-  const bool lags = u64(tile.visits) * SPLIT_SHARE > tally.visits * plan.kv_heads;
+  const bool lags = u64(tile.visits) * SPLIT_SHARE > u64(tally.visits) * plan.kv_heads;
   const bool pays = tile.visits > 4 + tile.tokens * plan.group / 4;
-  return lags && pays ? segment_of(tile.pages - 1) + 1 : 1;
+  return lags && pays ? segment_of(tile.pages - 1) + 1 - segment_of(tile.oldest) : 1;
 }
 
 // The longest items go first, so that none starts late. There are four buckets to an octave.
 DEVICE int bucket_of(const Tile& tile, int part) {
   int visits = tile.visits;
   if (tile.parts > 1) {
-    const int first = first_page_of(part), end = min(first_page_of(part + 1), tile.pages);
+    const int segment = segment_of(tile.oldest) + part;
+    const int first = max(first_page_of(segment), tile.oldest);
+    const int end = min(first_page_of(segment + 1), tile.pages);
     visits = (end - first) * (end > tile.shared_pages ? tile.members : 1);
   }
   return BUCKETS - 1 - ((__float_as_int(visits) - __float_as_int(1.f)) >> 21);

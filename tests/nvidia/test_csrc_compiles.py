@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepinfer_core.api import DeltaRuleSpec
+from deepinfer_core.api import DeltaRuleSpec, DenseAttentionSpec
+from tests.nvidia.sass import overwritten_operands
 
 triton = pytest.importorskip("triton")
 
@@ -41,6 +42,7 @@ def dump(tmp_path):
             subprocess.run([tool, option, cubin], capture_output=True, check=True, text=True).stdout
             for option in ("--dump-resource-usage", "--dump-sass")
         )
+        assert not overwritten_operands(sass)
         names = {"GMMA": "product", "0x0": "wait_all", "0x1": "wait_one", "MUFU.EX2": "exp"}
         found = re.findall(r"[HQ](GMMA)|DEPBAR\.LE gsb0, (0x\d)|(MUFU\.EX2)", sass)
         stack = max(map(int, re.findall(r"STACK:(\d+)", usage)))
@@ -56,11 +58,19 @@ def test_the_widest_products_fit_the_registers_and_overlap(groups, dump):
     assert "product " * 4 + "wait_one" in instructions and instructions.count("wait_all") == 1
 
 
-@pytest.mark.parametrize("variant", [(1, 128, 8, 4), (2, 128, 4, 7), (1, 64, 3, 3)], ids=str)
-def test_attention_weighs_a_page_while_it_mixes_the_last(variant, dump):
-    stack, instructions = dump(attention.module(*variant))
-    assert stack <= MAX_STACK_BYTES
-    assert re.search(r"(product ){8,}wait_one (exp ){32,}wait_all", instructions)
+@pytest.mark.parametrize(
+    ("groups", "spec", "fp8"),
+    [
+        (1, DenseAttentionSpec(32, 8, 128, 1), True),
+        (2, DenseAttentionSpec(16, 8, 256, 1, window=1024), False),
+        (3, DenseAttentionSpec(9, 3, 64, 1, sinks=True, softcap=30), False),
+    ],
+)
+def test_attention_mixes_a_page_and_scores_the_next_in_one_turn(groups, spec, fp8, dump):
+    stack, instructions = dump(attention.module(groups, spec, fp8))
+    # The loader has few registers, and a wide head keeps 132 sums in memory.
+    assert stack <= 3 * MAX_STACK_BYTES + 4 * 132 * (spec.head_dim == 256)
+    assert "product " * (4 + spec.head_dim // 16) + "wait_one wait_all" in instructions
 
 
 @pytest.mark.parametrize(
@@ -102,7 +112,15 @@ def test_the_delta_rule_keeps_a_matrix_in_registers_and_its_products_together(du
 
 
 def test_the_planner_compiles(dump):
-    assert dump(attention.planner())[0] == 0
+    segments = attention.Segments.of(DenseAttentionSpec(1, 1, 64, 1, window=99))
+    assert dump(attention.planner(segments))[0] == 0
+
+
+def test_a_write_under_a_running_product_is_found():
+    product, write = "HGMMA.64x64x16.F32.BF16 R24, R88, gdesc[UR12], R24, gsb0", "FADD R91, R2, R3"
+    for running, expected in [(1, [write]), (0, [])]:
+        lines = product, f"WARPGROUP.DEPBAR.LE gsb0, 0x{running}", write
+        assert overwritten_operands("".join(f"/*0*/ {line};" for line in lines)) == expected
 
 
 def test_a_compilers_complaint_is_shown():

@@ -86,3 +86,12 @@ def test_a_feature_without_kernels_is_left_to_others_and_refuses_nothing(offers)
     offer = offers((9, 0), deepinfer_gemm, "experts", "unheard_of")["triton"]
     assert offer.unsupported is None
     assert offer.features & {"experts", "unheard_of"} == {"experts"}
+
+
+def test_invariance_is_the_default_where_the_cuda_attention_serves(offers):
+    def is_cheap(capability, *features):
+        return offers(capability, deepinfer_attention, *features)["triton"].cheap_invariance
+
+    served = "sliding_window", "attention_sinks", "attention_softcap", "delta_rule"
+    assert is_cheap((9, 0), *served) and not is_cheap((8, 9), *served)
+    assert not is_cheap((9, 0), "latent_attention") and not is_cheap((9, 0), "value_norm")
