@@ -123,7 +123,7 @@ struct Holder : Role {
       const float4 x = shared.matrices[matrices.stage][first_unit + i * GROUP_THREADS];
       state[4 * i] = x.x, state[4 * i + 1] = x.y, state[4 * i + 2] = x.z, state[4 * i + 3] = x.w;
     }
-    pin(state);
+    publish_to_tma();  // Or the next matrix could overtake these reads.
     __syncwarp();
     if (lane == 0) arrive(matrices.emptied(matrices.stage));
     matrices.advance();
@@ -248,14 +248,14 @@ struct Finisher : Role {
     float x[16], gates[16], squares = 0;
     await_phase(computed(), chunks.parity);
     read_row(index, x), read_row(CHUNK + index, gates);
+    UNROLL for (int i = 0; i < 16; ++i) squares = fmaf(x[i], x[i], squares);
+    UNROLL for (int apart = 1; apart < 8; apart *= 2)
+      squares += __shfl_xor_sync(ALL_LANES, squares, apart);
     pin(x), pin(gates);
     __syncwarp();
     if (thread % 32 == 0) arrive(chunks.emptied(chunks.stage));
     chunks.advance();
 
-    UNROLL for (int i = 0; i < 16; ++i) squares = fmaf(x[i], x[i], squares);
-    UNROLL for (int apart = 1; apart < 8; apart *= 2)
-      squares += __shfl_xor_sync(ALL_LANES, squares, apart);
     if (!span.is_new(position)) return;
     const float scale = inverse_root(squares / DIM + step.eps);
     UNROLL for (int i = 0; i < 16; ++i) x[i] = swiglu(gates[i], x[i] * scale * gains[i]);
