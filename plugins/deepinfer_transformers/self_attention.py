@@ -68,7 +68,7 @@ def usual_form(module: Any, arguments: Mapping[str, Any]) -> Form | None:
             heads = twin._modules[NORMS[index]](heads)
         expected.append(heads if name == "v_proj" else _rotated(heads, cos[:, None], sin[:, None]))
 
-    calls = []
+    calls: list[tuple[Any, ...]] = []
 
     def attend(query: Tensor, *others: Any) -> Tensor:
         calls.append((query, *others))
