@@ -49,10 +49,14 @@ class LatentAttentionSuite(Suite):
             )
 
         expected = torch.cat([_expanded(x, spec, layer) for x in inputs.values()])
-        at_once, ragged = run([StepLayout(list(lengths.items()))]), run(ragged_steps(length))
-        kit.assert_close(at_once, expected)
-        kit.assert_close(ragged, expected)
-        assert not kit.invariant or torch.equal(ragged, at_once)
+        kit.assert_close(at_once := run([StepLayout(list(lengths.items()))]), expected)
+        layouts = [ragged_steps(length)]
+        if length > 100:  # A long chunk after a cached one, beside a decode and a whole prompt.
+            rest = StepLayout([(3, 1), (1, length - 20), (2, 70)], padding=3, captured=True)
+            layouts.append([StepLayout([(1, 20), (3, 8)]), rest])
+        for steps in layouts:
+            kit.assert_close(in_steps := run(steps), expected)
+            assert not kit.invariant or torch.equal(in_steps, at_once)
 
 
 def _expanded(x: Tensor, spec: LatentAttentionSpec, layer: LatentLayer) -> Tensor:

@@ -17,12 +17,14 @@ from deepinfer_core.api import Batch, LatentAttentionSpec, LatentLayer
 from deepinfer_nvidia.kernels.attention import FIELDS, NO_PEAK, Work, merge_splits
 from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch, power_of_two
 
-# A product needs so many channels.
-NARROWEST = 16
+
+def padded(width: int) -> int:
+    """A product needs 16 channels."""
+    return max(power_of_two(width), 16)
 
 
 @triton.jit
-def _rotated(
+def rotated(
     x: tl.tensor,
     angles: tl.tensor,
     real: tl.tensor,
@@ -69,7 +71,7 @@ def _cache_latents(
 
     WIDTH: tl.constexpr = triton.next_power_of_2(ROPE)
     angles = table + tl.load(positions + token) * ROPE
-    key = _rotated(kv + LATENT, angles, True, ROPE, WIDTH, INTERLEAVED)
+    key = rotated(kv + LATENT, angles, True, ROPE, WIDTH, INTERLEAVED)
     rotary = tl.arange(0, WIDTH)[None, :]
     tl.store(entry + LATENT + rotary, key, rotary < ROPE)
 
@@ -91,11 +93,13 @@ def _matmul_by_head(
     x: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
+    wanted: tl.tensor,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    X_WIDTH: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    X_HEAD_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     K_STRIDE: tl.constexpr,
     N_STRIDE: tl.constexpr,
@@ -107,9 +111,12 @@ def _matmul_by_head(
     TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     head = tl.program_id(1)
     rows = tl.program_id(0) // TILES * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    if wanted is not None:  # noqa: SIM102
+        if tl.max(tl.load(wanted + rows, rows < tokens, 0).to(tl.int32)) == 0:
+            return
     columns = tl.program_id(0) % TILES * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     lines = rows.to(tl.int64) * HEADS + head
-    x += lines * X_WIDTH
+    x += rows.to(tl.int64) * TOKEN_STRIDE + head * X_HEAD_STRIDE
     weights += head * HEAD_STRIDE + columns * N_STRIDE
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, K, BLOCK_K):
@@ -120,14 +127,17 @@ def _matmul_by_head(
     tl.store(out + lines * N + columns, total, (rows < tokens) & (columns < N))
 
 
-def matmul_by_head(x: Tensor, weights: Tensor, tile: Tile) -> Tensor:
-    """Return the first channels of a contiguous [T, heads, width] times [heads, in, out]."""
+def matmul_by_head(x: Tensor, weights: Tensor, tile: Tile, wanted: Tensor | None) -> Tensor:
+    """Return the first channels of [T, heads, width] times [heads, in, out].
+
+    Tokens that are not `wanted` may be left unwritten.
+    """
     (heads, K, N), tokens = weights.shape, len(x)
     out = x.new_empty(tokens, heads, N)
     launch(
         _matmul_by_head,
         (cdiv(tokens, tile.m) * cdiv(N, tile.n), heads),
-        *(x, weights, out, tokens, heads, N, K, x.shape[2], *weights.stride()),
+        *(x, weights, out, wanted, tokens, heads, N, K, *x.stride()[:2], *weights.stride()),
         *(tile.m, tile.n, tile.k),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -143,6 +153,8 @@ def _attend_to_latents(
     cache: tl.tensor,
     out: tl.tensor,
     totals: tl.tensor,
+    expands: tl.tensor,
+    log_masses: tl.tensor,
     records: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
@@ -163,19 +175,23 @@ def _attend_to_latents(
     record, split = records + tl.program_id(0) * FIELDS, tl.program_id(1)
     row, start, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     length, first_line = tl.load(record + 3), tl.load(record + 4)
-    if first_line < 0:
+    past = length - count
+    seen = past + tl.minimum(tl.cdiv(first_line + BLOCK_M, HEADS), count)
+    if expands is not None:
+        seen = tl.where(tl.load(expands + start, first_line >= 0, 0) != 0, past, seen)
+    if first_line < 0 or seen == 0:
         return
 
-    lines, past = first_line + tl.arange(0, BLOCK_M)[:, None], length - count
+    lines = first_line + tl.arange(0, BLOCK_M)[:, None]
     positions, real = past + lines // HEADS, lines < count * HEADS
+    last_keys = tl.minimum(positions, seen - 1)
     lines = start.to(tl.int64) * HEADS + lines
     channels, rotary = tl.arange(0, BLOCK_LATENT)[None, :], tl.arange(0, BLOCK_ROPE)[None, :]
     q = tl.load(absorbed + lines * LATENT + channels, real & (channels < LATENT), 0.0)
     queries += lines * (NOPE + ROPE) + NOPE
     angles += positions * ROPE
-    turned = _rotated(queries, angles, real, ROPE, BLOCK_ROPE, INTERLEAVED).to(q.dtype)
+    turned = rotated(queries, angles, real, ROPE, BLOCK_ROPE, INTERLEAVED).to(q.dtype)
 
-    seen = past + tl.minimum(tl.cdiv(first_line + BLOCK_M, HEADS), count)
     share = tl.cdiv(tl.cdiv(seen, BLOCK_N), splits) * BLOCK_N
     pages, slots = page_table + row.to(tl.int64) * table_stride, tl.arange(0, BLOCK_N)
     peak, mass = tl.full((BLOCK_M,), NO_PEAK, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
@@ -189,13 +205,15 @@ def _attend_to_latents(
         keys = tl.load(entries + LATENT + rotary, written & (rotary < ROPE), 0.0)
         scores = tl.dot(q, latents.T, input_precision="ieee")
         scores = tl.dot(turned, keys.T, scores, input_precision="ieee")
-        scores = tl.where(first + slots[None, :] <= positions, scores, float("-inf"))
+        scores = tl.where(first + slots[None, :] <= last_keys, scores, float("-inf"))
         top = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(tl.fma(scores, scale, -top[:, None])), tl.exp2(peak - top)
         peak, mass = top, tl.fma(mass, decay, tl.sum(weights, 1))
         mixed *= decay[:, None]
         mixed = tl.dot(weights.to(latents.dtype), latents, mixed, input_precision="ieee")
 
+    if log_masses is not None:
+        tl.store(log_masses + lines, (peak + tl.log2(mass))[:, None], real)
     if totals is None:
         mixed *= (1 / mass)[:, None]
     else:
@@ -212,8 +230,14 @@ def attend_to_latents(
     cache: Tensor,
     work: Work,
     spec: LatentAttentionSpec,
-) -> Tensor:
-    """Overwrite [T, heads, latent_dim] `absorbed` with each line's mean of the latents."""
+    expands: Tensor | None,
+    log_masses: Tensor | None,
+) -> None:
+    """Overwrite [T, heads, latent_dim] `absorbed` with each line's mean of the latents.
+
+    A token that `expands` sees only those before the step. `log_masses` gets the logarithm of the
+    sum of each line's weights.
+    """
     tile, splits = work.shape.tile, work.shape.splits
     parts, totals = absorbed, None
     if splits > 1:
@@ -222,15 +246,15 @@ def attend_to_latents(
     launch(
         _attend_to_latents,
         (len(work.records), splits),
-        *(absorbed, queries, table, cache, parts, totals, work.records, work.page_table),
-        *(work.page_table.stride(0), splits, spec.scale * math.log2(math.e), spec.num_heads),
+        *(absorbed, queries, table, cache, parts, totals, expands, log_masses, work.records),
+        *(work.page_table, work.page_table.stride(0), splits, spec.scale * math.log2(math.e)),
+        spec.num_heads,
         *(spec.nope_dim, spec.latent_dim, spec.rope_dim, spec.interleaved, cache.shape[1]),
         *(tile.m, tile.n),
-        *(max(power_of_two(width), NARROWEST) for width in (spec.latent_dim, spec.rope_dim)),
+        *(padded(spec.latent_dim), padded(spec.rope_dim)),
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,
     )
     if totals is not None:
         merge_splits(parts, totals, absorbed)
-    return absorbed

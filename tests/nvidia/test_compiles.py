@@ -84,7 +84,7 @@ def test_the_kernels_that_hopper_replaces_compile_under_the_newest_triton(python
 def test_no_kernel_is_left_out(capability, report):
     missed = {line["missed"] for line in report if "missed" in line}
     for_packed = {"_round_to_fp8", "_arrange_words", "_bias_scales"}
-    replaced = THEIR_TWINS | for_packed if capability == 90 else HOPPERS_OWN
+    replaced = THEIR_TWINS | for_packed if capability == 90 else HOPPERS_OWN | {"_attend_expanded"}
     assert missed == replaced, "launch the others in ahead_of_time.py"
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import pad
 
 from deepinfer_core import testing
-from deepinfer_core.api import DenseAttentionSpec, Rotary
+from deepinfer_core.api import DenseAttentionSpec, LatentAttentionSpec, Rotary
 from deepinfer_core.testing.kit import Cache, Suite
 
 pytest.importorskip("triton")
@@ -68,7 +68,19 @@ class TestDeltaRule(OnTriton, testing.DeltaRuleSuite):
 
 
 class TestLatentAttention(OnTriton, testing.LatentAttentionSuite):
-    pass
+    def test_prompts_and_long_chunks_are_expanded(self, kit):
+        if kit.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] != 9:
+            pytest.skip("needs a Hopper GPU")
+        attention = kit.backends.attention.latent(LatentAttentionSpec(64, 16, 16, 16, 16, 1))
+        cache = Cache(kit, {}, attention.page_size, rows=4, length=1200)
+        cache.batch([(1, 5), (2, 5), (3, 5)])
+        batch = cache.batch([(1, 1), (2, 40), (3, 1100), (4, 70)], decodes=1)
+        _, chunks = attention.plan(batch)
+        assert (chunks is None) == kit.invariant
+        if chunks:
+            firsts = batch.query_starts[:-1]
+            assert chunks.expands[firsts].tolist() == [False, False, True, True]
+            assert chunks.absorbs[firsts].tolist() == [True, True, True, False]
 
 
 class TestLayerOps(OnTriton, testing.LayerOpsSuite):
