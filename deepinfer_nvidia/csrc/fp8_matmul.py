@@ -12,23 +12,30 @@ from deepinfer_core.api import SWIGLU, Activation, Weight
 from deepinfer_nvidia.csrc import fp8_weights
 from deepinfer_nvidia.csrc.driver import Module, pack, tensor_map
 from deepinfer_nvidia.csrc.fp8_rows import FLOATS, Floats, describe_floats, known_rows, to_rows
-from deepinfer_nvidia.csrc.fp8_tiling import MAX_FLOAT_ROWS, Form, Fp8Tiling, Shape, choose_tiling
+from deepinfer_nvidia.csrc.fp8_tiling import (
+    FEW_TOKENS,
+    MAX_FLOAT_ROWS,
+    Form,
+    Fp8Tiling,
+    Shape,
+    choose_tiling,
+)
 from deepinfer_nvidia.csrc.fp8_weights import STEP
 from deepinfer_nvidia.kernels.experts import PickLists, list_picks
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 
 # A thread stores so many bytes at once.
 STORED_TOGETHER = 16
-# The narrowest tile's tokens.
-FEW_TOKENS = 8
 NO_MAP = pack("128x")
 NO_FLOATS: Floats = None, 0, 0, 0, 0, 0
 
 
 @cache
-def module(tiling: Fp8Tiling, form: Form) -> Module:
+def module(tiling: Fp8Tiling, form: Form, gathers: bool = False) -> Module:
     constants = {name.upper(): value for name, value in (tiling._asdict() | form._asdict()).items()}
-    return Module("fp8_matmul.cu", constants, [tiling.tokens, max(tiling.tokens // 2, FEW_TOKENS)])
+    portion = tiling.portion(gathers)
+    constants |= {"GATHERS": gathers, "PORTIONS": tiling.tokens // portion}
+    return Module("fp8_matmul.cu", constants, range(portion, tiling.tokens + 1, portion))
 
 
 class Picks:
@@ -131,13 +138,14 @@ class Fp8Product:
         lists: tuple[Tensor | None, Tensor | None] = None, None
         down, awaits_picks = shape.matrices * cdiv(len(x), tiling.tokens), picks and form.gated
         if tiling.units:
-            floats, lists = describe_floats(x, tiling.units), (picks and picks.expert_ids, None)
+            floats = describe_floats(x, tiling.units)
+            lists = picks.expert_ids if picks else None, None
         elif picks:
             rows, awaits_picks = self._rows(x, picks), awaits_picks or not picks.are_listed
             lists, down = picks.lists(), picks.lists().max_tiles(tiling.tokens)
         else:
             rows = self._rows(x, picks)
-            pitch, box = rows.stride(0) // 2, (STEP // 2, 1, tiling.tokens // 2)
+            pitch, box = rows.stride(0) // 2, (STEP // 2, 1, tiling.depth * tiling.tokens // 2)
             sizes = shape.steps * STEP // 2, shape.matrices, len(x)
             x_map = tensor_map(rows.data_ptr(), sizes, (pitch, shape.matrices * pitch), box)
 
@@ -147,7 +155,7 @@ class Fp8Product:
         strides = 0 if rows is None else rows.stride(0), out.shape[1] * out.itemsize
         reads_once = shape.rows <= shape.matrices * tiling.tokens
         numbers = *counts, *strides, across, shape.steps, stages, reads_once, bool(awaits_picks)
-        module(tiling, form).launch(
+        module(tiling, form, shape.uneven).launch(
             "fp8_matmul",
             x_map,
             pack(f"{FLOATS}8P10i4f", *floats, *pointers, *numbers, *self._gate),

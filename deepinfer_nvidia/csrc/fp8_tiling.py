@@ -14,6 +14,8 @@ from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES, MAX_STAGES
 from deepinfer_nvidia.kernels.launch import cdiv
 
 MIN_STAGES = 3
+# Those of the narrowest product. Every other has a multiple.
+FEW_TOKENS = 8
 # A product rounds x itself if that has at most so many rows, and each thread so many units of them.
 MAX_FLOAT_ROWS, UNITS = 16, (2, 4, 8)
 # Six equally likely distances of an expert's picks from their mean, in standard deviations.
@@ -59,6 +61,12 @@ class Fp8Tiling(NamedTuple):
     def blocks(self) -> int:
         return self.groups * self.parts
 
+    def portion(self, gathers: bool) -> int:
+        """Return the tokens by which a tile that is not full can be narrower."""
+        if self.units:
+            return self.tokens
+        return self.tokens // (4 if gathers and self.tokens % (4 * FEW_TOKENS) == 0 else 2)
+
     def stages(self, form: Form, shape: Shape) -> tuple[int, int]:
         """Return how many stages fit in shared memory, and the bytes that are then taken."""
         rows = self.blocks * BLOCK_ROWS
@@ -75,16 +83,19 @@ class Fp8Tiling(NamedTuple):
 
 TILINGS = (
     *(Fp8Tiling(1, 1, tokens, 2) for tokens in (16, 32, 64)),
-    *(Fp8Tiling(2, 1, tokens, 2) for tokens in (16, 32, 48, 64)),
+    *(Fp8Tiling(2, 1, tokens, 2) for tokens in (16, 32, 64)),
     *(Fp8Tiling(2, 1, tokens) for tokens in (96, 128)),
-    *(Fp8Tiling(4, 1, tokens) for tokens in (16, 32, 48)),
-    *(Fp8Tiling(2, 2, tokens) for tokens in (64, 80, 96, 112, 128)),
+    *(Fp8Tiling(2, 2, tokens) for tokens in (80, 96, 128)),
 )
 
 
 def candidates(form: Form, shape: Shape) -> list[Fp8Tiling]:
     """Return only those that round x themselves, if there are any."""
-    fitting = [each for each in TILINGS if each.stages(form, shape)[0] >= MIN_STAGES]
+    # A tile that is mostly empty has fewer stages, which the estimate does not weigh.
+    twice = 2 * shape.rows / shape.matrices
+    widest = 32 if twice <= 32 else max(twice, 64)
+    narrow = (each for each in TILINGS if each.tokens <= widest)
+    fitting = [each for each in narrow if each.stages(form, shape)[0] >= MIN_STAGES]
     rounding = [*_rounding(shape, groups=1)[:1], *_rounding(shape, groups=2)[:1]]
     return [each for each in rounding if each.stages(form, shape)[0] >= MIN_STAGES] or fitting
 
@@ -92,28 +103,34 @@ def candidates(form: Form, shape: Shape) -> list[Fp8Tiling]:
 def _rounding(shape: Shape, groups: int) -> list[Fp8Tiling]:
     units = shape.steps * STEP // UNIT
     fitting = (n for n in UNITS if 0 < shape.float_rows * team_size(units, n) <= 128 * groups)
-    return [Fp8Tiling(groups, 1, 8, 2, units=each) for each in fitting]
+    return [Fp8Tiling(groups, 1, FEW_TOKENS, 2, units=each) for each in fitting]
 
 
 def estimate(tiling: Fp8Tiling, form: Form, shape: Shape, processors: int) -> float:
     """Return nanoseconds. The constants are fitted to `deepinfer bench v41-kernels` on an H200."""
     used = shape.matrices * (-math.expm1(-shape.rows / shape.matrices) if shape.uneven else 1)
-    each, half = shape.rows / used, tiling.tokens // 2
+    each, portion = shape.rows / used, tiling.portion(shape.uneven)
     shares = [max(each + shape.uneven * z * each**0.5, 1) for z in DEVIATIONS]
-    halves = [math.ceil(share / half) for share in shares]
-    down = statistics.fmean(cdiv(count, 2) for count in halves)
-    waves = math.ceil(used * down * shape.blocks / tiling.blocks / processors)
+    widths = [math.ceil(share / portion) * portion for share in shares]
+    down = statistics.fmean(cdiv(width, tiling.tokens) for width in widths)
+    whole, last = divmod(used * down * shape.blocks / tiling.blocks / processors, 1)
+    is_cut = tiling.tokens >= 80 and whole and last <= 0.5
+    waves = whole + (last > 0) * (0.69 if is_cut else 1)
     # Wide tiles set the time of one wave, and the mean tile that of many.
-    widest, mean = min(max(halves), 2), statistics.fmean(halves) / down
-    tokens, converts = half * (mean + (widest - mean) / waves), form.bits == 4
+    widest, mean = min(max(widths), tiling.tokens), statistics.fmean(widths) / down
+    tokens = mean + (widest - mean) / waves
 
-    # What one step costs the multiprocessor, one of its groups, its inlet, and the memory.
-    throughput = tiling.blocks * (26 + 1.23 * tokens + 56 * converts)
-    latency = tiling.parts * (50 + 1.49 * tokens + 22 * converts)
-    inlet = 1.15 * (8 * form.bits * tiling.blocks + tokens)
-    memory = 0.25 * used * shape.blocks * form.bits / waves
-    step: float = sum(bound**6 for bound in (throughput, latency, inlet, memory)) ** (1 / 6)
-    return waves * (shape.steps * step + 600 + 1.5 * tiling.blocks * tokens)
+    # What one step costs the multiprocessor, one of its groups, its inlet, a gather and memory.
+    converts = form.bits == 4
+    loaded = tokens if shape.uneven or tiling.depth == 1 else tiling.tokens
+    throughput = tiling.blocks * (16 + 1.03 * tokens + 64 * converts)
+    latency = tiling.parts * (71 + 27 * converts)
+    inlet = 1.09 * (8 * form.bits * tiling.blocks + loaded)
+    gather = 3.15 * tokens * shape.uneven
+    memory = 0.253 * used * shape.blocks * form.bits / waves
+    bounds = throughput, latency, inlet, gather, memory
+    step: float = sum(bound**6 for bound in bounds) ** (1 / 6)
+    return waves * (shape.steps * step + 355 + 7.7 * tiling.blocks * tokens)
 
 
 @lru_cache(maxsize=8192)

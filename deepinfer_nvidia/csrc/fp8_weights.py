@@ -1,9 +1,11 @@
 """FP8 and FP4 matrices, reordered once for `fp8_matmul.cu`.
 
-A warp multiplies a *slab* of 16 rows, a *step* of 128 columns at a time. Its thread (r, c) supplies
-the c-th *run* of 32 values of rows r and r + 8, and finds them in pieces of 16 bytes. If scales
-change along a row, a word for each row follows: the step's scale, as a float32 whose mantissa
-holds, for FP4, each run's distance in binades from the largest, in five bits.
+A *block* of 64 rows is multiplied a *step* of 128 columns at a time, by four instructions. Each
+takes eight values of each of the step's *runs* of 32. FP8 lies as the tensor cores read it. FP4
+passes through registers: a warp has a *slab* of 16 rows, and its thread (r, c) finds run c of rows
+r and r + 8 in two pieces of 16 bytes. If scales change along a row, a word for each row follows:
+the step's scale, as a float32 whose mantissa holds, for FP4, each run's distance in binades from
+the largest, in five bits.
 
 DeepSeek-V4.1 has a scale for each run, and Hopper's tensor cores sum a step with none. The scales
 are powers of two, so a step's runs can take the scale of its largest, and only what then underflows
@@ -13,6 +15,8 @@ tensor fits, and a row's codes do not depend on what else a rank holds.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -37,7 +41,7 @@ def padded(width: int) -> int:
 def pack(weight: Weight, matrices: int, *, gated: bool) -> Tensor:
     """Return [matrices, blocks of 64 rows, steps, bytes] of a stack, or of so many runs of rows."""
     bits, steps = 4 if weight.format == "fp4" else 8, padded(weight.shape[1]) // STEP
-    convert = {"fp4": _convert_fp4, "fp8": _convert_fp8, "e4m3": _convert_e4m3}[weight.format]
+    convert = _CONVERSIONS[weight.format]
     sources = [_blocks(weight.data, matrices, steps * STEP * bits // 8, gated=gated)]
     if weight.scales is not None and weight.packed:
         groups = torch.arange(0, weight.shape[1], STEP, device=weight.data.device)
@@ -47,15 +51,15 @@ def pack(weight: Weight, matrices: int, *, gated: bool) -> Tensor:
         sources.append(_blocks(weight.run_scales(), matrices, steps * STEP // RUN, gated=gated))
 
     row_bytes = STEP * bits // 8 + 4 * (weight.scales is not None)
-    out = weight.data.new_empty(len(sources[0]), steps, 4, 16 * row_bytes)
+    out = weight.data.new_empty(len(sources[0]), steps, BLOCK_ROWS * row_bytes)
     values = CHUNK_VALUES * (4 if bits == 4 else 1)  # FP4 is never widened to float32.
     size = max(values // (BLOCK_ROWS * steps * STEP), 1)
     for to, *some in zip(*(each.split(size) for each in (out, *sources)), strict=True):
-        # From [block, slab, half, r, ...] to [block and step and slab, half, r, ...].
-        parts = convert(*(t.unflatten(-1, (steps, -1)).movedim(4, 1).flatten(0, 2) for t in some))
+        # From [block, slab, half, r, ...] to [block and step, slab, half, r, ...].
+        parts = convert(*(t.unflatten(-1, (steps, -1)).movedim(4, 1).flatten(0, 1) for t in some))
         as_bytes = [part.contiguous().view(torch.uint8).flatten(1) for part in parts]
-        torch.cat(as_bytes, 1, out=to.flatten(0, 2))
-    return out.view(matrices, -1, steps, BLOCK_ROWS * row_bytes)
+        torch.cat(as_bytes, 1, out=to.flatten(0, 1))
+    return out.view(matrices, -1, *out.shape[1:])
 
 
 def pack_by_row(values: Tensor, matrices: int, *, gated: bool) -> Tensor:
@@ -74,14 +78,15 @@ def _blocks(tensor: Tensor, matrices: int, width: int, *, gated: bool) -> Tensor
     spare = 0, width - tensor.shape[3], 0, -tensor.shape[2] % (MULTIPLE // halves)
     if any(spare):
         tensor = pad(tensor, spare)
-    return tensor.unflatten(2, (-1, 8)).transpose(1, 2).reshape(-1, 4, 2, 8, width)
+    return (
+        tensor.reshape(matrices, halves, -1, 8, width).transpose(1, 2).reshape(-1, 4, 2, 8, width)
+    )
 
 
 def _convert_e4m3(codes: Tensor, *scales: Tensor) -> tuple[Tensor, ...]:
-    """From [slab, half, r, bytes] and any [slab, half, r, 1], to pieces and the rows' words."""
-    # From [slab, half, r, c, instruction, first or second word] to a piece for each instruction.
+    """Return [instruction, slab, half, first or second word, r, run], and the rows' words."""
     words = codes.contiguous().view(torch.int32).unflatten(-1, (4, 4, 2))
-    return words.permute(0, 4, 2, 3, 5, 1), *(each.transpose(1, 2) for each in scales)
+    return words.permute(0, 5, 1, 2, 6, 3, 4), *(each.transpose(2, 3) for each in scales)
 
 
 def _convert_fp8(codes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
@@ -106,8 +111,15 @@ def _convert_fp4(codes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
     moved |= signs[..., ::2] << 4 | signs[..., 1::2]
     distances = (top - scales).clamp(0, 31) << 5 * torch.arange(4, device=scales.device)
     notes = distances.sum(-1).int() | (top[..., 0] - FP4_HEADROOM).clamp(min=0) << 23
-    return moved.unflatten(-1, (2, 2)).permute(0, 4, 2, 3, 5, 1), notes.transpose(1, 2)
+    return moved.unflatten(-1, (2, 2)).permute(0, 1, 5, 3, 4, 6, 2), notes.transpose(2, 3)
 
 
 def _power(exponents: Tensor) -> Tensor:
     return (exponents << 23).view(torch.float32)
+
+
+_CONVERSIONS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
+    "e4m3": _convert_e4m3,
+    "fp8": _convert_fp8,
+    "fp4": _convert_fp4,
+}

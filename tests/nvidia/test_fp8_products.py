@@ -6,11 +6,14 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
+from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import GELU, SWIGLU, Weight
 from deepinfer_core.reference.quantize import round_rows, round_to, weight_values
+from tests.support.checkpoints import write_checkpoint
 
 pytest.importorskip("triton")
 
+from deepinfer_nvidia import packed
 from deepinfer_nvidia.csrc import fp8_matmul, fp8_tiling, fp8_weights
 from deepinfer_nvidia.csrc.fp8_matmul import Fp8Product, Picks
 from deepinfer_nvidia.csrc.fp8_rows import TAIL, to_rows, with_rows
@@ -59,20 +62,22 @@ def as_fp8(codes):
     return codes.contiguous().view(torch.float8_e4m3fn).double()
 
 
-def as_multiplied(packed, bits, gated):
+def as_multiplied(stored, bits, gated):
     """Return [matrices, outputs, inner] as the kernel's threads read them, in the order of x."""
-    matrices, _, steps, _ = packed.shape
-    slabs = packed.unflatten(-1, (4, -1)).transpose(2, 3).flatten(1, 2)
-    # [piece, r, c, word, byte]
-    pieces = slabs[..., : 256 * bits].unflatten(-1, (bits // 2, 8, 4, 4, 4))
-    words = slabs[..., 256 * bits :].contiguous().view(torch.int32).unflatten(-1, (8, 2))
+    matrices, _, steps, _ = stored.shape
+    codes, words = (t.contiguous() for t in stored.tensor_split([1024 * bits], -1))
+    if bits == 8:  # From [instruction, slab, half, second, r, c, byte].
+        pieces = codes.unflatten(-1, (4, 4, 2, 2, 8, 4, 4)).movedim(4, 2).flatten(1, 2)
+    else:  # From [slab, piece, r, c, word, byte].
+        pieces = codes.unflatten(-1, (4, 2, 8, 4, 4, 4)).movedim(3, 2).flatten(1, 2)
+    words = words.view(torch.int32).unflatten(-1, (4, 8, 2)).movedim(3, 2).flatten(1, 2)
     factors = (words & 0x7F800000 if bits == 4 else words).view(torch.float32)
-    values = torch.empty(matrices, slabs.shape[1], 2, 8, steps, 4, 2, 4, 4, dtype=torch.float64)
+    values = torch.empty(matrices, words.shape[1], 2, 8, steps, 4, 2, 4, 4, dtype=torch.float64)
     for instruction in range(4):
         for operand in range(4):
             half, second = operand % 2, operand // 2
             if bits == 8:
-                own = as_fp8(pieces[..., instruction, :, :, operand, :])
+                own = as_fp8(pieces[..., instruction, half, second, :, :, :])
             else:
                 word = pieces[..., instruction // 2, :, :, instruction % 2 * 2 + half, :]
                 word = word.contiguous().view(torch.int32)
@@ -96,8 +101,8 @@ def test_weights_lose_only_what_underflows(format, gated):
     for spread in (1, 8):
         weight = uneven_weight(format, 2, 192, 352, spread=spread)
         with mock.patch.object(fp8_weights, "CHUNK_VALUES", 3 * 64 * 512):
-            packed = fp8_weights.pack(weight, 2, gated=gated)
-        ours = in_channel_order(as_multiplied(packed, int(format[2]), gated))
+            stored = fp8_weights.pack(weight, 2, gated=gated)
+        ours = in_channel_order(as_multiplied(stored, int(format[2]), gated))
         expected = torch.zeros_like(ours).view(2, 1 + gated, -1, 512)
         expected[:, :, : 192 // (1 + gated), :352] = weight_values(weight).view(
             2, 1 + gated, -1, 352
@@ -232,3 +237,34 @@ def test_every_tiling_gives_the_same_right_experts(format, activation, hopper):
     assert error(ours[named], expected[named]) < 4e-3
     few = rounding_for_itself(product, x[: 3 * len(x) // 2500], Picks(ids[:3], 37, 6), factors)
     assert torch.equal(few[named[:6]], ours[:6][named[:6]])
+
+
+@pytest.mark.gpu
+def test_rounding_on_load_gives_one_answer_through_sleep_updates_and_host_experts(tmp_path, hopper):
+    old, new = folders = [tmp_path / name for name in ("old", "new")]
+    for seed, folder in enumerate(folders):
+        folder.mkdir()
+        write_checkpoint(folder, "Qwen3MoeForCausalLM", seed=seed)
+    settings = {"accelerator": "nvidia", "quantization": "fp8", "batch_invariant": True}
+    settings |= {"max_num_seqs": 2, "max_num_batched_tokens": 64, "kv_cache_tokens": 512}
+    params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)
+
+    def answer(llm, *others):
+        llm.reset_prefix_cache()
+        return llm.generate([list(range(40)), *others], params)[0].outputs[0].token_logprobs
+
+    with (
+        mock.patch.object(packed, "linear", side_effect=AssertionError),
+        mock.patch.object(packed, "experts", side_effect=AssertionError),
+        LLM(new, **settings, resident_experts_gb=0) as streaming,
+        LLM(old, **settings) as llm,
+    ):
+        before, expected = answer(llm), answer(streaming)
+        assert before != expected and streaming.stats()["streamed_experts"]
+        assert answer(llm, [7] * 50) == before
+        llm.sleep()
+        llm.wake_up()
+        assert answer(llm) == before
+        drops = llm.engine.graph_drops
+        llm.update_weights(new)
+        assert answer(llm) == expected and llm.engine.graph_drops == drops

@@ -112,7 +112,8 @@ class Group(Section, frozen=True):
 
     @cached_property
     def weight_format(self) -> WeightFormat | None:
-        format, inputs = self.weights and self.weights.weight_format, self.input_activations
+        format = self.weights.weight_format if self.weights else None
+        inputs = self.input_activations
         if isinstance(format, Fp8) and (inputs.type, inputs.num_bits) != ("float", 8):
             return replace(format, weight_only=True)
         return format
