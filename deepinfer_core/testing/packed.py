@@ -37,8 +37,10 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, weight: Weight) -> Layout:
         scales = None if weight.scales is None else weight.scales.dtype
-        has = (tensor is not None for tensor in (weight.zeros, weight.row_scales, weight.order))
-        return cls(weight.format, weight.group_size, scales, *has, weight.may_round_input)
+        optional = weight.zeros, weight.row_scales, weight.order
+        zeros, rows, order = (tensor is not None for tensor in optional)
+        rounds = weight.may_round_input
+        return cls(weight.format, weight.group_size, scales, zeros, rows, order, rounds)
 
     def __repr__(self) -> str:
         extras = [name for name in self._fields[3:] if getattr(self, name)]

@@ -41,6 +41,11 @@ class TestInterpreted(Kernels):
     dtypes = ("float32",)
     invariance = (False,)
 
+    @pytest.fixture(autouse=True)
+    def _only_weight_only_layouts(self, request):
+        if "may_round_input" in request.node.name:
+            pytest.skip("it takes the same kernels as the layout without that")
+
 
 @pytest.mark.gpu
 class TestCompiled(Kernels):
