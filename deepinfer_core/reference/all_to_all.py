@@ -189,6 +189,10 @@ class _Mixture:
         order, counts = self.dispatch.rounds.sort(slots, self.routes.slot_starts)
         counted = self.dispatch.platform.download([counts])
         packed = self.dispatch.pack(x, 1, self.encode)
+        if not tokens:  # It only answers others, and the host's work is all that this costs.
+            for _, sent, received in self.dispatch.rounds.cut(order, counted()[0].tolist()):
+                self._round(packed, 1, x, meanwhile, sent, received)
+            return x
         slots, weights = slots.reshape(-1, 1), weights.reshape(-1, 1)
 
         def gather(picks: Tensor) -> Tensor:
@@ -214,7 +218,7 @@ class _Mixture:
             else:
                 outputs[start:end] = answers
             del answers
-        return self.dispatch.combine_rows(outputs, places.view(-1, k), meanwhile()) if tokens else x
+        return self.dispatch.combine_rows(outputs, places.view(-1, k), meanwhile())
 
     def _round(
         self,
@@ -231,12 +235,12 @@ class _Mixture:
         meanwhile()
         rows = arriving()
         del arriving  # It holds the rows that were sent.
+        if not len(rows):
+            return ranks.exchange(like.new_empty(0, picks, like.shape[1]), received, sent)()
         slots, weights = _picks_in(rows, picks)
         mine = (slots >= self.routes.first) & (slots < self.routes.end)
         slots = (slots - self.routes.first).masked_fill_(~mine, -1)
         weights = weights.clone(memory_format=torch.contiguous_format)
-        if not len(rows):
-            return ranks.exchange(like.new_empty(0, picks, like.shape[1]), received, sent)()
         if not self.encode:
             rows = self.dispatch.unpack(rows, like)
         # Only the picks of this rank's slots mean anything.

@@ -210,6 +210,7 @@ def test_a_fixed_exchange_reads_no_value_sends_fp8_and_overlaps_the_shared_exper
     platform = SimpleNamespace(device=torch.device("meta"))
     target = make_target(ranks, platform=platform, eplb_interval=1, num_redundant_experts=2)
     gemm = SimpleNamespace(movable_experts=lambda _: lambda x, ids, _: x.new_empty(*ids.shape, D))
+    gemm.encoder = lambda: None
     mixture = AllToAllDispatch(target).mixture(
         7, lambda _: None, gemm=gemm, shared=lambda x: events.append("shared") or x
     )
