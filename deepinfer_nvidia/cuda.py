@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -31,7 +32,6 @@ class CudaPlatform(Platform):
         self.host_link = CudaLink() if find_spec("triton") else None
         # Graphs never run at the same time, so they can share their scratch memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
-        self._capture_stream: torch.cuda.Stream | None = None
         # A full collection that had to walk all of PyTorch would leave the device idle. No object
         # of this engine exists yet, so all of those can still be collected.
         gc.collect()
@@ -86,7 +86,7 @@ class CudaPlatform(Platform):
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         # Not `torch.cuda.graph`, which first waits for the device and empties the allocator.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream_for_capture()), _collector_paused():
+        with torch.cuda.stream(self._capture_streams[0]), _collector_paused():
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             try:
                 result = work()
@@ -98,6 +98,21 @@ class CudaPlatform(Platform):
             return result
 
         return replay
+
+    def beside(self, work: Callable[[], T]) -> Callable[[], T] | None:
+        # Outside a graph, the host would spend more on the streams than the device saves.
+        if not torch.cuda.is_current_stream_capturing():
+            return None
+        stream = self._capture_streams[1]
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            result = work()
+
+        def join() -> T:
+            torch.cuda.current_stream().wait_stream(stream)
+            return result
+
+        return join
 
     def mark(self) -> torch.cuda.Event:
         event: torch.cuda.Event = torch.cuda.Event(enable_timing=True)
@@ -121,14 +136,16 @@ class CudaPlatform(Platform):
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _stream_for_capture(self) -> torch.cuda.Stream:
-        if self._capture_stream is None:
-            self._capture_stream = torch.cuda.Stream(self.device)
-            with torch.cuda.stream(self._capture_stream):
+    @cached_property
+    def _capture_streams(self) -> list[torch.cuda.Stream]:
+        """A graph's own, and one for `beside`."""
+        streams = [torch.cuda.Stream(self.device) for _ in range(2)]
+        for stream in streams:
+            with torch.cuda.stream(stream):
                 # cuBLAS makes a workspace for each stream, which must not be the graphs' scratch.
                 square = torch.zeros(16, 16, dtype=torch.bfloat16, device=self.device)
                 torch.addmm(square[0], square, square @ square)
-        return self._capture_stream
+        return streams
 
 
 @contextmanager

@@ -88,6 +88,13 @@ class Platform(ABC):
         """
         return work
 
+    def beside(self, work: Callable[[], T]) -> Callable[[], T] | None:
+        """Start `work` beside what is queued next, and return what waits for its result.
+
+        The caller must call that, and keep the inputs until then. None: it was not started.
+        """
+        return None
+
     def mark(self) -> Any:
         """Queue a reading of the device's clock."""
         return time.perf_counter()

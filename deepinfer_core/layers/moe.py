@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,6 +26,9 @@ from deepinfer_core.layers.matrix import ExpertMatrices
 from deepinfer_core.layers.mlp import MLP, PROJECTIONS, gated_mlp
 from deepinfer_core.layers.module import Module, Operation, Parameter
 from deepinfer_core.layers.routing import note_picks
+
+# With more, the router and the shared expert each fill the device.
+MAX_TOKENS_BESIDE = 256
 
 
 class GatedExpert(Module):
@@ -75,9 +79,12 @@ class RoutedExperts(Operation):
         self.gate_up, self.down, self.shared = gate_up, down, shared
         self.count, self.top_k, self.limit = down.count, top_k, limit
         self.activation, self.features = activation, activation.features(limit) | {"experts"}
+        self._divided = False
+        self._begun: tuple[Tensor, Callable[[], Tensor]] | None = None
 
     def split(self, group: TensorGroup) -> None:
         """The dispatch spreads whole experts, and gives the shared one a share of the tokens."""
+        self._divided = True
 
     def make(self, context: BuildContext) -> Mixture:
         def read(experts: Sequence[int]) -> MlpWeights:
@@ -86,8 +93,9 @@ class RoutedExperts(Operation):
             biases = None if first is None or second is None else (first, second)
             return MlpWeights(gate_up, down, self.limit, self.activation, biases)
 
-        backends = context.backends
-        return backends.dispatch.mixture(self.count, read, gemm=backends.gemm, shared=self.shared)
+        backends, self._platform = context.backends, context.platform
+        shared = self._run_shared if self.shared else None
+        return backends.dispatch.mixture(self.count, read, gemm=backends.gemm, shared=shared)
 
     def cost(self, work: Work, rows: int) -> Cost:
         one = self.gate_up.cost(work, rows * self.top_k) + self.down.cost(work, rows * self.top_k)
@@ -96,7 +104,23 @@ class RoutedExperts(Operation):
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         note_picks(expert_ids)
-        return self.run(x, expert_ids, weights)
+        output = self.run(x, expert_ids, weights)
+        if self._begun:  # The dispatch has cut the tokens up.
+            self._run_shared(self._begun[0])
+        return output
+
+    def begin(self, x: Tensor) -> None:
+        """Let the shared expert start while the router runs. A call with this `x` must follow."""
+        if self.shared and 0 < len(x) <= MAX_TOKENS_BESIDE and not self._divided:
+            join = self._platform.beside(partial(self.shared, x))
+            self._begun = (x, join) if join else None
+
+    def _run_shared(self, x: Tensor) -> Tensor:
+        if self._begun and self._begun[0] is x:
+            (_, join), self._begun = self._begun, None
+            return join()
+        assert self.shared
+        return self.shared(x)
 
 
 def expert_matrices(

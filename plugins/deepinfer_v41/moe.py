@@ -52,6 +52,7 @@ class MixtureOfExperts(Module):
         return True
 
     def __call__(self, x: Tensor, is_media: Tensor | None) -> Tensor:
+        self.routed.begin(x)
         logits = self.router(x)
         ids, weights = self._ops.route_biased(
             logits, self.top_k, self._biases, is_media, scale=self.scale
