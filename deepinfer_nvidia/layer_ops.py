@@ -15,7 +15,9 @@ from deepinfer_core.api import (
     LayerOps,
     Target,
 )
+from deepinfer_nvidia.csrc import hyper_connection as hopper
 from deepinfer_nvidia.kernels.experts import route
+from deepinfer_nvidia.kernels.launch import is_hopper
 from deepinfer_nvidia.kernels.norm import rms_norm
 from deepinfer_nvidia.kernels.sigmoid import route_grouped, sigmoid_gate
 from deepinfer_nvidia.v41.engram import TritonEngram
@@ -67,6 +69,8 @@ class TritonLayerOps(LayerOps):
         return to_codes(x, format)
 
     def hyper_connection(self, spec: HyperConnectionSpec) -> HyperConnection:
+        if is_hopper(spec.gain.device) and hopper.fits(spec):
+            return hopper.HopperHyperConnection(spec)
         return TritonHyperConnection(spec)
 
     def collapse(self, streams: Tensor, weights: Tensor) -> Tensor:

@@ -225,23 +225,33 @@ def collapse(streams: Tensor, weights: Tensor) -> Tensor:
     return _launch_mix(streams.contiguous(), pre=weights.contiguous())[1]
 
 
+def leave(output: Tensor, residual: Residual) -> Tensor:
+    return _launch_mix(residual.streams, leaving=(output, residual))[0]
+
+
+def split_weights(weights: Tensor) -> Tensor:
+    """Return two rows of bfloat16 for each of float32, which together keep 16 of its bits.
+
+    The streams are exact in bfloat16, so tensor cores can then do the projection.
+    """
+    high = weights.bfloat16()
+    return torch.stack([high, (weights - high).bfloat16()], dim=1).flatten(0, 1)
+
+
 class TritonHyperConnection(HyperConnection):
     def __init__(self, spec: HyperConnectionSpec) -> None:
         self.spec = spec
-        # The streams are exact in bfloat16. Two bfloat16 keep 16 bits of a float32 weight, which
-        # lets tensor cores do the projection.
         rows, width = spec.projection.shape
         self._mixes, self._slice = max(power_of_two(rows), 32), min(power_of_two(width), SLICE)
         weights = pad(spec.projection, (0, -width % self._slice, 0, self._mixes - rows))
-        high = weights.bfloat16()
-        self._projection = torch.stack([high, (weights - high).bfloat16()], dim=1).flatten(0, 1)
+        self._projection = split_weights(weights)
 
     def enter(self, streams: Tensor, pre: Tensor) -> tuple[Tensor, Residual]:
         streams, x, norms = _launch_mix(streams, pre=pre, entering=self.spec)
         return x, self._residual(streams, norms)
 
     def leave(self, output: Tensor, residual: Residual) -> Tensor:
-        return _launch_mix(residual.streams, leaving=(output, residual))[0]
+        return leave(output, residual)
 
     def cross(self, output: Tensor, residual: Residual) -> tuple[Tensor, Residual]:
         streams, x, norms = _launch_mix(

@@ -27,10 +27,10 @@ def for_scores(tokens: int) -> Tile:
     return Tile(tokens, 64 if tokens > 1 else 128, 0, 4, 4)
 
 
-def for_choice(rows: int, length: int) -> tuple[int, int, int]:
-    """Return how many ranks a program keeps, how many more it reads at once, and its warps."""
-    head = 4096 if length <= 4096 else 16384
-    return (head, 2048, 8) if rows > 132 else (head, 4096, 16)
+def for_choice(length: int, least: int) -> tuple[int, int]:
+    """Return how many of a row's ranks a program takes, and its warps."""
+    span = max(4096 if length <= 4096 else 16384 if length <= 16384 else 32768, least)
+    return span, 4 if span == 4096 else 8
 
 
 def for_projection(tokens: int) -> Tile:

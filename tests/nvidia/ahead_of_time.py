@@ -12,6 +12,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from importlib import import_module
+from unittest.mock import Mock
 
 import torch
 import triton
@@ -321,10 +322,16 @@ def main(capability, which="all"):
     # The modules that use these two must be imported after this.
     launch.is_hopper = lambda device: capability == 90
     launch.multiprocessors = lambda device: 132
-    from deepinfer_nvidia.csrc import attention, matmul
+    from deepinfer_nvidia.csrc import (
+        attention,
+        hyper_connection,
+        index_scores,
+        matmul,
+    )
 
     # The Triton twins of the CUDA kernels serve other shapes on Hopper too, so they must compile.
-    attention.fits = matmul.fits = lambda *_, **__: False
+    attention.fits = matmul.fits = hyper_connection.fits = lambda *_, **__: False
+    index_scores.module = Mock()
     compiled = compile_instead_of_launching(capability)
     kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())
     if which == "twins":

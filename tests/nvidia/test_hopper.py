@@ -17,10 +17,8 @@ from deepinfer_core.testing.quantized import _copy, _weight
 from deepinfer_core.testing.v41.sparse_attention import (
     _REAL,
     _SMALL,
-    _check_selection,
     _inputs,
     _Layer,
-    _select,
 )
 
 if not pytest.importorskip("triton").__version__.startswith("3.6."):
@@ -30,7 +28,7 @@ from deepinfer_nvidia import gemm as plain_gemm
 from deepinfer_nvidia.attention import TritonAttention
 from deepinfer_nvidia.hopper.experts import hopper_experts
 from deepinfer_nvidia.kernels.experts import list_picks
-from deepinfer_nvidia.v41 import gemm, selector, sparse_attention, tiles
+from deepinfer_nvidia.v41 import gemm, sparse_attention
 from deepinfer_nvidia.v41.quantize import round_to_fp8
 from tests.nvidia.ptx import Fault, emulate_launches, launcher
 from tests.nvidia.ptx.launcher import execute
@@ -51,7 +49,7 @@ def _set_up_worker():
     emulate_launches(LAUNCHES)
     # This fills new tensors with NaN, so that an earlier result cannot pass for a kernel's own.
     torch.set_deterministic_debug_mode("warn")
-    selector.is_hopper = sparse_attention.is_hopper = lambda device: True
+    sparse_attention.is_hopper = lambda device: True
 
 
 def _run_in_worker(name, case):
@@ -168,29 +166,6 @@ def test_portable_attention_at_a_shape_that_triton_once_miscompiled(kit):
     )
     kit.assert_close(ours, expected)
     launches_of("attend")
-
-
-@emulated()
-def test_selection_from_all_keys_and_from_candidate_blocks(kit):
-    shape = _REAL[1]._replace(heads=2, dim=128, top_k=16, blocks=12, length=205)
-    inputs = _inputs(kit, shape.length, shape.dim, 128, 32 * 128, 32)
-    layer, head, chunk = _Layer(kit, TritonAttention(kit.target), shape), 128, 64
-
-    def store(batch, latents, keys, *_):
-        layer.store(layer.attention.plan(batch), latents, keys)
-        return latents
-
-    layer.run(store, inputs, [([(1, shape.length - 8)], 0, 0)])
-    with patch.object(tiles, "for_choice", lambda *_: (head, chunk, 4)):
-        steps = [([(1, 6), (3, 3)], 0, 0), ([(1, 2), (3, 6)], 2, 1)]
-        chosen = layer.run(lambda *given: _select(layer, *given), inputs, steps)
-    for row, found in zip((1, 3), chosen.split([8, 9]), strict=True):
-        _check_selection(layer, found, *inputs[row][1:])
-
-    scored = {launch.arguments["within"] is None for launch in launches_of("hopper_score")}
-    assert scored == {True, False}
-    for launch in launches_of("choose"):
-        assert chunk == launch.arguments["CHUNK"] < launch.arguments["HEAD"] < shape.length - 8
 
 
 @emulated()

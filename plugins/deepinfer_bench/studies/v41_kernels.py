@@ -30,8 +30,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_nvidia import fp8
 from deepinfer_nvidia.csrc.fp8_tiling import TILINGS, Fp8Tiling
-from deepinfer_nvidia.kernels.launch import Tile
-from deepinfer_nvidia.v41.hyper_connection import TritonHyperConnection
+from deepinfer_nvidia.csrc.hyper_connection import HopperHyperConnection
 from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
 D, EXPERT_WIDTH, CONTEXT = 5120, 2304, 131_072
@@ -166,7 +165,7 @@ def attention() -> Iterator[Case]:
 
 def indexer() -> Iterator[Case]:
     backend = TritonSparseAttention(SPEC)
-    others = [(4096, 2048, 8), (16384, 2048, 8), (16384, 4096, 16)]
+    others = [(4096, 4), (16384, 8), (32768, 8), (32768, 16)]
     for sequences, tokens, context in ((8, 4, CONTEXT), (256, 4, CONTEXT), (1, 8192, 32768)):
         count, batch = sequences * tokens, batch_of(sequences, tokens, context, backend.page_size)
         inputs = normal(count, 32, 128), normal(count, 32), rotary()
@@ -186,7 +185,7 @@ def streams() -> Iterator[Case]:
     spec = HyperConnectionSpec(
         floats(24, 4 * D) / 140, floats(24), floats(3), normal(D), 20, 1e-6, 1e-20
     )
-    connection = TritonHyperConnection(spec)
+    connection = HopperHyperConnection(spec)
     for tokens in (32, 1024, 8192):
         _, residual = connection.enter(normal(tokens, 4, D), floats(tokens, 4))
         yield Case(
@@ -194,8 +193,6 @@ def streams() -> Iterator[Case]:
             [partial(connection.cross, normal(tokens, D), residual)],
             tokens * 4 * D * 48,
             tokens * 10 * D * 2,
-            "v41.tiles.for_projection",
-            [Tile(16, 16, 512, 2, 3), Tile(64, 64, 64, 4, 4), Tile(128, 64, 64, 4, 4)],
         )
 
 
