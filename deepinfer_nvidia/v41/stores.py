@@ -37,7 +37,8 @@ def make_window_entry(
     RING: tl.constexpr,
 ) -> None:
     """Write a token's entry to its row of `fresh`, or else to its ring, and rotate any queries."""
-    prefetch(gain + tl.minimum(64 * tl.arange(0, 8), WIDTH - 1))
+    if tl.program_id(0) == 0:  # Thousands would queue for the same few lines of L2.
+        prefetch(gain + tl.minimum(64 * tl.arange(0, 8), WIDTH - 1))
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     position, row, _, after, _ = read_place(places, token)
