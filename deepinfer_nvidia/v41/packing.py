@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from deepinfer_nvidia.kernels.launch import INTERPRETED
-from deepinfer_nvidia.v41.numerics import as_bits, as_float, beside
+from deepinfer_nvidia.v41.numerics import as_bits, as_float
 
 SHRINK = tl.constexpr(32)
 GROW = tl.constexpr(2.0**32)
@@ -99,7 +99,6 @@ def _values(pairs: tl.tensor) -> tl.tensor:
 @triton.jit
 def unpack(words: tl.tensor, factors: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """Return each word's values in bfloat16, in order along three new axes of 2, or two for FP8."""
-    factors = beside(factors, words)
     if BITS == 8:
         a = _multiply(words & 0x87F087F0, factors)
         b = _multiply((words << 4) & 0x80F080F0 | (words >> 4) & 0x07000700, factors)

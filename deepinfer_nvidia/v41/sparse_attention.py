@@ -17,8 +17,8 @@ from deepinfer_core.api import (
     StateSpec,
     WindowLayer,
 )
-from deepinfer_nvidia.hopper.attend import MAX_TOP_K, hopper_attend
-from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, launch, multiprocessors, power_of_two
+from deepinfer_nvidia.csrc import sparse_attention as hopper
+from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, launch, power_of_two
 from deepinfer_nvidia.v41 import stores, tiles
 from deepinfer_nvidia.v41.attend import Reach, Sources, attend
 from deepinfer_nvidia.v41.entries import entry_words, key_words, padded_width, window_words
@@ -115,8 +115,7 @@ class TritonSparseAttention(SparseAttention):
         batch, places = plan
         # Tokens that decode fit the ring's spare entries. A prompt's may displace what others need.
         fresh = window.new_empty(len(kv), window.shape[2]) if batch.chunks else None
-        self._make_entries(kv, layer, places, window, fresh, queries)
-        out = self._attend(queries, layer, places, window, fresh, selection, batch.page_table)
+        out = self._attend(queries, kv, layer, places, window, fresh, selection, batch.page_table)
         if fresh is not None:
             self._make_entries(kv, layer, places, window)
         return out
@@ -135,8 +134,7 @@ class TritonSparseAttention(SparseAttention):
     ) -> Tensor:
         size = len(queries) // len(rows)
         places, fresh = place_blocks(rows, starts, size), window.new_empty(len(kv), window.shape[2])
-        self._make_entries(kv, layer, places, window, fresh, queries)
-        return self._attend(queries, layer, places, window, fresh, block=size)
+        return self._attend(queries, kv, layer, places, window, fresh, block=size)
 
     def _make_entries(
         self,
@@ -160,6 +158,7 @@ class TritonSparseAttention(SparseAttention):
     def _attend(
         self,
         queries: Tensor,
+        kv: Tensor,
         layer: WindowLayer,
         places: Tensor,
         window: Tensor,
@@ -169,7 +168,7 @@ class TritonSparseAttention(SparseAttention):
         *,
         block: int = 0,
     ) -> Tensor:
-        spec, out = self.spec, queries.new_empty(queries.shape)
+        spec = self.spec
         chosen: tuple[Tensor | None, ...] = None, None, None
         table_stride, top_k, ratio = 0, 0, 1
         if selection is not None and page_table is not None:
@@ -178,12 +177,14 @@ class TritonSparseAttention(SparseAttention):
         sources = Sources(queries, queries.stride(0), window, fresh, *chosen)
         per_page = self.page_size // ratio
         reach = Reach(window.shape[1], spec.window + block, not block, top_k, ratio, per_page)
-        arguments = sources, table_stride, out, layer.rotary, layer.sinks, places, reach
         shape = spec.num_heads, spec.head_dim, spec.rope_dim
-        if is_hopper(out.device) and shape == (64, 512, 64) and top_k <= MAX_TOP_K:
-            programs = min(len(out), multiprocessors(out.device))
-            launch(hopper_attend, (programs,), *arguments, len(out), maxnreg=128)
-            return out
+        if is_hopper(queries.device) and shape == hopper.SHAPE:
+            self._make_entries(kv, layer, places, window, fresh)
+            rounds = spec.may_round_output and spec.output_groups == hopper.GROUPS
+            return hopper.attend(sources, layer, places, reach, rounds=rounds)
+        self._make_entries(kv, layer, places, window, fresh, queries)
+        out = queries.new_empty(queries.shape)
+        arguments = sources, table_stride, out, layer.rotary, layer.sinks, places, reach
         tile = tiles.for_attention(power_of_two(spec.num_heads), self._padded)
         launch(
             attend,

@@ -41,6 +41,7 @@ class SharedAttention(Module):
             dtype=context.dtype,
             quantized=quantized,
             may_round_output=quantized and self.quantizes_output,
+            output_groups=text.o_groups,
         )
         self.kernels = context.backends.attention.sparse(spec)
         # A block of drafts may reach past the context's end.

@@ -327,11 +327,12 @@ def main(capability, which="all"):
         hyper_connection,
         index_scores,
         matmul,
+        sparse_attention,
     )
 
     # The Triton twins of the CUDA kernels serve other shapes on Hopper too, so they must compile.
     attention.fits = matmul.fits = hyper_connection.fits = lambda *_, **__: False
-    index_scores.module = Mock()
+    index_scores.module = sparse_attention.module = Mock()
     compiled = compile_instead_of_launching(capability)
     kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())
     if which == "twins":

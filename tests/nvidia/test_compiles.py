@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 NEWEST = Path(sys.prefix) / "newest-triton"
 # A few spilled registers cost little. Many mean that Triton has chosen a bad layout.
 MAX_STACK_BYTES = 256
-HOPPERS_OWN = {"_hopper_experts", "hopper_attend"}
+HOPPERS_OWN = {"_hopper_experts"}
 THEIR_TWINS = {"_packed_matmul", "score", "attend"}
 
 

@@ -15,7 +15,6 @@ from deepinfer_core.reference.quantize import round_to
 from deepinfer_core.testing.kit import Kit
 from deepinfer_core.testing.quantized import _copy, _weight
 from deepinfer_core.testing.v41.sparse_attention import (
-    _REAL,
     _SMALL,
     _inputs,
     _Layer,
@@ -28,7 +27,7 @@ from deepinfer_nvidia import gemm as plain_gemm
 from deepinfer_nvidia.attention import TritonAttention
 from deepinfer_nvidia.hopper.experts import hopper_experts
 from deepinfer_nvidia.kernels.experts import list_picks
-from deepinfer_nvidia.v41 import gemm, sparse_attention
+from deepinfer_nvidia.v41 import gemm
 from deepinfer_nvidia.v41.quantize import round_to_fp8
 from tests.nvidia.ptx import Fault, emulate_launches, launcher
 from tests.nvidia.ptx.launcher import execute
@@ -49,7 +48,6 @@ def _set_up_worker():
     emulate_launches(LAUNCHES)
     # This fills new tensors with NaN, so that an earlier result cannot pass for a kernel's own.
     torch.set_deterministic_debug_mode("warn")
-    sparse_attention.is_hopper = lambda device: True
 
 
 def _run_in_worker(name, case):
@@ -144,17 +142,7 @@ def attend(kit, backend, shape, steps):
     return layer.run(layer.attend_both, inputs, steps)
 
 
-# Five tokens are more than the programs. Then two decode beside padding.
-PREFILL, DECODE = ([(1, 3), (3, 2)], 0, 0), ([(1, 2)], 1, 1)
-
-
-@emulated()
-def test_attention(kit):
-    # The window and the selection each take a whole tile and part of another.
-    shape, ours = _REAL[1]._replace(window=70, top_k=72, length=85), TritonAttention(kit.target)
-    expected = attend(kit, kit.reference.attention, shape, [PREFILL, DECODE])
-    kit.assert_close(attend(kit, ours, shape, [PREFILL, DECODE]), expected)
-    assert len(launches_of("hopper_attend")) == 2
+PREFILL = [(1, 3), (3, 2)], 0, 0
 
 
 @emulated()

@@ -16,6 +16,7 @@ and change nothing unless `spec.quantized`.
 Activations may be column slices of a wider tensor: only their token axis has a stride of its own.
 They may be overwritten. No method waits for the device or needs scratch that grows as tokens x
 context. Results for padding tokens may be anything, except that a `Selection` stays in range.
+A result of attention may have its heads and their channels on one axis.
 """
 
 from __future__ import annotations
@@ -54,6 +55,8 @@ class SparseAttentionSpec:
     """Entries, index keys and index queries are quantised. If so, `dtype` is bfloat16."""
     may_round_output: bool = False
     """What attention returns will be quantised to FP8, so the backend may round it so at once."""
+    output_groups: int = 1
+    """The heads of the result go into a block-diagonal product with so many blocks."""
 
 
 @dataclass(frozen=True)

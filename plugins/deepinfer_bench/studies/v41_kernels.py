@@ -35,7 +35,7 @@ from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
 D, EXPERT_WIDTH, CONTEXT = 5120, 2304, 131_072
 SPEC = SparseAttentionSpec(
-    64, 512, 64, 128, (1, 2), 32, 128, 512, 2048, 8, 1e-20, 12, torch.bfloat16, True
+    64, 512, 64, 128, (1, 2), 32, 128, 512, 2048, 8, 1e-20, 12, torch.bfloat16, True, True, 8
 )
 DENSE = {
     "wq_a+wkv": (1792, D, 1),
