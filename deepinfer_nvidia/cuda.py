@@ -90,6 +90,9 @@ class CudaPlatform(Platform):
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             try:
                 result = work()
+            except BaseException:
+                self._join_if_beside()  # Or the capture's end would raise an error of its own.
+                raise
             finally:
                 graph.capture_end()
 
@@ -135,6 +138,12 @@ class CudaPlatform(Platform):
         gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()
+
+    def _join_if_beside(self) -> None:
+        main, other = self._capture_streams
+        with torch.cuda.stream(other):
+            if torch.cuda.is_current_stream_capturing():
+                main.wait_stream(other)
 
     @cached_property
     def _capture_streams(self) -> list[torch.cuda.Stream]:
