@@ -20,17 +20,10 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.reference import LocalDispatch
 from deepinfer_nvidia import fp8, packed, tiles
+from deepinfer_nvidia.csrc import experts as hopper_experts
 from deepinfer_nvidia.csrc import matmul as hopper
-from deepinfer_nvidia.hopper.experts import fits, hopper_experts
-from deepinfer_nvidia.kernels.experts import (
-    Ending,
-    Endings,
-    PickLists,
-    expert_matmul,
-    list_picks,
-    sum_slots,
-)
-from deepinfer_nvidia.kernels.launch import Tile, is_hopper
+from deepinfer_nvidia.kernels.experts import Endings, expert_matmul, list_picks, sum_slots
+from deepinfer_nvidia.kernels.launch import is_hopper
 from deepinfer_nvidia.kernels.matmul import (
     Gate,
     can_stream,
@@ -72,7 +65,7 @@ class TritonGemm(Gemm):
             return packed.linear(weight, bias=bias, out_dtype=out_dtype)
         if weight.format != "plain":
             return quantized.linear(weight, bias=bias, out_dtype=out_dtype)
-        run = _Linear(weight.data, self._cublas, bias=bias, out_dtype=out_dtype)
+        run = PlainLinear(weight.data, self._cublas, bias=bias, out_dtype=out_dtype)
         return Rewritable(run, (weight.data, bias))
 
     def block_diagonal(self, weight: Weight, groups: int) -> Layer:
@@ -80,7 +73,7 @@ class TritonGemm(Gemm):
             return fp8.linear(weight, groups=groups)
         if weight.format != "plain":
             return quantized.linear(weight, groups=groups)
-        blocks = [_Linear(block, self._cublas) for block in weight.data.chunk(groups)]
+        blocks = [PlainLinear(block, self._cublas) for block in weight.data.chunk(groups)]
 
         def run(x: Tensor) -> Tensor:
             parts = zip(blocks, x.chunk(groups, 1), strict=True)
@@ -98,13 +91,13 @@ class TritonGemm(Gemm):
             return fp8.mlp_halves(weights)
         if packed.takes(weights):
             return packed.mlp_halves(weights)
-        gate_up = _Linear(
+        gate_up = PlainLinear(
             interleave(weights.gate_up.data),
             may_use_cublas=False,
             gated=True,
             gate=Gate.of(weights),
         )
-        down = _Linear(weights.down.data, self._cublas)
+        down = PlainLinear(weights.down.data, self._cublas)
         return Rewritable(gate_up, (gate_up.weight,)), Rewritable(down, (down.weight,))
 
     def experts(self, weights: MlpWeights) -> Experts:
@@ -118,6 +111,9 @@ class TritonGemm(Gemm):
             return packed.experts(weights, self.expected_picks)
         if weights.down.format != "plain":
             return quantized.experts(weights, self.expected_picks)
+        if is_hopper(weights.down.data.device) and hopper_experts.takes(weights):
+            experts = hopper_experts.HopperExperts(weights, self.expected_picks)
+            return MovableExperts(experts, experts.tensors)
         gate_up, down = interleave(weights.gate_up.data), weights.down.data
         endings = Endings(weights)
 
@@ -125,23 +121,15 @@ class TritonGemm(Gemm):
             lists = list_picks(expert_ids, len(down), few_in_place=True)
             tile = tiles.for_experts(self.expected_picks(expert_ids), down)
             first, second = endings(weights)
-            activation = _by_expert(x, gate_up, lists, tile, first)
-            return _by_expert(activation, down, lists, tile, second).view(
-                *expert_ids.shape, x.shape[1]
-            )
+            activation = expert_matmul(x, gate_up, lists, tile, first)
+            outputs = expert_matmul(activation, down, lists, tile, second)
+            return outputs.view(*expert_ids.shape, x.shape[1])
 
         return MovableExperts(run, (gate_up, down, *endings.biases))
 
 
-def _by_expert(x: Tensor, weights: Tensor, lists: PickLists, tile: Tile, ending: Ending) -> Tensor:
-    plain = ending.biases is None and ending.gate is None
-    if plain and tile == tiles.MANY_PICKS and is_hopper(x.device) and fits(x, weights):
-        return hopper_experts(x, weights, lists, factors=ending.factors)
-    return expert_matmul(x, weights, lists, tile, ending)
-
-
 @dataclass(frozen=True)
-class _Linear:
+class PlainLinear:
     weight: Tensor
     may_use_cublas: bool
     bias: Tensor | None = None

@@ -12,10 +12,13 @@ from deepinfer_core.api import (
     GroupedRouting,
     HyperConnection,
     HyperConnectionSpec,
+    Layer,
     LayerOps,
     Target,
 )
 from deepinfer_nvidia.csrc import hyper_connection as hopper
+from deepinfer_nvidia.csrc.router import fits, hopper_router
+from deepinfer_nvidia.gemm import PlainLinear
 from deepinfer_nvidia.kernels.experts import route
 from deepinfer_nvidia.kernels.launch import is_hopper
 from deepinfer_nvidia.kernels.norm import rms_norm
@@ -49,6 +52,15 @@ class TritonLayerOps(LayerOps):
 
     def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
         return route(logits, top_k, renormalize=renormalize)
+
+    def route_tokens(
+        self, x: Tensor, router: Layer, top_k: int, *, renormalize: bool
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(router, PlainLinear) and is_hopper(x.device):
+            weight, bias = router.weight, router.bias
+            if fits(weight, bias, top_k):
+                return hopper_router(x, weight, bias, top_k, renormalize=renormalize)
+        return super().route_tokens(x, router, top_k, renormalize=renormalize)
 
     def route_grouped(
         self, logits: Tensor, top_k: int, bias: Tensor, rule: GroupedRouting

@@ -24,7 +24,6 @@ NARROWEST_TILE = Tile(64, 16, 256, 4, 4)
 # From this inner dimension on, the copy engine repays its slower start even in a narrow tile.
 DEEP, DEEP_TILE = 4096, Tile(64, 32, 256, 4, 4)
 ROUTER_TILE = Tile(16, 16, 1024, 2, 3)
-MANY_PICKS = Tile(128, 256, 64, 8, 3)
 
 
 def cublas_is_faster(rows: int, weight: Tensor, *, widens: bool) -> bool:
@@ -73,7 +72,7 @@ def _for_experts(picks: int, weights: Tensor) -> Tile:
         return Tile(16, 64, 128, 4, 4)
     if each <= 40:
         return Tile(64, 128, 64, 4, 4)
-    return Tile(128, 128, 64, 8, 3) if each <= 128 else MANY_PICKS
+    return Tile(128, 128 if each <= 128 else 256, 64, 8, 3)
 
 
 def for_attention(

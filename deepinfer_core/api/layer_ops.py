@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from deepinfer_core.api.errors import lacks
+from deepinfer_core.api.gemm import Layer
 from deepinfer_core.api.v41.residual import Engram, EngramSpec, HyperConnection, HyperConnectionSpec
 
 if TYPE_CHECKING:
@@ -52,6 +53,12 @@ class LayerOps(ABC):
 
         Experts come in falling order, and ties go to the lowest index.
         """
+
+    def route_tokens(
+        self, x: Tensor, router: Layer, top_k: int, *, renormalize: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`route` by the float32 `router(x)`. A backend that made `router` may fuse the two."""
+        return self.route(router(x), top_k, renormalize=renormalize)
 
     def route_grouped(
         self, logits: Tensor, top_k: int, bias: Tensor, rule: GroupedRouting

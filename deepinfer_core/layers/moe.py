@@ -160,14 +160,14 @@ class MoE(Module):
         self.experts, self.renormalize = experts, renormalize
 
     def bind(self, context: BuildContext) -> None:
-        self._route = context.backends.layer_ops.route
+        self._route = context.backends.layer_ops.route_tokens
 
     def rebind(self, context: BuildContext) -> bool:
         return True
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return each token's experts and their weights."""
-        return self._route(self.router(x), self.experts.top_k, renormalize=self.renormalize)
+        return self._route(x, self.router.run, self.experts.top_k, renormalize=self.renormalize)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.experts(x, *self.route(x))

@@ -80,6 +80,12 @@ class Module:
         function = self._function(name, device, shared_bytes > 0)
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0))
 
+    def most_clusters(self, name: str, threads: int, shared_bytes: int, cluster: int) -> int:
+        """Return how many run at once. That differs even among cards of one model."""
+        function = self._function(name, torch.cuda.current_device(), shared_bytes > 0)
+        config = _config(cluster, threads, shared_bytes, cluster)
+        return int(checked(driver.cuOccupancyMaxActiveClusters(function, config)))
+
     def _function(self, name: str, device: int, has_stages: bool) -> Any:
         key = name, device
         if key not in self._functions:

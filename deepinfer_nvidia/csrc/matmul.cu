@@ -94,12 +94,7 @@ DEVICE void load(const Product& product, const TensorMap& x, const TensorMap& we
   }
 }
 
-// GELU's approximation by tanh is the sigmoid of a cubic.
-DEVICE float activate(float gate, float up) {
-  if constexpr (!GELU) return swiglu(gate, up);
-  constexpr float SLOPE = -1.5957691216057308 * 1.4426950408889634, CUBIC = 0.044715 * SLOPE;
-  return gate * reciprocal(1 + power_of_two(gate * fmaf(gate * gate, CUBIC, SLOPE))) * up;
-}
+DEVICE float activate(float gate, float up) { return GELU ? geglu(gate, up) : swiglu(gate, up); }
 
 DEVICE void write_pair(u8* to, float first, float second) {
   if constexpr (GATED) *reinterpret_cast<u16*>(to) = to_bfloat16_pair(activate(first, second), 0);

@@ -98,14 +98,14 @@ DEVICE void signal_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::
 DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Write to a block of the cluster, whose barrier counts the bytes.
-DEVICE void send(u32 block, u32 to, u32 barrier, float2 pair) {
+DEVICE void send(u32 block, u32 to, u32 barrier, float4 values) {
   asm volatile(
       "{ .reg .b32 to, barrier;\n"
       "mapa.shared::cluster.u32 to, %1, %0;\n"
       "mapa.shared::cluster.u32 barrier, %2, %0;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%3, %4}, [barrier];"
-      "}" ::"r"(block),
-      "r"(to), "r"(barrier), "f"(pair.x), "f"(pair.y)
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(block),
+      "r"(to), "r"(barrier), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
       : "memory");
 }
 
@@ -498,3 +498,9 @@ DEVICE float sigmoid(float value) {
 }
 
 DEVICE float swiglu(float gate, float up) { return gate * sigmoid(gate) * up; }
+
+// GELU's approximation by tanh is the sigmoid of a cubic.
+DEVICE float geglu(float gate, float up) {
+  constexpr float SLOPE = -1.5957691216057308 * 1.4426950408889634, CUBIC = 0.044715 * SLOPE;
+  return gate * reciprocal(1 + power_of_two(gate * fmaf(gate * gate, CUBIC, SLOPE))) * up;
+}

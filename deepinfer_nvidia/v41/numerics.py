@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
-from triton.experimental.gluon import language as gl
 
 from deepinfer_nvidia.kernels.launch import INTERPRETED
 
@@ -52,19 +51,6 @@ def widen(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def rounded(x: tl.tensor) -> tl.tensor:
     return widen(narrow(x))
-
-
-@triton.constexpr_function
-def _layout_of(tensor_type: tl.block_type) -> object:
-    return getattr(tensor_type, "layout", None)
-
-
-@triton.jit
-def beside(x: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """Return `x`, fit to be combined with `other`. Only in Gluon does that take a step."""
-    if _layout_of(other.type) is not None:
-        x = gl.convert_layout(x, other.type.layout, assert_trivial=True)
-    return x
 
 
 @triton.jit

@@ -95,11 +95,6 @@ def describe(kernel):
     }
     if kernel.name == "_read_rows":
         facts["byte_loads"] = len(re.findall(r"LDG\.E\.U8", _dump(kernel, "--dump-sass")))
-    if ".hopper." in facts["module"]:
-        # A product marked `gsb0` ends a batch.
-        sass = _dump(kernel, "--dump-sass")
-        facts["products"] = len(re.findall(r"HGMMA", sass))
-        facts["batches"] = len(re.findall(r"HGMMA.*gsb0", sass))
     return facts
 
 
@@ -324,6 +319,7 @@ def main(capability, which="all"):
     launch.multiprocessors = lambda device: 132
     from deepinfer_nvidia.csrc import (
         attention,
+        experts,
         hyper_connection,
         index_scores,
         matmul,
@@ -331,7 +327,7 @@ def main(capability, which="all"):
     )
 
     # The Triton twins of the CUDA kernels serve other shapes on Hopper too, so they must compile.
-    attention.fits = matmul.fits = hyper_connection.fits = lambda *_, **__: False
+    attention.fits = matmul.fits = hyper_connection.fits = experts.takes = lambda *_, **__: False
     index_scores.module = sparse_attention.module = Mock()
     compiled = compile_instead_of_launching(capability)
     kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())

@@ -22,7 +22,6 @@ ROOT = Path(__file__).parents[2]
 NEWEST = Path(sys.prefix) / "newest-triton"
 # A few spilled registers cost little. Many mean that Triton has chosen a bad layout.
 MAX_STACK_BYTES = 256
-HOPPERS_OWN = {"_hopper_experts"}
 THEIR_TWINS = {"_packed_matmul", "score", "attend"}
 
 
@@ -84,12 +83,12 @@ def test_the_kernels_that_hopper_replaces_compile_under_the_newest_triton(python
 def test_no_kernel_is_left_out(capability, report):
     missed = {line["missed"] for line in report if "missed" in line}
     for_packed = {"_round_to_fp8", "_arrange_words", "_bias_scales"}
-    replaced = THEIR_TWINS | for_packed if capability == 90 else HOPPERS_OWN | {"_attend_expanded"}
+    replaced = THEIR_TWINS | for_packed if capability == 90 else {"_attend_expanded"}
     assert missed == replaced, "launch the others in ahead_of_time.py"
 
 
 def test_products_use_tensor_cores(capability, kernels):
-    unit, v41 = ("wgmma", HOPPERS_OWN) if capability == 90 else ("tcgen05.mma", THEIR_TWINS)
+    unit, v41 = ("wgmma", set()) if capability == 90 else ("tcgen05.mma", THEIR_TWINS)
     with_tensor_cores = {kernel["name"] for kernel in kernels if unit in kernel["units"]}
     ordinary = {"_attend", "_matmul", "_streaming_matmul", "_expert_matmul"}
     ordinary |= {"_weight_only_matmul", "_weight_only_experts"}
@@ -125,15 +124,6 @@ def test_engram_rows_cross_the_bus_in_wide_loads_wherever_their_table_begins(ker
 @pytest.mark.parametrize("python_path", ["installed"], indirect=True)
 def test_v41_spills_few_registers(kernels):
     """Tiles are tuned for one release. Under 3.9, `attend` takes 272 bytes on Blackwell."""
-    v41 = [kernel for kernel in kernels if kernel["module"].split(".")[1] in ("v41", "hopper")]
+    v41 = [kernel for kernel in kernels if kernel["module"].split(".")[1] == "v41"]
     worst = max(v41, key=lambda kernel: kernel["stack"])
     assert worst["stack"] <= MAX_STACK_BYTES, worst
-
-
-@pytest.mark.parametrize("capability", [90], indirect=True)
-def test_the_assembler_lets_hoppers_products_overlap(kernels):
-    """When it is unsure of a register, it quietly waits for each product before the next."""
-    own = [kernel for kernel in kernels if kernel["name"] in HOPPERS_OWN]
-    assert {kernel["name"] for kernel in own} == HOPPERS_OWN
-    for kernel in own:
-        assert kernel["products"] >= 4 * kernel["batches"] > 0, kernel

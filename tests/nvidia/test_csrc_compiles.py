@@ -16,11 +16,13 @@ triton = pytest.importorskip("triton")
 
 from deepinfer_nvidia.csrc import (  # noqa: E402
     attention,
+    experts,
     fp8_matmul,
     fp8_rows,
     fp8_tiling,
     matmul,
     nvrtc,
+    router,
 )
 from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES  # noqa: E402
 from deepinfer_nvidia.csrc.fp8_tiling import Form, Fp8Tiling  # noqa: E402
@@ -121,6 +123,17 @@ def test_a_write_under_a_running_product_is_found():
     for running, expected in [(1, [write]), (0, [])]:
         lines = product, f"WARPGROUP.DEPBAR.LE gsb0, 0x{running}", write
         assert overwritten_operands("".join(f"/*0*/ {line};" for line in lines)) == expected
+
+
+def test_experts_keep_the_sums_of_every_width_in_the_same_registers(dump):
+    stack, instructions = dump(experts.module(experts.MAX_PICKS, gated=True, gelu=False))
+    widths = experts.MAX_PICKS // experts.PICK_STEP
+    assert stack == 0 and instructions.count("product " * 8 + "wait_one wait_all") == widths
+
+
+def test_the_widest_router_waits_once_for_its_products(dump):
+    stack, instructions = dump(router.module(router.MAX_EXPERTS // 64, 4, router.MANY_TOKENS))
+    assert stack == 0 and instructions.startswith("product " * 16 + "wait_all")
 
 
 def test_a_compilers_complaint_is_shown():

@@ -1,4 +1,4 @@
-"""Hopper's kernels, as Triton compiles them, against the reference. `ptx` runs them on the CPU."""
+"""Triton's kernels, as compiled for Hopper, against the reference. `ptx` runs them on the CPU."""
 
 import os
 import re
@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from deepinfer_core.api import MlpWeights, Weight
 from deepinfer_core.reference.quantize import round_to
 from deepinfer_core.testing.kit import Kit
 from deepinfer_core.testing.quantized import _copy, _weight
@@ -23,10 +22,9 @@ from deepinfer_core.testing.v41.sparse_attention import (
 if not pytest.importorskip("triton").__version__.startswith("3.6."):
     pytest.skip("the emulator knows only the PTX of Triton 3.6", allow_module_level=True)
 
-from deepinfer_nvidia import gemm as plain_gemm
 from deepinfer_nvidia.attention import TritonAttention
-from deepinfer_nvidia.hopper.experts import hopper_experts
-from deepinfer_nvidia.kernels.experts import list_picks
+from deepinfer_nvidia.kernels.experts import Ending, expert_matmul, list_picks
+from deepinfer_nvidia.kernels.launch import Tile
 from deepinfer_nvidia.v41 import gemm
 from deepinfer_nvidia.v41.quantize import round_to_fp8
 from tests.nvidia.ptx import Fault, emulate_launches, launcher
@@ -85,37 +83,15 @@ def test_the_portable_product_with_packed_weights(kit):
     launches_of("_packed_matmul")
 
 
-@emulated()
-def test_plain_experts_give_the_bits_of_the_portable_kernel(kit):
-    stacks = kit.random(2, 256, 256, scale=0.06), kit.random(2, 256, 128, scale=0.1)
-    ours, reference = (
-        backend.experts(MlpWeights(*(Weight(stack.clone()) for stack in stacks)))
-        for backend in (plain_gemm.TritonGemm(kit.target), kit.reference.gemm)
-    )
-    # Expert 0 gets two tiles, and a third of the second picks name none.
-    ids = torch.stack([torch.zeros(150), torch.arange(150) % 3 - 1], 1).int()
-    inputs, named = (kit.random(150, 256), ids, kit.random(150, 2).float().sigmoid()), ids >= 0
-    with patch.object(plain_gemm, "is_hopper", return_value=True):
-        outputs = ours(*inputs)
-    assert len(launches_of("_hopper_experts")) == 2
-    kit.assert_close(outputs[named], reference(*inputs)[named])
-    few = ours(*(tensor[:5] for tensor in inputs))
-    assert len(launches_of("_expert_matmul")) == 2 and len(launches_of("_list_picks")) == 1
-    assert torch.equal(few[named[:5]], outputs[:5][named[:5]])
-
-
 @emulated(
     no_wait_for_products=[r"wgmma.wait_group.sync.aligned 1;", "", "operand changed"],
-    barrier_counts_too_many=[r"(mbarrier.init.*), 2;", r"\1, 3;", "deadlock"],
-    barrier_counts_too_few=[r"(mbarrier.init.*), 2;", r"\1, 1;", "deadlock|operand changed"],
     store_out_of_bounds=[r"(st.global.v4.* \+) 0 ", r"\1 0x10000000000 ", "out of bounds"],
     misaligned_store=[r"(st.global.v4.* \+) 0 ", r"\1 8 ", "misaligned"],
     unknown_instruction=[r"\badd.s32", "add.sat.s32", "lacks this instruction"],
-    no_wait_at_barriers=[r"mbarrier.try_wait.*", "mov.pred complete, 1;", "arrivals|changed"],
 )
 def test_a_planted_fault_is_found(kit, pattern, replacement, complaint):
-    x, weights = kit.random(130, 512), kit.random(1, 256, 512)
-    lists = list_picks(torch.zeros(130, 1, dtype=torch.int32), 1)
+    x, weights = kit.random(40, 512), kit.random(1, 128, 512)
+    lists = list_picks(torch.zeros(40, 1, dtype=torch.int32), 1)
 
     def spoil(launch, ptx, seed):
         ptx, count = re.subn(pattern, replacement, ptx)
@@ -123,7 +99,7 @@ def test_a_planted_fault_is_found(kit, pattern, replacement, complaint):
         execute(launch, ptx, seed)
 
     with patch.object(launcher, "execute", spoil), pytest.raises(Fault, match=complaint):
-        hopper_experts(x, weights, lists)
+        expert_matmul(x, weights, lists, Tile(64, 128, 64, 4, 4), Ending())
 
 
 def attend(kit, backend, shape, steps):

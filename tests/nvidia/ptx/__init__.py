@@ -1,8 +1,8 @@
 """Runs the PTX that Triton compiles for Hopper on the CPU.
 
-Triton's interpreter cannot run Gluon, and never sees what the compiler made of a kernel. This does
-both, for just the instructions that our kernels use. It raises `Fault` for any other, and for an
-access out of bounds or alignment, an operand that changes under a running product, and a deadlock.
+Triton's interpreter never sees what the compiler made of a kernel. This does, for just the
+instructions that our kernels use. It raises `Fault` for any other, and for an access out of bounds
+or alignment, an operand that changes under a running product, and a deadlock.
 Memory that a copy has yet to fill reads as NaN.
 
 It does not see a missing fence, a race among the four warps of a group, or what the assembler does.
