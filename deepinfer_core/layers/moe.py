@@ -170,6 +170,7 @@ class MoE(Module):
         return self._route(x, self.router.run, self.experts.top_k, renormalize=self.renormalize)
 
     def __call__(self, x: Tensor) -> Tensor:
+        self.experts.begin(x)
         return self.experts(x, *self.route(x))
 
 
@@ -201,5 +202,6 @@ class GroupedMoE(Module):
         return True
 
     def __call__(self, x: Tensor) -> Tensor:
+        self.experts.begin(x)
         ids, weights = self._route(self.router(x), self.experts.top_k, self.bias.data, self.rule)
         return self.experts(x, ids, weights)
