@@ -18,6 +18,11 @@ Call = Callable[[], object]
 Peer = Callable[[PackedMatrix, int, torch.device], Call]
 
 HUMMING_TYPES = {"e4m3": "float8e4m3", "e2m1": "float4e2m1", "int4": "int4"}
+# By the size of a group, the scales of MXFP4 and of NVFP4.
+HUMMING_FP4_SCALES = {
+    32: {"scale_dtype": "float8e8m0"},
+    16: {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+}
 
 
 def peers_for(matrix: PackedMatrix, device: torch.device) -> Iterator[tuple[str, Peer]]:
@@ -39,12 +44,16 @@ def _scaled_mm(matrix: PackedMatrix, rows: int, device: torch.device) -> Call:
 
 def _humming(matrix: PackedMatrix, rows: int, device: torch.device) -> Call:
     random = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    config = {"dtype": HUMMING_TYPES[matrix.format], "group_size": matrix.group_size}
     layer = resolve_name("humming.layer:HummingLayer")(
         shape_n=matrix.rows,
         shape_k=matrix.columns,
-        weight_config={"dtype": HUMMING_TYPES[matrix.format], "group_size": matrix.group_size},
+        weight_config=config
+        | (HUMMING_FP4_SCALES[matrix.group_size] if matrix.format == "e2m1" else {}),
         torch_dtype=torch.bfloat16,
     ).to(device)
     layer.load_from_unquantized(random(matrix.rows, matrix.columns))
     layer.transform()
-    return partial(layer, random(rows, matrix.columns))
+    # Left to itself it makes the same choice, but first compiles its kernels for every batch size.
+    tuning = resolve_name("humming.tune:get_heuristics_config")(layer.humming_config, rows)
+    return partial(layer, random(rows, matrix.columns), tuning_config=tuning)
