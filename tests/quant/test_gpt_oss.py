@@ -20,7 +20,10 @@ SMALL = {"max_num_seqs": 2, "kv_cache_tokens": 256}
 def checkpoints(tmp_path_factory):
     """Return the folders of floats and of MXFP4, and transformers' model of the latter."""
     plain, packed = (tmp_path_factory.mktemp(name) for name in ("plain", "packed"))
-    oracle = Family("gpt_oss", GPT_OSS | {"intermediate_size": 64}).write(plain)
+    # The release's limit, because transformers 5.17 takes that whatever the config says.
+    oracle = Family("gpt_oss", GPT_OSS | {"intermediate_size": 64, "swiglu_limit": 7.0}).write(
+        plain
+    )
     tensors = oracle.state_dict()
     for name in [name for name in tensors if name.endswith("_proj")]:
         count, columns, rows = (stack := tensors.pop(name)).shape
