@@ -39,7 +39,7 @@ class TritonGemm(Gemm):
 
     def __init__(self, target: Target) -> None:
         self._cublas = not target.settings.batch_invariant and target.platform.device.type == "cuda"
-        self._ranks = target.ranks
+        self._ranks, self._dtype = target.ranks, target.dtype
         self._has_fp8 = fp8.serves(target)
 
     def rounds_inputs(self, weights: Weight | MlpWeights) -> bool:
@@ -62,7 +62,7 @@ class TritonGemm(Gemm):
         if self.rounds_inputs(weight):
             return fp8.linear(weight, bias=bias, out_dtype=out_dtype)
         if weight.packed:
-            return packed.linear(weight, bias=bias, out_dtype=out_dtype)
+            return packed.linear(weight, self._dtype, bias=bias, out_dtype=out_dtype)
         if weight.format != "plain":
             return quantized.linear(weight, bias=bias, out_dtype=out_dtype)
         run = PlainLinear(weight.data, self._cublas, bias=bias, out_dtype=out_dtype)
@@ -90,7 +90,7 @@ class TritonGemm(Gemm):
         if self.rounds_inputs(weights):
             return fp8.mlp_halves(weights)
         if packed.takes(weights):
-            return packed.mlp_halves(weights)
+            return packed.mlp_halves(weights, self._dtype)
         gate_up = PlainLinear(
             interleave(weights.gate_up.data),
             may_use_cublas=False,
@@ -108,7 +108,7 @@ class TritonGemm(Gemm):
         if self.rounds_inputs(weights):
             return fp8.experts(weights, self.expected_picks)
         if packed.takes(weights):
-            return packed.experts(weights, self.expected_picks)
+            return packed.experts(weights, self._dtype, self.expected_picks)
         if weights.down.format != "plain":
             return quantized.experts(weights, self.expected_picks)
         if is_hopper(weights.down.data.device) and hopper_experts.takes(weights):

@@ -110,7 +110,15 @@ def mlp_input(kit: Kit, rows: int, weights: MlpWeights) -> Tensor:
 
 def _mlp(kit: Kit, layouts: tuple[Layout, Layout], d: int, width: int, *stack: int) -> MlpWeights:
     gate_up = random_weight(kit, layouts[0], *stack, 2 * width, d)
-    return MlpWeights(gate_up, random_weight(kit, layouts[1], *stack, d, width))
+    down = random_weight(kit, layouts[1], *stack, d, width)
+    return MlpWeights(_with_rounded_scales(kit, gate_up), _with_rounded_scales(kit, down))
+
+
+def _with_rounded_scales(kit: Kit, weight: Weight) -> Weight:
+    """A backend may round them or not. `test_packed_linear` bounds what that changes."""
+    if weight.format != "int4" or weight.scales is None:
+        return weight
+    return replace(weight, scales=weight.scales.to(kit.dtype).to(weight.scales.dtype))
 
 
 class PackedSuite(Suite):

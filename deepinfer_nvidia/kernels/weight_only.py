@@ -21,7 +21,14 @@ from triton.language.target_info import cuda_capability_geq
 from deepinfer_core.api import Weight
 from deepinfer_nvidia.kernels.experts import Ending, PickLists, find_picks, store_picks
 from deepinfer_nvidia.kernels.fp8 import as_half, from_e4m3
-from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch, opaque
+from deepinfer_nvidia.kernels.launch import (
+    Tile,
+    await_inputs,
+    await_inputs_briefly,
+    cdiv,
+    launch,
+    opaque,
+)
 from deepinfer_nvidia.kernels.matmul import Gate, activate, store_rows
 
 
@@ -198,6 +205,39 @@ def _weight_only_experts(
         BLOCK_K,
     )
     store_picks(products, out, rows, mask, tile_n, weight_rows, factors, biases, GATED, GATE, N)
+
+
+@triton.jit
+def _gather_columns(
+    x: tl.tensor,
+    orders: tl.tensor,
+    expert_ids: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    PICKS_PER_ROW: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if expert_ids is None:
+        order = tl.load(orders + columns, columns < K, 0)
+        await_inputs_briefly()
+    else:
+        await_inputs()
+        expert = tl.maximum(tl.load(expert_ids + row), 0)
+        order = tl.load(orders + expert * K + columns, columns < K, 0)
+    values = tl.load(x + row // PICKS_PER_ROW * x_stride + order)
+    tl.store(out + row * K + columns, values, columns < K)
+
+
+def gather_columns(x: Tensor, order: Tensor, expert_ids: Tensor | None = None) -> Tensor:
+    """Apply an act-order. Each expert has its own, so each pick gets its own row."""
+    ids = None if expert_ids is None else expert_ids.contiguous()
+    rows, K, block = len(x) if ids is None else ids.numel(), x.shape[1], 1024
+    out = x.new_empty(rows, K)
+    arguments = x, order, ids, out, x.stride(0), rows // max(len(x), 1), K, block
+    launch(_gather_columns, (rows, cdiv(K, block)), *arguments)
+    return out
 
 
 def weight_only_matmul(

@@ -244,11 +244,12 @@ def launch_weight_only_products(kit):
     from deepinfer_core.testing.packed import ACT_ORDER, FP8_BLOCKS, NVFP4, random_weight
     from deepinfer_nvidia import packed
 
+    packed.is_hopper = lambda device: False  # Hopper runs these kernels only for odd shapes.
     for layout, rows in ((NVFP4, 1), (ACT_ORDER, 64), (FP8_BLOCKS, 256)):
-        packed.linear(random_weight(kit, layout, 256, 1024))(empty(rows, 1024))
+        packed.linear(random_weight(kit, layout, 256, 1024), kit.dtype)(empty(rows, 1024))
     stacks = MlpWeights(*(random_weight(kit, NVFP4, 2, rows, 256) for rows in (512, 256)))
     ids = empty(64, 1, dtype=torch.int32)
-    packed.experts(stacks, torch.numel)(empty(64, 256), ids, floats(64, 1))
+    packed.experts(stacks, kit.dtype, torch.numel)(empty(64, 256), ids, floats(64, 1))
 
 
 def launch_v41_products():

@@ -46,7 +46,7 @@ def launch_what_differs_by_chip():
 
     launch_attention(kit := kit_for(invariant=True), 128, (1, 1, 40))
     launch_linear(kit, 1, 6144, 1024)
-    packed.linear(random_weight(kit, FP8_BLOCKS, 256, 1024))(empty(1, 1024))
+    packed.linear(random_weight(kit, FP8_BLOCKS, 256, 1024), kit.dtype)(empty(1, 1024))
 
 
 def launch_all():

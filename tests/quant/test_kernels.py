@@ -1,4 +1,6 @@
-"""The Triton products with packed weights: on the GPU, or without one in Triton's interpreter."""
+"""NVIDIA's products with packed weights: on the GPU, or without one in Triton's interpreter."""
+
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +30,7 @@ class Kernels(testing.PackedSuite):
         weight = Weight(data, format)
         identity = torch.eye(weight.shape[1], dtype=kit.dtype, device=kit.device)
         product = kit.backends.gemm.linear(weight, out_dtype=torch.float32)
-        assert product.run.func.__module__ == "deepinfer_nvidia.packed"
+        assert product.run.__module__ == "deepinfer_nvidia.packed"
         assert torch.equal(product(identity).T, weight_values(weight))
 
 
@@ -69,3 +71,35 @@ def test_a_checkpoint_runs_in_graphs_and_gives_one_answer(name, tmp_path):
         found = prompt_scores(llm)
     assert together.token_logprobs == alone.token_logprobs
     assert (found - scores(plain)).abs().median() < 0.05
+
+
+@pytest.mark.gpu
+def test_hoppers_layout_survives_sleep_updates_and_host_experts(tmp_path):
+    from deepinfer_nvidia import packed
+
+    if not packed.is_hopper(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU")
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 3}
+    (old, _), (new, _) = (
+        write_pair(tmp_path / name, VARIANTS["gptq act-order"], "Qwen3Moe", **sizes)
+        for name in ("old", "newer")
+    )
+    settings = {"accelerator": "nvidia", "max_num_seqs": 1, "kv_cache_tokens": 512}
+    params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)
+
+    def answer(llm):
+        return llm.generate(list(range(40)), params)[0].outputs[0].token_logprobs
+
+    with (
+        mock.patch.object(packed, "_TritonProduct", side_effect=AssertionError),
+        LLM(new, **settings, resident_experts_gb=0) as streaming,
+        LLM(old, **settings) as llm,
+    ):
+        before, expected = answer(llm), answer(streaming)
+        assert before != expected and streaming.stats()["streamed_experts"]
+        llm.sleep()
+        llm.wake_up()
+        assert answer(llm) == before
+        drops = llm.engine.graph_drops
+        llm.update_weights(new)
+        assert answer(llm) == expected and llm.engine.graph_drops == drops

@@ -1,0 +1,116 @@
+"""Launches Hopper's products with 4-bit weights."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from deepinfer_core.api import SWIGLU, Weight
+from deepinfer_nvidia.csrc import four_bit_weights
+from deepinfer_nvidia.csrc.driver import pack, tensor_map
+from deepinfer_nvidia.csrc.four_bit_tiling import FewTokens, Shape, choose_tiling
+from deepinfer_nvidia.csrc.four_bit_weights import Layout
+from deepinfer_nvidia.csrc.tiling import Output
+from deepinfer_nvidia.kernels.experts import PickLists
+from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
+from deepinfer_nvidia.kernels.matmul import Gate
+
+# A dense matrix that is not gated has too few rows to keep the chip busy for a few tokens, so its
+# inner dimension is cut. Its rows have no say in that, since ranks share them out.
+SEGMENTS, MIN_SEGMENTED_STEPS = 4, 8
+
+
+class FourBitProduct:
+    """A matrix, or a stack of experts. A gated one has its gate's rows and then the up rows.
+
+    A matrix is read before the previous kernel has ended, so no step may write it.
+    """
+
+    def __init__(
+        self,
+        weight: Weight,
+        layout: Layout,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        gate: Gate | None = None,
+    ) -> None:
+        self._layout, self._gated, self._gate = layout, gated, gate or Gate(*SWIGLU, None)
+        self._outputs = weight.shape[0] // (1 + gated)
+        self.tensors: tuple[Tensor, ...] = four_bit_weights.pack(weight, layout, bias, gated=gated)
+
+    def dense(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        return self._run(x, out_dtype, None, None, len(x))
+
+    def by_expert(self, x: Tensor, lists: PickLists, factors: Tensor, expected: int) -> Tensor:
+        return self._run(x, None, lists, factors, max(expected, 1))
+
+    def _run(
+        self,
+        x: Tensor,
+        out_dtype: torch.dtype | None,
+        lists: PickLists | None,
+        factors: Tensor | None,
+        expected: int,
+    ) -> Tensor:
+        rows = lists.picks.shape[1] if lists else len(x)
+        # A row of the result starts on 16 bytes.
+        out = x.new_empty(rows, cdiv(self._outputs, 8) * 8, dtype=out_dtype)
+        if rows:
+            if x.stride(0) % 8 or x.data_ptr() % 16:
+                x = x.clone(memory_format=torch.contiguous_format)
+            self._launch(x, out, lists, factors, expected)
+        return out[:, : self._outputs].contiguous()
+
+    def _launch(
+        self, x: Tensor, out: Tensor, lists: PickLists | None, factors: Tensor | None, expected: int
+    ) -> None:
+        (matrices, blocks, steps, _), (rows, width) = self.tensors[0].shape, out.shape
+        picks, counts = lists or (None, None)
+        segments = 1 if lists or self._gated or steps < MIN_SEGMENTED_STEPS else SEGMENTS
+        listed, output = counts is not None, Output(out.itemsize, self._gated)
+        shape = Shape(
+            *(self._layout, output, matrices, blocks, steps, segments),
+            *(expected if listed else rows, listed, lists is not None and not listed),
+        )
+        processors, inner = multiprocessors(x.device), x.shape[1]
+        tiling = choose_tiling(shape, processors)
+        (stages, shared_bytes), segment_steps = tiling.stages(shape), cdiv(steps, segments)
+        # The first product of experts learns from the previous kernel which weights it needs.
+        early = 0 if lists and self._gated else min(stages, cdiv(segment_steps, tiling.depth))
+        down = lists.max_tiles(tiling.tokens) if lists else cdiv(rows, tiling.tokens)
+        across, streams = cdiv(blocks, tiling.blocks), expected <= matrices * tiling.tokens
+        alpha, cubic, up_offset, limit = self._gate
+        kernel, name = tiling.module(shape)
+        kernel.launch(
+            name,
+            tensor_map(
+                x.data_ptr(),
+                (64, len(x), inner // 64),
+                (x.stride(0), 64),
+                (64, tiling.tokens, 2 * tiling.depth),
+            ),
+            pack(
+                "7P15i4f",
+                *(*self.tensors, x, picks, counts, factors, out, rows, width, rows // len(x)),
+                *(
+                    x.stride(0),
+                    inner,
+                    matrices,
+                    blocks,
+                    steps,
+                    segment_steps,
+                    tiling.blocks,
+                    across,
+                ),
+                *(tiling.depth, stages, early, streams),
+                *(alpha, cubic, up_offset, math.inf if limit is None else limit),
+            ),
+            blocks=down * across
+            if isinstance(tiling, FewTokens)
+            else min(down * across, processors),
+            threads=tiling.threads(shape),
+            shared_bytes=shared_bytes,
+        )
