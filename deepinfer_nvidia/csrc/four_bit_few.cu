@@ -2,7 +2,7 @@
 //
 // Memory is the bound, once enough warps share the work. So a thread block has one small tile, and
 // a team of warps for each segment: one that loads, and one for each slab. A warp multiplies by
-// itself, because a group's instruction takes about 26 cycles however few tokens it has.
+// itself, because a group's instruction takes far longer than so few tokens need.
 
 #include "four_bit.cuh"
 
@@ -80,6 +80,7 @@ DEVICE void add_up(const Product& product, float (&sums)[SUMS], Team team, int s
       add_step(sums, weights, x);
       weights += BLOCK_BYTES, x += 2 * X_HALF_BYTES;
     }
+    // The products have waited for all that was read, which an arrival would not.
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive(ring.emptied(ring.stage));
   }

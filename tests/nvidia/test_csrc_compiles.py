@@ -17,6 +17,7 @@ triton = pytest.importorskip("triton")
 from deepinfer_nvidia.csrc import (  # noqa: E402
     attention,
     experts,
+    four_bit_tiling,
     fp8_matmul,
     fp8_rows,
     fp8_tiling,
@@ -25,6 +26,7 @@ from deepinfer_nvidia.csrc import (  # noqa: E402
     router,
 )
 from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES  # noqa: E402
+from deepinfer_nvidia.csrc.four_bit_weights import MAX_COLUMNS, Layout  # noqa: E402
 from deepinfer_nvidia.csrc.fp8_tiling import Form, Fp8Tiling  # noqa: E402
 from deepinfer_nvidia.csrc.tiling import MAX_WIDTH, MIN_STAGES, Output, choose_tiling  # noqa: E402
 from deepinfer_nvidia.delta_rule import HopperDeltaRule  # noqa: E402
@@ -32,6 +34,11 @@ from deepinfer_nvidia.delta_rule import HopperDeltaRule  # noqa: E402
 # A few spilled registers cost little.
 MAX_STACK_BYTES = 64
 OUTPUTS = Output(2, gated=False), Output(2, gated=True), Output(4, gated=False)
+FOUR_BIT_LAYOUTS = [
+    Layout(fp4=True, run=16, zeros=False),
+    Layout(fp4=True, run=32, zeros=False),
+    *(Layout(False, run, zeros) for run in (32, 64, 128) for zeros in (False, True)),
+]
 
 
 @pytest.fixture
@@ -111,6 +118,59 @@ def test_the_delta_rule_keeps_a_matrix_in_registers_and_its_products_together(du
     (solve_stack, _), (scan_stack, instructions) = map(dump, rule.modules())
     assert solve_stack <= MAX_STACK_BYTES and scan_stack == 0
     assert "product " * 8 + "wait_all" in instructions
+
+
+def four_bit_shape(layout, output, *, rows=1, blocks=128, steps=32, experts=0):
+    segments = 1 if experts or output.gated else 4
+    kinds = (bool(experts) and few == (rows <= 16) for few in (False, True))
+    return four_bit_tiling.Shape(
+        layout, output, experts or 1, blocks, steps, segments, rows, *kinds
+    )
+
+
+def check_four_bit_tiling(tiling, shape, dump):
+    """When registers run short, the assembler silently waits for each product."""
+    stack, instructions = dump(tiling.module(shape)[0])
+    step = ("wait_one " + "product " * tiling.parts) * 8 + "wait_all "
+    assert f"{instructions} ".replace("exp ", "") == tiling.widths * step, tiling
+    assert stack <= MAX_STACK_BYTES, tiling
+
+
+def test_the_four_bit_products_compile_and_unpack_while_they_multiply(dump):
+    nvfp4, mxfp4, *_, awq = FOUR_BIT_LAYOUTS
+    dense = four_bit_shape(awq, OUTPUTS[0])
+    experts = four_bit_shape(mxfp4, OUTPUTS[1], rows=256, experts=32)
+    check_four_bit_tiling(four_bit_tiling.LARGEST_SEGMENTED_TILING, dense, dump)
+    check_four_bit_tiling(four_bit_tiling.choose_tiling(experts, 132), experts, dump)
+    lone = four_bit_shape(nvfp4, OUTPUTS[2])
+    assert dump(four_bit_tiling.choose_tiling(lone, 132).module(lone)[0]) == (0, "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experts", [0, 32])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("layout", FOUR_BIT_LAYOUTS, ids=str)
+def test_every_four_bit_tiling_unpacks_while_it_multiplies(layout, gated, experts, dump):
+    shape = four_bit_shape(layout, Output(2, gated), rows=256, experts=experts)
+    for tiling in four_bit_tiling.candidates(shape):
+        check_four_bit_tiling(tiling, shape, dump)
+
+
+@given(
+    st.sampled_from(FOUR_BIT_LAYOUTS),
+    st.sampled_from(OUTPUTS),
+    st.integers(1, 40) | st.integers(1, 70_000),
+    st.integers(1, 300) | st.integers(1, 9000),
+    st.integers(1, MAX_COLUMNS // 128) | st.just(MAX_COLUMNS // 128),
+    st.sampled_from([0, 0, 8, 1024]),
+)
+def test_every_four_bit_shape_has_a_tiling_that_fits(layout, output, rows, blocks, steps, experts):
+    output = output._replace(itemsize=2) if experts else output
+    shape = four_bit_shape(layout, output, rows=rows, blocks=blocks, steps=steps, experts=experts)
+    tiling = four_bit_tiling.choose_tiling(shape, 132)
+    stages, shared_bytes = tiling.stages(shape)
+    assert stages >= 2 and shared_bytes <= MAX_SHARED_BYTES
+    assert tiling.threads(shape) <= 32 * four_bit_tiling.MAX_WARPS
 
 
 def test_the_planner_compiles(dump):
