@@ -92,8 +92,13 @@ class _PagedAttention(DenseAttention):
 class HopperDenseAttention(_PagedAttention):
     """It reads a prefix once for the neighbours that share it, and is invariant in either mode."""
 
+    def __init__(self, spec: DenseAttentionSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self._fp8 = self.cache.dtype == torch.uint8
+        hopper.compile_ahead(spec, fp8=self._fp8)
+
     def plan(self, batch: Batch) -> hopper.Work:
-        return hopper.plan(batch, self._spec, fp8=self.cache.dtype == torch.uint8)
+        return hopper.plan(batch, self._spec, fp8=self._fp8)
 
     def attend(self, queries: Tensor, cache: Tensor, plan: Any) -> Tensor:
         return hopper.attend(queries, cache, plan)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -22,8 +23,9 @@ from deepinfer_core.reference import LocalDispatch
 from deepinfer_nvidia import fp8, packed, tiles
 from deepinfer_nvidia.csrc import experts as hopper_experts
 from deepinfer_nvidia.csrc import matmul as hopper
+from deepinfer_nvidia.csrc.tiling import Output
 from deepinfer_nvidia.kernels.experts import Endings, expert_matmul, list_picks, sum_slots
-from deepinfer_nvidia.kernels.launch import is_hopper
+from deepinfer_nvidia.kernels.launch import is_hopper, multiprocessors
 from deepinfer_nvidia.kernels.matmul import (
     Gate,
     can_stream,
@@ -137,12 +139,23 @@ class PlainLinear:
     gate: Gate | None = None
     out_dtype: torch.dtype | None = None
 
+    def __post_init__(self) -> None:
+        if self._is_for_hopper:
+            output = Output((self.out_dtype or self.weight.dtype).itemsize, self.gated)
+            (columns, inner), processors = self.weight.shape, multiprocessors(self.weight.device)
+            hopper.compile_ahead(columns, inner, output, bool(self.gate), processors)
+
+    @cached_property
+    def _is_for_hopper(self) -> bool:
+        fused = self.gate in (None, (*GELU, None))
+        fits = hopper.fits(self.weight, self.bias, gated=self.gated)
+        return fused and fits and is_hopper(self.weight.device)
+
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias, gated, gate = self.weight, self.bias, self.gated, self.gate
-        gelu = gate == (*GELU, None)
-        if (gelu or not gate) and is_hopper(x.device) and hopper.fits(weight, bias, gated=gated):
+        if self._is_for_hopper:
             return hopper.hopper_linear(
-                x, weight, bias=bias, gated=gated, gelu=gelu, out_dtype=self.out_dtype
+                x, weight, bias=bias, gated=gated, gelu=bool(gate), out_dtype=self.out_dtype
             )
         widens = self.out_dtype not in (None, x.dtype)
         if self.may_use_cublas and tiles.cublas_is_faster(len(x), weight, widens=widens):

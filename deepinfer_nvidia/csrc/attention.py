@@ -96,6 +96,12 @@ def module(groups: int, spec: DenseAttentionSpec, fp8: bool) -> Module:
     return Module("attention.cu", constants, [PAGE, spec.head_dim])
 
 
+def compile_ahead(spec: DenseAttentionSpec, *, fp8: bool) -> None:
+    planner(Segments.of(spec)).compile_ahead()
+    for groups in (prompt_groups(spec), NARROW):
+        module(groups, spec, fp8).compile_ahead()
+
+
 def plan(batch: Batch, spec: DenseAttentionSpec, *, fp8: bool) -> Work:
     sequences = len(batch.rows)
     common = batch.page_table.new_empty(sequences)

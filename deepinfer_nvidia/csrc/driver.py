@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +22,9 @@ ROW_BYTES = 128
 """A row of a tile in shared memory: 64 bfloat16 values."""
 
 Argument = ctypes.Array[ctypes.c_char]
+
+# NVRTC lets go of the GIL. The other cores are left to the loader, and to Triton's compiler.
+_COMPILERS = ThreadPoolExecutor(min((os.cpu_count() or 1) // 2 or 1, 8), "deepinfer-nvrtc")
 
 
 def pack(layout: str, *fields: Tensor | float | None) -> Argument:
@@ -56,11 +61,20 @@ def tensor_map(
 
 
 class Module:
-    """A compiled source file. It belongs to no device, and is loaded onto each on first use."""
+    """A source file, compiled on first use. It is loaded onto each device that runs it."""
 
     def __init__(self, file: str, constants: Mapping[str, int], widths: Iterable[int] = ()) -> None:
-        self.cubin = compile_source(file, constants, widths)
+        self._compile = partial(compile_source, file, dict(constants), tuple(widths))
+        self._ahead: Future[bytes] | None = None
         self._functions: dict[tuple[str, int], Any] = {}
+
+    def compile_ahead(self) -> None:
+        """Have an idle core compile it, unless it is needed before one is free."""
+        self._ahead = self._ahead or _COMPILERS.submit(self._compile)
+
+    @cached_property
+    def cubin(self) -> bytes:
+        return self._ahead.result() if self._ahead and not self._ahead.cancel() else self._compile()
 
     def launch(
         self,

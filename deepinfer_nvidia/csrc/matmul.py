@@ -13,6 +13,8 @@ from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 
 # With more rows the tensor cores are the bound, and should not wait for x behind many weights.
 MEMORY_BOUND_ROWS = 256
+# Start-up runs the largest step first.
+USUAL_ROWS = 16_384, 1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, 1025, 64), 2048
 
 
 def fits(weight: Tensor, bias: Tensor | None, *, gated: bool) -> bool:
@@ -29,6 +31,14 @@ def module(groups: int, columns: int, depth: int, output: Output, gelu: bool = F
     constants |= {"GATED": output.gated, "GELU": gelu, "OUT_BYTES": output.itemsize}
     constants["CHUNK_BYTES"], constants["BUFFERS"] = Tiling(groups, columns, depth).chunks(output)
     return Module("matmul.cu", constants, [columns])
+
+
+@cache
+def compile_ahead(columns: int, inner: int, output: Output, gelu: bool, processors: int) -> None:
+    """A job meets dozens of tilings as its batch shrinks, and would wait a second for each."""
+    for rows in USUAL_ROWS:
+        tiling = choose_tiling(rows, columns, inner, output, processors)
+        module(tiling.groups, tiling.columns, tiling.depth, output, gelu).compile_ahead()
 
 
 def hopper_linear(
