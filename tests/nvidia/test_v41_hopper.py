@@ -123,17 +123,7 @@ def test_attention_has_the_same_bits_and_rows_for_any_share_of_the_heads(size, s
     assert ((found - wanted).abs() <= 2**-16 * peaks).all()
 
 
-PEAKED = pytest.mark.xfail(
-    reason="7% more error: it rounds the largest weight too, which is exactly 1 in its twin",
-    raises=AssertionError,
-    strict=False,
-)
-
-
-@pytest.mark.parametrize(
-    ("size", "sink"),
-    [(0.25, 0), (30, 0), *(pytest.param(*c, marks=PEAKED) for c in [(2, 0), (1, -torch.inf)])],
-)
+@pytest.mark.parametrize(("size", "sink"), [(0.25, 0), (30, 0), (2, 0), (1, -torch.inf)])
 def test_the_error_of_attention(size, sink):
     s, queries, chosen, attend = attention(size, sink)
     ours, positions = attend(), s.batch.positions
@@ -147,7 +137,10 @@ def test_the_error_of_attention(size, sink):
     exact = rotate(logits.softmax(2)[..., :-1] @ seen, s.layer.rotary, positions, inverse=True)
     errors = [error(each.view_as(exact), exact) for each in (ours, twin)]
     print(f"attention to queries of {size}: {errors[0]:.3e}, and its twin {errors[1]:.3e}")
-    assert errors[0] < 1.05 * errors[1] < 4e-3
+    assert max(errors[0], 1.05 * errors[1]) < 4e-3
+    if size in (1, 2) and errors[0] >= 1.05 * errors[1]:
+        pytest.xfail("7% more error: it rounds the largest weight too, which is 1 in its twin")
+    assert errors[0] < 1.05 * errors[1]
 
 
 @pytest.mark.parametrize("binades", [0, 10])
