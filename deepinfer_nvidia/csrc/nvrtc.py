@@ -15,8 +15,10 @@ from triton.runtime.cache import get_cache_manager
 FOLDER = Path(__file__).parent
 GENERATED = "wgmma.cuh"
 # With fused multiply-adds left to the compiler, two variants of a kernel might round differently.
-# NVRTC's own cache takes 30 ms to find a kernel, and a short job uses dozens.
-OPTIONS = "-arch=sm_90a", "-std=c++17", "-default-device", "-fmad=false", "--no-cache"
+OPTIONS = "-arch=sm_90a", "-std=c++17", "-default-device", "-fmad=false"
+# NVRTC's own cache takes 30 ms to find a kernel, and a short job uses dozens. Before this version
+# there is no such cache, and the option that turns it off is an error.
+FIRST_WITH_CACHE = 12, 9
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -30,8 +32,10 @@ def checked(returned: tuple[Any, ...]) -> Any:
 def compile_source(file: str, constants: Mapping[str, int], widths: Iterable[int]) -> bytes:
     """Return machine code. `widths` are the numbers of columns of the source's products."""
     sources = {**_sources(file), GENERATED: "".join(map(_wgmma, sorted(set(widths))))}
-    options = [*OPTIONS, *(f"-D{name}={value:d}" for name, value in constants.items())]
-    key = hashlib.sha256(repr((nvrtc.nvrtcVersion(), options, sources)).encode())
+    version = nvrtc.nvrtcVersion()
+    options = [*OPTIONS, "--no-cache"] if version[1:] >= FIRST_WITH_CACHE else [*OPTIONS]
+    options += (f"-D{name}={value:d}" for name, value in constants.items())
+    key = hashlib.sha256(repr((version, options, sources)).encode())
     kept = get_cache_manager(key.hexdigest())
     path = kept.get_file("cubin") or kept.put(_compile(sources, options), "cubin")
     return Path(path).read_bytes()

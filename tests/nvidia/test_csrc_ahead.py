@@ -1,4 +1,4 @@
-"""Kernels compile on idle cores, and one that is needed never waits behind the others."""
+"""Kernels compile on idle cores, and with options that the installed compiler knows."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from deepinfer_nvidia.csrc import driver
+from deepinfer_nvidia.csrc import driver, nvrtc
 
 
 def test_a_needed_kernel_leaves_the_queue_and_each_is_compiled_once(monkeypatch):
@@ -28,3 +28,11 @@ def test_a_needed_kernel_leaves_the_queue_and_each_is_compiled_once(monkeypatch)
         may_end.set()
     assert (slow.cubin, later.cubin) == (b"slow", b"later")
     assert compiled == [("needed", True), ("slow", False), ("later", False)]
+
+
+@pytest.mark.parametrize(("version", "has_cache"), [((12, 8), False), ((13, 0), True)])
+def test_only_a_compiler_with_a_cache_is_told_to_skip_it(version, has_cache, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcVersion", lambda: (0, *version))
+    monkeypatch.setattr(nvrtc, "_compile", lambda _, options: " ".join(options).encode())
+    assert (b"--no-cache" in nvrtc.compile_source("matmul.cu", {}, [])) == has_cache
