@@ -133,6 +133,7 @@ def attend(queries: Tensor, cache: Tensor, work: Work, sinks: Tensor | None = No
     # thus has n rows, and then runs past the edge. The map counts in pairs of bytes.
     width = head_dim * cache.element_size() // 2
     rows = (len(cache) - 1) * page_rows + 2 * kv_heads * PAGE + 1
+    assert rows < 2**31, "the KV cache has more rows than the TMA can address"
     start = cache.data_ptr() - 2 * PAGE * width
     pages = tensor_map(start, (width, PAGE, rows), (width, width), (64, PAGE, 1))
     scale, steepness = spec.scale, 0.0
