@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from deepinfer_core.testing.gemm import (
     some_picks,
 )
 from deepinfer_core.testing.kit import Kit, Suite, shapes
-from deepinfer_core.testing.packed import MXFP4, PLAIN, W8A8_ROWS, Layout, mlp_input, random_weight
+from deepinfer_core.testing.packed import MXFP4, PLAIN, W8A8_ROWS, Layout, mlp_input, random_mlp
 
 
 class Form(NamedTuple):
@@ -37,12 +38,10 @@ class Form(NamedTuple):
         return Form(*weights.down.shape, weights.activation, weights.limit, biased, layouts)
 
     def random(self, kit: Kit, *stack: int) -> MlpWeights:
-        gate_up = random_weight(kit, self.layouts[0], *stack, 2 * self.width, self.d)
-        down = random_weight(kit, self.layouts[1], *stack, self.d, self.width)
+        weights = random_mlp(kit, self.layouts, self.d, self.width, *stack)
+        weights = replace(weights, limit=self.limit, activation=self.activation)
         biases = kit.random(*stack, 2 * self.width), kit.random(*stack, self.d)
-        return MlpWeights(
-            gate_up, down, self.limit, self.activation, biases if self.biased else None
-        )
+        return replace(weights, biases=biases) if self.biased else weights
 
 
 def _clamped(d: int, width: int, layout: Layout) -> Form:

@@ -108,7 +108,9 @@ def mlp_input(kit: Kit, rows: int, weights: MlpWeights) -> Tensor:
     return _coarse(x, 1 / 4) if weights.down.may_round_input else x
 
 
-def _mlp(kit: Kit, layouts: tuple[Layout, Layout], d: int, width: int, *stack: int) -> MlpWeights:
+def random_mlp(
+    kit: Kit, layouts: tuple[Layout, Layout], d: int, width: int, *stack: int
+) -> MlpWeights:
     gate_up = random_weight(kit, layouts[0], *stack, 2 * width, d)
     down = random_weight(kit, layouts[1], *stack, d, width)
     return MlpWeights(_with_rounded_scales(kit, gate_up), _with_rounded_scales(kit, down))
@@ -148,7 +150,7 @@ class PackedSuite(Suite):
     )
     def test_packed_mlp(self, kit: Kit, shape: tuple[int, int, int, tuple[Layout, Layout]]) -> None:
         rows, d, width, layouts = shape
-        weights = _mlp(kit, layouts, d, width)
+        weights = random_mlp(kit, layouts, d, width)
         x = mlp_input(kit, rows, weights)
         ours = kit.backends.gemm.mlp(weights.map(Tensor.clone))  # It may repack its own in place.
         check_rows(kit, ours, kit.reference.gemm.mlp(weights)(x), x)
@@ -168,7 +170,7 @@ class PackedSuite(Suite):
         self, kit: Kit, shape: tuple[int, int, int, int, int, tuple[Layout, Layout]]
     ) -> None:
         rows, d, width, experts, k, layouts = shape
-        weights = _mlp(kit, layouts, d, width, experts)
+        weights = random_mlp(kit, layouts, d, width, experts)
         ids = uneven_picks(kit, rows, experts, k)
         factors = kit.random(rows, k, dtype=torch.float32).sigmoid()
         inputs = mlp_input(kit, rows, weights), ids, factors
@@ -183,15 +185,15 @@ class PackedSuite(Suite):
 
     @shapes(small=_PAIRS, real=[])
     def test_packed_picks_that_name_no_expert(self, kit: Kit, shape: tuple[Layout, Layout]) -> None:
-        check_unnamed(kit, _mlp(kit, shape, 64, 48, 3), kit.random(9, 64))
+        check_unnamed(kit, random_mlp(kit, shape, 64, 48, 3), kit.random(9, 64))
 
     @shapes(small=_PAIRS, real=[])
     def test_packed_experts_that_move(self, kit: Kit, shape: tuple[Layout, Layout]) -> None:
-        check_moving(kit, _mlp(kit, shape, 64, 48, 3), kit.random(9, 64))
+        check_moving(kit, random_mlp(kit, shape, 64, 48, 3), kit.random(9, 64))
 
     @shapes(small=_PAIRS, real=[])
     def test_packed_weights_written_again(self, kit: Kit, shape: tuple[Layout, Layout]) -> None:
-        gemm, x, mlp = kit.backends.gemm, kit.random(3, 64), partial(_mlp, kit, shape)
+        gemm, x, mlp = kit.backends.gemm, kit.random(3, 64), partial(random_mlp, kit, shape)
         check = partial(check_rewriting, required=self.rewrites)
         check(lambda: gemm.linear(random_weight(kit, shape[1], 48, 64), bias=kit.random(48)), x)
         check(lambda: gemm.mlp(mlp(64, 48)), x)

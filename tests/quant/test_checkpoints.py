@@ -9,8 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from deepinfer_core import LLM, SamplingParams
-from deepinfer_core.api import MlpWeights, Offer, StartupError, Weight, Work, hookimpl
+from deepinfer_core.api import GELU, MlpWeights, Offer, StartupError, Weight, Work, hookimpl
 from deepinfer_core.reference import ReferenceGemm
+from deepinfer_core.testing.activations import Form
+from deepinfer_core.testing.kit import Kit
+from deepinfer_core.testing.packed import ACT_ORDER
 from deepinfer_quant.plugin import deepinfer_weight_format
 from tests.models.support import SMALL, answers, start_loaded
 from tests.quant.writers import VARIANTS, Variant, compressed, write_pair
@@ -327,6 +330,14 @@ def test_the_twin_rounds_inputs_just_where_its_backend_does():
     assert torch.equal(plain.linear(weight)(x), x)
     halves = twin.mlp_halves(MlpWeights(weight, weight))
     assert torch.equal(halves[1](x), x)
+
+
+def test_a_backend_that_rounds_scales_passes_the_check_of_any_activation():
+    """Over two products that rounding would take all of the tolerance, and stop start-up."""
+    kit = Kit({"accelerator": "cpu", "dtype": "bfloat16"}, frozenset())
+    weights = Form(128, 128, GELU, layouts=(ACT_ORDER, ACT_ORDER)).random(kit)
+    for matrix in (weights.gate_up, weights.down):
+        assert torch.equal(matrix.scales, matrix.scales.bfloat16().float())
 
 
 def test_packed_weights_are_written_again_in_place(tmp_path):
