@@ -83,17 +83,19 @@ def test_attention_mixes_a_page_and_scores_the_next_in_one_turn(groups, spec, fp
 
 
 @pytest.mark.parametrize(
-    ("tiling", "form"),
+    ("tiling", "form", "widths"),
     [
-        (Fp8Tiling(2, 2, 128), Form(4, True, True, gated=1)),
-        (Fp8Tiling(4, 1, 48), Form(8, False, True, biased=True, out_bytes=4)),
-        (Fp8Tiling(1, 1, 8, 2, units=8), Form(8, False, False, row_scales=True, gated=2)),
+        (Fp8Tiling(2, 2, 128), Form(4, True, True, gated=1), 4),
+        (Fp8Tiling(2, 1, 128), Form(8, False, True, biased=True, out_bytes=4), 2),
+        (Fp8Tiling(1, 1, 8, 2, units=8), Form(8, False, False, row_scales=True, gated=2), 1),
     ],
     ids=str,
 )
-def test_the_widest_fp8_products_fit_the_registers_and_wait_once_a_step(tiling, form, dump):
-    stack, instructions = dump(fp8_matmul.module(tiling, form))
-    step, widths = "product " * 4 * tiling.depth + "wait_all ", 1 if tiling.units else 2
+def test_the_widest_fp8_products_fit_the_registers_and_wait_once_a_step(tiling, form, widths, dump):
+    """The one with FP4 is for experts."""
+    assert tiling.units or tiling in fp8_tiling.TILINGS
+    stack, instructions = dump(fp8_matmul.module(tiling, form, gathers=form.bits == 4))
+    step = "product " * 4 * tiling.depth + "wait_all "
     assert f"{instructions} ".replace("exp ", "") == widths * tiling.parts * step
     assert stack <= MAX_STACK_BYTES
 
