@@ -16,6 +16,7 @@ from deepinfer_core.engine.startup.resolver import Resolver, build_backends
 from tests.deepseek_v41.support import TINY
 from tests.parallel.support import RESTLESS, generated, on, outputs, parallel_state, params, tokens
 from tests.parallel.test_dispatch import inputs, load
+from tests.quant.writers import VARIANTS
 from tests.support.checkpoints import TINY as CONFIG
 
 
@@ -73,11 +74,13 @@ def test_two_processes_that_share_the_card_split_a_deepseek_v41_prompt():
 
 
 @pytest.mark.gpu
-def test_a_tensor_group_on_one_card_has_its_bits_at_real_widths(tmp_path):
+@pytest.mark.parametrize("format", [None, "fp8 blocks", "compressed int4"])
+def test_a_tensor_group_on_one_card_has_its_bits_at_real_widths(tmp_path, format):
     """A rank has a single key head, and one layer is dense."""
     widths = {"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
     config = {"architectures": ["Qwen3MoeForCausalLM"], "mlp_only_layers": [0], "vocab_size": 32008}
+    config |= {"quantization_config": VARIANTS[format].config} if format else {}
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | config | widths | heads))
 
     def run(**ranks):
