@@ -80,11 +80,12 @@ class Weight:
 
     A product with either takes bfloat16, and first quantises it as `LayerOps.quantize(x, "fp8")`.
 
-    Three come with `packed_weights`, and their products take the input as it is. `data` is uint8:
-    [out, in] for e4m3, and [out, in / 2], the even column in the low nibble, for e2m1 and int4. A
-    value is its code, less its group's zero point if int4, times its group's scale, rounded to the
-    input's type. `scales` is [out, ceil(in / group_size)]: floats, E4M3 as uint8, or None for 1.
-    A backend may first round the scales of 4-bit codes to the input's type.
+    Three come with `packed_weights`. Their products take the input as it is, unless the weight
+    says `may_round_input`. `data` is uint8: [out, in] for e4m3, and [out, in / 2], the even column
+    in the low nibble, for e2m1 and int4. A value is its code, less its group's zero point if int4,
+    times its group's scale, rounded to the input's type. `scales` is [out, ceil(in / group_size)]:
+    floats, E4M3 as uint8, or None for 1. A backend may first round the scales of 4-bit codes to
+    the input's type.
     """
 
     data: Tensor
