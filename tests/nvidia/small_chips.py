@@ -14,6 +14,8 @@ from deepinfer_core.testing.packed import FP8_BLOCKS, random_weight
 from tests.nvidia import ahead_of_time
 from tests.nvidia.ahead_of_time import empty
 
+LARGE_CHIPS_ONLY = {"_streaming_matmul", "_attend_expanded"}
+
 
 def kit_for(dtype="bfloat16", invariant=False, **more):
     settings = {"accelerator": "cpu", "dtype": dtype, "batch_invariant": invariant}
@@ -88,7 +90,9 @@ def main(architectures, everything):
             launch_all()
     reached = {id(kernel.src.fn) for kernel in compiled}
     for kernel in ahead_of_time.all_kernels() if everything else ():
-        ordinary = ".kernels." in kernel.fn.__module__ and kernel.fn.__name__ != "_streaming_matmul"
+        ordinary = (
+            ".kernels." in kernel.fn.__module__ and kernel.fn.__name__ not in LARGE_CHIPS_ONLY
+        )
         if ordinary and id(kernel) not in reached:
             print(json.dumps({"missed": kernel.fn.__name__}))
     for kernel in compiled:
