@@ -13,6 +13,8 @@ pytest.importorskip("triton")
 ARCHITECTURES = 80, 89, 120
 # The A100 has more, but the other chips of its generation do not.
 MAX_SHARED_BYTES = 99 * 1024
+# The next kernel may read what these copy before it waits.
+NEVER_OVERLAPPED = {"_gather_rows", "_copy_bytes"}
 
 
 def check(*options):
@@ -27,7 +29,8 @@ def check(*options):
     for kernel in kernels:
         assert kernel["shared"] <= MAX_SHARED_BYTES, kernel
         assert kernel["units"] in ([], ["mma.sync"]), kernel
-        assert kernel["waits"] == kernel["overlaps"] == (kernel["architecture"] >= 90), kernel
+        overlaps = kernel["architecture"] >= 90 and kernel["name"] not in NEVER_OVERLAPPED
+        assert kernel["waits"] == kernel["overlaps"] == overlaps, kernel
     # The width of an operand decides the order of a sum, which must be the same in every tile.
     products = [each for each in kernels if each["units"] and "matmul" in each["name"]]
     assert {tuple(each["operand_widths"]) for each in products} == {("2",)}
