@@ -6,7 +6,8 @@ from torch import Tensor
 
 from deepinfer_core.api import SettingsError, StartupError, Target
 from deepinfer_core.reference import host_memory
-from deepinfer_offload.plan import MemoryPlan, OffloadOptions, local_ranks
+from deepinfer_offload.options import OffloadOptions
+from deepinfer_offload.plan import MemoryPlan, local_ranks
 
 # For each rank's own code, requests and staging buffers, and for the system.
 SPARE_BYTES, SPARE_SHARE = 2e9, 0.03

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from pydantic import PositiveFloat
-
-from deepinfer_core.api import Footprint, Options, Residency, Target
+from deepinfer_core.api import Footprint, Residency, Target
 from deepinfer_core.reference import host_memory
+from deepinfer_offload.options import OffloadOptions
 
 SLOTS = 2
 # While a layer is loaded, the device holds it as stored, as packed, and in part once more.
@@ -22,11 +21,6 @@ MOST_WORK = 0.7
 FEW_SEQUENCES = 64
 # The plan counts on this share of the host's memory. A table is locked only with room beside it.
 HOST_SHARE, TABLE_ROOM = 0.93, 1.18
-
-
-class OffloadOptions(Options):
-    pool_gb: PositiveFloat | None = None
-    """For benchmarks with dummy weights: layers share host buffers of this size in all."""
 
 
 @dataclass(frozen=True)

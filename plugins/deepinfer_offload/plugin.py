@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from deepinfer_core.api import ExpertOffload, Footprint, Offer, Options, Target, hookimpl
-from deepinfer_offload.plan import OffloadOptions, plan
+from deepinfer_offload.options import OffloadOptions
 
 
 @hookimpl
@@ -17,6 +17,7 @@ def deepinfer_options() -> type[Options]:
 @hookimpl
 def deepinfer_offload(target: Target, footprint: Footprint) -> Iterator[Offer[ExpertOffload]]:
     from deepinfer_offload.files import FileOffload
+    from deepinfer_offload.plan import plan
     from deepinfer_offload.streaming import HostOffload
 
     linked = target.platform.host_link is not None
