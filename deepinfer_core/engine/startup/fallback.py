@@ -30,6 +30,7 @@ METHODS: Mapping[str, Mapping[str, str]] = {
     },
     "layer_ops": {
         "route": "experts",
+        "route_tokens": "experts",
         "route_grouped": "grouped_routing",
         "route_biased": "biased_routing",
         "quantize": "quantized_weights",
