@@ -243,7 +243,9 @@ class ModelRunner:
             self.speculator.add_drafts(step.proposal, self._inputs.counts(shape))
         with self._coordinator.same_shapes(padded is not None):
             if padded:
-                self.graphs.run(shape, partial(self._run_model, step, shape))
+                # Ranks that exchange tokens, and so must drop graphs together, capture no prompts.
+                work = partial(self._run_model, step, shape)
+                self.graphs.run(shape, work, expendable=shape.unlisted_prompts)
             else:
                 self._run_model(step, shape)
 

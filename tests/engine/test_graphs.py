@@ -87,6 +87,7 @@ def test_logits_in_slices_have_the_same_bits(run, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["grows", "fails"])
 def test_graphs_that_outgrow_their_memory_are_dropped(run, monkeypatch, caplog, fault):
+    monkeypatch.setattr("deepinfer_core.engine.model_runner.padded_prompts", lambda *_: None)
     expected, stats, _ = run(PROMPTS, seeded())
     capture, captures = Replaying.capture, []
 
@@ -121,3 +122,24 @@ def test_few_sizes_serve_with_little_padding():
     assert sizes.pop(4900) == 5000
     assert {tokens for tokens, size in sizes.items() if size} == {*range(1, MAX_PADDED_PROMPTS + 1)}
     assert all(0 <= size - 100 - n < max(64, size / 8) for n, size in sizes.items() if size)
+
+
+def test_a_prefill_graph_that_outgrows_the_memory_is_given_up_alone(run, monkeypatch, caplog):
+    prompts, params = PROMPTS * 3, seeded() * 3
+    limits = {"enable_prefix_caching": False}
+    expected, _, usual = run(prompts, params, **limits)
+    capture, fragmenting = Replaying.capture, []
+
+    def counted(platform, work):
+        shape = getattr(work, "args", [None])[-1]
+        if isinstance(shape, BatchShape) and shape.unlisted_prompts and shape.tokens == 40:
+            fragmenting.append(shape)
+        return capture(platform, work)
+
+    monkeypatch.setattr(Replaying, "capture", counted)
+    monkeypatch.setattr(Replaying, "reserved_memory", lambda _: len(fragmenting) << 30)
+    results, _, captured = run(prompts, params, **limits)
+    assert results == expected and len(fragmenting) == 1
+    assert set(usual) - set(captured) >= set(fragmenting)
+    assert {type(shape) for shape in captured} == {BatchShape, SamplingShape}
+    assert "going on without" not in caplog.text

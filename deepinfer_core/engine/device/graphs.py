@@ -77,6 +77,7 @@ class Graphs:
         self._platform, self._peers = platform, peers
         # Ranks replay some kinds of work together, and so must also drop the same graphs of those.
         self._kinds: dict[type, OrderedDict[Hashable, Launches | None]] = defaultdict(OrderedDict)
+        self._too_large: set[Hashable] = set()
         self._block: Launches | None = None
         self._spare_bytes = self.block_bytes = 0
 
@@ -107,21 +108,23 @@ class Graphs:
     def pad_context(self, length: int, limit: int) -> int:
         return padded_context(length, limit) if self.enabled else min(length, limit)
 
-    def run(self, shape: Hashable, work: Launches) -> None:
-        """The type of `shape` names the kind of work."""
-        if not self.enabled:
+    def run(self, shape: Hashable, work: Launches, *, expendable: bool = False) -> None:
+        """The type of `shape` names the kind of work.
+
+        Large tensors can fragment the block until a graph outgrows it. An `expendable` one then
+        runs eagerly from there on, and the others are captured again.
+        """
+        if not self.enabled or shape in self._too_large:
             return work()
-        graphs = self._kinds[type(shape)]
-        if (graph := graphs.get(shape)) is None:
-            self.misses += 1
-            graph = self._capture(work) if shape in graphs and self._block else None
-        (graph or work)()
-        self.replays += graph is not None
-        graphs[shape] = graph
-        graphs.move_to_end(shape)
-        if len(graphs) > MAX_GRAPHS:
-            graphs.popitem(last=False)
-        if self._spare_bytes < 0:
+        self._run(shape, work)
+        if self._spare_bytes >= 0:
+            return
+        if expendable:
+            self._too_large.add(shape)
+            self.release()
+            self._platform.release_memory()
+            self.reserve(self.block_bytes)
+        else:
             logger.warning("graphs need more memory than was kept for them; going on without")
             self.close()
 
@@ -138,6 +141,18 @@ class Graphs:
     def close(self) -> None:
         self.release()
         self._allowed = False
+
+    def _run(self, shape: Hashable, work: Launches) -> None:
+        graphs = self._kinds[type(shape)]
+        if (graph := graphs.get(shape)) is None:
+            self.misses += 1
+            graph = self._capture(work) if shape in graphs and self._block else None
+        (graph or work)()
+        self.replays += graph is not None
+        graphs[shape] = graph
+        graphs.move_to_end(shape)
+        if len(graphs) > MAX_GRAPHS:
+            graphs.popitem(last=False)
 
     def _capture(self, work: Launches) -> Launches | None:
         before = self._platform.reserved_memory()
