@@ -43,7 +43,7 @@ class Work:
 
     def behind(self, window: int) -> Work:
         """Return the part of the attention that lies behind a window, and so is spared."""
-        ends = self.cached, self.cached + self.tokens, self.shared
+        ends = self.cached, self.cached + self.tokens, min(self.shared, self.cached or self.tokens)
         cached, length, shared = (max(0, end - window) for end in ends)
         return replace(self, cached=cached, tokens=length - cached, shared=shared)
 

@@ -202,3 +202,8 @@ def test_the_cost_model_counts_only_the_keys_in_a_window(cached, tokens):
     seen = sum(min(8, position + 1) for position in range(cached, cached + tokens))
     assert work.attended - work.behind(8).attended == 3 * seen
     assert work.cached_tokens - work.behind(8).cached_tokens == 3 * min(8, cached)
+
+
+def test_a_window_spares_nothing_of_a_prefix_that_is_not_cached():
+    spared = Work(16, 1, 1, 2, shared=6000).behind(128)
+    assert spared.attended == spared.cached_tokens == 0
