@@ -1,12 +1,10 @@
 """Compiles the ordinary families' kernels for chips with little shared memory. Give it a process.
 
-python -m tests.nvidia.small_chips [--all] 80 89
+python -m tests.nvidia.small_chips 89
 """
 
 import json
 import sys
-
-import triton
 
 from deepinfer_core.api import DenseAttentionSpec, Weight
 from deepinfer_core.testing.kit import Cache, Kit
@@ -70,26 +68,16 @@ def launch_all():
     launch_attention(kit_for(kv_cache_dtype="fp8"), 128, (2000, 0, 0))
 
 
-class Chip(ahead_of_time.AbsentDriver):
-    """Triton keeps kernels by device, so each chip has a number of its own."""
-
-    def get_current_device(self):
-        return self.target.arch
-
-
-def main(architectures, everything):
-    """Print a line of JSON for each kernel, and with `--all` for each that was not reached."""
+def main(architecture):
+    """Print a line of JSON for each kernel, and for each that was not reached."""
     from deepinfer_nvidia.kernels import launch
 
     launch.multiprocessors = lambda device: 108
-    compiled = ahead_of_time.compile_instead_of_launching(architectures[0])
-    for architecture in architectures:
-        triton.runtime.driver.set_active(Chip(architecture))
-        launch_what_differs_by_chip()
-        if everything:
-            launch_all()
+    compiled = ahead_of_time.compile_instead_of_launching(architecture)
+    launch_what_differs_by_chip()
+    launch_all()
     reached = {id(kernel.src.fn) for kernel in compiled}
-    for kernel in ahead_of_time.all_kernels() if everything else ():
+    for kernel in ahead_of_time.all_kernels():
         ordinary = (
             ".kernels." in kernel.fn.__module__ and kernel.fn.__name__ not in LARGE_CHIPS_ONLY
         )
@@ -103,4 +91,4 @@ def main(architectures, everything):
 
 
 if __name__ == "__main__":
-    main([int(each) for each in sys.argv[1:] if each != "--all"], "--all" in sys.argv)
+    main(int(sys.argv[1]))

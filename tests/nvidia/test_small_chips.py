@@ -1,4 +1,4 @@
-"""Ampere, Ada and compute capability 12. `small_chips_sweep.py` has every kernel and tile."""
+"""Every kernel and tile of the ordinary families, on Ampere, Ada and compute capability 12."""
 
 import json
 import os
@@ -10,16 +10,16 @@ import pytest
 
 pytest.importorskip("triton")
 
-ARCHITECTURES = 80, 89, 120
 # The A100 has more, but the other chips of its generation do not.
 MAX_SHARED_BYTES = 99 * 1024
 # The next kernel may read what these copy before it waits.
 NEVER_OVERLAPPED = {"_gather_rows", "_copy_bytes"}
 
 
-def check(*options):
+@pytest.mark.parametrize("architecture", [80, 89, 120])
+def test_kernels_fit_and_use_only_what_the_chip_has(architecture):
     text = subprocess.check_output(
-        [sys.executable, "-m", "tests.nvidia.small_chips", *map(str, options)],
+        [sys.executable, "-m", "tests.nvidia.small_chips", str(architecture)],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         text=True,
@@ -34,12 +34,9 @@ def check(*options):
     # The width of an operand decides the order of a sum, which must be the same in every tile.
     products = [each for each in kernels if each["units"] and "matmul" in each["name"]]
     assert {tuple(each["operand_widths"]) for each in products} == {("2",)}
-    return kernels
 
-
-def test_kernels_fit_and_use_only_what_each_chip_has():
-    kernels = check(*ARCHITECTURES)
-    for architecture in ARCHITECTURES:
-        own = {each["name"]: each for each in kernels if each["architecture"] == architecture}
-        assert all(own[name]["units"] for name in ("_attend", "_matmul", "_weight_only_matmul"))
-        assert own["_weight_only_matmul"]["converts_fp8"] == (architecture >= 89)
+    assert len(kernels) > 50 and {each["architecture"] for each in kernels} == {architecture}
+    on_tensor_cores = {each["name"] for each in kernels if each["units"]}
+    assert on_tensor_cores >= {"_attend", "_matmul", "_weight_only_matmul"}
+    converts = (each["converts_fp8"] for each in kernels if each["name"] == "_weight_only_matmul")
+    assert any(converts) == (architecture >= 89)
