@@ -282,7 +282,8 @@ def test_a_generated_table_is_current(page):
 def test_the_plot_shows_the_published_times():
     jobs = doc_plot.jobs()
     assert len(jobs) == 8
-    assert all(ratio == round(theirs / ours, 2) for _, ours, theirs, ratio in jobs)
+    timed = [figures for shapes in jobs.values() for figures in shapes if figures]
+    assert timed and all(ratio == round(theirs / ours, 2) for ours, theirs, ratio in timed)
     with Image.open(doc_plot.PLOT) as plot:
         assert plot.info["Description"] == repr(jobs), "run python -m tests.doc_plot"
 
