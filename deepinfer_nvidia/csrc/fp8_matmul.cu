@@ -154,7 +154,7 @@ DEVICE float activate(const Product& product, float rounded_gate, float rounded_
   const float up = fmaxf(fminf(rounded_up, product.limit), -product.limit);
   if constexpr (GATED == 1) return swiglu(gate, up);
   const float slope = product.alpha * __fmaf_rn(product.cubic * gate, gate, 1);
-  return gate * reciprocal(1 + power_of_two(-1.4426950408889634f * slope * gate)) *
+  return gate * reciprocal(1 + power_of_two(-LOG2_E * slope * gate)) *
          (up + product.up_offset);
 }
 

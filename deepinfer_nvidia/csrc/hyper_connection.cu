@@ -231,7 +231,6 @@ DEVICE void divide_by_sums(float (&cells)[STREAMS * STREAMS], float eps) {
 
 // Each warp sums a token's parts. Then one thread takes its whole square, and needs no shuffle.
 DEVICE void make_coefficients(const Finishing& call) {
-  constexpr float LOG2_E = 1.4426950408889634f;
   __shared__ float shares[FINISHING_WARPS][STREAMS * STREAMS + 1];
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, first = blockIdx.x * FINISHING_WARPS;
   const float base = call.base[min(lane, MIXES - 1)], scale = call.scales[min(lane / STREAMS, 2)];

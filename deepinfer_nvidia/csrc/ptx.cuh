@@ -11,6 +11,7 @@ using i64 = long long;
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
+constexpr float LOG2_E = 1.4426950408889634f;
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 // The width of a swizzled tile: 64 bfloat16 values.
 constexpr int ROW_BYTES = 128;
@@ -493,7 +494,6 @@ DEVICE float reciprocal(float value) {
 }
 
 DEVICE float sigmoid(float value) {
-  constexpr float LOG2_E = 1.4426950408889634f;
   return reciprocal(1 + power_of_two(-LOG2_E * value));
 }
 

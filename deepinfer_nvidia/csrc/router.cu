@@ -14,7 +14,6 @@ constexpr int BLOCKS = 8, EXPERTS = 64 * GROUPS;
 constexpr int WEIGHT_BYTES = RUNS * EXPERTS * ROW_BYTES, X_BYTES = RUNS * TOKENS * ROW_BYTES;
 // Below the key of every float, NaN too.
 constexpr int TAKEN = -2147483647 - 1;
-constexpr float LOG2_E = 1.4426950408889634f;
 
 struct Router {
   const u16* bias;

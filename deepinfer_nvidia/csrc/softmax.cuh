@@ -52,7 +52,6 @@ DEVICE void cap(Scores& scores, float steepness) {
 
 // Return what a line's mixed values are multiplied by. A sink is one more score, with no value.
 DEVICE float normalizer(float peak, float mass, float sink) {
-  constexpr float LOG2_E = 1.4426950408889634f;
   return reciprocal(SINKS ? mass + power_of_two(fmaf(sink, LOG2_E, -peak)) : mass);
 }
 

@@ -16,7 +16,7 @@
 
 constexpr int SUMS = HEADS / 2, OWN_HEADS = HEADS / 4;
 // Unpacked values are 2 ** -32 of the true ones.
-constexpr float GROW = 0x1p32f, LOG2_E = 1.4426950408889634f;
+constexpr float GROW = 0x1p32f;
 constexpr float SCALE = 0.04419417382415922f * LOG2_E * GROW;
 // A head's peak starts as its sink, and rises only once a weight passes this. Weights have the
 // range of float32, so that loses nothing, and the mixed values hardly ever need rescaling.
