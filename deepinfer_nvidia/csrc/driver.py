@@ -33,6 +33,13 @@ def pack(layout: str, *fields: Tensor | float | None) -> Argument:
     return ctypes.create_string_buffer(struct.pack(f"{layout}0P", *values))
 
 
+def aligned(x: Tensor) -> Tensor:
+    """Return 16-bit rows that each start on 16 bytes, as copies to shared memory need."""
+    if x.stride(0) % 8 or x.data_ptr() % 16:
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
 @lru_cache(maxsize=8192)
 def tensor_map(
     address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import GELU, SWIGLU, MlpWeights
-from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES, ROW_BYTES, Module, pack
+from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES, ROW_BYTES, Module, aligned, pack
 from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES
 from deepinfer_nvidia.kernels.experts import PickLists, list_picks
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
@@ -68,8 +68,7 @@ class HopperExperts:
         (gate_up, down), total = self.tensors, expert_ids.numel()
         if not total:
             return x.new_empty(*expert_ids.shape, x.shape[1])
-        if x.stride(0) % 8 or x.data_ptr() % 16:
-            x = x.clone(memory_format=torch.contiguous_format)
+        x = aligned(x)
         if total <= LOOSE_PICKS:
             lists = PickLists(expert_ids.reshape(1, total).contiguous(), None)
         else:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deepinfer_core.api import SWIGLU, Weight
 from deepinfer_nvidia.csrc import four_bit_weights
-from deepinfer_nvidia.csrc.driver import pack, tensor_map
+from deepinfer_nvidia.csrc.driver import aligned, pack, tensor_map
 from deepinfer_nvidia.csrc.four_bit_tiling import FewTokens, Shape, choose_tiling
 from deepinfer_nvidia.csrc.four_bit_weights import Layout
 from deepinfer_nvidia.csrc.tiling import Output
@@ -59,9 +59,7 @@ class FourBitProduct:
         # A row of the result starts on 16 bytes.
         out = x.new_empty(rows, cdiv(self._outputs, 8) * 8, dtype=out_dtype)
         if rows:
-            if x.stride(0) % 8 or x.data_ptr() % 16:
-                x = x.clone(memory_format=torch.contiguous_format)
-            self._launch(x, out, lists, factors, expected)
+            self._launch(aligned(x), out, lists, factors, expected)
         return out[:, : self._outputs].contiguous()
 
     def _launch(

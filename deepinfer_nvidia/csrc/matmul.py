@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from deepinfer_nvidia.csrc.driver import Module, pack, tensor_map
+from deepinfer_nvidia.csrc.driver import Module, aligned, pack, tensor_map
 from deepinfer_nvidia.csrc.tiling import Output, Tiling, choose_tiling
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 
@@ -20,9 +20,9 @@ USUAL_ROWS = 16_384, 1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256,
 def fits(weight: Tensor, bias: Tensor | None, *, gated: bool) -> bool:
     """The TMA wants each row of the weight, and of the result, to start on 16 bytes."""
     columns, inner = weight.shape
-    aligned = not (inner % 8 or columns % (16 if gated else 8) or weight.data_ptr() % 16)
+    on_16_bytes = not (inner % 8 or columns % (16 if gated else 8) or weight.data_ptr() % 16)
     in_bfloat16 = weight.dtype == torch.bfloat16 and (bias is None or bias.dtype == weight.dtype)
-    return in_bfloat16 and weight.is_contiguous() and aligned
+    return in_bfloat16 and weight.is_contiguous() and on_16_bytes
 
 
 @cache
@@ -59,8 +59,7 @@ def hopper_linear(
     out = x.new_empty(rows, columns // 2 if gated else columns, dtype=out_dtype)
     if not rows:
         return out
-    if x.stride(0) % 8 or x.data_ptr() % 16:
-        x = x.clone(memory_format=torch.contiguous_format)
+    x = aligned(x)
 
     output, processors = Output(out.element_size(), gated), multiprocessors(x.device)
     tiling = tiling or choose_tiling(rows, columns, inner, output, processors)

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from deepinfer_nvidia.csrc import matmul
-from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES, ROW_BYTES, Module, pack, tensor_map
+from deepinfer_nvidia.csrc.driver import (
+    MAX_SHARED_BYTES,
+    ROW_BYTES,
+    Module,
+    aligned,
+    pack,
+    tensor_map,
+)
 from deepinfer_nvidia.kernels.launch import cdiv
 
 BLOCKS, MAX_EXPERTS, MAX_TOP_K = 8, 256, 32
@@ -47,8 +54,7 @@ def hopper_router(
     weights = x.new_empty(rows, top_k, dtype=torch.float32)
     if not rows:
         return ids, weights
-    if x.stride(0) % 8 or x.data_ptr() % 16:
-        x = x.clone(memory_format=torch.contiguous_format)
+    x = aligned(x)
 
     tokens = FEW_TOKENS if rows <= FEW_TILES * FEW_TOKENS else MANY_TOKENS
     groups, runs, shared_bytes = _sizes(weight, tokens)
