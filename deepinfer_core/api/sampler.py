@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from deepinfer_core.api.errors import lacks
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -101,4 +103,4 @@ class Sampler(ABC):
 
         A greedy draw has no temperature or cut. Only a processed `logprobs_mode` needs this.
         """
-        raise NotImplementedError
+        raise lacks(self, "processed logits")
