@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
-from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import GELU, SWIGLU, Weight
 from deepinfer_core.reference.quantize import round_rows, round_to, weight_values
 from tests.support.checkpoints import write_checkpoint
+from tests.support.layouts import check_sleep_updates_and_host_experts
 
 pytest.importorskip("triton")
 
@@ -247,24 +247,8 @@ def test_rounding_on_load_gives_one_answer_through_sleep_updates_and_host_expert
         write_checkpoint(folder, "Qwen3MoeForCausalLM", seed=seed)
     settings = {"accelerator": "nvidia", "quantization": "fp8", "batch_invariant": True}
     settings |= {"max_num_seqs": 2, "max_num_batched_tokens": 64, "kv_cache_tokens": 512}
-    params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)
-
-    def answer(llm, *others):
-        llm.reset_prefix_cache()
-        return llm.generate([list(range(40)), *others], params)[0].outputs[0].token_logprobs
-
     with (
         mock.patch.object(packed, "linear", side_effect=AssertionError),
         mock.patch.object(packed, "experts", side_effect=AssertionError),
-        LLM(new, **settings, resident_experts_gb=0) as streaming,
-        LLM(old, **settings) as llm,
     ):
-        before, expected = answer(llm), answer(streaming)
-        assert before != expected and streaming.stats()["streamed_experts"]
-        assert answer(llm, [7] * 50) == before
-        llm.sleep()
-        llm.wake_up()
-        assert answer(llm) == before
-        drops = llm.engine.graph_drops
-        llm.update_weights(new)
-        assert answer(llm) == expected and llm.engine.graph_drops == drops
+        check_sleep_updates_and_host_experts(old, new, **settings)

@@ -10,6 +10,7 @@ from deepinfer_core.api import Weight
 from deepinfer_core.reference import weight_values
 from tests.quant.test_checkpoints import prompt_scores, scores
 from tests.quant.writers import VARIANTS, write_pair
+from tests.support.layouts import check_sleep_updates_and_host_experts
 
 pytest.importorskip("triton")
 
@@ -85,21 +86,5 @@ def test_hoppers_layout_survives_sleep_updates_and_host_experts(tmp_path):
         for name in ("old", "newer")
     )
     settings = {"accelerator": "nvidia", "max_num_seqs": 1, "kv_cache_tokens": 512}
-    params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)
-
-    def answer(llm):
-        return llm.generate(list(range(40)), params)[0].outputs[0].token_logprobs
-
-    with (
-        mock.patch.object(packed, "_TritonProduct", side_effect=AssertionError),
-        LLM(new, **settings, resident_experts_gb=0) as streaming,
-        LLM(old, **settings) as llm,
-    ):
-        before, expected = answer(llm), answer(streaming)
-        assert before != expected and streaming.stats()["streamed_experts"]
-        llm.sleep()
-        llm.wake_up()
-        assert answer(llm) == before
-        drops = llm.engine.graph_drops
-        llm.update_weights(new)
-        assert answer(llm) == expected and llm.engine.graph_drops == drops
+    with mock.patch.object(packed, "_TritonProduct", side_effect=AssertionError):
+        check_sleep_updates_and_host_experts(old, new, **settings)
