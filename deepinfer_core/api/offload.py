@@ -19,6 +19,8 @@ class Footprint:
     """The routed experts of the largest layer."""
     tables: float
     """What the model itself keeps on the host, such as Engram's tables."""
+    skipped: float = 0
+    """The part of `experts` that most of a long prompt's tokens skip."""
 
 
 @dataclass(frozen=True)

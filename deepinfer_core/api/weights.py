@@ -39,6 +39,8 @@ class TensorSpec:
     """It stays out of the device's memory."""
     of_experts: int = field(default=0, compare=False)
     """If it belongs to routed experts, how many its layer has. A rank holds only some."""
+    skipped: bool = field(default=False, compare=False)
+    """It belongs to routed experts that most of a long prompt's tokens skip."""
     also: tuple[TensorPart, ...] = field(default=(), compare=False)
     """Where other ways of saving the model put it, if it is not under its own name."""
     tied_to: str | None = field(default=None, compare=False)
@@ -172,6 +174,8 @@ class MlpWeights:
     biases: tuple[Tensor, Tensor] | None = None
     """Only experts have them: [experts, rows], for `gate_up` and for `down`. An expert's weight
     multiplies the second too. They come with the feature `expert_biases`."""
+    skipped: bool = False
+    """As in `TensorSpec`. It may decide where experts lie, and changes no result."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> MlpWeights:
         biases = self.biases and (change(self.biases[0]), change(self.biases[1]))

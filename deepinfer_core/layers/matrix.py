@@ -113,6 +113,8 @@ class ExpertMatrices(Matrix):
     A checkpoint may instead hold them all in one [experts, rows, columns] tensor, named `stacked`.
     """
 
+    skipped: bool = False
+
     def __init__(
         self,
         count: int,
@@ -129,7 +131,7 @@ class ExpertMatrices(Matrix):
         return self._names(range(self.count))
 
     def own_tensors(self) -> Mapping[str, TensorSpec]:
-        one = {n: replace(s, of_experts=self.count) for n, s in super().own_tensors().items()}
+        one = {name: self._marked(spec) for name, spec in super().own_tensors().items()}
         tensors = {n.format(e): _of_expert(s, e) for e in range(self.count) for n, s in one.items()}
         if self.stacked and isinstance(self.format, Plain):
             shape, start = (self.count, self.rows, self.columns), 0
@@ -146,6 +148,9 @@ class ExpertMatrices(Matrix):
     def read_biases(self, context: BuildContext, experts: Sequence[int]) -> Tensor | None:
         """Return [experts, rows], if the matrices have biases."""
         return None
+
+    def _marked(self, spec: TensorSpec) -> TensorSpec:
+        return replace(spec, of_experts=self.count, skipped=self.skipped)
 
     def _names(self, experts: Iterable[int]) -> list[str]:
         return [name.format(expert) for expert in experts for name in self.parts]
@@ -168,7 +173,7 @@ class StackedMatrices(ExpertMatrices):
 
     def own_tensors(self) -> Mapping[str, TensorSpec]:
         tensors = self.format.tensors(self.name, (self.count, self.rows, self.columns))
-        return {name: replace(spec, of_experts=self.count) for name, spec in tensors.items()}
+        return {name: self._marked(spec) for name, spec in tensors.items()}
 
     def read_experts(self, context: BuildContext, experts: Sequence[int]) -> Weight:
         return self.format.load([self.name], self._source(context, experts), context.dtype)
@@ -201,11 +206,11 @@ class BiasedStack(StackedMatrices):
 
     def own_tensors(self) -> Mapping[str, TensorSpec]:
         count = self.count
-        bias = {f"{self.name}_bias": TensorSpec((count, self.rows), of_experts=count)}
+        bias = {f"{self.name}_bias": self._marked(TensorSpec((count, self.rows)))}
         if not isinstance(self.format, Plain):
             return {**super().own_tensors(), **bias}
         shape = count, self.columns, self.rows
-        return {self.name: TensorSpec(shape, of_experts=count, transposed=True), **bias}
+        return {self.name: self._marked(TensorSpec(shape, transposed=True)), **bias}
 
     def read_experts(self, context: BuildContext, experts: Sequence[int]) -> Weight:
         if not isinstance(self.format, Plain):

@@ -86,12 +86,16 @@ class RoutedExperts(Operation):
         """The dispatch spreads whole experts, and gives the shared one a share of the tokens."""
         self._divided = True
 
+    def mark_skipped(self) -> None:
+        """Say that most of a long prompt's tokens skip this layer."""
+        self.gate_up.skipped = self.down.skipped = True
+
     def make(self, context: BuildContext) -> Mixture:
         def read(experts: Sequence[int]) -> MlpWeights:
             gate_up, down = (m.read_experts(context, experts) for m in (self.gate_up, self.down))
             first, second = (m.read_biases(context, experts) for m in (self.gate_up, self.down))
             biases = None if first is None or second is None else (first, second)
-            return MlpWeights(gate_up, down, self.limit, self.activation, biases)
+            return MlpWeights(gate_up, down, self.limit, self.activation, biases, self.down.skipped)
 
         backends, self._platform = context.backends, context.platform
         shared = self._run_shared if self.shared else None

@@ -54,6 +54,7 @@ def footprint_of(
         experts=sum(experts),
         layer=max(experts, default=0),
         tables=_device_bytes(tables, 2, held),
+        skipped=_device_bytes((s for s in specs.values() if s.skipped), float_bytes, held),
     )
 
 

@@ -26,18 +26,22 @@ HOST_SHARE, TABLE_ROOM = 0.93, 1.18
 @dataclass(frozen=True)
 class MemoryPlan:
     residency: Residency
-    layer: float
+    footprint: Footprint
     objection: str | None = None
     """Why all the experts should stay on the device."""
 
     @property
     def slots(self) -> int:
-        return round(self.residency.slots / self.layer)
+        return round(self.residency.slots / self.footprint.layer)
 
-    def resident(self, experts: int) -> int:
-        """Return how many of a layer's stay. With equal shares, the link is busy at every layer."""
-        residency = self.residency
-        return int(experts * residency.resident / (residency.resident + residency.streamed))
+    def resident(self, experts: int, skipped: bool = False) -> int:
+        """Return how many of a layer's stay. With equal shares, the link is busy at every layer.
+
+        But layers that prompts skip come first: they have no arithmetic to hide a copy behind.
+        """
+        room, first = self.residency.resident, self.footprint.skipped if self.slots else 0
+        room, size = (room, first) if skipped else (room - first, self.footprint.experts - first)
+        return min(max(int(experts * room / size), 0), experts)
 
 
 def plan(target: Target, footprint: Footprint) -> MemoryPlan:
@@ -49,7 +53,7 @@ def plan(target: Target, footprint: Footprint) -> MemoryPlan:
     most = room - LEAST_WORK * _scale(target, memory.total, memory.free)
 
     def refuse(reason: str) -> MemoryPlan:
-        return MemoryPlan(Residency(experts), footprint.layer, reason)
+        return MemoryPlan(Residency(experts), footprint, reason)
 
     given = settings.resident_experts_gb
     budget = most if given is None else min(most, given * 1e9)
@@ -81,14 +85,14 @@ def plan(target: Target, footprint: Footprint) -> MemoryPlan:
         if not platform.has_own_memory:  # The page cache needs room too, and so do other ranks.
             budget /= 1 if given is not None else 2 * local_ranks(target)
         resident = max(0, budget)
-        return MemoryPlan(Residency(resident, in_files=experts - resident), footprint.layer)
+        return MemoryPlan(Residency(resident, in_files=experts - resident), footprint)
     most = min(most, memory.free - footprint.dense - LOADING_LAYERS * footprint.layer)
     # With one slot, no layer can be fetched while another runs.
     slots = min(wanted_slots, int(most // footprint.layer)) * footprint.layer
     if slots <= 0:
         return refuse("the other weights and the room to load a layer's experts do not fit")
     resident = max(0, min(budget, most) - slots)
-    return MemoryPlan(Residency(resident, slots, locked=experts - resident), footprint.layer)
+    return MemoryPlan(Residency(resident, slots, locked=experts - resident), footprint)
 
 
 def local_ranks(target: Target) -> int:

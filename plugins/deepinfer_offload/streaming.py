@@ -132,18 +132,23 @@ class HostOffload(ExpertOffload):
         return Rewritable(run, tensors, kernel=object())
 
     def _pack(self, held: Sequence[int], load: Load, gemm: Gemm, slot: _Slot) -> _Layer:
-        experts = gemm.movable_experts(load(held))
-        layer = _Layer(experts, slot, len(held), self._plan.resident(len(held)))
+        weights = load(held)
+        kept = self._plan.resident(len(held), weights.skipped)
+        experts = gemm.movable_experts(weights)
+        del weights  # Loading has no room for them beside the copies below.
+        layer = _Layer(experts, slot, len(held), kept)
         for rows in move_into(slot.memory, experts):
             resident, streamed = rows[: layer.kept], rows[layer.kept :]
             if layer.kept:
                 layer.resident.append((resident, resident.clone()))
-            layer.streamed.append((streamed, self._buffers.keep(streamed)))
+            if len(streamed):
+                layer.streamed.append((streamed, self._buffers.keep(streamed)))
         return layer
 
     def _pooled(self, held: Sequence[int], load: Load, gemm: Gemm, slot: _Slot) -> _Layer:
         """Once a benchmark's pool is full, a layer repeats an earlier one of its shape."""
-        alike = self._pool[slot, len(held), load(held[:1]).down.shape]
+        first = load(held[:1])
+        alike = self._pool[slot, len(held), first.down.shape, first.skipped]
         if not (alike and self._buffers.full):
             alike.append(self._pack(held, load, gemm, slot))
             return alike[-1]

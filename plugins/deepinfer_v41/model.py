@@ -48,6 +48,9 @@ class Transformer(CausalLM):
             Layer(config, index, self.attention, self.engrams.get(index))
             for index in range(text.num_hidden_layers)
         ]
+        if settings.swa_replay != "off":
+            for layer in self.layers[text.first_decoder_layer :]:
+                layer.experts.routed.mark_skipped()
         self.norm = RMSNorm("norm", d, text.rms_norm_eps, stored="BF16")
         self.head = LMHead("head", words, d, stored="BF16")
         self.vision = VisionEncoder(config.vision, d) if config.vision else None

@@ -5,6 +5,8 @@ import os
 import pytest
 from safetensors.torch import load_file
 
+from deepinfer_core.api import Settings
+from deepinfer_core.engine.startup.survey import survey
 from tests.deepseek_v41.support import TINY
 from tests.models.families import FAMILIES
 from tests.offload.support import EXPERT_GB, FORMS, answers, start
@@ -87,6 +89,18 @@ def test_v41_with_its_drafter(accelerator):
         return outputs(llm.generate(tokens(40), params(5)))
 
     assert check(TINY, accelerator, [0], plugins=DSPARK, work=work)["drafted_tokens"]
+
+
+def test_v41_keeps_its_decoder_and_streams_its_encoder():
+    def work(llm):
+        return outputs(llm.generate(tokens(20), params(1)))
+
+    footprint = survey(Settings(model=str(TINY)), with_model=True).spec.footprint
+    budget = (footprint.skipped + 2.01 * footprint.layer) / 1e9
+    with start(TINY, "linked", resident_experts_gb=budget) as llm:
+        assert work(llm) == run(TINY, "linked", work)[0]
+        copies = llm.engine.platform.host_link.landed
+        assert [len(copy.pairs[0][1]) if copy.pairs else 0 for copy in copies] == [12] * 6 + [0] * 6
 
 
 SPREAD = [("linked", {"data_parallel_size": 2})]

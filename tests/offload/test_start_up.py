@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -61,6 +62,12 @@ def test_few_sequences_leave_more_to_the_experts():
 @pytest.mark.parametrize(("host", "locked"), [(1000, 274), (512, 237), (384, 274), (256, 238)])
 def test_a_smaller_host_gets_fewer_experts_and_keeps_the_tables_if_it_can(host, locked):
     assert planned(V41, 150, host).residency.locked / GB == pytest.approx(locked, abs=1.5)
+
+
+@pytest.mark.parametrize(("on_device", "kept"), [(51.4, [0, 96]), (199.4, [96, 384])])
+def test_layers_that_prompts_skip_are_the_first_to_stay(on_device, kept):
+    found = planned(replace(V41, skipped=148 * GB), 300, resident_experts_gb=on_device)
+    assert [found.resident(384, skipped) for skipped in (False, True)] == kept
 
 
 def test_a_small_device_keeps_room_for_a_step():
