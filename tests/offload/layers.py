@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from deepinfer_core.api import MlpWeights, Residency, Weight
+from deepinfer_core.api import Footprint, MlpWeights, Residency, Weight
 from deepinfer_core.testing import packed
 from deepinfer_core.testing.kit import Kit
 from deepinfer_offload.plan import MemoryPlan
@@ -43,7 +43,7 @@ def compare(format, accelerator="nvidia", width=5120, inner=2304, sizes=(1, 512)
 
     one_layer = backends.gemm.movable_experts(load(0, None)).tensors
     expert_bytes = sum(tensor.nbytes for tensor in one_layer) / EXPERTS
-    plan = MemoryPlan(Residency(RESIDENT, 2, EXPERTS - RESIDENT), layer=1)
+    plan = MemoryPlan(Residency(RESIDENT, 2, EXPERTS - RESIDENT), Footprint(0, EXPERTS, 1, 0))
     offload = HostOffload(kit.target, plan)
     resident, streamed = (
         [dispatch.mixture(EXPERTS, partial(load, n), gemm=backends.gemm) for n in range(LAYERS)]
