@@ -160,6 +160,12 @@ def near_one(model):
         tensor += key.endswith(("layer_scalar", "scale"))
 
 
+def with_its_limit(model):
+    """transformers 5.17 clamps gpt-oss's activations at 7, whatever the config says."""
+    for layer in model.model.layers:
+        layer.mlp.experts.limit = model.config.swiglu_limit
+
+
 FAMILIES = {
     "deepseek_v3": Family("deepseek_v3", LATENT | {"rope_parameters": SHARPENED}),
     "deepseek_v3-unusual": Family("deepseek_v3", LATENT | UNUSUAL, variant=True),
@@ -223,7 +229,7 @@ FAMILIES = {
     "gemma3-vision": Family(
         "gemma3", GEMMA3_VISION, variant=True, auto="AutoModelForImageTextToText"
     ),
-    "gpt_oss": Family("gpt_oss", GPT_OSS),
+    "gpt_oss": Family("gpt_oss", GPT_OSS, adjust=with_its_limit),
     "granite": Family("granite", GRANITE | {"mlp_bias": True}),
     "granitemoe": Family("granitemoe", GRANITE | {"num_local_experts": 5}),
 }

@@ -1,6 +1,7 @@
 """gpt-oss as it is released: MXFP4 experts in stacks, whose gate and up rows alternate."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import StartupError
-from tests.models.families import GPT_OSS, Family
+from tests.models.families import FAMILIES
 from tests.models.support import assert_agrees
 
 SKIPPED = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
@@ -20,10 +21,8 @@ SMALL = {"max_num_seqs": 2, "kv_cache_tokens": 256}
 def checkpoints(tmp_path_factory):
     """Return the folders of floats and of MXFP4, and transformers' model of the latter."""
     plain, packed = (tmp_path_factory.mktemp(name) for name in ("plain", "packed"))
-    # The release's limit, because transformers 5.17 takes that whatever the config says.
-    oracle = Family("gpt_oss", GPT_OSS | {"intermediate_size": 64, "swiglu_limit": 7.0}).write(
-        plain
-    )
+    family = FAMILIES["gpt_oss"]
+    oracle = replace(family, config=family.config | {"intermediate_size": 64}).write(plain)
     tensors = oracle.state_dict()
     for name in [name for name in tensors if name.endswith("_proj")]:
         count, columns, rows = (stack := tensors.pop(name)).shape
