@@ -1,6 +1,7 @@
 """A key of config.json means what it means to transformers, or is refused by name."""
 
 import copy
+import math
 from pkgutil import resolve_name
 
 import pytest
@@ -156,3 +157,25 @@ def test_both_names_for_the_number_of_experts(key):
     assert read("GraniteMoeForCausalLM", **{key: 5}).num_experts == 5
     with pytest.raises(StartupError, match="num_experts_per_tok must be 1 to 5"):
         architecture("Qwen3MoeForCausalLM", SIZES | {key: 5}, Settings())
+
+
+GLM = {"head_dim": 128, "attention_bias": True}
+LARGE_GLM = GLM | {"use_qk_norm": True, "first_k_dense_replace": 3}
+LARGE_GLM |= {"n_routed_experts": 160, "moe_intermediate_size": 1536}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "keys", "values"),
+    [
+        ("DeepseekV3", (129_280, 7168, 18_432, 61, 128), {}, 671_026_419_200),
+        ("Glm4Moe", (151_552, 4096, 10_944, 46, 96), GLM, 106_852_251_264),
+        ("Glm4Moe", (151_552, 5120, 12_288, 92, 96), LARGE_GLM, 352_797_829_024),
+        ("Glm4MoeLite", (154_880, 2048, 10_240, 47, 20), {}, pytest.approx(30e9, abs=5e8)),
+        ("GptOss", (201_088, 2880, 2880, 24, 64), {"num_local_experts": 32}, 20_914_757_184),
+    ],
+)
+def test_the_tensors_have_as_many_values_as_those_of_a_release(name, sizes, keys, values):
+    """Layers for multi-token prediction are not counted."""
+    config = dict(zip(SIZES, sizes, strict=True)) | keys
+    tensors = architecture(f"{name}ForCausalLM", config, Settings()).tensors()
+    assert sum(math.prod(spec.shape) for spec in tensors.values()) == values

@@ -1,7 +1,6 @@
 """What DeepSeek-V3, Kimi K2 and GLM-4.5 have beyond the suite of all families."""
 
 import json
-import math
 
 import pytest
 import torch
@@ -31,19 +30,6 @@ def edit_config(folder, change):
 
 def edit_tensors(folder, change):
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
-
-
-@pytest.mark.parametrize(
-    ("name", "sizes", "billions"),
-    [
-        (V3, (129_280, 7168, 18_432, 61, 128), 671),
-        ("Glm4MoeLiteForCausalLM", (154_880, 2048, 10_240, 47, 20), 30),
-    ],
-)
-def test_the_defaults_make_a_model_of_the_released_size(name, sizes, billions):
-    keys = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
-    tensors = architecture(name, dict(zip(keys.split(), sizes, strict=True)), Settings()).tensors()
-    assert round(sum(math.prod(spec.shape) for spec in tensors.values()) / 1e9) == billions
 
 
 def test_the_cache_holds_one_latent_and_one_rotary_key_for_a_token(tmp_path):
