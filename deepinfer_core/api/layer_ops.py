@@ -35,6 +35,10 @@ class LayerOps(ABC):
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         """Normalise each row of [T, d], which may be a slice of wider rows."""
 
+    def rms_norm_for_fp8(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        """`rms_norm` before a product with fp8 weights, for which it may also round the result."""
+        return self.rms_norm(x, gain, eps)
+
     @abstractmethod
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, gain: Tensor, eps: float, *, scale: float = 1.0
@@ -82,6 +86,19 @@ class LayerOps(ABC):
         are in range even for a row of NaN.
         """
         raise lacks(self, "biased router")
+
+    def route_tokens_biased(
+        self,
+        x: Tensor,
+        router: Layer,
+        top_k: int,
+        biases: Tensor,
+        is_media: Tensor | None,
+        *,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        """`route_biased` by `router(x)`, which a backend may fuse as in `route_tokens`."""
+        return self.route_biased(router(x), top_k, biases, is_media, scale=scale)
 
     def quantize(
         self, x: Tensor, format: Literal["fp8", "fp4", "fp4_e4m3"]

@@ -74,10 +74,10 @@ def _wgmma(columns: int) -> str:
     sums = ", ".join(f"%{index}" for index in range(n))
     fragment = ", ".join(f"%{n + 2 + index}" for index in range(4))
     from_registers = '"r"(adds), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])'
-    bfloat16, fp8 = (
+    bfloat16, float16, fp8 = (
         f"{{ .reg .pred adds; setp.ne.b32 adds, %{n}, 0; "
         f"wgmma.mma_async.sync.aligned.m64n{columns}k{inner}.f32.{kind}.{kind} {{{sums}}}"
-        for inner, kind in ((16, "bf16"), (32, "e4m3"))
+        for inner, kind in ((16, "bf16"), (16, "f16"), (32, "e4m3"))
     )
     return f"""
 DEVICE void multiply_shared(float (&sums)[{n}], u64 a, u64 b, int adds) {{
@@ -88,6 +88,10 @@ template <int TRANSPOSED>
 DEVICE void multiply_registers(float (&sums)[{n}], const u32* a, u64 b, int adds) {{
   asm volatile("{bfloat16}, {{{fragment}}}, %{n + 1}, adds, 1, 1, %{n + 6}; }}"
                : {outputs} : {from_registers}, "n"(TRANSPOSED));
+}}
+DEVICE void multiply_float16(float (&sums)[{n}], const u32* a, u64 b, int adds) {{
+  asm volatile("{float16}, {{{fragment}}}, %{n + 1}, adds, 1, 1, 0; }}"
+               : {outputs} : {from_registers});
 }}
 DEVICE void multiply_fp8(float (&sums)[{n}], const u32* a, u64 b, int adds) {{
   asm volatile("{fp8}, {{{fragment}}}, %{n + 1}, adds, 1, 1; }}" : {outputs} : {from_registers});

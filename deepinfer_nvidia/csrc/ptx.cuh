@@ -424,6 +424,24 @@ DEVICE u32 to_bfloat16_pair(float low, float high) {
   return pair;
 }
 
+DEVICE u32 to_float16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float from_float16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE u32 multiply_float16_pairs(u32 first, u32 second) {
+  u32 products;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(products) : "r"(first), "r"(second));
+  return products;
+}
+
 DEVICE u32 multiply_pairs(u32 first, u32 second) {
   u32 products;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(products) : "r"(first), "r"(second));

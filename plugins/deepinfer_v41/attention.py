@@ -40,7 +40,7 @@ class Attention(Module):
         self.window_name = f"window.{layer}"
         self.sinks = Parameter(f"{name}.attn_sink", heads, stored="F32", dtype=torch.float32)
         self.kv_gain = Parameter(f"{name}.kv_norm.weight", text.head_dim, stored="BF16")
-        self.q_norm = RMSNorm(f"{name}.q_norm", rank, text.rms_norm_eps, stored="BF16")
+        self.q_gain = Parameter(f"{name}.q_norm.weight", rank, stored="BF16")
 
         # Matrices with one input are joined, so that it is quantised and read once.
         queries = {f"{name}.wq_b": heads * text.head_dim}
@@ -56,6 +56,7 @@ class Attention(Module):
 
     def bind(self, context: BuildContext) -> None:
         self._kernels, tables = self.shared.kernels, self.shared.rotary
+        self._ops = context.backends.layer_ops
         rotary = tables.long if self.ratio else tables.plain
         self._constants = WindowLayer(rotary, self.kv_gain.data, self.sinks.data)
 
@@ -126,7 +127,7 @@ class Attention(Module):
         """Return the queries, the vector that is both key and value, and the indexer's queries."""
         text = self.text
         low_rank, kv = self.down(x).tensor_split([text.q_lora_rank], dim=1)
-        wide = self.up(self.q_norm(low_rank))
+        wide = self.up(self._ops.rms_norm_for_fp8(low_rank, self.q_gain.data, text.rms_norm_eps))
         queries, index_queries = wide.tensor_split([text.num_attention_heads * text.head_dim], 1)
         return queries.unflatten(1, (-1, text.head_dim)), kv, index_queries
 

@@ -31,7 +31,9 @@ class MixtureOfExperts(Module):
         d, inner, limit = text.hidden_size, text.moe_intermediate_size, text.swiglu_limit or None
         count, self.top_k = text.experts(layer)
         self.scale = text.routed_scaling_factor
-        self.router = Linear(d, {f"{name}.gate": count}, format=BF16, out_dtype=torch.float32)
+        self.router = Linear(
+            d, {f"{name}.gate": count}, format=BF16, out_dtype=torch.float32, kind="router"
+        )
         # The second serves the tokens of an image.
         biases = [f"{name}.gate.bias", f"{name}.gate.{'bias_vl' if config.vision else 'bias'}"]
         self.biases = Parameter(biases, count, stored="F32", dtype=torch.float32)
@@ -53,12 +55,11 @@ class MixtureOfExperts(Module):
 
     def __call__(self, x: Tensor, is_media: Tensor | None) -> Tensor:
         self.routed.begin(x)
-        logits = self.router(x)
-        ids, weights = self._ops.route_biased(
-            logits, self.top_k, self._biases, is_media, scale=self.scale
+        ids, weights = self._ops.route_tokens_biased(
+            x, self.router.run, self.top_k, self._biases, is_media, scale=self.scale
         )
         if self.top_k == 1:  # DeepSeek's router does not normalise a lone pick's score away.
-            weights = softplus(logits.gather(1, ids.long())).sqrt() * self.scale
+            weights = softplus(self.router(x).gather(1, ids.long())).sqrt() * self.scale
         return self.routed(x, ids, weights)
 
     def idle(self, nothing: Tensor) -> None:

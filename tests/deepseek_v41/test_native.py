@@ -76,9 +76,9 @@ def test_logits(accelerator):
 
 @pytest.mark.slow
 def test_logits_given_the_references_choices(accelerator, monkeypatch):
-    def route(logits, top_k, biases, is_media, *, scale):
-        ids = next(experts).int().to(logits.device)
-        scores = softplus(logits).sqrt().gather(1, ids.long())
+    def route(x, router, top_k, biases, is_media, *, scale):
+        ids = next(experts).int().to(x.device)
+        scores = softplus(router(x)).sqrt().gather(1, ids.long())
         return ids, scale * scores / scores.sum(1, keepdim=True)
 
     def select(*args, **kwargs):
@@ -87,7 +87,7 @@ def test_logits_given_the_references_choices(accelerator, monkeypatch):
 
     with by_hand(accelerator=accelerator) as model:
         choose = model.attention.kernels.select
-        monkeypatch.setattr(model._context.backends.layer_ops, "route_biased", route)
+        monkeypatch.setattr(model._context.backends.layer_ops, "route_tokens_biased", route)
         monkeypatch.setattr(model.attention.kernels, "select", select)
         for name in CASES:
             experts = iter(golden("expected_native")[f"{name}.expert_ids"])

@@ -33,6 +33,7 @@ METHODS: Mapping[str, Mapping[str, str]] = {
         "route_tokens": "experts",
         "route_grouped": "grouped_routing",
         "route_biased": "biased_routing",
+        "route_tokens_biased": "biased_routing",
         "quantize": "quantized_weights",
         "hyper_connection": "hyper_connections",
         "collapse": "hyper_connections",
