@@ -152,6 +152,8 @@ class Adapter:
 
     def overrides(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """An adapter for which tokens were added brings a larger embedding with it."""
+        if isinstance(text := config.get("text_config"), dict):
+            config = text
         for name, tensor in self._tensors.items():
             match tensor.shape:
                 case [int(rows), _] if name.endswith(_BY_TOKEN):

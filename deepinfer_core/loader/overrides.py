@@ -7,12 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 _ROPE_TABLES = {"rope_scaling", "rope_parameters"}  # As transformers 4 and 5 spell it.
+_NAMES = {"architectures", "model_type"}
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 
 
 def apply_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A value replaces the old one whole, but a nested config such as text_config is updated."""
-    result = dict(config)
+    result, text = dict(config), overrides.get("text_config", {})
+    if isinstance(config.get("text_config"), dict) and isinstance(text, dict):
+        # The text model reads only its own table, and would ignore a value beside it.
+        keys = [key for key in overrides if key not in _NAMES and not key.endswith("_config")]
+        overrides = {**overrides, "text_config": {key: overrides[key] for key in keys} | text}
     # Either spelling of RoPE must take effect, whichever the file has.
     for key in sorted(_ROPE_TABLES & config.keys()):
         if isinstance(config[key], dict) and overrides.keys() & {"rope_theta", *_ROPE_TABLES}:

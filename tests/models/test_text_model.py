@@ -10,6 +10,7 @@ import transformers
 from deepinfer_core import LLM, SamplingParams
 from deepinfer_core.api import Settings, StartupError
 from deepinfer_core.loader import names
+from deepinfer_core.loader.overrides import apply_overrides
 from deepinfer_models.families import architecture
 from tests.models.families import COMMON
 from tests.models.support import assert_agrees
@@ -35,6 +36,19 @@ def test_it_gives_the_scores_of_the_whole_model_and_takes_its_state_dict(tmp_pat
             torch.nn.init.normal_(parameter, mean=float("norm" in key), std=0.15)
         llm.update_weights(oracle.state_dict())
         assert_agrees(oracle, llm.generate([[5, 6, 7, 8]], params))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"num_hidden_layers": 1, "model_type": "mistral3"},
+        {"num_hidden_layers": 3, "text_config": {"num_hidden_layers": 1}},
+    ],
+)
+def test_an_override_reaches_the_text_model(overrides):
+    config = apply_overrides({"text_config": COMMON | {"model_type": "mistral"}}, overrides)
+    tensors = architecture(MISTRAL3, config, Settings()).tensors()
+    assert {name.split(".")[2] for name in tensors if ".layers." in name} == {"0"}
 
 
 @pytest.mark.parametrize(
