@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import cached_property
 from importlib.util import find_spec
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Memory, Platform
+from deepinfer_core.api import Memory, Platform, frozen_heap
 from deepinfer_nvidia.link import CudaLink
 from deepinfer_nvidia.plugin import triton_version
 
@@ -32,10 +32,9 @@ class CudaPlatform(Platform):
         self.host_link = CudaLink() if find_spec("triton") else None
         # Graphs never run at the same time, so they can share their scratch memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
-        # A full collection that had to walk all of PyTorch would leave the device idle. No object
-        # of this engine exists yet, so all of those can still be collected.
-        gc.collect()
-        gc.freeze()
+        # No object of this engine exists yet, so all of those can still be collected.
+        self._heap = ExitStack()
+        self._heap.enter_context(frozen_heap())
 
     def memory(self) -> Memory:
         torch.cuda.empty_cache()
@@ -135,7 +134,7 @@ class CudaPlatform(Platform):
         self._graph_pool = torch.cuda.graph_pool_handle()
 
     def close(self) -> None:
-        gc.unfreeze()
+        self._heap.close()
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -21,7 +21,7 @@ EXPORTS = {
         SamplingNeeds SamplingParams SamplingTable Scores Selection Settings SettingsError
         SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorGroup TensorPart
         TensorSpec Update
-        Vocabulary Weight Weights WindowLayer Work hookimpl
+        Vocabulary Weight Weights WindowLayer Work frozen_heap hookimpl
         KnownModel MatrixKind Quantization Rewritable WeightFormat
         GroupedRouting LatentAttention LatentAttentionSpec LatentLayer
         ExpertOffload Footprint HostLink Residency

@@ -26,6 +26,7 @@ from deepinfer_core.api.drafter import (
 from deepinfer_core.api.engine import Engine
 from deepinfer_core.api.errors import EngineDeadError, RequestError, SettingsError, StartupError
 from deepinfer_core.api.gemm import Experts, Gemm, Layer, MovableExperts, Rewritable
+from deepinfer_core.api.heap import frozen_heap
 from deepinfer_core.api.hooks import Command, KnownModel, Offer, Target, hookimpl
 from deepinfer_core.api.latent_attention import LatentAttention, LatentAttentionSpec, LatentLayer
 from deepinfer_core.api.layer_ops import GroupedRouting, LayerOps
@@ -190,5 +191,6 @@ __all__ = [
     "Weights",
     "WindowLayer",
     "Work",
+    "frozen_heap",
     "hookimpl",
 ]

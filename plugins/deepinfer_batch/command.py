@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +23,7 @@ from deepinfer_batch.provenance import Provenance
 from deepinfer_batch.rows import RowParser
 from deepinfer_batch.worklist import TABLES, Worklist
 from deepinfer_core import start_engine, torchrun_rank
-from deepinfer_core.api import RequestError, SamplingParams, Settings, StartupError
+from deepinfer_core.api import RequestError, SamplingParams, Settings, StartupError, frozen_heap
 from deepinfer_core.api.openai import RequestParser
 
 log = logging.getLogger("deepinfer")
@@ -139,7 +137,7 @@ def _run(
             )
         outcomes = worklist.settle(engine)
         try:
-            with _short_collections(), Progress(engine, worklist.total, outcomes) as progress:
+            with frozen_heap(), Progress(engine, worklist.total, outcomes) as progress:
                 Job(engine, parser, results, provenance, progress).run(worklist.pending())
         except KeyboardInterrupt:
             log.info("interrupted; run the same command to resume")
@@ -160,19 +158,6 @@ def _fail_malformed_rows(
             results.flush()
             outcomes[Outcome.FAILED] += 1
     return outcomes
-
-
-@contextmanager
-def _short_collections() -> Iterator[None]:
-    """A full garbage collection would walk all of PyTorch's objects, while the device idles."""
-    if gc.get_freeze_count():  # The program that called us has seen to it.
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _expand_home(path: Path) -> Path:
