@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
@@ -25,6 +26,8 @@ Argument = ctypes.Array[ctypes.c_char]
 
 # NVRTC lets go of the GIL. The other cores are left to the loader, and to Triton's compiler.
 _COMPILERS = ThreadPoolExecutor(min((os.cpu_count() or 1) // 2 or 1, 8), "deepinfer-nvrtc")
+# An exit would wait for the whole queue, and does so before the functions of `atexit` run.
+threading._register_atexit(_COMPILERS.shutdown, cancel_futures=True)  # type: ignore[attr-defined]
 
 
 def pack(layout: str, *fields: Tensor | float | None) -> Argument:

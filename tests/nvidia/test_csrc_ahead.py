@@ -1,5 +1,7 @@
 """Kernels compile on idle cores, and with options that the installed compiler knows."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,6 +30,19 @@ def test_a_needed_kernel_leaves_the_queue_and_each_is_compiled_once(monkeypatch)
         may_end.set()
     assert (slow.cubin, later.cubin) == (b"slow", b"later")
     assert compiled == [("needed", True), ("slow", False), ("later", False)]
+
+
+@pytest.mark.slow
+def test_an_exit_does_not_wait_for_the_queue():
+    program = """
+import time
+from deepinfer_nvidia.csrc import driver
+driver.compile_source = lambda *_: (print("compiled"), time.sleep(0.5))
+for _ in range(40):
+    driver.Module("any", {}).compile_ahead()
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert 0 < ended.stdout.count(b"compiled") < 40
 
 
 @pytest.mark.parametrize(("version", "has_cache"), [((12, 8), False), ((13, 0), True)])
