@@ -99,13 +99,12 @@ class ModelRunner:
         self._vocab_size, self._logprobs_mode = vocab_size, logprobs_mode
         self.media = MediaVectors(model, platform)
         self.peers = coordinator.peers
-        self.graphs = Graphs(platform, self.peers, enabled=graphs)
+        self.graphs = Graphs(platform, self.peers, enabled=graphs, max_seqs=capacity.max_graph_seqs)
         self._allocate()
 
     def execute_model(self, scheduled: SchedulerOutput) -> PendingStep | None:
         """Queue the forward pass. Return None if this rank has nothing to sample."""
-        if most := self._capacity.max_graph_seqs:
-            self.graphs.paused = len(scheduled.decodes) + len(scheduled.prefills) > most
+        self.graphs.begin_step(len(scheduled.decodes) + len(scheduled.prefills))
         self.kv_cache.update(scheduled)
         self.states.update(scheduled)
         if scheduled.admitted:

@@ -7,6 +7,7 @@ outside. So every capture finds the whole block free, and the order of the shape
 from __future__ import annotations
 
 import logging
+import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 
@@ -67,10 +68,11 @@ class Graphs:
     never recurs is never captured. Work reads and writes only tensors that outlive it.
     """
 
-    def __init__(self, platform: Platform, peers: Peers, *, enabled: bool) -> None:
-        self._allowed = enabled
-        self.paused = False
-        """The step is larger than those that the block was measured for."""
+    def __init__(
+        self, platform: Platform, peers: Peers, *, enabled: bool, max_seqs: int | None
+    ) -> None:
+        """`max_seqs` is the largest step that the block is measured for, if it is not any."""
+        self._allowed, self._max_seqs, self._step_seqs = enabled, max_seqs or math.inf, 0
         self.replays = 0
         self.misses = 0
         """How often work that could have been replayed was run eagerly or captured."""
@@ -83,7 +85,10 @@ class Graphs:
 
     @property
     def enabled(self) -> bool:
-        return self._allowed and not self.paused
+        return self._allowed and self._step_seqs <= self._max_seqs
+
+    def begin_step(self, num_seqs: int) -> None:
+        self._step_seqs = num_seqs
 
     def reserve(self, num_bytes: int) -> None:
         """Set aside the block, and some of the spare memory. Until then nothing is captured."""
