@@ -186,6 +186,14 @@ def test_slow_reading_and_writing_take_turns_with_the_steps(batch, monkeypatch):
     assert seen[:7] == [(6, 0), (7, 0), (8, 0), (9, 0), (12, 1), (13, 2), (14, 3)]
 
 
+def test_the_first_step_waits_for_only_a_few_rows(batch, monkeypatch):
+    seen, step = [], parrot.Parrot.step
+    monkeypatch.setattr(parrot.Parrot, "step", lambda it: seen.append(it.submitted) or step(it))
+    limits = "--max-num-seqs", 64, "--max-num-batched-tokens", 64
+    assert batch([{"prompt": "ab"}] * 50, *limits, "--chat").status == 0
+    assert seen[:6] == [1, 3, 7, 15, 31, 47]
+
+
 @pytest.mark.parametrize(("logprobs", "most_open"), [(20, 8), (99, 3)])
 def test_rows_with_many_logprobs_run_a_few_at_a_time(batch, monkeypatch, logprobs, most_open):
     seen, step = [], parrot.Parrot.step
