@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import GroupedRouting, LayerOps
+from deepinfer_core.api import GroupedRouting, LayerOps, Rewritable, Weight
 from deepinfer_core.testing.kit import Kit, Suite, shapes
 
 
@@ -62,6 +62,23 @@ class LayerOpsSuite(Suite):
             expected = kit.reference.layer_ops.route(logits, k, renormalize=renormalize)
             torch.testing.assert_close((ids, weights), expected, rtol=1e-5, atol=0)
         kit.assert_rowwise(lambda logits: route(logits, k, renormalize=True)[1], [logits], [1, 4])
+
+    @shapes(small=[(9, 72, 6, 3)], real=[(3000, 2048, 128, 8), (300, 2880, 32, 4)])
+    def test_route_tokens(self, kit: Kit, shape: tuple[int, int, int, int]) -> None:
+        rows, width, experts, k = shape
+        # Such sums are exact in any order, so ties are common and no rounding can break them.
+        x, weight = kit.random(rows, width).sign(), kit.random(experts, width).sign() / 32
+        for renormalize, bias in ((False, None), (True, kit.random(experts).round())):
+            linear = kit.backends.gemm.linear(
+                Weight(weight.clone()), bias=bias, out_dtype=torch.float32
+            )
+            router = linear.run if isinstance(linear, Rewritable) else linear
+            route = kit.backends.layer_ops.route_tokens
+            ours = partial(route, router=router, top_k=k, renormalize=renormalize)
+            logits = x.float() @ weight.float().T + (0 if bias is None else bias)
+            expected = kit.reference.layer_ops.route(logits, k, renormalize=renormalize)
+            torch.testing.assert_close(ours(x), expected, rtol=1e-5, atol=0)
+        kit.assert_rowwise(lambda x: ours(x)[1], [x], [1, 4])
 
     def test_route_keeps_padding_in_range(self, kit: Kit) -> None:
         logits = torch.tensor([[torch.nan] * 6, [-torch.nan] * 6, [-torch.inf] * 6])

@@ -232,6 +232,7 @@ class SelfCheck:
             self._add("layer_ops", GroupedRoutingSuite.test_route_grouped, routing)
         else:
             self._add("layer_ops", LayerOpsSuite.test_route, (ROWS, count, k))
+            self._add("layer_ops", LayerOpsSuite.test_route_tokens, (ROWS, d, count, k))
         shape = ROWS, d, width, max(3, k, min(count, -(-MAX_EXPERTS // ranks) * ranks)), k
         if weights.features & ActivationsSuite.special_features:
             test = ActivationsSuite.test_experts_with_an_activation
