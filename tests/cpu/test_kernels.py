@@ -11,8 +11,8 @@ from deepinfer_core import testing
 from deepinfer_core.api import MlpWeights, Weight
 from deepinfer_core.testing.kit import Kit
 from deepinfer_cpu.gemm import STORAGE
-from tests.one_answer.digests import digest, release
-from tests.one_answer.test_digests import DIGESTS
+from tests.one_answer.digests import digest
+from tests.one_answer.test_digests import stored
 
 AVX = {
     "accelerator": "cpu",
@@ -133,5 +133,5 @@ def test_a_wrong_input_never_reaches_c(kit):
             call()
 
 
-def test_the_bits_are_those_of_this_version(tmp_path):
-    assert digest("llama-float32", "cpu", tmp_path, "avx") == DIGESTS[release()]["any CPU"]["avx"]
+def test_the_bits_are_those_of_this_version():
+    assert digest("llama-float32", "cpu", "avx") == stored("cpu")["avx"]

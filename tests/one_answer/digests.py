@@ -15,8 +15,10 @@ import json
 import sys
 import tempfile
 import tomllib
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from importlib.metadata import version
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from deepinfer_core import LLM, SamplingParams
+from tests.deepseek_v41.support import TINY
+from tests.one_answer.wide import WIDE, idle_sources, write_wide
 from tests.support.checkpoints import write_checkpoint
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +39,7 @@ MODELS = {
     "qwen3-moe-bfloat16": ("Qwen3MoeForCausalLM", "bfloat16"),
     "deepseek-v41": (None, "auto"),
 }
+SMALL = {"max_model_len": 320, "max_num_seqs": 1, "kv_cache_tokens": 512}
 PARAMS = SamplingParams(max_tokens=2, seed=1, top_p=0.9, repetition_penalty=1.2, ignore_eos=True)
 # Longer than a block of keys, so that the order in which blocks are folded counts.
 PROMPT_TOKENS = {"cpu": 70, "nvidia": 300}
@@ -101,37 +106,50 @@ def _numbers(name, count):
     return np.frombuffer(hashlib.shake_128(name.encode()).digest(count), np.int8).astype(np.int64)
 
 
-def _write_model(folder, architecture):
+def _write_model(folder, name):
+    """Return the settings that run it."""
+    if name in WIDE:
+        return write_wide(folder, name)
+    architecture, dtype = MODELS[name]
     if architecture is None:
-        return ROOT / "tests/data/deepseek_v41/tiny"
+        return {"model": TINY}
     file = write_checkpoint(folder, architecture) / "model.safetensors"
     tensors = {}
-    for name, random in load_file(file).items():
-        values = torch.from_numpy(_numbers(name, random.numel())).view(random.shape) / 512
-        tensors[name] = 1 + values if "norm" in name else values
+    for key, random in load_file(file).items():
+        values = torch.from_numpy(_numbers(key, random.numel())).view(random.shape) / 512
+        tensors[key] = 1 + values if "norm" in key else values
     save_file(tensors, file)
-    return folder
+    return {"model": folder, "dtype": dtype}
 
 
-def digest(name, accelerator, folder, backend="reference"):
-    architecture, dtype = MODELS[name]
-    model = _write_model(folder, architecture)
-    length = PROMPT_TOKENS[accelerator] // (1 if architecture else 3)  # V4.1 has many layers.
+def digest(name, accelerator, backend="reference"):
+    length = PROMPT_TOKENS[accelerator] // (3 if name == "deepseek-v41" else 1)  # It is deep.
     prompt = (_numbers("prompt", length) % 100 + 5).tolist()
     params = PARAMS.model_copy(update={"logprobs": 2, "prompt_logprobs": 0})
-    settings = {"batch_invariant": True, "dtype": dtype, "max_model_len": 320, "max_num_seqs": 1}
+    settings = SMALL | {"accelerator": accelerator, "batch_invariant": True}
     portable = PortableArithmetic()
     if accelerator == "cpu":
         settings["backends"] = dict.fromkeys(("attention", "gemm", "layer_ops", "sampler"), backend)
-    with (
-        portable if accelerator == "cpu" else nullcontext(),
-        LLM(model, accelerator=accelerator, kv_cache_tokens=512, **settings) as llm,
-    ):
-        [result] = llm.generate([prompt], params)
+    with tempfile.TemporaryDirectory() as folder:
+        settings |= _write_model(Path(folder), name)
+        with portable if accelerator == "cpu" else nullcontext(), LLM(**settings) as llm:
+            [result] = llm.generate([prompt], params)
     [output] = result.outputs
     assert bool(portable.products) == (accelerator == "cpu" and backend == "reference")
     bits = [result.prompt_logprobs, output.token_ids, output.token_logprobs, output.top_logprobs]
+    assert "nan" not in repr(bits)
     return hashlib.sha256(repr([bits, sorted(portable.products)]).encode()).hexdigest()[:16]
+
+
+def gpu_digests(names, each=map):
+    """Return them by name, and the CUDA sources that none has reached."""
+    digests, idle = zip(*each(_on_gpu, names), strict=True)
+    return dict(zip(names, digests, strict=True)), set.intersection(*idle)
+
+
+def _on_gpu(name):
+    with idle_sources() as idle:
+        return digest(name, "nvidia"), idle
 
 
 def release():
@@ -147,9 +165,14 @@ def build(accelerator):
 
 
 if __name__ == "__main__":
-    [accelerator] = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as folder:
-        digests = {name: digest(name, accelerator, Path(folder)) for name in MODELS}
-        if accelerator == "cpu":
-            digests["avx"] = digest("llama-float32", "cpu", Path(folder), "avx")
+    [accelerator], idle = sys.argv[1:], ()
+    if accelerator == "cpu":
+        digests = {name: digest(name, "cpu") for name in MODELS}
+        digests["avx"] = digest("llama-float32", "cpu", "avx")
+    else:
+        # Most of the time goes into compiling kernels.
+        with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+            digests, idle = gpu_digests([*MODELS, *WIDE], pool.map)
     print(json.dumps({release(): {build(accelerator): digests}}, indent=2))
+    if idle:
+        sys.exit(f"no digest covers {', '.join(sorted(idle))}")

@@ -6,31 +6,43 @@ import json
 import pytest
 
 from deepinfer_core.reference import invariant
-from tests.one_answer.digests import MODELS, STORED, build, digest, release
+from tests.one_answer.digests import MODELS, STORED, build, digest, gpu_digests, release
+from tests.one_answer.wide import WIDE
 
 DIGESTS = json.loads(STORED.read_text())
+COMMAND = "`python -m tests.one_answer.digests cpu` (or `nvidia`)"
+CHANGED = f"invariant mode's bits have changed: raise the version, and add what {COMMAND} prints"
+
+
+def stored(accelerator):
+    if not any(build(accelerator) in builds for builds in DIGESTS.values()):
+        assert accelerator != "cpu"
+        pytest.skip(f"no digests for {build(accelerator)}; {COMMAND} prints them")
+    digests = DIGESTS.get(release(), {}).get(build(accelerator))
+    assert digests, f"add what {COMMAND} prints to {STORED.name}"
+    return digests
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_bits_are_those_of_this_version(name, accelerator, tmp_path):
-    command = f"`python -m tests.one_answer.digests {accelerator}`"
-    if not any(build(accelerator) in builds for builds in DIGESTS.values()):
-        assert accelerator != "cpu"
-        pytest.skip(f"no digests for {build(accelerator)}; {command} prints them")
-    stored = DIGESTS.get(release(), {}).get(build(accelerator))
-    assert stored, f"add what {command} prints to {STORED.name}"
-    assert digest(name, accelerator, tmp_path) == stored[name], (
-        f"invariant mode's bits have changed: raise the version, and add what {command} prints"
-    )
+def test_the_bits_are_those_of_this_version(name, accelerator):
+    expected = stored(accelerator)[name]
+    assert digest(name, accelerator) == expected, CHANGED
+
+
+@pytest.mark.gpu
+def test_so_are_those_of_every_cuda_kernel():
+    expected = stored("nvidia")
+    digests, idle = gpu_digests(WIDE)
+    assert not idle, "add a model that reaches them to wide.py"
+    assert digests == {name: expected.get(name) for name in WIDE}, CHANGED
 
 
 @pytest.mark.parametrize("change", ["tile", "formula"])
-def test_other_arithmetic_changes_the_digest(tmp_path, monkeypatch, change):
+def test_other_arithmetic_changes_the_digest(monkeypatch, change):
     if change == "tile":
         monkeypatch.setattr(invariant, "TILE_ROWS", 32)
     else:
         monkeypatch.setattr(
             "deepinfer_core.reference.gemm.silu", lambda x: x * invariant.sigmoid(x)
         )
-    stored = DIGESTS[release()]["any CPU"]["llama-float32"]
-    assert digest("llama-float32", "cpu", tmp_path) != stored
+    assert digest("llama-float32", "cpu") != stored("cpu")["llama-float32"]
