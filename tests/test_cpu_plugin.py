@@ -1,5 +1,7 @@
 """When the C kernels are taken, and what a machine gets that cannot compile them."""
 
+from pathlib import Path
+
 import pytest
 
 from deepinfer_core import LLM, SamplingParams
@@ -56,11 +58,14 @@ def test_the_compilers_complaint_is_the_reason(tiny_llama, tmp_path, forget, mon
     assert not list((tmp_path / "compiled").iterdir())
 
 
-def test_a_user_without_a_home_gets_the_other_backends(tiny_llama, forget, monkeypatch, caplog):
+def test_a_user_without_a_home_gets_the_other_backends(
+    tiny_llama, forget, bare_environment, monkeypatch, caplog
+):
     forget()
     for name in ("HOME", "XDG_CACHE_HOME", "TORCH_EXTENSIONS_DIR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
     caplog.set_level("INFO")
-    with LLM(tiny_llama, accelerator="cpu", plugins={"enabled": []}):
+    with LLM(tiny_llama, accelerator="cpu", plugins={"enabled": []}) as llm:
         assert "attention=reference" in caplog.text
+        assert llm.engine.model_identity and not Path("~").exists()

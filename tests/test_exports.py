@@ -45,7 +45,7 @@ EXPORTS = {
         GatedExpert GroupedMoE GroupedRouting LatentAttentionSpec LatentSelfAttention MLA
         shared_expert
     """,
-    "deepinfer_core.loader": "identify_model",
+    "deepinfer_core.loader": "cache_folder identify_model",
     "deepinfer_core.ray_data": "Generate",
     "deepinfer_core.reference": """
         ATTENTION_FEATURES GEMM_FEATURES

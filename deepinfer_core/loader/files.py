@@ -1,15 +1,24 @@
-"""Reading a checkpoint's small files, so that every failure names the file."""
+"""Reading a checkpoint's small files, so that every failure names the file, and our own folder."""
 
 from __future__ import annotations
 
 import io
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from deepinfer_core.api import StartupError
 
 MAX_BYTES = 256 << 20
+
+
+def cache_folder() -> Path:
+    """Return the place for what can be made again. A user without a home cannot write to it."""
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "deepinfer").expanduser()
+    except RuntimeError:
+        return Path(os.devnull, "deepinfer")
 
 
 def read_bytes(path: Path) -> bytes:

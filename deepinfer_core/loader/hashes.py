@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from deepinfer_core.api import StartupError
+from deepinfer_core.loader.files import cache_folder
 from deepinfer_core.loader.lock import exclusive
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -76,9 +77,8 @@ class PinnedFile:
 
     @property
     def _note(self) -> Path:
-        caches = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")  # noqa: PTH111
         name = hashlib.sha256(os.fsencode(f"{self.real_path} {self._stamp}")).hexdigest()
-        return Path(caches, "deepinfer", "hashes", name)
+        return cache_folder() / "hashes" / name
 
 
 def _stamp(path: Path) -> str | None:

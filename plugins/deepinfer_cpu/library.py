@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Target
+from deepinfer_core.loader import cache_folder
 
 SOURCES = Path(__file__).with_name("csrc")
 LANES = {"AVX2": 8, "AVX512": 16}
@@ -53,7 +54,7 @@ def why_unsupported(target: Target) -> str | None:
 def _why_not_built(lanes: int) -> str | None:
     try:
         load(lanes)
-    except (OSError, RuntimeError) as error:  # The second is for a user without a home.
+    except OSError as error:
         return f"needs gcc, and a folder for what it compiles: {error}"
     except subprocess.CalledProcessError as error:
         return f"gcc failed: {error.stderr.strip()[:300]}"
@@ -65,8 +66,7 @@ def load(lanes: int) -> ctypes.CDLL:
     command = [*_COMMAND.split(), *["-mavx512f"] * (lanes == 16)]
     sources = sorted(SOURCES.glob("*.[ch]"))
     name = hashlib.sha256(repr([command, *map(Path.read_bytes, sources)]).encode()).hexdigest()
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    folder = os.environ.get("TORCH_EXTENSIONS_DIR") or caches / "deepinfer"
+    folder = os.environ.get("TORCH_EXTENSIONS_DIR") or cache_folder()
     path = Path(folder, f"deepinfer-cpu-{name[:32]}.so").expanduser()
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
