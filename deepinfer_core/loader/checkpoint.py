@@ -216,8 +216,10 @@ def open_folder(name: str, revision: str | None = None) -> Folder:
 
 def _saved_config(folder: Folder) -> dict[str, Any]:
     """Kimi K2.5 describes its quantisation only in its text model's config, and earlier versions
-    of ModelOpt only in a file of its own."""
+    of ModelOpt only in a file of its own. Those of LLM Compressor use another key."""
     config = read_json(folder.path / CONFIG)
+    if config.get("compression_config") and not config.get("quantization_config"):
+        config["quantization_config"] = config.pop("compression_config")
     text = config.get("text_config")
     if isinstance(text, dict) and text.get("quantization_config"):
         config["quantization_config"] = (

@@ -229,6 +229,13 @@ def test_modelopt_may_describe_itself_in_a_file_of_its_own(tmp_path):
     assert_same_scores(packed, plain)
 
 
+def test_early_compressed_tensors_has_a_key_of_its_own(tmp_path):
+    packed, plain = write_pair(tmp_path, INT4)
+    config = packed / "config.json"
+    config.write_text(config.read_text().replace("quantization_config", "compression_config"))
+    assert_same_scores(packed, plain)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
