@@ -64,6 +64,11 @@ def test_quantised_weights_are_cut_while_packed(tmp_path, name):
     assert shares(packed, 2, dtype="bfloat16")[0] < 0.6
 
 
+def test_ranks_may_outnumber_the_experts(tmp_path):
+    config = HEADS | {"num_experts": 3, "num_experts_per_tok": 2, "num_hidden_layers": 1}
+    assert shares(write_checkpoint(tmp_path, "Qwen3MoeForCausalLM", **config), 4)[0] < 0.4
+
+
 def test_attention_that_declares_nothing_keeps_all_its_heads(tmp_path, monkeypatch):
     class AcrossHeads(SelfAttention):
         def project(self, x):
