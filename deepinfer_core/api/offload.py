@@ -21,6 +21,8 @@ class Footprint:
     """What the model itself keeps on the host, such as Engram's tables."""
     skipped: float = 0
     """The part of `experts` that most of a long prompt's tokens skip."""
+    local_ranks: int = 1
+    """How many ranks load as much on this machine, and share its memory."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ PROBE_BYTES = 128 << 20
 class Needs:
     """In bytes. Those of the device are one rank's, and those of the host are all the ranks'."""
 
+    ranks: int
     device: int
     device_free: int
     resident_experts: int
@@ -49,10 +50,15 @@ class Needs:
         except StartupError as error:
             refusal = str(error)
         disk, disk_free = _stored_bytes(spec), shutil.disk_usage(spec.checkpoint.folder).free
-        if device > free:
+        if device * (1 if platform.has_own_memory else ranks) > free:
             refusal = f"{spec.target.settings.model} does not fit the device"
+        elif disk > disk_free and _download_bytes(spec) > disk_free:
+            refusal = (
+                f"{spec.target.settings.model} does not fit the disk (HF_HOME moves the cache)"
+            )
         tokens_per_s, sweep_seconds = _speed(spec, ranks)
         return cls(
+            ranks=ranks,
             device=round(device),
             device_free=free,
             resident_experts=round(residency.resident),
@@ -70,7 +76,8 @@ class Needs:
     def rows(self) -> Iterator[tuple[str, str]]:
         experts = f", {size_text(self.resident_experts)} of them routed experts"
         weights = f"{size_text(self.device)} of weights{experts if self.resident_experts else ''}"
-        yield "Device memory", f"{weights}; {size_text(self.device_free)} is free"
+        each = f", for each of {self.ranks} ranks" if self.ranks > 1 else ""
+        yield "Device memory", f"{weights}{each}; {size_text(self.device_free)} is free"
         host = [f"{size_text(self.locked_experts)} for experts"] * bool(self.locked_experts)
         host += [f"{size_text(self.tables)} for tables, or they stay on disk"] * bool(self.tables)
         needed = ", and ".join(host) or "none for weights"
@@ -95,11 +102,19 @@ def _stored_bytes(spec: EngineSpec) -> int:
     return sum(math.prod(s.shape) * (ITEM_BYTES[s.dtype] if s.dtype else floats) for s in stored)
 
 
+def _download_bytes(spec: EngineSpec) -> int:
+    folder = spec.checkpoint.base
+    return 0 if folder.is_local else folder.bytes_to_fetch(spec.checkpoint.shards.files)
+
+
 def _speed(spec: EngineSpec, ranks: int) -> tuple[float | None, float | None]:
-    """Return one request's tokens a second, and the seconds of a sweep."""
+    """Return one request's tokens a second, and the seconds of a sweep.
+
+    Among several ranks the first would depend on their network, which is not measured.
+    """
     platform = spec.target.platform
     cost = spec.architecture.cost(Work(1, 1, 1, spec.target.dtype.itemsize))
-    if cost is None or ranks > 1 or platform.memory().free < 4 * PROBE_BYTES:
+    if cost is None or platform.memory().free < 4 * PROBE_BYTES:
         return None, None
     residency, link = spec.build_offload().residency, platform.host_link
     with platform.activate():
@@ -107,10 +122,11 @@ def _speed(spec: EngineSpec, ranks: int) -> tuple[float | None, float | None]:
         # A copy both reads and writes.
         seconds = cost.bytes / (2 * _copy_rate(platform, out, source))
         if not (link and residency.locked):
-            return 1 / seconds, None
+            return 1 / seconds if ranks == 1 else None, None
         sweep = residency.locked / _copy_rate(platform, out, link.allocate(PROBE_BYTES))
     experts = max(each.of_experts for each in spec.tensors.values())
-    return 1 / (seconds + sweep * spec.architecture.experts_per_token / experts), sweep
+    seconds += sweep * spec.architecture.experts_per_token / experts
+    return 1 / seconds if ranks == 1 else None, sweep
 
 
 def _copy_rate(platform: Platform, out: Tensor, source: Tensor) -> float:

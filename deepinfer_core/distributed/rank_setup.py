@@ -43,7 +43,7 @@ class DistributedSetup(RankSetup):
             "begun", {"version": version("deepinfer"), **plugins, **settings}
         )
         self.parallel.connect(resolver.platform)
-        resolver.ranks = self.parallel.devices
+        resolver.ranks, resolver.local_ranks = self.parallel.devices, self.parallel.world.local_size
         self.allows_graphs = self.parallel.devices.direct
         if (size := resolver.settings.tensor_parallel_size) > 1:
             index, rank = divmod(self.parallel.world.rank, size)

@@ -7,7 +7,7 @@ from torch import Tensor
 from deepinfer_core.api import SettingsError, StartupError, Target
 from deepinfer_core.reference import host_memory
 from deepinfer_offload.options import OffloadOptions
-from deepinfer_offload.plan import MemoryPlan, local_ranks
+from deepinfer_offload.plan import MemoryPlan
 
 # For each rank's own code, requests and staging buffers, and for the system.
 SPARE_BYTES, SPARE_SHARE = 2e9, 0.03
@@ -17,7 +17,7 @@ class HostBuffers:
     def __init__(self, target: Target, plan: MemoryPlan) -> None:
         assert target.platform.host_link
         self._link, self._model = target.platform.host_link, target.settings.model
-        self._ranks, self._size = local_ranks(target), plan.residency.locked
+        self._ranks, self._size = plan.footprint.local_ranks, plan.residency.locked
         self.is_pool = False
         if pool_gb := target.settings.plugins.options("offload", OffloadOptions).pool_gb:
             if target.settings.load_format != "dummy":

@@ -83,7 +83,7 @@ def plan(target: Target, footprint: Footprint) -> MemoryPlan:
         if most <= 0:
             return refuse("the other weights do not fit")
         if not platform.has_own_memory:  # The page cache needs room too, and so do other ranks.
-            budget /= 1 if given is not None else 2 * local_ranks(target)
+            budget /= 1 if given is not None else 2 * footprint.local_ranks
         resident = max(0, budget)
         return MemoryPlan(Residency(resident, in_files=experts - resident), footprint)
     most = min(most, memory.free - footprint.dense - LOADING_LAYERS * footprint.layer)
@@ -95,11 +95,6 @@ def plan(target: Target, footprint: Footprint) -> MemoryPlan:
     return MemoryPlan(Residency(resident, slots, locked=experts - resident), footprint)
 
 
-def local_ranks(target: Target) -> int:
-    """Return how many ranks are known to share this machine's memory."""
-    return target.ranks.size if target.ranks and target.ranks.on_one_machine else 1
-
-
 def _lockable(target: Target, footprint: Footprint) -> list[float]:
     """Return the host memory for one rank's experts: beside the tables, and without them.
 
@@ -107,8 +102,8 @@ def _lockable(target: Target, footprint: Footprint) -> list[float]:
     """
     if target.settings.plugins.options("offload", OffloadOptions).pool_gb:
         return [math.inf]
-    host = HOST_SHARE * host_memory().total
-    return [(host - tables) / local_ranks(target) for tables in (TABLE_ROOM * footprint.tables, 0)]
+    host, ranks = HOST_SHARE * host_memory().total, footprint.local_ranks
+    return [(host - tables) / ranks for tables in (TABLE_ROOM * footprint.tables, 0)]
 
 
 def _scale(target: Target, total: int, free: int) -> int:

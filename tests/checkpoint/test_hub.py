@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 
 from deepinfer_core import LLM
 from deepinfer_core.api import StartupError, TensorSpec
+from deepinfer_core.cli import main
 from deepinfer_core.loader import hub as hub_module
 from deepinfer_core.loader import lock, partial_files
 from deepinfer_core.loader.checkpoint import Checkpoint
@@ -98,6 +100,20 @@ def test_disk_counts_only_what_is_not_cached(hub, folder, weights_of, monkeypatc
     set_free_disk(monkeypatch, 0)
     weights_of(NAME)
     assert hub.shards_sent == SHARDS
+
+
+def test_plugins_says_that_the_disk_is_too_small(hub, tiny_llama, monkeypatch, capsys):
+    def refusal():
+        assert main(["plugins", "-m", NAME, "--accelerator=cpu", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["needs"]["refusal"]
+
+    hub.push(NAME, tiny_llama)
+    set_free_disk(monkeypatch, 1000)
+    assert "does not fit the disk" in refusal() and not hub.shards_sent
+    set_free_disk(monkeypatch, 10**9)
+    snapshot_download(NAME)
+    set_free_disk(monkeypatch, 1000)
+    assert refusal() is None
 
 
 @pytest.mark.parametrize("seen_by", ["another program", "a start that was refused"])

@@ -185,6 +185,17 @@ def test_plugins_says_what_a_model_needs(moe, small_container, bare_environment,
     assert "1.1 MB for experts" in run(capfd, "plugins", tmp_path, *flags)
 
 
+def test_plugins_counts_the_host_memory_of_every_rank(moe, small_container, tmp_path, capfd):
+    """Each needs 2 GB to spare."""
+
+    def refusal(ranks):
+        flags = "--resident-experts-gb=0", f"--data-parallel-size={ranks}", "--json"
+        return json.loads(run(capfd, "plugins", moe, "linked", *flags))["needs"]["refusal"]
+
+    (tmp_path / "memory.max").write_text(str(4 * 10**9))
+    assert refusal(1) is None and "with 4.0 GB to spare" in refusal(2)
+
+
 def test_verify_draws_the_setting(tiny_moe, bare_environment, capfd):
     *_, ran, _ = run(capfd, "verify", tiny_moe, "cpu", "--draws=1").splitlines()
     assert "streamed experts" in ran

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from deepinfer_core.api import (
@@ -75,6 +75,9 @@ class EngineSpec:
         spares = target.settings.num_redundant_experts
         footprint = footprint_of(
             tensors, target.dtype.itemsize, lambda n: range(min(n, -(-(n + spares) // ranks)))
+        )
+        footprint = replace(
+            footprint, local_ranks=resolver.local_ranks if resolver.ranks else ranks
         )
         offload = partial(resolver.choose, "offload", target=target, footprint=footprint)
         return cls(

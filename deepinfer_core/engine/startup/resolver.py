@@ -36,6 +36,7 @@ class Resolver:
         self.settings = settings = with_declared(settings)
         self.choices: list[Choice] = []
         self.ranks: Ranks | None = None
+        self.local_ranks = 1
         # Until ranks connect, it serves only to describe a share.
         self.tensor_group = TensorGroup(0, settings.tensor_parallel_size, _unconnected)
         self.draft_checkpoints: dict[str, Checkpoint] = {}
