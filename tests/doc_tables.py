@@ -52,12 +52,12 @@ def settings():
 
 
 def models():
-    """A family is described by the first line of its module's docstring."""
+    """A family is described by its module's docstring, up to the first colon or stop."""
     yield "`architectures` in `config.json`", "Family"
     for name, model_type in MODEL_TYPES.items():
         names = [name, *(whole for whole, (_, text) in MULTIMODAL.items() if text == name)]
         module = import_module(f"deepinfer_models.{model_type.removesuffix('_text')}")
-        summary = module.__doc__.splitlines()[0].removesuffix(".")
+        summary = re.split(r": |\.\s|\.$", module.__doc__)[0]
         yield ", ".join(f"`{name}`" for name in names), summary
 
 

@@ -291,4 +291,5 @@ def test_the_plot_shows_the_published_times():
 def test_no_example_escapes():
     fences = [token for page in PAGES for token in tokens(page) if token.type == "fence"]
     assert {fence.info for fence in fences} <= {"python", "sh", "toml", "json", "text", ""}
+    fences += [token for page in RELEASED for token in tokens(page) if token.type == "fence"]
     assert not [text for text in NOT_RUN if not any(text in fence.content for fence in fences)]

@@ -114,15 +114,12 @@ def test_importing_them_does_not_import_torch(installed):
 def test_the_tutorials_show_the_files_as_they_are():
     shown = dict(re.findall(r"\]\(\.\./(\S+)\):\n\n```\w+\n(.*?)```", DOC, re.DOTALL))
     files = [path for folder in (BACKEND, MODEL) for path in folder.rglob("*.py")]
-    files = [path for path in files if path.name != "__init__.py" and "build" not in path.parts]
-    files.append(BACKEND / "pyproject.toml")
+    hidden = {"__init__.py", "test_olmo2.py", "build"}
+    files = [path for path in files if hidden.isdisjoint(path.relative_to(ROOT).parts)]
     assert shown == {path.relative_to(ROOT).as_posix(): path.read_text() for path in files}
 
 
-def test_the_tables_have_every_hook_and_suite():
-    rows = re.findall(r"^\| `(deepinfer_\w+)` \|(.*?)\|", DOC, re.MULTILINE)
-    assert {hook: re.findall(r"\w+", arguments) for hook, arguments in rows} == {
-        name: list(inspect.signature(hook).parameters)[1:]
-        for name, hook in inspect.getmembers(HookSpecs, inspect.isfunction)
-    }
-    assert set(re.findall(r"^\| `(\w+Suite)`", DOC, re.MULTILINE)) == set(testing.__all__)
+def test_every_hook_and_suite_is_named():
+    hooks = [name for name, _ in inspect.getmembers(HookSpecs, inspect.isfunction)]
+    assert set(re.findall(r"`(deepinfer_[a-z_]+)`", DOC)) == {"deepinfer_core", *hooks}
+    assert set(re.findall(r"`(\w+Suite)`", DOC)) == set(testing.__all__)

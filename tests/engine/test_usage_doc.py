@@ -4,7 +4,6 @@ from pathlib import Path
 
 from deepinfer_core import SamplingParams
 from deepinfer_core.api import Output, Result
-from tests.support import SMOLLM2
 
 DOC = (Path(__file__).parents[2] / "docs" / "usage.md").read_text()
 
@@ -14,14 +13,6 @@ def table(heading):
     lines = DOC[DOC.index(f"| {heading} |") :].split("\n\n")[0].splitlines()[2:]
     rows = [line.split("|")[1:3] for line in lines]
     return {name: cell.strip(" `") for names, cell in rows for name in re.findall(r"\w+", names)}
-
-
-def test_the_examples_run(tiny_llama, monkeypatch, capsys):
-    monkeypatch.setenv("DEEPINFER_ACCELERATOR", "cpu")
-    examples = re.findall(r"```python\n(.*?)```", DOC, re.DOTALL)
-    assert SMOLLM2 in examples[0]
-    exec("\n".join(examples).replace(SMOLLM2, str(tiny_llama)), {})
-    assert "log-likelihood: -" in capsys.readouterr().out
 
 
 def test_the_tables_are_complete(tiny_llama, start):

@@ -206,8 +206,8 @@ def test_a_dspark_checkpoint_that_does_not_fit_is_refused(qwen3, dspark, tmp_pat
         LLM(qwen3, accelerator="cpu", plugins={"spec": {"model": str(tmp_path)}})
 
 
-def test_the_drafter_in_the_manual(install_plugin, scripted, accelerator):
-    manual = (Path(__file__).parents[2] / "docs" / "speculation.md").read_text()
+def test_the_drafter_in_the_first_releases_manual(install_plugin, scripted, accelerator):
+    manual = (Path(__file__).parents[1] / "data/release_0_1/examples/speculation.md").read_text()
     install_plugin("repeat", "repeat_drafter", manual.split("```python")[-1].split("```")[0])
     with LLM(scripted("aaaaaaab"), accelerator=accelerator) as llm:
         assert llm.generate([0], SamplingParams(temperature=0))[0].outputs[0].text == "aaaaaaab"

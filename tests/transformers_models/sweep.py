@@ -121,7 +121,7 @@ def listing(outcomes):
     """Return the last section of the page."""
     groups = defaultdict(list)
     for model_type, (kind, detail) in sorted(outcomes.items()):
-        groups[kind, _cause(detail) if kind in ("limited", "refused") else ""].append(model_type)
+        groups[kind, detail if kind == "limited" else ""].append(model_type)
 
     def rows(kind, label):
         found = sorted((cause, types) for (each, cause), types in groups.items() if each == kind)
@@ -140,24 +140,10 @@ def listing(outcomes):
         "| Outcome | `model_type` |\n|---|---|",
         *rows("right", "Right"),
         *rows("limited", "Right, with a `max_model_len` within"),
-        *rows("refused", "Refused: it"),
         *rows("wrong", "Wrong"),
         *rows("untested", "Not tested"),
     ]
     return "\n".join(lines) + "\n"
-
-
-def _cause(message):
-    for start, cause in {
-        "gives other logits": "gives other logits at start-up",
-        "fails with": "raises an error when it is built or traced",
-        "has the model_type": "is saved under a type that is no language model",
-        "rearranges": "rearranges its tensors as it loads",
-        "has layers of the type": "has layers that are not plain attention",
-    }.items():
-        if message.startswith(start):
-            return cause
-    return "saves other tensors than its definition reads" if ": tensor " in message else message
 
 
 def main(chosen):
