@@ -24,7 +24,7 @@
 constexpr bool TRADES_REGISTERS = TOKENS > 64 || PARTS == 2;
 
 DEVICE uint2 magnitudes(int distance) {
-  const float unit = __uint_as_float((127 + 6 - distance) << 23);
+  const float unit = __uint_as_float((127 + 9 - distance) << 23);
   auto pair = [&](float first, float second) { return to_fp8_pair(first * unit, second * unit); };
   return {pair(0, 0.5f) | pair(1, 1.5f) << 16, pair(2, 3) | pair(4, 6) << 16};
 }
@@ -150,8 +150,8 @@ DEVICE void add_up(float (&sums)[PARTS][SUMS], const Product& product, Ring& rin
 }
 
 DEVICE float activate(const Product& product, float rounded_gate, float rounded_up) {
-  const float gate = fminf(rounded_gate, product.limit);
-  const float up = fmaxf(fminf(rounded_up, product.limit), -product.limit);
+  const float gate = at_most(rounded_gate, product.limit);
+  const float up = -at_most(-at_most(rounded_up, product.limit), product.limit);
   if constexpr (GATED == 1) return swiglu(gate, up);
   const float slope = product.alpha * __fmaf_rn(product.cubic * gate, gate, 1);
   return gate * reciprocal(1 + power_of_two(-LOG2_E * slope * gate)) *

@@ -4,14 +4,15 @@ A *block* of 64 rows is multiplied a *step* of 128 columns at a time, by four in
 takes eight values of each of the step's *runs* of 32. FP8 lies as the tensor cores read it. FP4
 passes through registers: a warp has a *slab* of 16 rows, and its thread (r, c) finds run c of rows
 r and r + 8 in two pieces of 16 bytes. If scales change along a row, a word for each row follows:
-the step's scale, as a float32 whose mantissa holds, for FP4, each run's distance in binades from
-the largest, in five bits.
+the step's scale, as a float32 whose mantissa holds, for FP4, each run's distance in binades under
+the highest scale that a run could have, in five bits.
 
 DeepSeek-V4.1 has a scale for each run, and Hopper's tensor cores sum a step with none. The scales
-are powers of two, so a step's runs can take the scale of its largest, and only what then underflows
-E4M3 is lost. An FP4 run is exact up to 14 binades under the largest. However the scales spread, a
-step loses less than 2^-14 of its norm, given that an FP4 run's scale suits its peak. So every
-tensor fits, and a row's codes do not depend on what else a rank holds.
+are powers of two, so a step's runs can share one, which puts the step's peak above 224. E4M3 has
+all the bits of either format down to 2^-6, and moves a smaller value by at most 2^-10. A step so
+loses less than sqrt(127) * 2^-10 / 224 of its norm, which is under 2^-14, whatever its codes and
+scales. No tensor needs another kernel, and a row's codes do not depend on what else a rank holds.
+FP4 is exact if its scale is at least 2^-16 of the step's peak.
 """
 
 from __future__ import annotations
@@ -30,8 +31,8 @@ MULTIPLE = 256
 BLOCK_ROWS, STEP, RUN = 64, 128, 32
 # So many values are converted at once, which bounds the scratch.
 CHUNK_VALUES = 1 << 25
-# FP4's largest magnitude, 6, stays within E4M3's 448 when it is moved up by so many binades.
-FP4_HEADROOM = 6
+# FP4's least magnitude, 0.5, stays within E4M3's 448 when it is moved up by so many binades.
+FP4_HEADROOM = 9
 
 
 def padded(width: int) -> int:
@@ -94,7 +95,7 @@ def _convert_fp8(codes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
     values = (values * _power(scales.int())[..., None]).flatten(-2)
     # A peak's leading bits fit under 448 = 1.75 * 2^8, or else it takes one binade more.
     peaks = values.abs().amax(-1, keepdim=True).view(torch.int32)
-    exponents = (((peaks + 0x1FFFFF) >> 23) - 8).clamp(1, 253)
+    exponents = (((peaks + 0x1FFFFF) >> 23) - 8).clamp(min=0)
     codes = (values * _power(254 - exponents)).to(torch.float8_e4m3fn)
     return _convert_e4m3(codes, _power(exponents))
 
@@ -104,18 +105,21 @@ def _convert_fp4(codes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
     top bits of its bytes, and the others four bits below. A piece serves two instructions."""
     words, scales = codes.contiguous().view(torch.int32).unflatten(-1, (4, 4)), scales.int()
     moved = words & 0x77777777
-    top = (scales * moved.any(-1)).amax(-1, keepdim=True)  # A run of zeros may have any scale.
+    # Nothing ties a run's scale to its peak, and a run of zeros may have any.
+    peaks = torch.maximum(codes & 7, codes >> 4 & 7).unflatten(-1, (4, -1)).amax(-1)
+    top = ((scales + peaks // 2) * (peaks > 0)).amax(-1, keepdim=True).clamp(min=FP4_HEADROOM + 1)
     signs = words.view(torch.int16).int() & 0x8888
     signs = (signs | signs << 8) & 0x00880088
     signs = (signs | signs << 4) & 0x08080808
     moved |= signs[..., ::2] << 4 | signs[..., 1::2]
     distances = (top - scales).clamp(0, 31) << 5 * torch.arange(4, device=scales.device)
-    notes = distances.sum(-1).int() | (top[..., 0] - FP4_HEADROOM).clamp(min=0) << 23
+    notes = distances.sum(-1).int() | top[..., 0] - FP4_HEADROOM << 23
     return moved.unflatten(-1, (2, 2)).permute(0, 1, 5, 3, 4, 6, 2), notes.transpose(2, 3)
 
 
 def _power(exponents: Tensor) -> Tensor:
-    return (exponents << 23).view(torch.float32)
+    """Decode E8M0, whose least value is a subnormal float32."""
+    return (exponents << 23).clamp(min=1 << 22).view(torch.float32)
 
 
 _CONVERSIONS: dict[str, Callable[..., tuple[Tensor, ...]]] = {

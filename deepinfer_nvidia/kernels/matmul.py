@@ -53,6 +53,13 @@ def swiglu(products: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def limited(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """By default a NaN would become the limit, and so go unnoticed."""
+    KEPT: tl.constexpr = tl.PropagateNan.ALL
+    return tl.minimum(gate, LIMIT, KEPT), tl.clamp(up, -LIMIT, LIMIT, KEPT)
+
+
+@triton.jit
 def activate(products: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     """No product is followed by a plain sum, so whether the two fuse cannot depend on the tile."""
     if GATE is None:
@@ -60,7 +67,7 @@ def activate(products: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     else:
         gate, up = products.reshape(products.shape[0], products.shape[1] // 2, 2).split()
         if GATE[3] is not None:
-            gate, up = tl.minimum(gate, GATE[3]), tl.minimum(tl.maximum(up, -GATE[3]), GATE[3])
+            gate, up = limited(gate, up, GATE[3])
         slope = tl.fma(gate * gate, GATE[0] * GATE[1], GATE[0]) if GATE[1] != 0 else GATE[0]
         return gate * tl.sigmoid(gate * slope) * (up + GATE[2] if GATE[2] != 0 else up)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from deepinfer_nvidia.kernels.experts import PickLists
 from deepinfer_nvidia.kernels.launch import Tile, await_inputs, cdiv, launch
+from deepinfer_nvidia.kernels.matmul import limited
 from deepinfer_nvidia.sm100.weights import RUN, SIDE, Tiled
 from deepinfer_nvidia.v41.matmul import find_tile
 from deepinfer_nvidia.v41.numerics import narrow, rounded
@@ -131,7 +132,7 @@ def _scaled_matmul(
         _store_tile(out, rows, mask, values, tile_n, N)
     else:
         gate, up = rounded(total).reshape(2, 64, BLOCK_M).permute(2, 1, 0).split()
-        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+        gate, up = limited(gate, up, LIMIT)
         values = gate * tl.sigmoid(gate) * up
         if factors is not None:
             values *= tl.load(factors + rows)[:, None]

@@ -15,7 +15,7 @@ from torch import Tensor
 from deepinfer_core.api import Weight
 from deepinfer_nvidia.kernels.experts import PickLists, find_picks
 from deepinfer_nvidia.kernels.launch import await_inputs, cdiv, launch, opaque
-from deepinfer_nvidia.kernels.matmul import store_rows
+from deepinfer_nvidia.kernels.matmul import limited, store_rows
 from deepinfer_nvidia.v41 import tiles
 from deepinfer_nvidia.v41.numerics import dot, narrow, widen
 from deepinfer_nvidia.v41.packing import GROW
@@ -61,7 +61,7 @@ def _activate(
     ROWS: tl.constexpr = products.shape[1]
     halves = widen(products).reshape(TOKENS, ROWS // 16, 2, 8).permute(0, 1, 3, 2)
     gate, up = halves.reshape(TOKENS, ROWS // 2, 2).split()
-    gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+    gate, up = limited(gate, up, LIMIT)
     activation = gate * tl.sigmoid(gate) * up
     if factors is not None:
         activation *= tl.load(factors + rows)[:, None]

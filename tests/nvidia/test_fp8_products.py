@@ -17,7 +17,9 @@ from deepinfer_nvidia import packed
 from deepinfer_nvidia.csrc import fp8_matmul, fp8_tiling, fp8_weights
 from deepinfer_nvidia.csrc.fp8_matmul import Fp8Product, Picks
 from deepinfer_nvidia.csrc.fp8_rows import TAIL, to_rows, with_rows
+from deepinfer_nvidia.gemm import PlainLinear
 from deepinfer_nvidia.kernels.launch import is_hopper
+from deepinfer_nvidia.kernels.matmul import Gate, interleave
 from deepinfer_nvidia.v41.matmul import PackedProduct
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -83,7 +85,7 @@ def as_multiplied(stored, bits, gated):
                 word = word.contiguous().view(torch.int32)
                 distances = words[..., half, None, None] >> 5 * torch.arange(4)[:, None] & 31
                 sizes = MAGNITUDES[word >> 16 * second + 4 * torch.arange(4) & 7]
-                own = (sizes * 2.0 ** (6 - distances)).to(torch.float8_e4m3fn).double()
+                own = (sizes * 2.0 ** (9 - distances)).clamp(max=448).to(torch.float8_e4m3fn).double()
                 own *= 1 - 2 * (word >> 8 * torch.arange(4) + 7 - 4 * second & 1)
             own = own * factors[..., half, None, None]
             values[:, :, half, :, :, instruction, second] = own.transpose(2, 3)
@@ -112,6 +114,32 @@ def test_weights_lose_only_what_underflows(format, gated):
         losses[spread] = errors.count_nonzero()
     assert losses[8] > 0, "nothing underflowed"
     assert format == "fp8" or losses[1] == 0
+
+
+@pytest.mark.parametrize("format", ["fp4", "fp8"])
+def test_no_codes_and_scales_lose_more_than_the_bound(format):
+    """So no tensor needs another kernel. A step has one peak, and three full runs far below it.
+
+    The peak takes every code, whether or not it suits its scale, and scales go down to the least.
+    """
+    sizes = torch.arange(1, 8) if format == "fp4" else torch.tensor([1, 3, 9, 56, 119, 120, 126])
+    tops, distances = torch.tensor([0, 5, 22, 127, 245]), torch.arange(32)
+    rows = torch.cartesian_prod(sizes[:4], torch.arange(8)).T
+    steps = torch.cartesian_prod(tops, distances).T
+    codes = torch.zeros(32, steps.shape[1], 4, 32, dtype=torch.uint8)
+    codes[:, :, 0, 0] = torch.cat([sizes, sizes[:1]])[rows[1], None]
+    codes[:, :, 1:] = rows[0, :, None, None, None]
+    scales = (steps[0, :, None] - steps[1, :, None] * torch.tensor([0, 1, 1, 1])).clamp(min=0)
+    codes, scales = codes.flatten(1), scales.byte().view(1, -1)
+    if format == "fp4":
+        codes, scales = codes[:, ::2] | codes[:, 1::2] << 4, scales.repeat(32, 1)
+    weight = Weight(codes, format, scales)
+
+    stored = fp8_weights.pack(weight, 1, gated=False)[:, :1]
+    ours = in_channel_order(as_multiplied(stored, int(format[2]), False))[0, :32].reshape(-1, 128)
+    expected = weight_values(weight).double().view(-1, 128)
+    losses = (ours - expected).norm(dim=1) / expected.norm(dim=1)
+    assert 2**-15 < losses.max() < 2**-14
 
 
 def test_a_run_of_zeros_pushes_no_other_out_of_range():
@@ -237,6 +265,20 @@ def test_every_tiling_gives_the_same_right_experts(format, activation, hopper):
     assert error(ours[named], expected[named]) < 4e-3
     few = rounding_for_itself(product, x[: 3 * len(x) // 2500], Picks(ids[:3], 37, 6), factors)
     assert torch.equal(few[named[:6]], ours[:6][named[:6]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", [SWIGLU, GELU])
+def test_a_limit_keeps_nan(activation, hopper):
+    """In the gate alone, in `up` alone, and in the Triton kernel as well."""
+    weight, x = uneven_weight("rows", 2 * 64, 256, device="cuda"), uneven_rows(40, 256)
+    weight.row_scales[3] = weight.row_scales[64 + 5] = torch.nan
+    plain, gate = interleave(weight_values(weight).bfloat16()), Gate(*activation, 10.0)
+    for ours in (
+        Fp8Product(weight, activation=activation, limit=10)(x),
+        PlainLinear(plain, may_use_cublas=False, gated=True, gate=gate)(x),
+    ):
+        assert ours.isnan().sum(0).tolist() == [40 * (column in (3, 5)) for column in range(64)]
 
 
 @pytest.mark.gpu
