@@ -124,7 +124,7 @@ class Fp8Product:
 
     def _rows(self, x: Tensor, picks: Picks | None) -> Tensor:
         if (rows := known_rows(x)) is not None:
-            return rows
+            return rows if picks else rows.view(len(x) * len(self._weights), -1)
         if picks is None:
             return to_rows(x.reshape(len(x) * len(self._weights), -1), by_runs=self.form.by_runs)
         # An activation has a row for each pick, and its product has waited for their ids.

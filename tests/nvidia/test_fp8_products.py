@@ -85,7 +85,9 @@ def as_multiplied(stored, bits, gated):
                 word = word.contiguous().view(torch.int32)
                 distances = words[..., half, None, None] >> 5 * torch.arange(4)[:, None] & 31
                 sizes = MAGNITUDES[word >> 16 * second + 4 * torch.arange(4) & 7]
-                own = (sizes * 2.0 ** (9 - distances)).clamp(max=448).to(torch.float8_e4m3fn).double()
+                own = (
+                    (sizes * 2.0 ** (9 - distances)).clamp(max=448).to(torch.float8_e4m3fn).double()
+                )
                 own *= 1 - 2 * (word >> 8 * torch.arange(4) + 7 - 4 * second & 1)
             own = own * factors[..., half, None, None]
             values[:, :, half, :, :, instruction, second] = own.transpose(2, 3)
