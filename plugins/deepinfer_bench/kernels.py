@@ -57,7 +57,7 @@ def kernels(
         ]
         if not cases:
             raise SettingsError(f"no operation of this model has {only} in its name")
-        ceilings = Ceilings.measure(engine)
+        ceilings = Ceilings.measure(engine, rounds_inputs=model.gemm.rounds_any_input)
         common.print_line(common.describe(engine) | ceilings.describe())
 
         with platform.activate(), torch.inference_mode():

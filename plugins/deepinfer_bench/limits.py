@@ -36,12 +36,12 @@ def timings(platform: Platform, work: Callable[[], object], repeats: int) -> lis
     return [platform.seconds(marks[index], marks[index + 1]) for index in range(repeats)]
 
 
-def _square_product(engine: Engine, side: int) -> Callable[[], object]:
+def _square_product(engine: Engine, side: int, *, rounds_inputs: bool) -> Callable[[], object]:
     """It is in FP8 if the model quantises its activations, and the chip can multiply those."""
     device = engine.platform.device
     values = torch.randn(2, side, side, device=device)
     has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
-    if has_fp8 and "quantized_weights" in engine.architecture.features:
+    if has_fp8 and (rounds_inputs or "quantized_weights" in engine.architecture.features):
         (a, b), one = values.to(torch.float8_e4m3fn), values.new_ones(())
         return partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
     a, b = values.to(getattr(torch, engine.settings.dtype))
@@ -70,7 +70,7 @@ class Ceilings:
     bytes_per_s: float
 
     @classmethod
-    def measure(cls, engine: Engine) -> Ceilings:
+    def measure(cls, engine: Engine, *, rounds_inputs: bool = False) -> Ceilings:
         """Take the best of PyTorch's own products, and of its copies and sums."""
         platform = engine.platform
 
@@ -80,7 +80,7 @@ class Ceilings:
         with platform.activate(), torch.inference_mode():
             flops = 0.0
             for side in SIDES:
-                seconds = best(_square_product(engine, side))
+                seconds = best(_square_product(engine, side, rounds_inputs=rounds_inputs))
                 flops = max(flops, 2 * side**3 / seconds)
                 if seconds > LONG_ENOUGH_S:
                     break

@@ -62,11 +62,13 @@ class RecordedGemm(Gemm):
     def __init__(self, gemm: Gemm) -> None:
         self._gemm = gemm
         self.made: dict[Product, list[Any]] = defaultdict(list)
+        self.rounds_any_input = False
 
     def linear(
         self, weight: Weight, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Layer:
         product = _describe("linear", weight)
+        self.rounds_any_input |= self._gemm.rounds_inputs(weight)
         return self._note(product, self._gemm.linear(weight, bias=bias, out_dtype=out_dtype))
 
     def block_diagonal(self, weight: Weight, groups: int) -> Layer:
