@@ -1,7 +1,8 @@
 """The two products of FP4 experts, in our kernel and in other libraries'.
 
 Each is given random inputs that are already rounded, and sorted if it wants them so. Only ours and
-`matmul_ogs` also apply the activation.
+`matmul_ogs` also apply the activation. The FP8 tensor cores keep about 14 bits of a sum, so ours
+and DeepGEMM promote it to float32 after every 128 values.
 """
 
 from __future__ import annotations
@@ -57,13 +58,13 @@ def _ours(weights: MlpWeights) -> Library:
 
 
 def _humming(weights: MlpWeights) -> Library:
-    """MXFP4 weights, and FP8 inputs with a scale for each token."""
+    """MXFP4 weights and FP8 inputs. It promotes only if those have a scale for each group."""
 
-    def make(weight: Weight) -> Any:
+    def make(weight: Weight, group: int) -> Any:
         layer = resolve_name("humming.layer:HummingLayer")(
             *weight.shape,
             weight_config={"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
-            input_config={"dtype": "float8e4m3"},
+            input_config={"dtype": "float8e4m3", "group_size": group},
             num_experts=len(weight.data),
             torch_dtype=torch.bfloat16,
         ).cuda()
@@ -82,11 +83,11 @@ def _humming(weights: MlpWeights) -> Library:
         sort = resolve_name("humming.testing.data:generate_moe_tensors")
         names = "expert_layout", "sorted_ids", "expert_ids", "num_tokens_padded"
         lists = dict(zip(names, sort(ids, layer.num_experts, kind, tile)[1:], strict=True))
-        rows = total // picks_per_row
+        rows, group = total // picks_per_row, layer.humming_config.input_scale_group_size
         return partial(
             layer,
             _codes(rows, layer.shape_k),
-            input_scale=torch.rand(rows, 1),
+            input_scale=torch.rand(rows, layer.shape_k // group if group else 1),
             top_k=picks_per_row,
             valid_shape_m=total,
             compute_config={"gemm_type": form},
@@ -94,11 +95,16 @@ def _humming(weights: MlpWeights) -> Library:
             **lists,
         )
 
-    gate_up, down = make(weights.gate_up), make(weights.down)
+    layers = {
+        sums: (make(weights.gate_up, group), make(weights.down, group))
+        for sums, group in (("promoted", 128), ("unpromoted", 0))
+    }
 
     def calls(ids: Tensor) -> Iterator[tuple[str, Call]]:
-        for form, k in (("indexed", ids.shape[1]), ("grouped_contiguous", 1)):
-            yield form, _both([call(gate_up, ids, form, k), call(down, ids, form, 1)])
+        for sums, (gate_up, down) in layers.items():
+            for form, k in (("indexed", ids.shape[1]), ("grouped_contiguous", 1)):
+                both = _both([call(gate_up, ids, form, k), call(down, ids, form, 1)])
+                yield f"{sums} {form}", both
 
     return calls
 
