@@ -18,9 +18,12 @@ constexpr int SUMS = HEADS / 2, OWN_HEADS = HEADS / 4;
 // Unpacked values are 2 ** -32 of the true ones.
 constexpr float GROW = 0x1p32f;
 constexpr float SCALE = 0.04419417382415922f * LOG2_E * GROW;
-// A head's peak starts as its sink, and rises only once a weight passes this. Weights have the
-// range of float32, so that loses nothing, and the mixed values hardly ever need rescaling.
-constexpr float MAX_WEIGHT = 0x1p40f;
+// Values are mixed in float16, so that rounding their weights adds next to no error. They are then
+// 2 ** -7 of the true ones, which is exact for the selected, and within 2 ** -18 for the window.
+constexpr float GROW_MIXED = 0x1p7f;
+// A head's peak starts as its sink, and rises only once a weight passes 2 ** 15, so the mixed values
+// seldom need rescaling. A weight too small for float16 errs by 2 ** -25 of the sum at most.
+constexpr u32 MAX_WEIGHT_BITS = (15 + 15) << 10;
 // The next product takes the result in rows of eight heads.
 constexpr int ROWS = HEADS / 8, ROW_CODES = 8 * WIDTH;
 
@@ -40,12 +43,43 @@ struct Pairs {
   }
 };
 
+// The same pairs in float16, whose sizes lie three bits nearer to the sign.
+struct Float16Pairs {
+  u32 of[4];
+
+  // The compiler would mask each part by itself.
+  DEVICE static u32 blend(u32 where_set, u32 elsewhere, u32 mask) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(where_set) : "r"(elsewhere), "r"(mask));
+    return where_set;
+  }
+
+  DEVICE static Float16Pairs from_fp4(u32 word) {
+    constexpr u32 FIELDS = 0x8E008E00;
+    const u32 moved = blend(word, word << 3, 0xF000F000);
+    return {moved & FIELDS, moved << 3 & FIELDS, (moved & 0x20382038) * 68 & FIELDS,
+            blend(word << 1, word, 0x80008000) & FIELDS};
+  }
+
+  DEVICE static Float16Pairs from_fp8(u32 first, u32 second) {
+    auto join = [](u32 sign, u32 size) { return blend(sign, size, 0x80008000) & 0xBF80BF80; };
+    auto one = [&](u32 word) { return join(word, word << 3); };
+    auto other = [&](u32 word) { return join(word << 4, blend(word >> 1, word << 7, 0x38003800)); };
+    return {one(first), other(first), one(second), other(second)};
+  }
+};
+
 // Return the factors of bytes `odd` and `odd + 2` of a word of scales.
 template <bool WINDOW>
 DEVICE u32 factors_of(u32 scales, int odd) {
   if constexpr (WINDOW) return (odd ? scales >> 1 : scales << 7) & 0x7F807F80;
   constexpr u32 ROOT = (127 + (120 + 126 - 32) / 2) * 0x00800080;
   return multiply_pairs(multiply_pairs((odd ? scales >> 4 : scales << 4) & 0x07F007F0, ROOT), ROOT);
+}
+
+// From the factors of `Pairs` to those of `Float16Pairs`. Both formats need the same.
+DEVICE u32 float16_factors(u32 factors) {
+  const auto [low, high] = from_bfloat16_pair(multiply_pairs(factors, (127 - 87) * 0x00800080));
+  return to_float16_pair(low, high);
 }
 
 // A *turn* unpacks the operands of two products. Those of DEPTH turns are in flight.
@@ -80,8 +114,8 @@ DEVICE int head_of(int own) { return own / 2 * 8 + lane() % 4 * 2 + own % 2; }
 DEVICE void sync_warps() { sync_threads(1, 32 * WARPS); }
 
 DEVICE u32 weights_of(float first, float second, float2 peaks) {
-  return to_bfloat16_pair(power_of_two(fmaf(first, SCALE, -peaks.x)),
-                          power_of_two(fmaf(second, SCALE, -peaks.y)));
+  return to_float16_pair(power_of_two(fmaf(first, SCALE, -peaks.x)),
+                         power_of_two(fmaf(second, SCALE, -peaks.y)));
 }
 
 struct Attender {
@@ -138,7 +172,11 @@ struct Attender {
 
     mixing.await_emptied();
     const u32 line = shared_address(memory.factors[warp / 4][lane()]) + warp % 4 * 32;
-    UNROLL for (int row = 0; row < 2; ++row) store_transposed(line + 16 * row, factors[row]);
+    UNROLL for (int row = 0; row < 2; ++row) {
+      u32 converted[4];
+      UNROLL for (int i = 0; i < 4; ++i) converted[i] = float16_factors(factors[row][i]);
+      store_transposed(line + 16 * row, converted);
+    }
     operands.finish();
     pin(logits);
     if (__any_sync(ALL_LANES, !factors[0][0] || !factors[1][0])) {
@@ -164,7 +202,7 @@ struct Attender {
       float top = memory.tops[0][head];
       UNROLL for (int each = 1; each < WARPS; ++each) top = fmaxf(top, memory.tops[each][head]);
       const float peak = memory.peaks[head];
-      const bool rises = from_bfloat16(weights_of(top, top, {peak, peak})) > MAX_WEIGHT;
+      const bool rises = u16(weights_of(top, top, {peak, peak})) > MAX_WEIGHT_BITS;
       if (rises) memory.peaks[head] = top * SCALE;
       memory.by_head[head] = rises ? power_of_two(peak - top * SCALE) : 1;
     }
@@ -191,14 +229,16 @@ struct Attender {
       publish_to_tma();
     };
     publish();
-    u32 top = 0;
+    u32 top = 0;  // The bits of both types are in the order of their values.
     UNROLL for (const u32 pair : weights) top = larger_pairs(top, pair);
-    if (any_thread(1, 32 * WARPS, from_bfloat16(larger_half(top)) > MAX_WEIGHT))
+    if (any_thread(1, 32 * WARPS, larger_half(top) > MAX_WEIGHT_BITS))
       raise_peaks(logits), publish(), sync_warps();
 
     // The mass is of the rounded weights, so that their errors cancel where one entry dominates.
     UNROLL for (int i = 0; i < HEADS / 16; ++i) {
-      auto pair = [&](int which) { return from_bfloat16_pair(weights[4 * i + which]); };
+      auto pair = [&](int which) -> float2 {
+        return {from_float16(weights[4 * i + which]), from_float16(weights[4 * i + which] >> 16)};
+      };
       float4& mass = memory.masses[i][threadIdx.x];
       mass = {mass.x + pair(0).x + pair(1).x, mass.y + pair(0).y + pair(1).y,
               mass.z + pair(2).x + pair(3).x, mass.w + pair(2).y + pair(3).y};
@@ -249,15 +289,15 @@ struct Attender {
       const u32* read = words[turn / PER_READ % 2];
       u32* own = operands.take(turn);
       UNROLL for (int i = 0; i < 2; ++i) {
-        const Pairs pairs = WINDOW ? Pairs::from_fp8(read[2 * i], read[2 * i + 1])
-                                   : Pairs::from_fp4(read[turn % 2 * 2 + i]);
+        const auto pairs = WINDOW ? Float16Pairs::from_fp8(read[2 * i], read[2 * i + 1])
+                                  : Float16Pairs::from_fp4(read[turn % 2 * 2 + i]);
         const u32 factor = factors[turn / 4 % 2][(turn & 2) + i];
         UNROLL for (int p = 0; p < 4; ++p)
-          own[p / 2 * 4 + 2 * i + p % 2] = multiply_pairs(pairs.of[p], factor);
+          own[p / 2 * 4 + 2 * i + p % 2] = multiply_float16_pairs(pairs.of[p], factor);
       }
       operands.give(turn, [&](int turn, int i, const u32* values) {
         const u64 tile = move_tile(weights, turn / 8 * HEADS * ROW_BYTES + turn % 8 / 2 * 32);
-        multiply_registers<false>(mixed[turn % 2 * 2 + i], values, tile, true);
+        multiply_float16(mixed[turn % 2 * 2 + i], values, tile, true);
       });
     }
     operands.finish();
@@ -298,7 +338,8 @@ struct Attender {
       mass += __shfl_xor_sync(ALL_LANES, mass, 1);
       mass += __shfl_xor_sync(ALL_LANES, mass, 2);
       if (lane() % 4 == 0) {
-        memory.by_head[head] = reciprocal(mass + power_of_two(sink - memory.peaks[head])) * GROW;
+        mass += power_of_two(sink - memory.peaks[head]);
+        memory.by_head[head] = reciprocal(mass) * GROW_MIXED;
         memory.peaks[head] = sink;
       }
     }

@@ -40,7 +40,7 @@ struct alignas(16) Job {
 struct Memory {
   u8 queries[WIDTH / 64][HEADS * ROW_BYTES], weights[2][HEADS * ROW_BYTES];
   u8 stages[STAGES][TILE * PITCH];
-  // For each tile and each run of 16 channels, every entry's scale as bfloat16. Lines are padded.
+  // For each tile and each run of 16 channels, every entry's scale as float16. Lines are padded.
   u8 factors[2][32][ROW_BYTES + 16];
   float4 masses[HEADS / 16][32 * WARPS];  // Each thread's own, for which it has no registers.
   float peaks[HEADS], by_head[HEADS], tops[WARPS][HEADS];

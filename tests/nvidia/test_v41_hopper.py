@@ -74,12 +74,12 @@ def values_of(rows):
     return codes.view(torch.float8_e4m3fn).float() * tail[:, :4].contiguous().view(torch.float32)
 
 
-def sequence(tokens, binades=4):
+def sequence(tokens, binades=4, gain=1):
     """A sequence of LENGTH positions, whose last `tokens` are still to attend."""
     backend = sparse_attention.TritonSparseAttention(study.SPEC)
     whole, batch = (batch_of(1, count, LENGTH, 64) for count in (LENGTH, tokens))
     batch = replace(batch, page_table=whole.page_table, slots=whole.slots[-tokens:])
-    layer = WindowLayer(study.rotary(), normal(512), normal(64, dtype=torch.float32))
+    layer = WindowLayer(study.rotary(), gain * normal(512), normal(64, dtype=torch.float32))
     specs = backend.entries(1), backend.index_keys(1)
     cache = GlobalCache(1, *(torch.zeros(LENGTH // 64, *s.shape, dtype=s.dtype) for s in specs))
     latents, keys = (uneven(LENGTH, width, binades=binades) for width in (512, 128))
@@ -95,9 +95,9 @@ def portable(module):
     return patch.object(module, "is_hopper", lambda _: False)
 
 
-def attention(size, sink):
+def attention(size, sink, gain=1):
     """Return six tokens' sequence, their queries and selection, and what attends."""
-    s, queries, kv = sequence(6), normal(6, 64, 512) * size, normal(6, 512)
+    s, queries, kv = sequence(6, gain=gain), normal(6, 64, 512) * size, normal(6, 512)
     s.layer.sinks.add_(sink)
     chosen = torch.rand(6, LENGTH - 6).topk(512).indices.sort().values.int()
     chosen[0, 100:] = -1
@@ -123,9 +123,12 @@ def test_attention_has_the_same_bits_and_rows_for_any_share_of_the_heads(size, s
     assert ((found - wanted).abs() <= 2**-16 * peaks).all()
 
 
-@pytest.mark.parametrize(("size", "sink"), [(0.25, 0), (30, 0), (2, 0), (1, -torch.inf)])
-def test_the_error_of_attention(size, sink):
-    s, queries, chosen, attend = attention(size, sink)
+@pytest.mark.parametrize(
+    ("size", "sink", "gain"),
+    [(0.25, 0, 1), (30, 0, 1), (2, 0, 1), (1, -torch.inf, 1), (1, 9, 1), (0.01, 0, 200)],
+)
+def test_the_error_of_attention(size, sink, gain):
+    s, queries, chosen, attend = attention(size, sink, gain)
     ours, positions = attend(), s.batch.positions
     with portable(sparse_attention):
         twin = attend()
@@ -137,10 +140,7 @@ def test_the_error_of_attention(size, sink):
     exact = rotate(logits.softmax(2)[..., :-1] @ seen, s.layer.rotary, positions, inverse=True)
     errors = [error(each.view_as(exact), exact) for each in (ours, twin)]
     print(f"attention to queries of {size}: {errors[0]:.3e}, and its twin {errors[1]:.3e}")
-    assert max(errors[0], 1.05 * errors[1]) < 4e-3
-    if size in (1, 2) and errors[0] >= 1.05 * errors[1]:
-        pytest.xfail("7% more error: it rounds the largest weight too, which is 1 in its twin")
-    assert errors[0] < 1.05 * errors[1]
+    assert errors[0] < errors[1] < 4e-3
 
 
 @pytest.mark.parametrize("binades", [0, 10])
