@@ -347,9 +347,10 @@ struct Attender {
   }
 
   // After the transposition a thread has a piece of each of its heads, and two lanes fill a sector.
-  DEVICE void store(uint4 (&pieces)[OWN_HEADS], const Job& job, int token) const {
-    const u32 channel = lane() % 4 * 128 + 16 * warp + (lane() & 4) * 2;
-    u16* out = call.queries + token * call.query_stride + (first_head() + lane() / 8 * 2) * WIDTH;
+  DEVICE u32 own_channel() const { return lane() % 4 * 128 + 16 * warp + (lane() & 4) * 2; }
+
+  DEVICE void finish(uint4 (&pieces)[OWN_HEADS], const Job& job) const {
+    const u32 channel = own_channel();
     const float4* angles = reinterpret_cast<const float4*>(job.angles) + channel % ROPE / 8;
     const float4 cos = angles[0], sin = angles[ROPE / 8];
     UNROLL for (int own = 0; own < OWN_HEADS; ++own) {
@@ -362,8 +363,13 @@ struct Attender {
       if (channel >= WIDTH - ROPE)
         piece = {rotate(piece.x, cos.x, -sin.x), rotate(piece.y, cos.y, -sin.y),
                  rotate(piece.z, cos.z, -sin.z), rotate(piece.w, cos.w, -sin.w)};
-      *reinterpret_cast<uint4*>(out + (own / 2 * 8 + own % 2) * WIDTH + channel) = piece;
     }
+  }
+
+  DEVICE void store_values(const uint4 (&pieces)[OWN_HEADS], int token) const {
+    u16* out = call.queries + token * call.query_stride + (first_head() + lane() / 8 * 2) * WIDTH;
+    UNROLL for (int own = 0; own < OWN_HEADS; ++own)
+      *reinterpret_cast<uint4*>(out + (own / 2 * 8 + own % 2) * WIDTH + own_channel()) = pieces[own];
   }
 
   // Rounding with the row's scale at once gives what rounding by runs does, wherever that survives.
@@ -430,8 +436,8 @@ struct Attender {
 
       find_norms(sink);
       uint4 pieces[OWN_HEADS];
-      store(pieces, job, token);
-      if (call.rows) store_rows(pieces, token);
+      finish(pieces, job);
+      call.rows ? store_rows(pieces, token) : store_values(pieces, token);
       release<true>(1);
       queries.advance();
     }

@@ -15,7 +15,7 @@ constexpr int SELECTED_BYTES = CODE_BYTES + 32, WINDOW_BYTES = 2 * CODE_BYTES + 
 constexpr int LOOKED_UP = HEADS == 64 ? 4 : 8;
 
 struct Attention {
-  u16* queries;  // The result takes their place.
+  u16* queries;  // The result takes their place, unless it goes to `rows`.
   const u8 *window, *fresh, *entries;
   const int *selected, *page_table;
   const Place* places;

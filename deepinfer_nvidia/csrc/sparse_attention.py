@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deepinfer_core.api import WindowLayer
 from deepinfer_nvidia.csrc.driver import Module, pack
-from deepinfer_nvidia.csrc.fp8_rows import TAIL, with_rows
+from deepinfer_nvidia.csrc.fp8_rows import TAIL
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 from deepinfer_nvidia.v41.attend import Reach, Sources
 
@@ -37,12 +37,13 @@ def attend(
 ) -> Tensor:
     """The queries are not yet rotated, and the result takes their place.
 
-    The previous kernel must be `make_window_entry`. If it `rounds`, the result comes with its rows.
+    The previous kernel must be `make_window_entry`. If it `rounds`, it returns each token's rows.
     """
-    out, table = sources.queries.flatten(1), sources.page_table
+    out: Tensor = sources.queries.flatten(1)
+    table = sources.page_table
     tokens, processors = len(out), multiprocessors(out.device)
-    width = out.shape[1] // GROUPS + TAIL
-    rows = out.new_empty(tokens * GROUPS, width, dtype=torch.uint8) if rounds else None
+    width = out.shape[1] + GROUPS * TAIL
+    rows = out.new_empty(tokens, width, dtype=torch.uint8) if rounds else None
     if tokens:
         heads = choose_heads(tokens, processors)
         caches = sources.ring, sources.fresh, sources.entries, sources.selected, table
@@ -56,4 +57,4 @@ def attend(
             threads=384,
             shared_bytes=SHARED_BYTES,
         )
-    return out if rows is None else with_rows(out, rows)
+    return out if rows is None else rows

@@ -17,6 +17,7 @@ from deepinfer_core.api import (
     StateSpec,
     WindowLayer,
 )
+from deepinfer_nvidia import fp8
 from deepinfer_nvidia.csrc import sparse_attention as hopper
 from deepinfer_nvidia.kernels.launch import cdiv, is_hopper, launch, power_of_two
 from deepinfer_nvidia.v41 import stores, tiles
@@ -180,7 +181,7 @@ class TritonSparseAttention(SparseAttention):
         shape = spec.num_heads, spec.head_dim, spec.rope_dim
         if is_hopper(queries.device) and shape == hopper.SHAPE:
             self._make_entries(kv, layer, places, window, fresh)
-            rounds = spec.may_round_output and spec.output_groups == hopper.GROUPS
+            rounds = spec.output_encoder is fp8.encode and spec.output_groups == hopper.GROUPS
             return hopper.attend(sources, layer, places, reach, rounds=rounds)
         self._make_entries(kv, layer, places, window, fresh, queries)
         out = queries.new_empty(queries.shape)

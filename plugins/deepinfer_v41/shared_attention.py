@@ -25,6 +25,7 @@ class SharedAttention(Module):
     def bind(self, context: BuildContext) -> None:
         text, quantized = self.text, context.dtype != torch.float32
         self.quantizes_output = V41Settings.of(context.settings).quantize_attention_output
+        rounded = quantized and self.quantizes_output
         spec = SparseAttentionSpec(
             num_heads=text.num_attention_heads,
             head_dim=text.head_dim,
@@ -40,8 +41,9 @@ class SharedAttention(Module):
             rollback=context.rollback,
             dtype=context.dtype,
             quantized=quantized,
-            may_round_output=quantized and self.quantizes_output,
+            may_round_output=rounded,
             output_groups=text.o_groups,
+            output_encoder=context.backends.gemm.encoder() if rounded else None,
         )
         self.kernels = context.backends.attention.sparse(spec)
         # A block of drafts may reach past the context's end.

@@ -76,7 +76,7 @@ def values_of(rows):
 
 def sequence(tokens, binades=4, gain=1):
     """A sequence of LENGTH positions, whose last `tokens` are still to attend."""
-    backend = sparse_attention.TritonSparseAttention(study.SPEC)
+    backend = sparse_attention.TritonSparseAttention(replace(study.SPEC, output_encoder=None))
     whole, batch = (batch_of(1, count, LENGTH, 64) for count in (LENGTH, tokens))
     batch = replace(batch, page_table=whole.page_table, slots=whole.slots[-tokens:])
     layer = WindowLayer(study.rotary(), gain * normal(512), normal(64, dtype=torch.float32))
@@ -108,17 +108,21 @@ def attention(size, sink, gain=1):
 # The larger queries raise the peaks again and again, and without a sink the first round does.
 @pytest.mark.parametrize(("size", "sink"), [(0.25, 0), (30, 0), (1, -torch.inf)])
 def test_attention_has_the_same_bits_and_rows_for_any_share_of_the_heads(size, sink):
-    attend = attention(size, sink)[-1]
-    ours = attend()
+    s, *_, attend = attention(size, sink)
+
+    def attend_to_rows():
+        with patch.object(s.backend, "spec", study.SPEC):
+            return values_of(attend().view(6 * 8, -1))
+
+    ours, found = attend(), attend_to_rows()
     for heads in (16, 32, 64):
         with patch.object(hopper, "choose_heads", return_value=heads) as choose_heads:
-            again = attend()
-        assert choose_heads.called and torch.equal(again, ours)
-        assert torch.equal(values_of(known_rows(again)), values_of(known_rows(ours)))
+            assert torch.equal(attend(), ours) and torch.equal(attend_to_rows(), found)
+        assert choose_heads.called
 
     # It rounds once, where the quantiser rounds the least values twice.
     wanted = values_of(to_rows(ours.view(-1, 4096), by_runs=True))
-    found, peaks = values_of(known_rows(ours)), wanted.abs().amax(1, keepdim=True)
+    peaks = wanted.abs().amax(1, keepdim=True)
     assert ((found == wanted) | (wanted.abs() < 2**-13 * peaks)).all()
     assert ((found - wanted).abs() <= 2**-16 * peaks).all()
 

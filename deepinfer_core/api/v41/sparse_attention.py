@@ -26,6 +26,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from deepinfer_core.api.batch import Batch, StateSpec
+from deepinfer_core.api.gemm import Layer
 
 if TYPE_CHECKING:
     import torch
@@ -57,6 +58,9 @@ class SparseAttentionSpec:
     """What attention returns will be quantised to FP8, so the backend may round it so at once."""
     output_groups: int = 1
     """The heads of the result go into a block-diagonal product with so many blocks."""
+    output_encoder: Layer | None = None
+    """That product's `Gemm.encoder`. A backend that knows it may return uint8 in place of values:
+    for each token, the rows that it makes of the blocks' inputs, end to end."""
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,10 @@ from deepinfer_nvidia.v41.sparse_attention import TritonSparseAttention
 
 D, EXPERT_WIDTH, CONTEXT = 5120, 2304, 131_072
 SPEC = SparseAttentionSpec(
-    64, 512, 64, 128, (1, 2), 32, 128, 512, 2048, 8, 1e-20, 12, torch.bfloat16, True, True, 8
+    *(64, 512, 64, 128, (1, 2), 32, 128, 512, 2048, 8, 1e-20, 12, torch.bfloat16),
+    quantized=True,
+    output_groups=8,
+    output_encoder=fp8.encode,
 )
 DENSE = {
     "wq_a+wkv": (1792, D, 1),
