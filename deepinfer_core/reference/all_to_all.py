@@ -84,6 +84,11 @@ class AllToAllDispatch(LocalDispatch):
 
     def pack(self, x: Tensor, picks: int, encode: Layer | None) -> Tensor:
         """Return a row of bytes for each token, which ends in room for so many picks."""
+        parts, room = self.parts(x, picks, encode)
+        return torch.cat([*parts, parts[0].new_zeros(len(x), room)], dim=1)
+
+    def parts(self, x: Tensor, picks: int, encode: Layer | None) -> tuple[Sequence[Tensor], int]:
+        """Return what `pack` joins, and the bytes of the room."""
         parts: Sequence[Tensor]
         if encode:
             parts, alignment = [encode(x)], CACHE_LINE
@@ -91,8 +96,21 @@ class AllToAllDispatch(LocalDispatch):
             parts = self.quantize(x) if self.quantizes else [x.contiguous().view(torch.uint8)]
             alignment = ROW_ALIGNMENT
         width = sum(part.shape[1] for part in parts)
-        room = PICK_BYTES * picks + -(width + PICK_BYTES * picks) % alignment
-        return torch.cat([*parts, parts[0].new_zeros(len(x), room)], dim=1)
+        return parts, PICK_BYTES * picks + -(width + PICK_BYTES * picks) % alignment
+
+    def pack_sorted(
+        self, x: Tensor, slots: Tensor, weights: Tensor, order: Tensor, encode: Layer | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return a row for each pick, in an `order` of them all, and each one's place there."""
+        places = torch.empty_like(order)
+        places[order] = torch.arange(len(order), device=x.device)
+        return _rows_of(order, self.pack(x, 1, encode), slots, weights), places
+
+    def own_picks(self, rows: Tensor, picks: int, own: range) -> tuple[Tensor, Tensor]:
+        """Return the ids and weights of the picks in packed rows. Another rank's have the id -1."""
+        slots, weights = _picks_in(rows, picks)
+        ids = (slots - own.start).masked_fill_((slots < own.start) | (slots >= own.stop), -1)
+        return ids, weights.clone(memory_format=torch.contiguous_format)
 
     def unpack(self, rows: Tensor, like: Tensor) -> Tensor:
         width = like.shape[1]
@@ -111,6 +129,11 @@ def _with_picks(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     return rows
 
 
+def _rows_of(picks: Tensor, packed: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    rows = packed.index_select(0, picks // slots.shape[1])
+    return _with_picks(rows, slots.reshape(-1, 1)[picks], weights.reshape(-1, 1)[picks])
+
+
 def _picks_in(rows: Tensor, picks: int) -> tuple[Tensor, Tensor]:
     """Return views of the slots and the weights at the end of packed rows."""
     return rows.view(torch.int32)[:, -2 * picks : -picks], rows.view(torch.float32)[:, -picks:]
@@ -125,7 +148,7 @@ class _Routes:
         self.owners = torch.tensor(slot_ranks, device=dispatch.device)
         starts = [bisect_left(slot_ranks, rank) for rank in range(ranks.size + 1)]
         self.slot_starts = torch.tensor(starts, dtype=torch.int32, device=dispatch.device)
-        self.first, self.end = starts[ranks.rank : ranks.rank + 2]
+        self.own = range(*starts[ranks.rank : ranks.rank + 2])
         turns = TURNS if len(slot_ranks) > num_experts else 1
         self._table = self.owners.new_empty(turns, num_experts, dtype=torch.int32)
         self.load = self.owners.new_zeros(num_experts) if dispatch.moves else None
@@ -143,30 +166,36 @@ class _Routes:
     def slots(self, expert_ids: Tensor) -> Tensor:
         """Return the int32 slot of each pick, or -1 for padding, and count the picks."""
         tokens = torch.arange(len(expert_ids), device=expert_ids.device)[:, None]
-        ids, live = expert_ids.long(), self._ranks.live_tokens
-        slots = self._table[tokens % len(self._table), ids]
+        slots, live = expert_ids, self._ranks.live_tokens
+        if self.load is not None or len(self._table) > 1:  # Or else each is in its first slot.
+            slots = self._table[tokens % len(self._table), expert_ids.long()]
         if live is not None:
-            slots.masked_fill_(tokens >= live, -1)
+            slots = torch.where(tokens < live, slots, -1)
         if self.load is not None:
-            self.load.index_add_(0, ids.flatten(), (slots >= 0).flatten().long())
+            self.load.index_add_(0, expert_ids.flatten().long(), (slots >= 0).flatten().long())
         return slots
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Mixture:
     dispatch: AllToAllDispatch
     routes: _Routes
     experts: Experts
     shared: Layer | None
     encode: Layer | None
+    _no_rows: Tensor | None = None
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        same_shapes = self.dispatch.ranks.same_shapes
+        if not len(x) and not same_shapes:
+            return self._answer(x)
+
         @cache
         def shared() -> Tensor | None:
             """It runs while the first rows travel."""
             return self.shared(x) if self.shared and len(x) else None
 
-        exchange = self._to_all if self.dispatch.ranks.same_shapes else self._to_owners
+        exchange = self._to_all if same_shapes else self._to_owners
         return exchange(x, self.routes.slots(expert_ids), weights, shared)
 
     def _to_all(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
@@ -185,40 +214,34 @@ class _Mixture:
 
     def _to_owners(self, x: Tensor, slots: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         """Each pick goes only to its expert's rank."""
-        (tokens, k), d = slots.shape, x.shape[1]
-        order, counts = self.dispatch.rounds.sort(slots, self.routes.slot_starts)
-        counted = self.dispatch.platform.download([counts])
-        packed = self.dispatch.pack(x, 1, self.encode)
-        if not tokens:  # It only answers others, and the host's work is all that this costs.
-            for _, sent, received in self.dispatch.rounds.cut(order, counted()[0].tolist()):
-                self._round(packed, 1, x, meanwhile, sent, received)
-            return x
-        slots, weights = slots.reshape(-1, 1), weights.reshape(-1, 1)
-
-        def gather(picks: Tensor) -> Tensor:
-            return _with_picks(packed.index_select(0, picks // k), slots[picks], weights[picks])
-
+        dispatch, (tokens, k), d = self.dispatch, slots.shape, x.shape[1]
+        order, counts = dispatch.rounds.sort(slots, self.routes.slot_starts)
+        counted = dispatch.platform.download([counts])
         # One round is usual, and its rows keep the device busy while the host waits for counts.
-        ready = [gather(order)]
-        rounds = self.dispatch.rounds.cut(order, counted()[0].tolist())
-        if len(rounds) > 1:
-            ready.clear()
+        *ready, places = dispatch.pack_sorted(x, slots, weights, order, self.encode)
         # A lone round needs no such room, but start-up must measure what several would take.
         outputs, end = x.new_empty(tokens * k, d), 0
-        places = slots.new_zeros(tokens * k, dtype=torch.int64)
+        rounds = dispatch.rounds.cut(order, counted()[0].tolist())
+        if len(rounds) == 1 and len(rounds[0].picks) == len(order):
+            outputs = self._round(ready.pop(), 1, x, meanwhile, *rounds[0][1:])[:, 0]
+            return dispatch.combine_rows(outputs, places.view(-1, k), meanwhile())
+
+        ready.clear()
+        places.zero_()  # Padding has no row.
         for picks, sent, received in rounds:
-            answers = self._round(
-                ready.pop()[len(order) - len(picks) :] if ready else gather(picks),
-                *(1, x, meanwhile, sent, received),
-            )[:, 0]
+            ready.append(_rows_of(picks, dispatch.pack(x, 1, self.encode), slots, weights))
             start, end = end, end + len(picks)
+            outputs[start:end] = self._round(ready.pop(), 1, x, meanwhile, sent, received)[:, 0]
             places[picks] = torch.arange(start, end, device=x.device)
-            if len(rounds) == 1 and end:
-                outputs = answers
-            else:
-                outputs[start:end] = answers
-            del answers
-        return self.dispatch.combine_rows(outputs, places.view(-1, k), meanwhile())
+        return dispatch.combine_rows(outputs, places.view(-1, k), meanwhile())
+
+    def _answer(self, nothing: Tensor) -> Tensor:
+        """Serve the other ranks, with no tokens. The device waits for each call that this makes."""
+        if self._no_rows is None:
+            self._no_rows = self.dispatch.pack(nothing, 1, self.encode)
+        for _, sent, received in self.dispatch.rounds.of_nothing(nothing.device):
+            self._round(self._no_rows, 1, nothing, lambda: None, sent, received)
+        return nothing
 
     def _round(
         self,
@@ -237,10 +260,7 @@ class _Mixture:
         del arriving  # It holds the rows that were sent.
         if not len(rows):
             return ranks.exchange(like.new_empty(0, picks, like.shape[1]), received, sent)()
-        slots, weights = _picks_in(rows, picks)
-        mine = (slots >= self.routes.first) & (slots < self.routes.end)
-        slots = (slots - self.routes.first).masked_fill_(~mine, -1)
-        weights = weights.clone(memory_format=torch.contiguous_format)
+        slots, weights = self.dispatch.own_picks(rows, picks, self.routes.own)
         if not self.encode:
             rows = self.dispatch.unpack(rows, like)
         # Only the picks of this rank's slots mean anything.

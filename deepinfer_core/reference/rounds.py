@@ -48,6 +48,12 @@ class Rounds:
         order, counts = self.sort(slots, slot_starts)
         return self.cut(order, counts.tolist())
 
+    def of_nothing(self, device: torch.device) -> list[Round]:
+        """`of_picks` for a rank that has none."""
+        size = self._ranks.size
+        counts = self._ranks.exchange(torch.zeros(size, size, dtype=torch.int64, device=device))()
+        return self.cut(torch.empty(0), counts.tolist())
+
     def sort(self, slots: Tensor, slot_starts: Tensor) -> tuple[Tensor, Tensor]:
         """Return the picks by rising slot, and how many each rank has for each. Nothing waits."""
         ordered, order = slots.flatten().sort(stable=True)

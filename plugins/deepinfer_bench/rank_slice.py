@@ -230,10 +230,11 @@ class _SlicedModel(Model):
         if not (self._owner.skips_prompts and batch.chunks):
             # As over several ranks, decodes and drafts have fixed shapes, and prompts do not.
             self._ranks.same_shapes = not batch.chunks
+            self._ranks.live_tokens = batch.query_starts[-1]
             try:
                 return self._model.forward(batch, taps=taps)
             finally:
-                self._ranks.same_shapes = True
+                self._ranks.same_shapes, self._ranks.live_tokens = True, None
         if not self._filled:
             self._fill(batch.state)
             self._filled = True

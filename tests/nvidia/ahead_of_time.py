@@ -255,11 +255,15 @@ def launch_weight_only_products(kit):
 def launch_v41_products():
     """At the released shapes: a prompt's tile, a decode step's, and those of the experts."""
     from deepinfer_nvidia import fp8
-    from deepinfer_nvidia.all_to_all import from_fp8
+    from deepinfer_nvidia.all_to_all import TritonAllToAll, from_fp8
     from deepinfer_nvidia.v41 import gemm
 
     received = empty(32, 5296, dtype=torch.uint8)
     from_fp8(received[:, :5120], received[:, 5120:5280])
+    dispatch, slots = TritonAllToAll(Mock()), empty(32, 6, dtype=torch.int32)
+    order = empty(192, dtype=torch.int64)
+    rows, _ = dispatch.pack_sorted(empty(32, 5120), slots, floats(32, 6), order, lambda _: received)
+    dispatch.own_picks(rows, 1, range(48))
     if fp8.is_hopper(received.device):  # Its products are in CUDA C++.
         return
     linear = gemm.linear(weight("fp8", 1792, 5120))

@@ -196,6 +196,24 @@ def test_nvidia_reads_received_rows_as_the_reference_does():
     )
 
 
+@pytest.mark.parametrize("encodes", [False, True])
+def test_nvidia_packs_and_reads_picks_as_the_reference_does(encodes):
+    pytest.importorskip("triton")
+    from deepinfer_nvidia.all_to_all import TritonAllToAll
+
+    target, device = make_target(SimpleNamespace()), "cuda" if torch.cuda.is_available() else "cpu"
+    x, slots, weights = (tensor.to(device) for tensor in inputs(target, 9, 0, torch.ones(7)))
+    order = slots.flatten().argsort()
+    encode = (lambda x: x.repeat(1, 17).view(torch.uint8)) if encodes else None
+    found = []
+    for dispatch in (TritonAllToAll(target), AllToAllDispatch(target)):
+        rows, places = dispatch.pack_sorted(x, slots, weights, order, encode)
+        picks = (dispatch.own_picks(rows, count, range(2, 5)) for count in (1, 2))
+        found.append([rows, places, *(each.view(torch.int32) for pair in picks for each in pair)])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert set(found[0][2].flatten().tolist()) == {-1, 0, 1, 2}
+
+
 def test_a_fixed_exchange_reads_no_value_sends_fp8_and_overlaps_the_shared_expert():
     """Meta tensors have no values, so whatever would wait for a device raises an error."""
     events = []
