@@ -16,6 +16,7 @@ from deepinfer_core.api import (
     LayerOps,
     Target,
 )
+from deepinfer_nvidia.csrc import fp8_norm
 from deepinfer_nvidia.csrc import hyper_connection as hopper
 from deepinfer_nvidia.csrc.router import fits, hopper_router
 from deepinfer_nvidia.gemm import PlainLinear
@@ -37,6 +38,11 @@ class TritonLayerOps(LayerOps):
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return rms_norm(x, gain, eps)
+
+    def rms_norm_for_fp8(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        if is_hopper(x.device) and fp8_norm.fits(gain):
+            return fp8_norm.fp8_norm(x, gain, eps)
+        return self.rms_norm(x, gain, eps)
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, gain: Tensor, eps: float, *, scale: float = 1.0

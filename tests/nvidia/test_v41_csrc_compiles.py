@@ -6,7 +6,12 @@ from tests.nvidia.test_csrc_compiles import dump  # noqa: F401
 
 pytest.importorskip("triton")
 
-from deepinfer_nvidia.csrc import hyper_connection, index_scores, sparse_attention
+from deepinfer_nvidia.csrc import (
+    fp8_norm,
+    hyper_connection,
+    index_scores,
+    sparse_attention,
+)
 
 
 def test_attention_unpacks_while_products_run(dump):  # noqa: F811
@@ -21,3 +26,7 @@ def test_index_scores_wait_once_a_tile(dump):  # noqa: F811
 
 def test_a_hyper_connection_keeps_its_weights_in_registers(dump):  # noqa: F811
     assert dump(hyper_connection.module(5120))[0] == 0
+
+
+def test_the_norm_spills_nothing(dump):  # noqa: F811
+    assert dump(fp8_norm.module(1280))[0] == 0

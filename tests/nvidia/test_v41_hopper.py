@@ -18,10 +18,17 @@ import triton.language as tl
 
 from deepinfer_bench.studies import v41_kernels as study
 from deepinfer_bench.studies.cuda import batch_of
-from deepinfer_core.api import GlobalCache, HyperConnectionSpec, Residual, Selection, WindowLayer
+from deepinfer_core.api import (
+    GlobalCache,
+    HyperConnectionSpec,
+    Residual,
+    Selection,
+    WindowLayer,
+)
 from deepinfer_core.reference.quantize import round_to
 from deepinfer_core.reference.v41.sparse_attention import rotate
 from deepinfer_nvidia.csrc import sparse_attention as hopper
+from deepinfer_nvidia.csrc.fp8_norm import fp8_norm
 from deepinfer_nvidia.csrc.fp8_rows import known_rows, to_rows
 from deepinfer_nvidia.csrc.hyper_connection import HopperHyperConnection
 from deepinfer_nvidia.v41 import entries, selector, sparse_attention
@@ -197,3 +204,12 @@ def test_hyper_connection(width):
     errors = [error(each.comb, exact) for each in (made, twin_made)]
     print(f"comb at {width} channels: {errors[0]:.3e}, and its twin {errors[1]:.3e}")
     assert errors[0] < 1.2 * errors[1] < 1e-5
+
+
+@pytest.mark.parametrize("width", [256, 1280])
+def test_a_norm_comes_with_its_rows(width):
+    x, gain = uneven(37, width + 512, binades=8)[:, :width], normal(width)
+    ours = fp8_norm(x, gain, 1e-20)
+    exact = x.double() * x.double().square().mean(1, keepdim=True).rsqrt() * gain
+    assert error(ours, exact) < 1.001 * error(exact.bfloat16(), exact)
+    assert torch.equal(values_of(known_rows(ours)), values_of(to_rows(ours, by_runs=True)))

@@ -133,6 +133,7 @@ class ResidualSuite(Suite):
         assert ((ids >= 0) & (ids < experts)).all()
 
     def test_rms_norm_takes_a_slice_of_wider_rows(self, kit: Kit) -> None:
-        x, gain = kit.random(9, 224)[:, :96], kit.random(96)
-        expected = kit.reference.layer_ops.rms_norm(x, gain, 1e-20)
-        kit.assert_close(kit.backends.layer_ops.rms_norm(x, gain, 1e-20), expected)
+        ops = kit.backends.layer_ops
+        for norm, d in ((ops.rms_norm, 96), (ops.rms_norm_for_fp8, 256)):
+            x, gain = kit.random(9, d + 128)[:, :d], kit.random(d)
+            kit.assert_close(norm(x, gain, 1e-20), kit.reference.layer_ops.rms_norm(x, gain, 1e-20))
