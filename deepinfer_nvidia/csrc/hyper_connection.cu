@@ -2,15 +2,16 @@
 //
 // `mix_streams` passes over the streams once: it adds the last sublayer's output, and collapses and
 // projects the result. A block keeps the projection's weights for a slice of channels in registers,
-// and takes eight tokens at a time. `finish_connection` normalises and rounds what was collapsed,
-// while other blocks of it sum the slices' projections in order and make the coefficients.
+// and takes eight tokens at a time. Eight of its warps compute, and four copy.
+// `finish_connection` normalises and rounds what was collapsed, while other blocks of it sum the
+// slices' projections in order and make the coefficients.
 //
-// The caller defines WIDTH, the channels of a stream, and SHARED_BYTES.
+// The caller defines WIDTH, the channels of a stream, STAGES and SHARED_BYTES.
 
-#include "fp8_codes.cuh"
+#include "fp8_norm.cuh"
 
 constexpr int STREAMS = 4, MIXES = STREAMS * (STREAMS + 2), TOKENS = 8;
-constexpr int WARPS = TOKENS, SLICES = WIDTH / (32 * WARPS), STAGES = 4;
+constexpr int WARPS = 8, COPIERS = TOKENS / 2, SLICES = WIDTH / (32 * WARPS), ROW = WIDTH / 8;
 // What a slice leaves for a token: its share of each mix, and then of the sum of squares.
 constexpr int PART = 32;
 
@@ -33,7 +34,8 @@ static_assert(sizeof(Token) % 128 == 64);
 
 struct MixingMemory {
   Token stages[STAGES][TOKENS];
-  float sums[2][WARPS][MIXES + 1][TOKENS];
+  float sums[STAGES][WARPS][MIXES + 1][TOKENS];
+  u64 barriers[STAGES][2];
 };
 static_assert(sizeof(MixingMemory) <= SHARED_BYTES);
 
@@ -71,44 +73,21 @@ DEVICE void add_output(uint4 (&streams)[STREAMS], const Token& token, u32 unit) 
   UNROLL for (int to = 0; to < STREAMS; ++to) streams[to] = to_bfloat16_unit(sums[to].of);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-    mix_streams(const __grid_constant__ Mixing call) {
-  constexpr int ROW = WIDTH / 8;
-  extern __shared__ __align__(16) u8 shared[];
-  MixingMemory& memory = *reinterpret_cast<MixingMemory*>(shared);
-  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, quad = lane % 4;
-  const u32 slice = blockIdx.x % SLICES, column = 32 * slice + lane, unit = 4 * warp + quad;
-  const int begin = blockIdx.x / SLICES * TOKENS, step = gridDim.x / SLICES * TOKENS;
+DEVICE u32 own_slice() { return blockIdx.x % SLICES; }
+DEVICE int first_token() { return blockIdx.x / SLICES * TOKENS; }
+DEVICE int token_step() { return gridDim.x / SLICES * TOKENS; }
 
+// Past the last token there are old values, which spoil only their own column of the product.
+DEVICE void compute(const Mixing& call, MixingMemory& memory, Ring ring, int warp) {
+  const u32 lane = threadIdx.x % 32, quad = lane % 4, unit = 4 * warp + quad;
   uint4 weights[STREAMS][MIXES / 8][2];
   UNROLL for (int i = 0; i < MIXES; ++i)
     weights[i / 6][i / 2 % 3][i % 2] =
-        __ldg(call.weights + ((slice * WARPS + warp) * MIXES + i) * 32 + lane);
-  await_inputs();
-  let_next_kernel_start();
+        __ldg(call.weights + ((own_slice() * WARPS + warp) * MIXES + i) * 32 + lane);
 
-  auto copy = [&](u32 turn) {
-    Token& to = memory.stages[turn % STAGES][warp];
-    if (const i64 token = begin + turn * step + warp; token < call.tokens) {
-      const uint4* streams = call.streams + token * (STREAMS * ROW) + column;
-      UNROLL for (int j = 0; j < STREAMS; ++j)
-        begin_copy(shared_address(to.values[j] + lane), streams + j * ROW);
-      if (call.output)
-        begin_copy(shared_address(to.values[STREAMS] + lane), call.output + token * ROW + column);
-      const float4* small = lane < STREAMS ? call.comb + token * STREAMS + lane
-                                           : (lane == STREAMS ? call.pre : call.post) + token;
-      if (call.output ? lane < STREAMS + 2 : lane == STREAMS)
-        begin_copy(shared_address(to.comb) + 16 * lane, small);
-    }
-    commit_copies();
-  };
-  UNROLL for (int turn = 0; turn < STAGES; ++turn) copy(turn);
-  await_committed_copies<STAGES - 1>();
-  __syncthreads();
-
-  // Past the last token there are old values, which spoil only their own column of the product.
-  for (u32 turn = 0, first = begin; first < call.tokens; ++turn, first += step) {
-    Token& own = memory.stages[turn % STAGES][lane / 4];
+  for (int first = first_token(); first < call.tokens; first += token_step(), ring.advance()) {
+    Token& own = memory.stages[ring.stage][lane / 4];
+    ring.await_filled();
     uint4 streams[STREAMS];
     UNROLL for (int j = 0; j < STREAMS; ++j) streams[j] = own.values[j][unit];
     if (call.output) {
@@ -129,95 +108,96 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     }
     own.values[STREAMS][unit] = to_bfloat16_unit(collapsed.of);
 
-    auto& sums = memory.sums[turn & 1];
+    auto& sums = memory.sums[ring.stage][warp];
     UNROLL for (int i = 0; i < 3; ++i) {
       const float* part = products[i];
-      *reinterpret_cast<float2*>(sums[warp][8 * i + lane / 4] + 2 * quad) = {part[0] + part[2],
-                                                                             part[1] + part[3]};
+      *reinterpret_cast<float2*>(sums[8 * i + lane / 4] + 2 * quad) = {part[0] + part[2],
+                                                                       part[1] + part[3]};
     }
     float square = squares[0] + squares[1];
     square += __shfl_xor_sync(ALL_LANES, square, 1);
     square += __shfl_xor_sync(ALL_LANES, square, 2);
-    if (!quad) sums[warp][MIXES][lane / 4] = square;
-    await_committed_copies<STAGES - 2>();
-    __syncthreads();
+    if (!quad) sums[MIXES][lane / 4] = square;
+    __syncwarp();
+    if (!lane) arrive(ring.emptied(ring.stage));
+  }
+}
 
-    if (const i64 token = first + warp; token < call.tokens) {
-      const Token& made = memory.stages[turn % STAGES][warp];
+// A warp copies two tokens of each stage in, and when the others have computed on them, out.
+DEVICE void copy(const Mixing& call, MixingMemory& memory, Ring ring, int copier) {
+  const u32 lane = threadIdx.x % 32, column = 32 * own_slice() + lane;
+  auto load = [&](int stage, int first) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      Token& to = memory.stages[stage][2 * copier + i];
+      const i64 token = first + 2 * copier + i;
+      if (token >= call.tokens) break;
+      const uint4* streams = call.streams + token * (STREAMS * ROW) + column;
       UNROLL for (int j = 0; j < STREAMS; ++j)
-        if (call.output)
-          call.new_streams[(token * STREAMS + j) * ROW + column] = made.values[j][lane];
-      call.collapsed[token * ROW + column] = made.values[STREAMS][lane];
+        begin_copy(shared_address(to.values[j] + lane), streams + j * ROW);
+      if (call.output)
+        begin_copy(shared_address(to.values[STREAMS] + lane), call.output + token * ROW + column);
+      const float4* small = lane < STREAMS ? call.comb + token * STREAMS + lane
+                                           : (lane == STREAMS ? call.pre : call.post) + token;
+      if (call.output ? lane < STREAMS + 2 : lane == STREAMS)
+        begin_copy(shared_address(to.comb) + 16 * lane, small);
     }
-    copy(turn + STAGES);
-    // The padding is written too, so that L2 has whole sectors.
-    const u32 mix = threadIdx.x / TOKENS, which = threadIdx.x % TOKENS;
-    float total = 0;
-    UNROLL for (const auto& each : sums) total += each[min(mix, MIXES)][which];
-    if (first + which < call.tokens)
-      call.parts[(i64(first + which) * SLICES + slice) * PART + mix] = total;
+    arrive_after_copies(ring.filled(stage));
+  };
+
+  await_inputs();
+  let_next_kernel_start();
+  ROLLED for (int stage = 0; stage < STAGES; ++stage)
+    if (const int first = first_token() + stage * token_step(); first < call.tokens)
+      load(stage, first);
+  for (int first = first_token(); first < call.tokens; first += token_step(), ring.advance()) {
+    await_phase(ring.emptied(ring.stage), ring.parity);
+    uint4 made[2][STREAMS + 1];
+    UNROLL for (int i = 0; i < 2 * (STREAMS + 1); ++i)
+      made[i % 2][i / 2] = memory.stages[ring.stage][2 * copier + i % 2].values[i / 2][lane];
+    float totals[2] = {};
+    UNROLL for (const auto& each : memory.sums[ring.stage]) {
+      const float2 pair = reinterpret_cast<const float2*>(each[min(lane, MIXES)])[copier];
+      totals[0] += pair.x, totals[1] += pair.y;
+    }
+
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const i64 token = first + 2 * copier + i;
+      if (token >= call.tokens) break;
+      UNROLL for (int j = 0; j < STREAMS; ++j)
+        if (call.output) call.new_streams[(token * STREAMS + j) * ROW + column] = made[i][j];
+      call.collapsed[token * ROW + column] = made[i][STREAMS];
+      // The padding is written too, so that L2 has whole sectors.
+      call.parts[(token * SLICES + own_slice()) * PART + lane] = totals[i];
+    }
+    if (const int next = first + STAGES * token_step(); next < call.tokens) load(ring.stage, next);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * (WARPS + COPIERS), 1)
+    mix_streams(const __grid_constant__ Mixing call) {
+  extern __shared__ __align__(16) u8 shared[];
+  MixingMemory& memory = *reinterpret_cast<MixingMemory*>(shared);
+  const Ring ring{shared_address(memory.barriers), STAGES};
+  ring.init(WARPS, 32 * COPIERS);
+  __syncthreads();
+  if (const int warp = warp_index(); warp < WARPS) {
+    take_registers<208>();
+    compute(call, memory, ring, warp);
+  } else {
+    give_registers<88>();
+    copy(call, memory, ring, warp - WARPS);
   }
 }
 
 struct Finishing {
-  u16* collapsed;
-  const u16* gain;
+  Norm norm;
   const float *parts, *base, *scales;
   float *pre, *post, *comb;
-  u8* rows;
   int tokens, iterations;
-  float eps, norm_eps;
+  float eps;
 };
 
-constexpr int THREADS = (WIDTH / 16 + 31) / 32 * 32, FINISHING_WARPS = THREADS / 32;
-
-DEVICE void normalize(const Finishing& call, i64 token) {
-  __shared__ float by_warp[FINISHING_WARPS];
-  __shared__ u32 peak;
-  const u32 thread = threadIdx.x, first = thread / 8 * 32 + thread % 8;
-  const bool is_real = thread < WIDTH / 16;
-  uint2* values = reinterpret_cast<uint2*>(call.collapsed + token * WIDTH) + first;
-  uint2 gains[4] = {}, read[4] = {};
-  UNROLL for (int run = 0; run < 4; ++run)
-    if (is_real) gains[run] = __ldg(reinterpret_cast<const uint2*>(call.gain) + first + 8 * run);
-  if (!thread) peak = 0;
-  let_next_kernel_start();
-  await_inputs();
-  UNROLL for (int run = 0; run < 4; ++run)
-    if (is_real) read[run] = __ldcg(values + 8 * run);
-
-  auto pair_of = [](const uint2* runs, int i) {
-    return from_bfloat16_pair(i % 2 ? runs[i / 2].y : runs[i / 2].x);
-  };
-  float2 squares = {};
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const float2 x = pair_of(read, i);
-    squares = {fmaf(x.x, x.x, squares.x), fmaf(x.y, x.y, squares.y)};
-  }
-  float sum = squares.x + squares.y;
-  UNROLL for (int distance = 1; distance < 32; distance *= 2)
-    sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-  if (thread % 32 == 0) by_warp[thread / 32] = sum;
-  __syncthreads();
-  sum = 0;
-  UNROLL for (const float each : by_warp) sum += each;
-  const float factor = inverse_root(sum * (1.f / WIDTH) + call.norm_eps);
-
-  Unit unit;
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const float2 x = pair_of(read, i), gain = pair_of(gains, i);
-    unit.pairs[i / 2][i % 2] = to_bfloat16_pair(x.x * factor * gain.x, x.y * factor * gain.y);
-  }
-  UNROLL for (int run = 0; run < 4; ++run)
-    if (is_real) values[8 * run] = {unit.pairs[run][0], unit.pairs[run][1]};
-  unit.round_runs();
-  const u32 own = __reduce_max_sync(ALL_LANES, larger_half(unit.peaks()));
-  if (thread % 32 == 0) atomicMax(&peak, own);
-  __syncthreads();
-  u8* row = call.rows + token * (WIDTH + ROW_TAIL);
-  if (is_real) reinterpret_cast<uint4*>(row)[thread] = unit.codes(scale_of(peak));
-  if (!thread) *reinterpret_cast<float*>(row + WIDTH) = scale_of(peak);
-}
+constexpr int FINISHING_WARPS = NORM_THREADS / 32;
 
 // Divide each line of cells by its sum plus `eps`. Lines and their cells are so far apart.
 template <int LINE, int CELL>
@@ -241,7 +221,7 @@ DEVICE void make_coefficients(const Finishing& call) {
     UNROLL for (int slice = 0; slice < SLICES; ++slice)
       total += __ldcg(call.parts + (token * SLICES + slice) * PART + lane);
     const float mean = __shfl_sync(ALL_LANES, total, MIXES) * (1.f / (STREAMS * WIDTH));
-    const float logit = total * inverse_root(mean + call.norm_eps) * scale + base;
+    const float logit = total * inverse_root(mean + call.norm.eps) * scale + base;
     float top = fmaxf(logit, __shfl_xor_sync(ALL_LANES, logit, 1));
     top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
     const float gate = sigmoid(logit);
@@ -264,8 +244,8 @@ DEVICE void make_coefficients(const Finishing& call) {
 }
 
 // The coefficients take longest, so their blocks come first.
-extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 320 ? 1 : 5)
+extern "C" __global__ void __launch_bounds__(NORM_THREADS, NORM_THREADS > 320 ? 1 : 5)
     finish_connection(const __grid_constant__ Finishing call) {
   const int token = blockIdx.x - ceil_div(call.tokens, FINISHING_WARPS);
-  token < 0 ? make_coefficients(call) : normalize(call, token);
+  token < 0 ? make_coefficients(call) : normalize(call.norm, token);
 }

@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import HyperConnection, HyperConnectionSpec, Residual
+from deepinfer_nvidia.csrc import fp8_norm
 from deepinfer_nvidia.csrc.driver import Module, pack
 from deepinfer_nvidia.csrc.fp8_rows import TAIL, UNIT, with_rows
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 from deepinfer_nvidia.v41.hyper_connection import leave, split_weights
 
 STREAMS, TOKENS, PART = 4, 8, 32
-SLICE, SHARED_BYTES = 256, 100 * 1024
+SLICE, STAGES, STAGE_BYTES = 256, 4, 29 * 1024
 
 
 def fits(spec: HyperConnectionSpec) -> bool:
     width = len(spec.gain)
-    return (
-        spec.projection.shape[1] == STREAMS * width and not width % SLICE and width <= 1024 * UNIT
-    )
+    is_whole = spec.projection.shape[1] == STREAMS * width and not width % SLICE
+    return is_whole and fp8_norm.fits(spec.gain)
 
 
 @cache
 def module(width: int) -> Module:
-    return Module("hyper_connection.cu", {"WIDTH": width, "SHARED_BYTES": SHARED_BYTES})
+    constants = {"WIDTH": width, "STAGES": STAGES, "SHARED_BYTES": STAGES * STAGE_BYTES}
+    return Module("hyper_connection.cu", constants)
 
 
 class HopperHyperConnection(HyperConnection):
@@ -60,13 +61,14 @@ class HopperHyperConnection(HyperConnection):
                 "mix_streams",
                 pack("9Pi", *inputs, self._weights, streams, x, parts, count),
                 blocks=slices * min(cdiv(count, TOKENS), fitting),
-                threads=32 * TOKENS,
-                shared_bytes=SHARED_BYTES,
+                threads=384,
+                shared_bytes=STAGES * STAGE_BYTES,
             )
-            tensors = x, spec.gain, parts, spec.base, spec.scales, *made, rows
+            norm = x, spec.gain, x, rows, d, spec.norm_eps
+            tensors = parts, spec.base, spec.scales, *made
             module(d).launch(
                 "finish_connection",
-                pack("9P2i2f", *tensors, count, spec.iterations, spec.eps, spec.norm_eps),
+                pack(f"{fp8_norm.NORM}6P2if", *norm, *tensors, count, spec.iterations, spec.eps),
                 blocks=cdiv(count, warps) + count,
                 threads=32 * warps,
             )
