@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +38,10 @@ class Encoder:
             return Prompt(token_ids, offsets=_offsets(tokenizer, prompt) if offsets else None)
         try:
             if not isinstance(prompt, bytes | bytearray | Mapping):
-                return Prompt(array("q", prompt).tolist())
+                # The caller's own integers are kept: new ones would take 32 bytes for each token.
+                token_ids = list(map(operator.index, prompt))
+                array("q", token_ids)  # Each must fit in 64 bits.
+                return Prompt(token_ids)
         except (TypeError, OverflowError):
             pass
         raise RequestError("a prompt must be text or a list of token ids")
