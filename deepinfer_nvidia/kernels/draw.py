@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -10,9 +12,10 @@ from torch import Tensor
 from deepinfer_core.api import Draws
 from deepinfer_nvidia.kernels.chunks import Chunks, best_of, load_chunk, load_partials
 from deepinfer_nvidia.kernels.experts import ordered_bits
-from deepinfer_nvidia.kernels.launch import await_inputs, launch
+from deepinfer_nvidia.kernels.launch import INTERPRETED, await_inputs, launch
 
 GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
+LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -23,14 +26,24 @@ def _mix(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _log2(x: tl.tensor) -> tl.tensor:
+    """For a normal number. It errs by about 2^-22, and is one instruction."""
+    if INTERPRETED:
+        return tl.log2(x)
+    else:
+        APPROXIMATE: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
+        return tl.inline_asm_elementwise(APPROXIMATE, "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def _gumbel(stream: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """The noise that the reference sampler defines."""
     key = _mix(stream.to(tl.uint64) + position.to(tl.uint64) * GOLDEN)
     bits = _mix(key + tokens.to(tl.uint64) * GOLDEN)
-    v = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-63, 1 - 2.0**-24)
+    v = tl.minimum(tl.fma(bits.to(tl.float32), 2.0**-64, 2.0**-64), 1 - 2.0**-24)
     # -log(1 - v), by its series where the subtraction would lose v.
-    series = v * (1 + v * (1 / 2 + v * (1 / 3 + v * (1 / 4 + v * (1 / 5 + v * (1 / 6))))))
-    return -tl.log(tl.where(v < 1 / 16, series, -tl.log(1 - v)))
+    series = v * tl.fma(v, tl.fma(v, tl.fma(v, tl.fma(v, 1 / 5, 1 / 4), 1 / 3), 1 / 2), 1.0)
+    return -LN_2 * _log2(tl.where(v < 1 / 16, series, -LN_2 * _log2(1 - v)))
 
 
 @triton.jit
