@@ -71,9 +71,20 @@ def tensor_map(
 
 
 class Module:
-    """A source file, compiled on first use. It is loaded onto each device that runs it."""
+    """A source file, compiled on first use. It is loaded onto each device that runs it.
 
-    def __init__(self, file: str, constants: Mapping[str, int], widths: Iterable[int] = ()) -> None:
+    With `leaves_room`, L1 shrinks as far as it can, so that other kernels' blocks fit beside these.
+    """
+
+    def __init__(
+        self,
+        file: str,
+        constants: Mapping[str, int],
+        widths: Iterable[int] = (),
+        *,
+        leaves_room: bool = False,
+    ) -> None:
+        self._leaves_room = leaves_room
         self._compile = partial(compile_source, file, dict(constants), tuple(widths))
         self._ahead: Future[bytes] | None = None
         self._functions: dict[tuple[str, int], Any] = {}
@@ -115,9 +126,13 @@ class Module:
         if key not in self._functions:
             module = checked(driver.cuModuleLoadData(self.cubin))
             function = checked(driver.cuModuleGetFunction(module, name.encode()))
+            attributes = driver.CUfunction_attribute
             if has_stages:
-                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 checked(driver.cuFuncSetAttribute(function, limit, MAX_SHARED_BYTES))
+            if self._leaves_room:
+                percent = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                checked(driver.cuFuncSetAttribute(function, percent, 100))
             self._functions[key] = function
         return self._functions[key]
 

@@ -25,6 +25,7 @@ struct Product {
   int stages;
   int early_stages;  // So many get their weights before the previous kernel has ended.
   int cluster_size;
+  int streams;  // Whether the weight is read about once.
 };
 
 // Which tiles this block computes.
@@ -58,6 +59,7 @@ DEVICE void load(const Product& product, const TensorMap& x, const TensorMap& we
   const Tiling tiling(product);
   const int weight_offset = COLUMNS / product.cluster_size * tiling.rank;
   const u16 cluster = (1 << product.cluster_size) - 1;
+  const u64 policy = product.streams ? evict_first() : evict_normally();
 
   auto load_x = [&](int stage, int step, int row) {
     u32 to = stages + stage * stage_bytes(product);
@@ -71,7 +73,7 @@ DEVICE void load(const Product& product, const TensorMap& x, const TensorMap& we
     arrive_and_expect(ring.filled(stage), stage_bytes(product));
     UNROLL for (int run = 0; run < DEPTH; ++run)
       multicast_tile(to + run * COLUMNS * ROW_BYTES, ring.filled(stage), weight,
-                     64 * (step * DEPTH + run), column + weight_offset, cluster);
+                     64 * (step * DEPTH + run), column + weight_offset, cluster, policy);
   };
 
   // The weight does not depend on the previous kernel, so memory is busy while that one ends.

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from deepinfer_nvidia.csrc import matmul_few
 from deepinfer_nvidia.csrc.driver import Module, aligned, pack, tensor_map
 from deepinfer_nvidia.csrc.tiling import Output, Tiling, choose_tiling
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
@@ -37,8 +38,12 @@ def module(groups: int, columns: int, depth: int, output: Output, gelu: bool = F
 def compile_ahead(columns: int, inner: int, output: Output, gelu: bool, processors: int) -> None:
     """A job meets dozens of tilings as its batch shrinks, and would wait a second for each."""
     for rows in USUAL_ROWS:
-        tiling = choose_tiling(rows, columns, inner, output, processors)
-        module(tiling.groups, tiling.columns, tiling.depth, output, gelu).compile_ahead()
+        if matmul_few.takes(rows, inner):
+            tile = matmul_few.Tile.of(rows, columns, processors)
+            matmul_few.module(tile, output, gelu).compile_ahead()
+        else:
+            tiling = choose_tiling(rows, columns, inner, output, processors)
+            module(tiling.groups, tiling.columns, tiling.depth, output, gelu).compile_ahead()
 
 
 def hopper_linear(
@@ -62,19 +67,23 @@ def hopper_linear(
     x = aligned(x)
 
     output, processors = Output(out.element_size(), gated), multiprocessors(x.device)
+    if not tiling and matmul_few.takes(rows, inner):
+        matmul_few.multiply(x, weight, bias, out, output, gelu)
+        return out
     tiling = tiling or choose_tiling(rows, columns, inner, output, processors)
     held_rows, steps = tiling.held_rows(rows), cdiv(inner, 64 * tiling.depth)
     stages, shared_bytes = tiling.stages(rows, output)
     out_width, out_box = out.shape[1] * output.itemsize // 2, tiling.chunks(output)[0] // 2
     weight_box = tiling.columns // tiling.cluster
-    early_stages = min(stages, steps, stages if rows <= MEMORY_BOUND_ROWS else 2)
-    sizes = rows, columns, steps, held_rows, stages, early_stages, tiling.cluster
+    streams = rows <= MEMORY_BOUND_ROWS
+    early_stages = min(stages, steps, stages if streams else 2)
+    sizes = rows, columns, steps, held_rows, stages, early_stages, tiling.cluster, streams
     module(tiling.groups, tiling.columns, tiling.depth, output, gelu).launch(
         "hopper_linear",
         tensor_map(x.data_ptr(), (inner, rows), (x.stride(0),), (64, held_rows)),
         tensor_map(weight.data_ptr(), (inner, columns), (inner,), (64, weight_box)),
         tensor_map(out.data_ptr(), (out_width, rows), (out_width,), (out_box, 16)),
-        pack("P7i", bias, *sizes),
+        pack("P8i", bias, *sizes),
         blocks=tiling.blocks(rows, columns, processors),
         threads=128 * tiling.groups + 32,
         shared_bytes=shared_bytes,

@@ -177,14 +177,6 @@ DEVICE void load_tile(u32 to, u32 barrier, const TensorMap& map, int x, int y, i
                : "memory");
 }
 
-// Each block of the cluster whose bit is set gets the tile, at the same address.
-DEVICE void multicast_tile(u32 to, u32 barrier, const TensorMap& map, int x, int y, u16 blocks) {
-  if (!(blocks & (blocks - 1))) return load_tile(to, barrier, map, x, y);
-  asm volatile(LOAD_TILE("2d") ".multicast::cluster [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(to),
-               "r"(barrier), "l"(&map), "r"(x), "r"(y), "h"(blocks)
-               : "memory");
-}
-
 DEVICE void load_bytes(u32 to, u32 barrier, const void* from, u32 bytes) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::
@@ -212,6 +204,26 @@ DEVICE void load_bytes(u32 to, u32 barrier, const void* from, u32 bytes, u64 pol
       " [%0], [%2], %3, [%1], %4;" ::"r"(to),
       "r"(barrier), "l"(from), "r"(bytes), "l"(policy)
       : "memory");
+}
+
+DEVICE void load_tile(u32 to, u32 barrier, const TensorMap& map, int x, int y, int z, u64 policy) {
+  asm volatile(LOAD_TILE("3d") ".L2::cache_hint [%0], [%2, {%3, %4, %5}], [%1], %6;" ::"r"(to),
+               "r"(barrier), "l"(&map), "r"(x), "r"(y), "r"(z), "l"(policy)
+               : "memory");
+}
+
+// Each block of the cluster whose bit is set gets the tile, at the same address.
+DEVICE void multicast_tile(u32 to, u32 barrier, const TensorMap& map, int x, int y, u16 blocks,
+                           u64 policy) {
+  if (blocks & (blocks - 1))
+    asm volatile(
+        LOAD_TILE("2d") ".multicast::cluster.L2::cache_hint [%0], [%2, {%3, %4}], [%1], %5, %6;" ::
+            "r"(to), "r"(barrier), "l"(&map), "r"(x), "r"(y), "h"(blocks), "l"(policy)
+        : "memory");
+  else
+    asm volatile(LOAD_TILE("2d") ".L2::cache_hint [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(to),
+                 "r"(barrier), "l"(&map), "r"(x), "r"(y), "l"(policy)
+                 : "memory");
 }
 
 DEVICE void prefetch_bytes(const void* from, u32 bytes, u64 policy) {

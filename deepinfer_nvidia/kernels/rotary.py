@@ -50,8 +50,8 @@ def _move_heads(
         cos = tl.load(angles + channels, channels < TURNED, 1.0)
         sin = tl.load(angles + TURNED + channels, channels < TURNED, 0.0)
 
-    # Only the projections come from the kernels just before. The rest is older than the step's
-    # first product, which has waited for it.
+    # Only the projections come from the kernels just before. The rest is older than the
+    # embedding, which lets no kernel start early.
     await_inputs_briefly()
     source += heads * HEAD_DIM
     low = tl.load(source + lows, mask, 0.0).to(tl.float32)
