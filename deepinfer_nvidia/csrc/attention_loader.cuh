@@ -98,7 +98,7 @@ struct Loader {
 
   // An unwritten slot may hold NaN, which a weight of zero would not cancel. The cache's map is
   // made so that the box runs past its edge there: such slots are not read, and arrive as zeros.
-  DEVICE void send_page(const Visit& visit, int page, int kv_head) {
+  DEVICE void send_page(const Visit& visit, int page, int kv_head, u64 policy) {
     if (is_elected()) {
       const int written = min(visit.reach + visit.end - 1, PAGE);
       const int row = page * call.page_rows + kv_head * PAGE + written;
@@ -108,7 +108,7 @@ struct Loader {
       arrive_and_expect(filled, 2 * LOADED * TILE_BYTES);
       UNROLL for (int i = 0; i < 2 * LOADED; ++i)
         load_tile(to + i * SPREAD * TILE_BYTES, filled, cache, i % LOADED * 64,
-                  PAGE - written, row + i / LOADED * KV_HEADS * PAGE);
+                  PAGE - written, row + i / LOADED * KV_HEADS * PAGE, policy);
     }
     ring.advance();
   }
@@ -146,6 +146,8 @@ struct Loader {
     bool announced = false;
     for (u32 members = __ballot_sync(ALL_LANES, own_visits);; members &= members - 1) {
       const bool for_all = run.first_token == 0 && run.end_token == item.tokens;
+      // Other tiles also read a prompt's pages, and may read those that several members share.
+      const bool is_read_once = GROUPS == 1 && (item.members == 1 || !for_all);
       for (int from = run.first_page; from < run.end_page; from += 32) {
         const int pages = __ldcg(run.pages + min(from + lane, run.end_page - 1));
         if (!announced)
@@ -158,7 +160,8 @@ struct Loader {
                             (index * PAGE < edge) * HIDES_OLD |
                             (reach < PAGE || !for_all) * HIDES_NEW;
           send_page({short(run.first_token), short(run.end_token), reach, index * PAGE, flags},
-                    __shfl_sync(ALL_LANES, pages, index - from), kv_head);
+                    __shfl_sync(ALL_LANES, pages, index - from), kv_head,
+                    is_read_once ? evict_first() : evict_normally());
         }
       }
       if (!members) break;
