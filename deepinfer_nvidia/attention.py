@@ -24,6 +24,8 @@ from deepinfer_core.api import (
     Target,
 )
 from deepinfer_nvidia.csrc import attention as hopper
+from deepinfer_nvidia.csrc import attention_few
+from deepinfer_nvidia.csrc import rotary as hopper_rotary
 from deepinfer_nvidia.delta_rule import HopperDeltaRule, TritonDeltaRule
 from deepinfer_nvidia.kernels.attention import Shape, Work, attend, cut_into_tiles
 from deepinfer_nvidia.kernels.launch import (
@@ -97,6 +99,11 @@ class HopperDenseAttention(_PagedAttention):
         self._fp8 = self.cache.dtype == torch.uint8
         hopper.compile_ahead(spec, fp8=self._fp8)
 
+    def store(self, qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
+        if hopper_rotary.takes(self._spec, rotary, cache):
+            return hopper_rotary.hopper_rotary(self._spec, qkv, rotary, cache, batch)
+        return super().store(qkv, rotary, cache, batch)
+
     def plan(self, batch: Batch) -> hopper.Work:
         return hopper.plan(batch, self._spec, fp8=self._fp8)
 
@@ -105,6 +112,20 @@ class HopperDenseAttention(_PagedAttention):
 
     def attend_with_sinks(self, queries: Tensor, cache: Tensor, plan: Any, sinks: Tensor) -> Tensor:
         return hopper.attend(queries, cache, plan, sinks)
+
+    def store_and_attend(
+        self,
+        qkv: Tensor,
+        rotary: Rotary,
+        cache: Tensor,
+        batch: Batch,
+        plan: Any,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        spec = self._spec
+        if attention_few.takes(spec, batch) and hopper_rotary.takes(spec, rotary, cache):
+            return attention_few.store_and_attend(spec, qkv, rotary, cache, batch, sinks)
+        return super().store_and_attend(qkv, rotary, cache, batch, plan, sinks)
 
 
 class TritonDenseAttention(_PagedAttention):

@@ -105,6 +105,21 @@ class DenseAttention(ABC):
         """Like `attend`. A head's softmax has one more score, its float32 sink, with no value."""
         raise lacks(self, "attention sinks")
 
+    def store_and_attend(
+        self,
+        qkv: Tensor,
+        rotary: Rotary,
+        cache: Tensor,
+        batch: Batch,
+        plan: Any,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """`store`, and then `attend`. A backend may fuse the two if that changes no bit."""
+        queries = self.store(qkv, rotary, cache, batch)
+        if sinks is None:
+            return self.attend(queries, cache, plan)
+        return self.attend_with_sinks(queries, cache, plan, sinks)
+
     def rotate(self, queries: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         """Like `store`, for a layer that has only queries. Needed for `shared_kv`."""
         raise lacks(self, "layers that share their keys")

@@ -33,11 +33,11 @@ class Plans:
     """A backend's plans of one batch. Layers with a window have several page tables among them."""
 
     def __init__(self, kernels: DenseAttention, batch: Batch, *, now: bool) -> None:
-        self._plan, self._batch = kernels.plan, batch
+        self._plan, self.batch = kernels.plan, batch
         self._by_table: dict[Tensor, Any] = {batch.page_table: self._plan(batch)} if now else {}
 
     def of(self, cache: Tensor) -> Any:
-        batch = self._batch.for_cache(cache)
+        batch = self.batch.for_cache(cache)
         if batch.page_table not in self._by_table:
             self._by_table[batch.page_table] = self._plan(batch)
         return self._by_table[batch.page_table]
@@ -119,6 +119,13 @@ class Attention(Module):
         if sinks is None:
             return self._kernels.attend(queries, cache, plans.of(cache))
         return self._kernels.attend_with_sinks(queries, cache, plans.of(cache), sinks)
+
+    def store_and_attend(
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, plans: Plans, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Both steps, which a backend may fuse."""
+        heads, batch = qkv.unflatten(1, (-1, self.spec.head_dim)), plans.batch.for_cache(cache)
+        return self._kernels.store_and_attend(heads, rotary, cache, batch, plans.of(cache), sinks)
 
 
 class SelfAttention(Module):
@@ -214,12 +221,12 @@ class SelfAttention(Module):
 
     def __call__(self, x: Tensor, stream: ResidualStream) -> Tensor:
         attention, cache = self.attention, stream.batch.state[self.cache]
+        plans, sinks = stream.plans[attention], self.sinks.data[self._heads] if self.sinks else None
         if self.projections == "q":
             queries = attention.rotate(self.project(x), self.rotary, stream.batch)
+            heads = attention.attend(queries, cache, plans, sinks)
         else:
-            queries = attention.store(self.project(x), self.rotary, cache, stream.batch)
-        sinks = self.sinks.data[self._heads] if self.sinks else None
-        heads = attention.attend(queries, cache, stream.plans[attention], sinks)
+            heads = attention.store_and_attend(self.project(x), self.rotary, cache, plans, sinks)
         return self.output(stream.drop_unwanted(heads.flatten(1)))
 
     def output(self, heads: Tensor) -> Tensor:

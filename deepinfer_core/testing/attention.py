@@ -96,11 +96,7 @@ def _run(
         kv = torch.stack([kv, kv], dim=1)[:, 1]  # Its pages lie apart.
 
     def step(qkv: Tensor, batch: Batch) -> Tensor:
-        queries, plan = attention.store(qkv, rotary, kv, batch), attention.plan(batch)
-        if sinks is None:
-            out = attention.attend(queries, kv, plan)
-        else:
-            out = attention.attend_with_sinks(queries, kv, plan, sinks)
+        out = attention.store_and_attend(qkv, rotary, kv, batch, attention.plan(batch), sinks)
         if spec.window:  # The engine gives the pages behind it to others.
             for row, end in zip(batch.rows.tolist(), batch.seq_lens.tolist(), strict=True):
                 behind = max(0, end + 1 - spec.window) // attention.page_size

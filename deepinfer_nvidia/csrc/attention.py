@@ -88,12 +88,38 @@ def planner(segments: Segments) -> Module:
     return Module("attention_plan.cu", segments.constants | {"SPLIT_SHARE": SPLIT_SHARE})
 
 
+def constants(spec: DenseAttentionSpec) -> dict[str, int]:
+    shape = {"KV_HEADS": spec.num_kv_heads, "GROUP": spec.num_heads // spec.num_kv_heads}
+    shape |= {"HEAD_DIM": spec.head_dim, "SINKS": spec.sinks, "CAPPED": bool(spec.softcap)}
+    return Segments.of(spec).constants | shape
+
+
+def scales(spec: DenseAttentionSpec) -> tuple[float, float]:
+    """Return the factor of the scores, for powers of two, and the steepness of their cap."""
+    if spec.softcap:
+        return spec.softcap * LOG2_E, 2 * LOG2_E * spec.scale / spec.softcap
+    return spec.scale * LOG2_E, 0
+
+
+def describe_pages(cache: Tensor) -> Argument:
+    """Return the cache's map, which counts in pairs of bytes.
+
+    Slot s of outer index r is the cache's row r + s - PAGE. A box that starts at slot PAGE - n thus
+    has n rows, and then runs past the edge. The map begins before the cache, so n must not be 0.
+    """
+    kv_heads, head_dim = cache.shape[2], cache.shape[4]
+    page_rows, rest = divmod(cache.stride(0), head_dim)
+    width = head_dim * cache.element_size() // 2
+    rows = (len(cache) - 1) * page_rows + 2 * kv_heads * PAGE + 1
+    assert not rest and rows < 2**31, "the TMA cannot address the KV cache's rows"
+    start = cache.data_ptr() - 2 * PAGE * width
+    return tensor_map(start, (width, PAGE, rows), (width, width), (64, PAGE, 1))
+
+
 @cache
 def module(groups: int, spec: DenseAttentionSpec, fp8: bool) -> Module:
-    constants = Segments.of(spec).constants | {"GROUPS": groups, "HEAD_DIM": spec.head_dim}
-    constants |= {"KV_HEADS": spec.num_kv_heads, "GROUP": spec.num_heads // spec.num_kv_heads}
-    constants |= {"SINKS": spec.sinks, "CAPPED": bool(spec.softcap), "FP8": fp8}
-    return Module("attention.cu", constants, [PAGE, spec.head_dim])
+    own = {"GROUPS": groups, "FP8": fp8}
+    return Module("attention.cu", constants(spec) | own, [PAGE, spec.head_dim])
 
 
 def compile_ahead(spec: DenseAttentionSpec, *, fp8: bool) -> None:
@@ -127,18 +153,8 @@ def attend(queries: Tensor, cache: Tensor, work: Work, sinks: Tensor | None = No
     spec, fp8, batch, queues = work
     (tokens, heads, head_dim), kv_heads = queries.shape, cache.shape[2]
     group, out = heads // kv_heads, torch.empty_like(queries)
-    page_rows, rest = divmod(cache.stride(0), head_dim)
-    assert not rest and fp8 == (cache.dtype == torch.uint8)
-    # Slot s of outer index r is the cache's row r + s - PAGE. A box that starts at slot PAGE - n
-    # thus has n rows, and then runs past the edge. The map counts in pairs of bytes.
-    width = head_dim * cache.element_size() // 2
-    rows = (len(cache) - 1) * page_rows + 2 * kv_heads * PAGE + 1
-    assert rows < 2**31, "the KV cache has more rows than the TMA can address"
-    start = cache.data_ptr() - 2 * PAGE * width
-    pages = tensor_map(start, (width, PAGE, rows), (width, width), (64, PAGE, 1))
-    scale, steepness = spec.scale, 0.0
-    if spec.softcap:
-        scale, steepness = spec.softcap, 2 * LOG2_E * spec.scale / spec.softcap
+    assert fp8 == (cache.dtype == torch.uint8)
+    pages, page_rows = describe_pages(cache), cache.stride(0) // head_dim
     for queue in queues:
         sizes, box = (head_dim, heads, tokens), (64, group, 64 * queue.groups // group)
         most, processors = len(queue.items) * kv_heads, multiprocessors(queries.device)
@@ -151,7 +167,7 @@ def attend(queries: Tensor, cache: Tensor, work: Work, sinks: Tensor | None = No
             "hopper_attention",
             tensor_map(queries.data_ptr(), sizes, (head_dim, heads * head_dim), box),
             pages,
-            pack("4Pq7P2f3i", *pointers, scale * LOG2_E, steepness, page_rows, teams, stages),
+            pack("4Pq7P2f3i", *pointers, *scales(spec), page_rows, teams, stages),
             blocks=min(most, processors),
             threads=128 * (block_groups + 1),
             shared_bytes=teams * 1024 + RING_BYTES + PARKING_BYTES * (head_dim == WIDE_HEAD),
