@@ -1,8 +1,4 @@
-"""Launches `experts.cu`, and lays out its weights.
-
-A matrix is cut into tiles of 128 rows by 64 columns, each of which lies in memory just as a stage
-holds it. The tiles of a run of rows follow each other, so a block reads one long stretch.
-"""
+"""Launches `experts.cu`."""
 
 from __future__ import annotations
 
@@ -13,17 +9,20 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import GELU, SWIGLU, MlpWeights
+from deepinfer_nvidia.csrc.compact import COLUMNS, ROWS, Compact, compact
 from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES, ROW_BYTES, Module, aligned, pack
 from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES
 from deepinfer_nvidia.kernels.experts import PickLists, list_picks
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 from deepinfer_nvidia.kernels.matmul import interleave
 
-ROWS, COLUMNS, PICK_STEP, TILES_IN_FLIGHT = 128, 64, 16, 4
+PICK_STEP, TILES_IN_FLIGHT = 16, 2
+# Twelve made a lone token's layer 2% slower.
+MAX_STAGES = 6
 # A warp finds the tiles of so few picks by itself. The sums of more would not fit the registers.
-LOOSE_PICKS, MAX_PICKS = 32, 192
+LOOSE_PICKS, MAX_PICKS = 32, 160
 # With more picks for each expert, most need a second tile, which should find the weights in L2.
-STREAMING_PICKS = 160
+STREAMING_PICKS = 136
 
 
 def takes(weights: MlpWeights) -> bool:
@@ -37,72 +36,62 @@ def takes(weights: MlpWeights) -> bool:
     )
 
 
-def arrange(stack: Tensor) -> Tensor:
-    """Reorder [experts, rows, columns] in place, so that a thread's four rows are neighbours."""
-    place = torch.arange(ROWS, device=stack.device)[:, None]
-    part, warp, half, line = place // 64, place // 16 % 4, place // 8 % 2, place % 8
-    rows = 32 * warp + 4 * line + 2 * half + part
-    swizzled = torch.arange(8, device=stack.device) ^ line
-    # A tile's row is eight chunks of 16 bytes.
-    tiles = stack.view(torch.int64).unflatten(2, (-1, 8, 2)).unflatten(1, (-1, ROWS))
-    arranged = tiles.transpose(2, 3)[:, :, :, rows, swizzled]
-    tiles.view(arranged.shape).copy_(arranged)
-    return stack
+def _groups(picks: int) -> int:
+    """A lone token has too few tiles of two runs to fill the device."""
+    return 1 if picks == LOOSE_PICKS else 2
 
 
 @cache
-def module(picks: int, gated: bool, gelu: bool) -> Module:
-    constants = {"PICKS": picks, "GATED": gated, "GELU": gelu}
+def module(picks: int, gelu: bool) -> Module:
+    constants = {"GROUPS": _groups(picks), "PICKS": picks, "GELU": gelu}
     return Module("experts.cu", constants, range(PICK_STEP, picks + 1, PICK_STEP))
 
 
 class HopperExperts:
-    """`Experts`, for weights that this module `takes`. It arranges them in place."""
+    """`Experts`, for weights that this module `takes`. It rewrites them in place."""
 
     def __init__(self, weights: MlpWeights, expected_picks: Callable[[Tensor], int]) -> None:
-        self.tensors = arrange(interleave(weights.gate_up.data)), arrange(weights.down.data)
         self._gelu, self._expected_picks = weights.activation == GELU, expected_picks
-        self._claims = weights.down.data.new_zeros(1, dtype=torch.int32)
+        for picks in (MAX_PICKS, LOOSE_PICKS):
+            module(picks, self._gelu).compile_ahead()
+        self._gate_up = compact(interleave(weights.gate_up.data))
+        self._down = compact(weights.down.data)
+        self.tensors = *self._gate_up, *self._down
+        self._counters = self._down.tile_bytes.new_zeros(1 + len(self._down.tiles))
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        (gate_up, down), total = self.tensors, expert_ids.numel()
+        (experts, width, inner), total = self._down.tiles.shape, expert_ids.numel()
+        activation, out = x.new_empty(total, inner), x.new_empty(*expert_ids.shape, width)
         if not total:
-            return x.new_empty(*expert_ids.shape, x.shape[1])
-        x = aligned(x)
+            return out
+        x, factors = aligned(x), weights.contiguous()
         if total <= LOOSE_PICKS:
-            lists = PickLists(expert_ids.reshape(1, total).contiguous(), None)
+            picks, lists = LOOSE_PICKS, PickLists(expert_ids.reshape(1, total).contiguous(), None)
         else:
-            lists = list_picks(expert_ids, len(down))
-        streams = self._expected_picks(expert_ids) <= STREAMING_PICKS * len(down)
-        # The second product reads the lists early, so no kernel may come between the two.
-        activation = self._multiply(x, gate_up, lists, streams, weights.contiguous())
-        return self._multiply(activation, down, lists, streams).view(*expert_ids.shape, -1)
+            picks, lists = MAX_PICKS, list_picks(expert_ids, experts)
+        streams = self._expected_picks(expert_ids) <= STREAMING_PICKS * experts
 
-    def _multiply(
-        self,
-        x: Tensor,
-        stack: Tensor,
-        lists: PickLists,
-        streams: bool,
-        factors: Tensor | None = None,
-    ) -> Tensor:
-        """Like `kernels.experts.expert_matmul`. A product with `factors` is gated."""
-        (experts, rows, columns), total = stack.shape, lists.picks.shape[1]
-        gated, across, steps = factors is not None, rows // ROWS, columns // COLUMNS
-        out = x.new_empty(total, rows // 2 if gated else rows)
-
-        picks = LOOSE_PICKS if total <= LOOSE_PICKS else MAX_PICKS
-        room = min(cdiv(total, PICK_STEP) * PICK_STEP, picks)
-        fixed = BARRIER_BYTES + TILES_IN_FLIGHT * (12 * picks + 16) + 8 * experts
+        groups, room = _groups(picks), min(cdiv(total, PICK_STEP) * PICK_STEP, picks)
+        tile_bytes = 4 * groups * ROWS + 12 * picks + 32
         # A block takes all the shared memory, or two would at times land on one multiprocessor.
-        stages = (MAX_SHARED_BYTES - fixed) // ((ROWS + room) * ROW_BYTES)
-        pointers = x, stack, *lists, factors, out, self._claims
-        sizes = experts, total, total // len(x), x.stride(0) // 8, across, steps, stages, room
-        module(picks, gated, gated and self._gelu).launch(
+        free = MAX_SHARED_BYTES - BARRIER_BYTES - TILES_IN_FLIGHT * tile_bytes - 8 * experts
+        stages = min(free // ((groups * ROWS + room) * ROW_BYTES), MAX_STAGES)
+        fields = (
+            *_product(self._gate_up, x, activation, total),
+            *_product(self._down, activation, out, total),
+            *(*lists, factors, self._counters, experts, total, stages, room, streams),
+        )
+        tiles = lists.max_tiles(room) * (2 * inner + width) // ROWS
+        module(picks, self._gelu).launch(
             "hopper_experts",
-            pack("7P9i", *pointers, *sizes, streams),
-            blocks=min(lists.max_tiles(room) * across, multiprocessors(x.device)),
-            threads=512,
+            pack("5P4i5P4i4P5i", *fields),
+            blocks=min(tiles, multiprocessors(x.device)),
+            threads=128 * groups + 256,
             shared_bytes=MAX_SHARED_BYTES,
         )
         return out
+
+
+def _product(weights: Compact, x: Tensor, out: Tensor, total: int) -> tuple[Tensor | int, ...]:
+    _, rows, columns = weights.tiles.shape
+    return *weights, x, out, x.stride(0) // 8, total // len(x), rows // ROWS, columns // COLUMNS

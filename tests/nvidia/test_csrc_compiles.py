@@ -16,6 +16,7 @@ triton = pytest.importorskip("triton")
 
 from deepinfer_nvidia.csrc import (  # noqa: E402
     attention,
+    compact,
     experts,
     four_bit_tiling,
     fp8_matmul,
@@ -187,10 +188,15 @@ def test_a_write_under_a_running_product_is_found():
         assert overwritten_operands("".join(f"/*0*/ {line};" for line in lines)) == expected
 
 
-def test_experts_keep_the_sums_of_every_width_in_the_same_registers(dump):
-    stack, instructions = dump(experts.module(experts.MAX_PICKS, gated=True, gelu=False))
-    widths = experts.MAX_PICKS // experts.PICK_STEP
-    assert stack == 0 and instructions.count("product " * 8 + "wait_one wait_all") == widths
+@pytest.mark.parametrize("picks", [experts.LOOSE_PICKS, experts.MAX_PICKS])
+def test_experts_keep_the_sums_of_every_width_in_the_same_registers(picks, dump):
+    stack, instructions = dump(experts.module(picks, gelu=False))
+    widths = picks // experts.PICK_STEP
+    assert stack == 0 and instructions.count("product " * 8 + "wait_all") == widths
+
+
+def test_the_compaction_of_experts_compiles(dump):
+    assert dump(compact.MODULE)[0] == 0
 
 
 def test_the_widest_router_waits_once_for_its_products(dump):

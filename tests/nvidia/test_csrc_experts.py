@@ -51,6 +51,66 @@ def test_a_picks_output_is_right_and_the_same_in_every_batch(shape):
     assert torch.equal(stack(x, ids, factors)[ids >= 0], whole[ids >= 0])
 
 
+def test_weights_of_any_size_keep_all_their_bits():
+    """A column that shrinks by a power of two, as its input grows, must change no product."""
+    count, width, inner = 4, 384, 192
+    gate_up, down = noise(count, 2 * inner, width) / 16, noise(count, width, inner) / 16
+    gate_up[0, 5], down[0, 7], down[1, :, 3] = 0, 0, 0
+    down[2] *= 2.0**30
+    x, factors = noise(900, width), torch.rand(900, 2, device="cuda")
+    ids = torch.randint(count, (900, 2), device="cuda", dtype=torch.int32)
+
+    def run(shrunk):
+        outer, within = (x.new_ones(size) for size in (width, inner))
+        outer[shrunk] = within[shrunk] = 2.0**-20
+        first = gate_up * outer
+        first[:, inner:] /= within[:, None]
+        stack = TritonGemm(TARGET).experts(MlpWeights(Weight(first), Weight(down * within)))
+        sizes = stack.tensors[2][1:].float().median()
+        return sizes, [stack(x[:rows] / outer, ids[:rows], factors[:rows]) for rows in (3, 99, 900)]
+
+    (usual, expected), (some, first), (full, second) = map(run, (slice(0), slice(3), slice(8)))
+    assert usual < 12.5 * 1024 < some < full == 16 * 1024
+    assert all(map(torch.equal, 2 * expected, first + second))
+
+
+def awkward_matrices(rows, columns):
+    """Usual ones, and then every number, outliers, tiny rows, zeros and what is not finite."""
+    stack = noise(8, rows, columns) / 50
+    patterns = torch.randperm(rows * columns, device="cuda").short().view(torch.bfloat16)
+    stack[1] = patterns.nan_to_num(0, 0, 0).view(rows, columns)
+    stack[2, ::7, ::50] *= 1e30
+    stack[3] *= 2.0 ** -(torch.arange(rows, device="cuda")[:, None] % 140)
+    stack[4, :, ::2], stack[5] = 0, 0
+    stack[6, 1, 2], stack[6, 130, 70], stack[6, 255, 0] = torch.nan, torch.inf, -torch.inf
+    return stack
+
+
+def test_any_weights_are_read_exactly_after_an_update_under_a_graph():
+    size = 256
+    eye = torch.eye(size, device="cuda", dtype=torch.bfloat16)
+
+    def build(down):
+        # An activation is then its input, since the sigmoid of 32 rounds to 1.
+        gate_up = torch.cat([32 * eye, eye / 32]).repeat(len(down), 1, 1)
+        return TritonGemm(TARGET).experts(MlpWeights(Weight(gate_up), Weight(down.clone())))
+
+    down = awkward_matrices(size, size)
+    stack, factors = build(down), torch.ones(size, 8, device="cuda")
+    ids = torch.arange(8, device="cuda", dtype=torch.int32).repeat(size, 1)
+    stack(eye, ids, factors), stack(eye[:2], ids[:2], factors[:2])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = [stack(eye[:rows], ids[:rows], factors[:rows]) for rows in (2, size)]
+
+    for weights in (down, down.roll(1, 0), down.flip(0)):
+        assert stack.write(build(weights))
+        graph.replay()
+        expected = (eye.double() @ weights.double().mT).transpose(0, 1)
+        for out in outputs:
+            wanted = expected[: len(out)]
+            torch.testing.assert_close(out.double(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     "shape", [(128, 2048, 8, True), (256, 2048, 10, False), (24, 2880, 4, True)], ids=str
 )
