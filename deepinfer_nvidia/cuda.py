@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import Memory, Platform, frozen_heap
+from deepinfer_core.api import Memory, Platform, TokenPlaces, frozen_heap
 from deepinfer_nvidia.link import CudaLink
 from deepinfer_nvidia.plugin import triton_version
 
@@ -29,7 +29,8 @@ class CudaPlatform(Platform):
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.description = torch.cuda.get_device_name(self.device)
         self.toolkit = f"CUDA {torch.version.cuda}, Triton {triton_version()}"
-        self.host_link = CudaLink() if find_spec("triton") else None
+        self._has_triton = bool(find_spec("triton"))
+        self.host_link = CudaLink() if self._has_triton else None
         # Graphs never run at the same time, so they can share their scratch memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
         # No object of this engine exists yet, so all of those can still be collected.
@@ -81,6 +82,13 @@ class CudaPlatform(Platform):
             return copies
 
         return wait
+
+    def place_tokens(self, *args: Any, **options: Any) -> TokenPlaces:
+        if not self._has_triton:
+            return super().place_tokens(*args, **options)
+        from deepinfer_nvidia.kernels.tokens import place_tokens
+
+        return place_tokens(*args, **options)
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         # Not `torch.cuda.graph`, which first waits for the device and empties the allocator.

@@ -20,7 +20,7 @@ EXPORTS = {
         PromptChunk Ranks ReplyFormat RequestError Residual Result Rotary Sampler
         SamplingNeeds SamplingParams SamplingTable Scores Selection Settings SettingsError
         SparseAttention SparseAttentionSpec StartupError StateSpec Target TensorGroup TensorPart
-        TensorSpec Update
+        TensorSpec TokenPlaces Update
         Vocabulary Weight Weights WindowLayer Work frozen_heap hookimpl
         KnownModel MatrixKind Quantization Rewritable WeightFormat
         GroupedRouting LatentAttention LatentAttentionSpec LatentLayer

@@ -35,7 +35,7 @@ from deepinfer_core.api.model import Architecture, BoundedReplay, BuildContext, 
 from deepinfer_core.api.notation import Call, Channels, Notation, Tool
 from deepinfer_core.api.offload import ExpertOffload, Footprint, Residency
 from deepinfer_core.api.params import SamplingParams
-from deepinfer_core.api.platform import Memory, Platform
+from deepinfer_core.api.platform import Memory, Platform, TokenPlaces
 from deepinfer_core.api.prompt import (
     ChatFormat,
     Media,
@@ -183,6 +183,7 @@ __all__ = [
     "TensorPart",
     "TensorSpec",
     "TiktokenRules",
+    "TokenPlaces",
     "Tool",
     "Update",
     "Vocabulary",

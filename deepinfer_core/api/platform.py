@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from deepinfer_core.api.link import HostLink
 
@@ -23,6 +23,16 @@ T = TypeVar("T")
 class Memory:
     total: int
     free: int
+
+
+class TokenPlaces(NamedTuple):
+    """The fields of `Batch` with these names. `slots` has a row for each page table."""
+
+    query_starts: Tensor
+    token_rows: Tensor
+    positions: Tensor
+    slots: Tensor
+    token_ids: Tensor
 
 
 class Platform(ABC):
@@ -79,6 +89,32 @@ class Platform(ABC):
         """Queue copies to the host. The function returned waits for them, and no later work."""
         copies = [tensor.to("cpu", copy=True) for tensor in tensors]
         return lambda: copies
+
+    def place_tokens(
+        self,
+        rows: Tensor,
+        counts: Tensor,
+        firsts: Tensor,
+        total: int,
+        page_tables: Tensor,
+        page_size: int,
+        history: Tensor,
+    ) -> TokenPlaces:
+        """Lay out `total` tokens, of which each of `rows` has `counts`, from position `firsts` on.
+
+        The last row is 0, and takes the padding. Every step needs this, so a device may
+        do it in one launch.
+        """
+        import torch
+
+        starts, tokens = counts.cumsum(0) - counts, torch.arange(total, device=rows.device)
+        owners = torch.searchsorted(starts[1:], tokens, right=True)
+        token_rows = rows[owners]
+        positions = ((firsts - starts)[owners] + tokens) * (token_rows > 0)
+        pages = page_tables[:, token_rows, positions // page_size]
+        slots = (positions % page_size).add(pages, alpha=page_size)
+        token_ids = history[token_rows, positions].long()
+        return TokenPlaces(starts, token_rows, positions, slots, token_ids)
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         """Record the device work of `work` without running it, and return what replays it.

@@ -145,6 +145,7 @@ def launch_ordinary_kernels(kit):
     from deepinfer_nvidia.attention import TritonAttention
     from deepinfer_nvidia.gemm import TritonDispatch, TritonGemm
     from deepinfer_nvidia.kernels.gather import copy_bytes, gather_rows
+    from deepinfer_nvidia.kernels.tokens import place_tokens
     from deepinfer_nvidia.layer_ops import TritonLayerOps
     from deepinfer_nvidia.sampler import TritonSampler
 
@@ -156,6 +157,7 @@ def launch_ordinary_kernels(kit):
         qkv = empty(len(batch.positions), 48, 128)
         queries = attention.store(qkv, rotary, batch.state["kv"], batch)
         attention.attend(queries, batch.state["kv"], attention.plan(batch))
+    place_tokens(*[batch.query_starts] * 3, 1, batch.page_table[None], 64, batch.history)
 
     gemm, ops = TritonGemm(target), TritonLayerOps(target)
     mlp = gemm.mlp(MlpWeights(Weight(empty(16384, 1024)), Weight(empty(1024, 8192))))

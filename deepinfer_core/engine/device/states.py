@@ -35,7 +35,7 @@ class SequenceStates:
         self._page_tables = zeros(1 + len(self._groups), rows, pages, dtype=torch.int32)
         self.page_table = self._page_tables[0]
         self.state, self.capacity = state, capacity
-        self.upload = partial(upload, platform)
+        self._platform, self.upload = platform, partial(upload, platform)
 
     def update(self, scheduled: SchedulerOutput) -> None:
         if scheduled.admitted:
@@ -58,20 +58,16 @@ class SequenceStates:
         The tensors end with one more entry, a zero: the row that padding tokens fall into.
         `known` are the fields of `Batch` that the host knows.
         """
-        starts, page_size = counts.cumsum(0) - counts, self.capacity.page_size
         if first_positions is None:
             first_positions = self.lengths[rows]
-        tokens = torch.arange(num_tokens, device=rows.device)
-        owners = torch.searchsorted(starts[1:], tokens, right=True)
-        token_rows = rows[owners]
-        positions = ((first_positions - starts)[owners] + tokens) * (token_rows > 0)
-        pages = self._page_tables[:, token_rows, positions // page_size]
-        slots = (positions % page_size).add(pages, alpha=page_size)
+        pages = self._page_tables, self.capacity.page_size
+        starts, token_rows, positions, slots, token_ids = self._platform.place_tokens(
+            rows, counts, first_positions, num_tokens, *pages, self.history
+        )
         window_pages: dict[Tensor, tuple[Tensor, Tensor]] = {}
         for table, names in enumerate(self._groups, 1):
             own = self._page_tables[table], slots[table]
             window_pages |= {self.state[name]: own for name in names}
-        token_ids = self.history[token_rows, positions].long()
         return Batch(
             token_ids=unmarked(token_ids) if known.get("chunks") else token_ids,
             positions=positions,
