@@ -30,23 +30,26 @@ struct Product {
 
 // Which tiles this block computes.
 struct Tiling {
-  int cluster_size, rank, tiles_down, tiles_across;
+  int cluster_size, rank, tiles_down, tiles_across, last_row;
 
   DEVICE Tiling(const Product& product)
       : cluster_size(product.cluster_size),
         rank(blockIdx.x % cluster_size),
         tiles_down(ceil_div(product.rows, 64 * GROUPS * cluster_size)),
-        tiles_across(ceil_div(product.columns, COLUMNS)) {}
+        tiles_across(ceil_div(product.columns, COLUMNS)),
+        last_row(max(product.rows - product.held_rows, 0)) {}
 
   DEVICE int first() const { return blockIdx.x / cluster_size; }
   DEVICE int stride() const { return gridDim.x / cluster_size; }
   DEVICE int end() const { return tiles_down * tiles_across; }
 
-  // Return the first row as x, and the first column as y.
+  // Return the first row as x, and the first column as y. The TMA is slow past the edge of x, so
+  // the last tile overlaps the one above it, and stores the same bits again.
   DEVICE int2 corner(int tile) const {
     int band = BAND_ROWS / (64 * GROUPS * cluster_size), top = tile / (band * tiles_across) * band;
     int within = tile - top * tiles_across, tall = min(tiles_down - top, band);
-    return {((top + within % tall) * cluster_size + rank) * 64 * GROUPS, within / tall * COLUMNS};
+    const int row = ((top + within % tall) * cluster_size + rank) * 64 * GROUPS;
+    return {min(row, last_row), within / tall * COLUMNS};
   }
 };
 

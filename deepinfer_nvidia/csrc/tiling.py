@@ -88,7 +88,7 @@ def estimate(tiling: Tiling, rows: int, columns: int, inner: int, processors: in
     l2 = busy * (1.4 * held + 0.9 * tiling.columns / tiling.cluster)
     memory, latency = 4.0 * columns / waves / processors, 66
     step: float = sum(each**4 for each in (tensor_cores, inlet, l2, memory, latency)) ** (1 / 4)
-    return waves * (cdiv(inner, 64) * step + 100) + 900 * (tiling.cluster - 1)
+    return waves * (cdiv(inner, 64) * step + 100) + 1900 * (tiling.cluster - 1)
 
 
 @lru_cache(maxsize=8192)
