@@ -1,8 +1,8 @@
-// What the two kernels for 4-bit weights share. `four_bit_weights.py` describes the layout.
+// What the kernels for 4-bit weights share. `four_bit_weights.py` describes the layout.
 //
 // A product is formed transposed. Tensor cores take their left operand from registers, where the
 // codes become bfloat16, and let the right one be as narrow as 8 tokens. The inner dimension is cut
-// into segments. Each is summed in order, and then they are added in order, so both kernels and all
+// into segments. Each is summed in order, and then they are added in order, so all the kernels and
 // their tilings give the same bits.
 //
 // Defined by the caller: the layout's FP4, RUN and ZEROS; GATED; OUT_BYTES; and a tile's TOKENS.
@@ -16,6 +16,8 @@ constexpr int SCALE_WORDS = (RUN <= 32 ? 2 : 1) * (1 + ZEROS);
 constexpr int CODE_BYTES = 16 * 128 / 2;
 constexpr int SLAB_BYTES = CODE_BYTES + (RUN == 128 ? 1 : 2) * 8 * 4 * SCALE_WORDS;
 constexpr int BLOCK_BYTES = 2 * SLAB_BYTES, X_HALF_BYTES = TOKENS * ROW_BYTES;
+// Thread blocks walk this many tiles of tokens for each of weights, which keeps both in L2.
+constexpr int BAND = 2048 / TOKENS;
 
 struct Product {
   const u8* weights;
@@ -87,7 +89,7 @@ struct Codes {
       operand[0] = word & PLACES;
       operand[1] = word << 4 & PLACES;
       operand[2] = rotate_right(word, 6) & PLACES;
-      operand[3] = word << 6 & 0x80C080C0 | word >> 2 & 0x01000100;
+      operand[3] = (word << 6 ^ word >> 2) & PLACES;
     } else {
       UNROLL for (int i = 0; i < 4; ++i) operand[i] = word >> i / 2 * 8 & 0x000F000F << i % 2 * 4;
     }

@@ -10,7 +10,14 @@ from torch import Tensor
 from deepinfer_core.api import SWIGLU, Weight
 from deepinfer_nvidia.csrc import four_bit_weights
 from deepinfer_nvidia.csrc.driver import aligned, pack, tensor_map
-from deepinfer_nvidia.csrc.four_bit_tiling import FewTokens, Shape, choose_tiling
+from deepinfer_nvidia.csrc.four_bit_tiling import (
+    ExpertTokens,
+    FewTokens,
+    Shape,
+    choose_tiling,
+    expert_candidates,
+    takes_runs,
+)
 from deepinfer_nvidia.csrc.four_bit_weights import Layout
 from deepinfer_nvidia.csrc.tiling import Output
 from deepinfer_nvidia.kernels.experts import PickLists
@@ -40,6 +47,12 @@ class FourBitProduct:
         self._layout, self._gated, self._gate = layout, gated, gate or Gate(*SWIGLU, None)
         self._outputs = weight.shape[0] // (1 + gated)
         self.tensors: tuple[Tensor, ...] = four_bit_weights.pack(weight, layout, bias, gated=gated)
+        if weight.data.dim() == 3:
+            # These take seconds to compile, and a job may meet the second long after its start.
+            (matrices, blocks, *_), inner = self.tensors[0].shape, weight.shape[1]
+            shape = Shape(layout, Output(2, gated), matrices, blocks, inner, 1, 0, True, False)
+            for tiling in expert_candidates(shape):
+                tiling.module(shape)[0].compile_ahead()
 
     def dense(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         return self._run(x, out_dtype, None, None, len(x))
@@ -69,46 +82,32 @@ class FourBitProduct:
         picks, counts = lists or (None, None)
         segments = 1 if lists or self._gated or steps < MIN_SEGMENTED_STEPS else SEGMENTS
         listed, output = counts is not None, Output(out.itemsize, self._gated)
+        processors, inner = multiprocessors(x.device), x.shape[1]
         shape = Shape(
-            *(self._layout, output, matrices, blocks, steps, segments),
+            *(self._layout, output, matrices, blocks, inner, segments),
             *(expected if listed else rows, listed, lists is not None and not listed),
         )
-        processors, inner = multiprocessors(x.device), x.shape[1]
         tiling = choose_tiling(shape, processors)
         (stages, shared_bytes), segment_steps = tiling.stages(shape), cdiv(steps, segments)
         # The first product of experts learns from the previous kernel which weights it needs.
         early = 0 if lists and self._gated else min(stages, cdiv(segment_steps, tiling.depth))
-        down = lists.max_tiles(tiling.tokens) if lists else cdiv(rows, tiling.tokens)
         across, streams = cdiv(blocks, tiling.blocks), expected <= matrices * tiling.tokens
         alpha, cubic, up_offset, limit = self._gate
-        kernel, name = tiling.module(shape)
-        kernel.launch(
-            name,
-            tensor_map(
-                x.data_ptr(),
-                (64, len(x), inner // 64),
-                (x.stride(0), 64),
-                (64, tiling.tokens, 2 * tiling.depth),
-            ),
-            pack(
-                "7P15i4f",
-                *(*self.tensors, x, picks, counts, factors, out, rows, width, rows // len(x)),
-                *(
-                    x.stride(0),
-                    inner,
-                    matrices,
-                    blocks,
-                    steps,
-                    segment_steps,
-                    tiling.blocks,
-                    across,
-                ),
-                *(tiling.depth, stages, early, streams),
-                *(alpha, cubic, up_offset, math.inf if limit is None else limit),
-            ),
-            blocks=down * across
-            if isinstance(tiling, FewTokens)
-            else min(down * across, processors),
-            threads=tiling.threads(shape),
-            shared_bytes=shared_bytes,
+        picks_per_row = rows // len(x)
+        product = pack(
+            "7P15i4f",
+            *(*self.tensors, x, picks, counts, factors, out, rows, width, picks_per_row),
+            *(x.stride(0), inner, matrices, blocks, steps, segment_steps, tiling.blocks, across),
+            *(tiling.depth, stages, early, streams),
+            *(alpha, cubic, up_offset, math.inf if limit is None else limit),
         )
+        if isinstance(tiling, ExpertTokens):
+            in_runs = takes_runs(shape, 2 * inner * expected // picks_per_row, processors)
+            arguments, grid = (product, pack("i", in_runs)), processors
+        else:
+            sizes, box = (64, len(x), inner // 64), (64, tiling.tokens, 2 * tiling.depth)
+            arguments = tensor_map(x.data_ptr(), sizes, (x.stride(0), 64), box), product
+            tiles = cdiv(rows, tiling.tokens) * across
+            grid = tiles if isinstance(tiling, FewTokens) else min(tiles, processors)
+        (kernel, name), threads = tiling.module(shape), tiling.threads(shape)
+        kernel.launch(name, *arguments, blocks=grid, threads=threads, shared_bytes=shared_bytes)

@@ -1,31 +1,22 @@
-// Products of 4-bit weights with many tokens, dense or by expert.
+// Products of a 4-bit matrix with many tokens.
 //
-// Each warp of the GROUPS groups of four multiplies PARTS slabs by TOKENS tokens, and other warps
-// load. Also defined by the caller: BY_EXPERT; SEGMENTED, if there may be more than one segment;
-// WIDTHS, the number of widths that a tile may have; and REGISTERS, those of a multiplying thread,
-// if it needs more than an even share.
+// Each warp of the GROUPS groups of four multiplies PARTS slabs by TOKENS tokens, and another warp
+// loads. Also defined by the caller: SEGMENTED, if there may be more than one segment; and
+// REGISTERS, those of a multiplying thread, if it needs more than an even share.
 
 #include "four_bit.cuh"
 #include "wgmma.cuh"
 
 constexpr int WARPS = 4 * GROUPS, ROWS = 16 * WARPS * PARTS, BLOCKS = ROWS / 32;
-constexpr int LOADERS = BY_EXPERT || REGISTERS ? 128 : 32, GATHERERS = 96;
+constexpr int LOADERS = REGISTERS ? 128 : 32;
 // A token's outputs in shared memory. The padding puts eight tokens into different banks.
 constexpr int OUTPUTS = GATED ? ROWS / 2 : ROWS, PITCH = OUTPUTS * OUT_BYTES + 16;
-// Thread blocks walk this many tiles of tokens for each of weights, which keeps both in L2.
-constexpr int BAND = 2048 / TOKENS;
 
-// The stages follow it, and then each expert's `Share`.
+// The stages follow it.
 struct alignas(1024) Memory {
   u64 barriers[64];
   u8 outputs[TOKENS * PITCH];
   float2 row_notes[ROWS];
-  int picks[2][TOKENS];  // Of this tile and of the next.
-  float factors[TOKENS];
-
-  struct Share {
-    int picks, end;  // The end counts its tiles of tokens, with those of all experts before it.
-  };
 
   DEVICE u8* x(const Product& product, int stage) {
     return reinterpret_cast<u8*>(this + 1) + stage * product.x_bytes();
@@ -33,60 +24,24 @@ struct alignas(1024) Memory {
   DEVICE u8* weights(const Product& product, int stage, int block) {
     return x(product, product.stages) + (stage * BLOCKS + block) * product.block_bytes();
   }
-  DEVICE Share* shares(const Product& product) {
-    return reinterpret_cast<Share*>(weights(product, product.stages, 0));
-  }
 };
-
-// Which tiles there are.
 
 struct Tile {
   Blocks blocks;
   int first, tokens;
-
-  DEVICE int pick(const Product& product, int token) const {
-    return __ldcg(product.picks + i64(blocks.matrix) * product.rows + first + token);
-  }
 };
 
-DEVICE void add_up_counts(const Product& product, Memory::Share* shares) {
-  const int lane = threadIdx.x % 32;
-  for (int i = lane; i < product.matrices; i += 32) shares[i].picks = __ldcg(product.counts + i);
-  for (int first = 0, before = 0; first < product.matrices; first += 32) {
-    const bool exists = first + lane < product.matrices;
-    int sum = exists ? ceil_div(shares[first + lane].picks, TOKENS) : 0;
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const int lower = __shfl_up_sync(ALL_LANES, sum, distance);
-      if (lane >= distance) sum += lower;
-    }
-    if (exists) shares[first + lane].end = before + sum;
-    before += __shfl_sync(ALL_LANES, sum, 31);
-  }
-}
-
 // The assembler lets products overlap only if it knows that all lanes take one branch.
-DEVICE bool has_tile(const Product& product, Memory& memory, int index) {
-  const int down = BY_EXPERT ? memory.shares(product)[product.matrices - 1].end
-                             : ceil_div(product.rows, TOKENS);
-  return __all_sync(ALL_LANES, index < down * product.tiles_across);
+DEVICE bool has_tile(const Product& product, int index) {
+  return __all_sync(ALL_LANES, index < ceil_div(product.rows, TOKENS) * product.tiles_across);
 }
 
-DEVICE Tile find_tile(const Product& product, Memory& memory, int index) {
+DEVICE Tile find_tile(const Product& product, int index) {
   const int across = product.tiles_across;
-  int matrix = 0, tokens = product.rows;
-  if constexpr (BY_EXPERT) {
-    const Memory::Share* shares = memory.shares(product);
-    ROLLED for (int i = 0; i < product.matrices; i += 32) {
-      const int own = min(i + threadIdx.x % 32, product.matrices - 1);
-      matrix += __popc(__ballot_sync(ALL_LANES, shares[own].end * across <= index));
-    }
-    tokens = shares[matrix].picks;
-    index -= (shares[matrix].end - ceil_div(tokens, TOKENS)) * across;
-  }
   const int top = index / (BAND * across) * BAND, within = index - top * across;
-  const int tall = min(ceil_div(tokens, TOKENS) - top, BAND);
+  const int tall = min(ceil_div(product.rows, TOKENS) - top, BAND);
   const int first = (top + within % tall) * TOKENS;
-  return {{matrix, within / tall}, first, min(tokens - first, TOKENS)};
+  return {{0, within / tall}, first, min(product.rows - first, TOKENS)};
 }
 
 // Loading.
@@ -101,58 +56,26 @@ DEVICE void for_each_stage(const Product& product, Ring& ring, Fill fill) {
   }
 }
 
-// One warp loads the weights, and any x that is dense.
 DEVICE void load(const Product& product, const TensorMap& x, Ring ring, Memory& memory) {
-  int early = BY_EXPERT ? 0 : product.early_stages;
-  for (int index = blockIdx.x; has_tile(product, memory, index); index += gridDim.x) {
-    const Tile tile = find_tile(product, memory, index);
+  int early = product.early_stages;
+  for (int index = blockIdx.x; has_tile(product, index); index += gridDim.x) {
+    const Tile tile = find_tile(product, index);
     auto load_weights = [&](int stage, int step, int steps) {
       if (is_elected())
         tile.blocks.load(product, shared_address(memory.weights(product, stage, 0)),
-                         ring.filled(stage), step, steps, BY_EXPERT ? 0 : product.x_bytes());
+                         ring.filled(stage), step, steps, product.x_bytes());
     };
     ROLLED for (int stage = 0, step = 0; stage < early; ++stage, step += product.depth)
       load_weights(stage, step, min(product.depth, product.segment_steps - step));
-    if (early) await_inputs();
+    await_inputs();
     for_each_stage(product, ring, [&](int step, int steps) {
       if (early) --early;
       else ring.await_emptied(), load_weights(ring.stage, step, steps);
-      if (!BY_EXPERT && is_elected())
+      if (is_elected())
         load_tile(shared_address(memory.x(product, ring.stage)), ring.filled(ring.stage), x, 0,
                   tile.first, 2 * step);
     });
   }
-}
-
-// The TMA cannot gather, so eight threads copy each row of an expert's tile, and swizzle it.
-DEVICE void gather(const Product& product, Ring ring, Memory& memory, int thread) {
-  constexpr int AT_ONCE = GATHERERS / 8, PASSES = (TOKENS + AT_ONCE - 1) / AT_ONCE;
-  const int token = thread / 8, piece = thread % 8;
-  const u32 own = token * ROW_BYTES + (piece ^ token % 8) * 16;
-  for (int index = blockIdx.x; has_tile(product, memory, index); index += gridDim.x) {
-    const Tile tile = find_tile(product, memory, index);
-    u32 starts[PASSES];  // In units of 16 bytes.
-    UNROLL for (int pass = 0; pass < PASSES; ++pass)
-      starts[pass] = tile.pick(product, min(AT_ONCE * pass + token, tile.tokens - 1));
-    UNROLL for (int pass = 0; pass < PASSES; ++pass)
-      starts[pass] = starts[pass] / product.picks_per_row * (product.x_stride / 8) + piece;
-    await_inputs();
-    for_each_stage(product, ring, [&](int step, int steps) {
-      u32 to = shared_address(memory.x(product, ring.stage));
-      ring.await_emptied();
-      ROLLED for (int half = 2 * step; half < 2 * (step + steps); ++half, to += X_HALF_BYTES) {
-        const bool exists = 64 * half < product.inner;
-        const uint4* from = reinterpret_cast<const uint4*>(product.x) + 8 * half * exists;
-        // Twelve rows further on, the swizzle differs in its top bit.
-        UNROLL for (int pass = 0; pass < PASSES; ++pass)
-          begin_copy_if(AT_ONCE * pass < tile.tokens - token,
-                        to + AT_ONCE * pass * ROW_BYTES + (own ^ pass % 2 * 64), from, starts[pass],
-                        16 * exists);
-      }
-      arrive_after_copies(ring.filled(ring.stage));
-    });
-  }
-  await_copies();
 }
 
 // Multiplying.
@@ -211,8 +134,8 @@ DEVICE void finish(const Product& product, const float (&sums)[SUMS], Memory& me
     const int token = first + lane % 4 * 2;
     float values[2][2];
     UNROLL for (int i = 0; i < 2; ++i) {
-      const float2 outputs = conclude(product, sums[first / 2 + i], sums[first / 2 + i + 2], notes,
-                                      BY_EXPERT ? memory.factors[token + i] : 1);
+      const float2 outputs =
+          conclude(product, sums[first / 2 + i], sums[first / 2 + i + 2], notes, 1);
       values[0][i] = outputs.x, values[1][i] = outputs.y;
     }
     UNROLL for (int half = 0; half < 2 - GATED; ++half) {
@@ -228,20 +151,14 @@ DEVICE void finish(const Product& product, const float (&sums)[SUMS], Memory& me
   }
 }
 
-// Experts get uneven numbers of picks, so many of their tiles are far from full.
-template <int WIDTH>
-DEVICE void do_tile(const Product& product, int tokens, Ring& ring, Memory& memory, int warp) {
-  if constexpr (constexpr int NARROWER = WIDTH - TOKENS / WIDTHS; NARROWER > 0) {
-    if (__all_sync(ALL_LANES, tokens <= NARROWER))
-      return do_tile<NARROWER>(product, tokens, ring, memory, warp);
-  }
-  float sums[PARTS][WIDTH / 2] = {};
+DEVICE void do_tile(const Product& product, Ring& ring, Memory& memory, int warp) {
+  float sums[PARTS][TOKENS / 2] = {};
   if constexpr (SEGMENTED) {
     ROLLED for (int first = 0; first < product.steps; first += product.segment_steps) {
-      float own[PARTS][WIDTH / 2] = {};
+      float own[PARTS][TOKENS / 2] = {};
       add_up(product, own, product.segment_end(first) - first, ring, memory, warp);
       UNROLL for (int part = 0; part < PARTS; ++part) {
-        UNROLL for (int i = 0; i < WIDTH / 2; ++i) sums[part][i] += own[part][i];
+        UNROLL for (int i = 0; i < TOKENS / 2; ++i) sums[part][i] += own[part][i];
       }
     }
   } else {
@@ -256,21 +173,15 @@ DEVICE void do_tile(const Product& product, int tokens, Ring& ring, Memory& memo
 
 DEVICE void multiply(const Product& product, Ring ring, Memory& memory, int warp) {
   const int thread = threadIdx.x;
-  int turn = 0;
   await_inputs();
   let_next_kernel_start();
-  for (int index = blockIdx.x; has_tile(product, memory, index); index += gridDim.x) {
-    const Tile tile = find_tile(product, memory, index);
+  for (int index = blockIdx.x; has_tile(product, index); index += gridDim.x) {
+    const Tile tile = find_tile(product, index);
     if (thread < ROWS / 2)
       begin_copy(shared_address(memory.row_notes + 2 * thread),
                  product.row_notes + tile.blocks(product, thread / 16) * 32 + thread % 16 * 2);
-    int* picks = memory.picks[turn ^= 1];
-    if (BY_EXPERT && thread < tile.tokens) {
-      picks[thread] = tile.pick(product, thread);
-      begin_word_copy(shared_address(memory.factors + thread), product.factors + picks[thread]);
-    }
     __syncwarp();
-    do_tile<TOKENS>(product, tile.tokens, ring, memory, warp);
+    do_tile(product, ring, memory, warp);
 
     // The outputs leave while the next tile is multiplied.
     publish_to_tma();
@@ -278,7 +189,7 @@ DEVICE void multiply(const Product& product, Ring ring, Memory& memory, int warp
     if (is_elected()) {
       const int column = tile.blocks.across * OUTPUTS;
       ROLLED for (int token = warp; token < tile.tokens; token += WARPS) {
-        const i64 row = BY_EXPERT ? picks[token] : tile.first + token;
+        const i64 row = tile.first + token;
         store_bytes(product.out + (row * product.width + column) * OUT_BYTES,
                     shared_address(memory.outputs) + token * PITCH,
                     min(OUTPUTS, product.width - column) * OUT_BYTES);
@@ -296,10 +207,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, 1)
   const Ring ring{shared_address(memory.barriers), product.stages};
   const int warp = warp_index();
 
-  if (!BY_EXPERT && warp == WARPS) prefetch(x);
-  ring.init(WARPS, BY_EXPERT ? 1 + GATHERERS : 1);
-  if (!product.early_stages) await_inputs();
-  if (BY_EXPERT && warp == WARPS) add_up_counts(product, memory.shares(product));
+  if (warp == WARPS) prefetch(x);
+  ring.init(WARPS);
   __syncthreads();
 
   if (warp < WARPS) {
@@ -308,6 +217,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, 1)
   } else {
     if constexpr (REGISTERS) give_registers<GROUPS == 2 ? 504 - 2 * REGISTERS : 32>();
     if (warp == WARPS) load(product, x, ring, memory);
-    else if constexpr (BY_EXPERT) gather(product, ring, memory, threadIdx.x - 32 * WARPS - 32);
   }
 }

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES, ROW_BYTES, Module
-from deepinfer_nvidia.csrc.four_bit_weights import BLOCK_ROWS, Layout
+from deepinfer_nvidia.csrc.four_bit_weights import BLOCK_ROWS, STEP, Layout
 from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES, Output
 from deepinfer_nvidia.kernels.launch import cdiv
 
@@ -17,6 +17,8 @@ SPARE_PICKS = 16
 UNDER_HALF, OVER_HALF = 110 * 1024, 116 * 1024
 # A deeper queue of weights only delays the small kernels that run while it fills.
 LONG_STREAM_BYTES = 150 * 1024
+# So much of x stays in L2, in whatever order the experts' tiles are done.
+CACHED_BYTES = 24 << 20
 
 
 class Shape(NamedTuple):
@@ -24,7 +26,7 @@ class Shape(NamedTuple):
     output: Output
     matrices: int
     blocks: int
-    steps: int
+    inner: int
     segments: int
     rows: int
     """Of x, for all the matrices together."""
@@ -32,6 +34,10 @@ class Shape(NamedTuple):
     """Whether they are picks, which are listed by expert."""
     loose: bool
     """Whether they are picks that are too few for lists."""
+
+    @property
+    def steps(self) -> int:
+        return cdiv(self.inner, STEP)
 
 
 class FewTokens(NamedTuple):
@@ -66,7 +72,6 @@ class ManyTokens(NamedTuple):
     parts: int
     tokens: int
     depth: int = 1
-    widths: int = 1
 
     @property
     def blocks(self) -> int:
@@ -76,18 +81,16 @@ class ManyTokens(NamedTuple):
         """Return what a multiplying thread takes, or 0 if an even share of all is enough."""
         sums = self.tokens // 2 * (2 if shape.segments > 1 else 1)
         even, most = {1: (255, 0), 2: (168, 240), 3: (128, 160), 4: (96, 112)}[self.groups]
-        if self.parts * (sums + 24) + 32 <= even:
-            return 0
-        return min(most, 232) if shape.listed else most
+        return 0 if self.parts * (sums + 24) + 32 <= even else most
 
     def threads(self, shape: Shape) -> int:
-        return 128 * self.groups + (128 if shape.listed or self.registers(shape) else 32)
+        return 128 * self.groups + (128 if self.registers(shape) else 32)
 
     def stages(self, shape: Shape) -> tuple[int, int]:
         """Return how many stages fit in shared memory, and the bytes that are then taken."""
         rows = self.blocks * BLOCK_ROWS
         pitch = rows // (1 + shape.output.gated) * shape.output.itemsize + 16
-        fixed = cdiv(512 + self.tokens * (pitch + 12) + 8 * rows, 1024) * 1024 + 8 * shape.matrices
+        fixed = cdiv(512 + self.tokens * pitch + 8 * rows, 1024) * 1024
         each = _stage_bytes(shape, self.tokens, self.blocks, self.depth)
         stages = min((MAX_SHARED_BYTES - fixed) // each, MAX_STAGES)
         return stages, fixed + stages * each
@@ -97,13 +100,47 @@ class ManyTokens(NamedTuple):
             "four_bit_matmul",
             shape.layout,
             shape.output,
+            (self.tokens,),
             TOKENS=self.tokens,
-            WIDTHS=self.widths,
             GROUPS=self.groups,
             PARTS=self.parts,
-            BY_EXPERT=shape.listed,
             SEGMENTED=shape.segments > 1,
             REGISTERS=self.registers(shape),
+        )
+
+
+class ExpertTokens(NamedTuple):
+    """A tile of `four_bit_experts.cu`."""
+
+    tokens: int
+    depth: int
+
+    @property
+    def blocks(self) -> int:
+        return 8
+
+    def threads(self, shape: Shape) -> int:
+        return 32 * MAX_WARPS
+
+    def stages(self, shape: Shape) -> tuple[int, int]:
+        """Return how many stages fit in shared memory, and the bytes that are then taken."""
+        notes = 8 * self.tokens + 16
+        weights = cdiv(self.blocks * self.depth * shape.layout.step_bytes, 1024) * 1024
+        each = _stage_bytes(shape, self.tokens, 0, self.depth) + weights + notes
+        fixed = 16 * (512 + 128) + notes + 8 * shape.matrices
+        stages = (MAX_SHARED_BYTES - fixed) // each
+        return stages, fixed + stages * each
+
+    def module(self, shape: Shape) -> tuple[Module, str]:
+        return _module(
+            "four_bit_experts",
+            shape.layout,
+            shape.output,
+            tuple(range(8, self.tokens + 1, 8)),
+            TOKENS=self.tokens,
+            INNER=shape.inner,
+            DEPTH=self.depth,
+            STAGES=self.stages(shape)[0],
         )
 
 
@@ -117,18 +154,18 @@ DENSE_TILINGS = (
 )
 # Segments take a second set of sums.
 LARGEST_TILING, LARGEST_SEGMENTED_TILING = ManyTokens(2, 2, 128), ManyTokens(2, 1, 192)
-EXPERT_TILINGS = (
-    ManyTokens(4, 1, 32, 2, widths=2),
-    ManyTokens(4, 1, 48, 2, widths=3),
-    ManyTokens(4, 1, 64, widths=4),
-    ManyTokens(2, 2, 128, widths=4),
-)
 
 
 def candidates(shape: Shape) -> list[ManyTokens]:
     largest = LARGEST_SEGMENTED_TILING if shape.segments > 1 else LARGEST_TILING
-    tilings = EXPERT_TILINGS if shape.listed else (largest, *DENSE_TILINGS)
-    return [tiling for tiling in tilings if tiling.stages(shape)[0] >= MIN_STAGES]
+    return [each for each in (largest, *DENSE_TILINGS) if each.stages(shape)[0] >= MIN_STAGES]
+
+
+def expert_candidates(shape: Shape) -> tuple[ExpertTokens, ExpertTokens]:
+    """Return a tiling for few picks of each expert, and one for many."""
+    deep = ExpertTokens(64, 2)
+    usual = deep if deep.stages(shape)[0] >= MIN_STAGES else deep._replace(depth=1)
+    return usual, ExpertTokens(128, 1)
 
 
 def estimate(tiling: ManyTokens, shape: Shape, processors: int) -> float:
@@ -142,14 +179,22 @@ def estimate(tiling: ManyTokens, shape: Shape, processors: int) -> float:
 
 
 @lru_cache(maxsize=8192)
-def choose_tiling(shape: Shape, processors: int) -> FewTokens | ManyTokens:
+def choose_tiling(shape: Shape, processors: int) -> FewTokens | ManyTokens | ExpertTokens:
     if shape.listed:
-        tilings, wanted = candidates(shape), shape.rows / shape.matrices + SPARE_PICKS
-        return next((each for each in tilings if each.tokens >= wanted), tilings[-1])
+        usual, wide = expert_candidates(shape)
+        return usual if shape.rows <= shape.matrices * (usual.tokens - SPARE_PICKS) else wide
     narrow = shape.segments > 1 and shape.blocks <= processors
     if shape.loose or shape.rows <= FEW_TOKENS * (2 if narrow else 1):
         return _for_few_tokens(shape, processors)
     return min(candidates(shape), key=lambda tiling: estimate(tiling, shape, processors))
+
+
+def takes_runs(shape: Shape, x_bytes: int, processors: int) -> bool:
+    """Whether each thread block takes one run of the experts' work, and not whole tiles in turns.
+
+    Runs are even, but they read all of x at once, and each expert's end cuts a tile short.
+    """
+    return x_bytes <= CACHED_BYTES and 2 * shape.matrices <= processors
 
 
 def _for_few_tokens(shape: Shape, processors: int) -> FewTokens:
@@ -172,11 +217,10 @@ def _stage_bytes(shape: Shape, tokens: int, blocks: int, depth: int) -> int:
 
 
 @cache
-def _module(name: str, layout: Layout, output: Output, **constants: int) -> tuple[Module, str]:
+def _module(
+    name: str, layout: Layout, output: Output, widths: tuple[int, ...] = (), **constants: int
+) -> tuple[Module, str]:
     """Return the compiled source, and its kernel's name."""
     constants |= {field.upper(): value for field, value in layout._asdict().items()}
     constants |= {"GATED": output.gated, "OUT_BYTES": output.itemsize}
-    tokens, widths = constants["TOKENS"], constants.get("WIDTHS", 0)
-    return Module(
-        f"{name}.cu", constants, [tokens * (i + 1) // widths for i in range(widths)]
-    ), name
+    return Module(f"{name}.cu", constants, widths), name

@@ -113,7 +113,7 @@ def _code_words(codes: Tensor, *, fp4: bool) -> Tensor:
     operands = pairs.permute(7, 2, 0, 4, 1, 5, 3, 8, 6).flatten(0, 1)
     words = torch.zeros(operands.shape[1:], dtype=torch.int32, device=codes.device)
     for table, operand in zip(_spread_bytes(codes.device, fp4=fp4), operands, strict=True):
-        words |= table[operand.int()]
+        words ^= table[operand.int()]
     return words
 
 
@@ -123,7 +123,14 @@ def _spread_bytes(device: torch.device, *, fp4: bool) -> Tensor:
     places = torch.tensor(FP4_PLACES if fp4 else INT4_PLACES)
     places = torch.cat([places, (places + 16) % 32], 1)
     bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
-    return (bits << places[:, None]).sum(-1).int().to(device)
+    words = (bits << places[:, None]).sum(-1)
+    if fp4:
+        # No one shift reaches all of the last operand. The kernel takes the XOR of two, which saves
+        # a mask, and so the other bits that those bring along are cancelled here.
+        words ^= words >> 8 & 0x00010001 | words << 8 & 0x04000400
+        for place in (17, 9, 1):
+            words ^= words >> 8 & 1 << place
+    return words.int().to(device)
 
 
 def _float_scales(scales: Tensor, zeros: Tensor | None, *, fp4: bool) -> tuple[Tensor, Tensor]:

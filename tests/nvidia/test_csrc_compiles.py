@@ -127,15 +127,20 @@ def four_bit_shape(layout, output, *, rows=1, blocks=128, steps=32, experts=0):
     segments = 1 if experts or output.gated else 4
     kinds = (bool(experts) and few == (rows <= 16) for few in (False, True))
     return four_bit_tiling.Shape(
-        layout, output, experts or 1, blocks, steps, segments, rows, *kinds
+        layout, output, experts or 1, blocks, 128 * steps, segments, rows, *kinds
     )
 
 
 def check_four_bit_tiling(tiling, shape, dump):
     """When registers run short, the assembler silently waits for each product."""
     stack, instructions = dump(tiling.module(shape)[0])
-    step = ("wait_one " + "product " * tiling.parts) * 8 + "wait_all "
-    assert f"{instructions} ".replace("exp ", "") == tiling.widths * step, tiling
+    if shape.listed:
+        half, waits = "product " * 4, "wait_all " if tiling.tokens > 64 else "wait_one "
+        stage = (half + waits) * (2 * tiling.depth - 1) + half + "wait_all "
+        expected = stage * (tiling.tokens // 8)
+    else:
+        expected = ("wait_one " + "product " * tiling.parts) * 8 + "wait_all "
+    assert f"{instructions} ".replace("exp ", "") == expected, tiling
     assert stack <= MAX_STACK_BYTES, tiling
 
 
@@ -155,7 +160,8 @@ def test_the_four_bit_products_compile_and_unpack_while_they_multiply(dump):
 @pytest.mark.parametrize("layout", FOUR_BIT_LAYOUTS, ids=str)
 def test_every_four_bit_tiling_unpacks_while_it_multiplies(layout, gated, experts, dump):
     shape = four_bit_shape(layout, Output(2, gated), rows=256, experts=experts)
-    for tiling in four_bit_tiling.candidates(shape):
+    candidates = four_bit_tiling.expert_candidates if experts else four_bit_tiling.candidates
+    for tiling in candidates(shape):
         check_four_bit_tiling(tiling, shape, dump)
 
 

@@ -64,8 +64,8 @@ def as_multiplied(packed, notes, layout):
     if layout.run == 16:
         scale = rotated(scale, torch.arange(4) % 2 * 8) & 0x0FF00FF0 | 0x70007000
     if layout.fp4:
-        operands = [each & 0x81C081C0 for each in (codes, codes << 4, rotated(codes, 6))]
-        operands.append(codes << 6 & 0x80C080C0 | codes >> 2 & 0x01000100)
+        shifted = codes, codes << 4, rotated(codes, 6), codes << 6 ^ codes >> 2
+        operands = [each & 0x81C081C0 for each in shifted]
     else:
         operands = [codes >> i // 2 * 8 & 0x000F000F << i % 2 * 4 for i in range(4)]
     # [..., right or left, lower or upper, column]
@@ -98,13 +98,13 @@ def hopper():
         pytest.skip("needs a Hopper GPU")
 
 
-def in_every_tiling(run):
+def in_every_tiling(run, candidates=four_bit_tiling.candidates):
     """Return the result, which must have the same bits with each tiling for many tokens."""
     choose = four_bit_tiling.choose_tiling
     with mock.patch.object(four_bit, "choose_tiling", wraps=choose) as chosen:
         first = run()
-    tilings = four_bit_tiling.candidates(chosen.call_args.args[0])
-    assert len(tilings) >= 3
+    tilings = candidates(chosen.call_args.args[0])
+    assert len(tilings) > 1
     for tiling in tilings:
         with mock.patch.object(four_bit, "choose_tiling", return_value=tiling):
             assert torch.equal(run(), first), tiling
@@ -172,8 +172,11 @@ def test_every_tiling_gives_experts_the_same_right_product(gate, hopper):
         lists = list_picks(ids[:rows], 37, few_in_place=True)
         return product.by_expert(x[:rows], lists, factors, 2 * rows)[ids[:rows].flatten() >= 0]
 
-    ours = in_every_tiling(run)
+    ours = run()
+    for in_runs in (False, True):
+        with mock.patch.object(four_bit, "takes_runs", return_value=in_runs):
+            assert torch.equal(in_every_tiling(run, four_bit_tiling.expert_candidates), ours)
     torch.testing.assert_close(ours.float(), expected[ids >= 0], rtol=2**-8, atol=1e-3)
-    for rows in (1, 8, 9):
+    for rows in (1, 8, 9, 300):
         few = run(rows)
         assert torch.equal(few, ours[: len(few)])
