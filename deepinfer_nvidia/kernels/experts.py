@@ -49,19 +49,28 @@ def _list_picks(
     picks: tl.tensor,
     counts: tl.tensor,
     total: tl.tensor,
-    BLOCK: tl.constexpr,
+    EACH: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
     await_inputs_briefly()
-    expert, index = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mine = (tl.load(expert_ids + index, index < total, -1) == expert).to(tl.int32)
+    expert, start = tl.program_id(0), tl.program_id(1) * EACH * THREADS + tl.arange(0, THREADS)
+    # A thread's picks are listed together, so that one scan places them all.
+    found, own = tl.zeros_like(start), tl.zeros_like(start)
+    for turn in tl.static_range(EACH):
+        index = start + turn * THREADS
+        mine = (tl.load(expert_ids + index, index < total, -1) == expert).to(tl.int32)
+        found, own = found | mine << turn, own + mine
     first = 0
     if tl.num_programs(1) == 1:
-        tl.store(counts + expert, tl.sum(mine))
+        tl.store(counts + expert, tl.sum(own))
     else:
         # Blocks take their places in any order, which moves rows but changes none.
-        first = tl.atomic_add(counts + expert, tl.sum(mine), sem="relaxed")
-    places = expert.to(tl.int64) * total + first + tl.cumsum(mine, 0) - 1
-    tl.store(picks + places, index, mine != 0)
+        first = tl.atomic_add(counts + expert, tl.sum(own), sem="relaxed")
+    places = picks + expert.to(tl.int64) * total + (first + tl.cumsum(own, 0) - own)
+    for turn in tl.static_range(EACH):
+        mine = found >> turn & 1
+        tl.store(places, start + turn * THREADS, mine != 0)
+        places += mine
 
 
 def list_picks(expert_ids: Tensor, experts: int, *, few_in_place: bool = False) -> PickLists:
@@ -69,12 +78,13 @@ def list_picks(expert_ids: Tensor, experts: int, *, few_in_place: bool = False) 
     total = expert_ids.numel()
     if few_in_place and total <= FEW_PICKS:
         return PickLists(expert_ids.reshape(1, total).contiguous(), None)
-    block, warps = (512, 4) if total <= 512 else (2048, 8)
-    blocks = max(cdiv(total, block), 1)
+    # One block needs no counts of zero, whose launch would keep the product from starting early.
+    each, warps = (4, 4) if total <= 512 else (16, 16)
+    blocks = max(cdiv(total, each * 32 * warps), 1)
     counts = expert_ids.new_empty(experts) if blocks == 1 else expert_ids.new_zeros(experts)
     lists = PickLists(expert_ids.new_empty(experts, total), counts)
     ids = expert_ids.contiguous()
-    launch(_list_picks, (experts, blocks), ids, *lists, total, block, num_warps=warps)
+    launch(_list_picks, (experts, blocks), ids, *lists, total, each, 32 * warps, num_warps=warps)
     return lists
 
 
