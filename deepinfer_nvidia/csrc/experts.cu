@@ -43,6 +43,7 @@ DEVICE void load_weights(const Mixture& mixture, Memory memory) {
 
 // Each thread copies 16 bytes of every sixteenth row. Every copy has a condition, also where it is
 // known to hold: the assembler would otherwise pass all the addresses through one register.
+// Addresses from wide multiplications, in place of shifts, made a prefill 3 to 8% slower.
 template <int PASSES>
 DEVICE void gather_tile(const Product& product, Memory& memory, const Tile& tile, int count) {
   if constexpr (16 * PASSES < PICKS)

@@ -17,7 +17,7 @@ from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 from deepinfer_nvidia.kernels.matmul import interleave
 
 PICK_STEP, TILES_IN_FLIGHT = 16, 2
-# Twelve made a lone token's layer 2% slower.
+# Twelve made a lone token's layer 2 to 6% slower.
 MAX_STAGES = 6
 # A warp finds the tiles of so few picks by itself. The sums of more would not fit the registers.
 LOOSE_PICKS, MAX_PICKS = 32, 160
