@@ -2,7 +2,8 @@
 //
 // A *unit* is 64 rows of an expert by up to TOKENS of its picks, and is the work of one group of
 // warps. A tile is up to four units with the same picks. Below 96 tokens the bound is the issue of
-// instructions, so the groups do little but unpack, and never wait for each other.
+// instructions, so the groups do little but unpack, and never wait for each other. Keeping two
+// of them ahead, to multiply while the others store, gained nothing.
 //
 // Also defined by the caller: the INNER dimension, and the DEPTH and number of STAGES.
 
@@ -42,8 +43,8 @@ struct Cut {
   DEVICE Cut(int picks)
       : tall(ceil_div(picks, TOKENS)), tokens(8 * ceil_div(picks, 8 * max(tall, 1))) {}
 
-  // In pairs of cycles. A product takes about 24 + tokens / 4 to issue, and tokens / 2 to run.
-  DEVICE int unit_cost() const { return max(12 + tokens / 8, 2 + tokens / 4); }
+  // On an H200 a product takes about 21 + 0.41 * tokens cycles.
+  DEVICE int unit_cost() const { return 13 + tokens / 4; }
   DEVICE int cost(bool in_runs) const { return in_runs ? tall * unit_cost() : tall; }
 };
 
@@ -67,7 +68,8 @@ struct Tile {
 };
 
 // A thread block's tiles. Either each block has one run of units, and all runs cost the same, or
-// the blocks take whole tiles in turns, and so work on few tokens at any time.
+// the blocks take whole tiles in turns, and so work on few tokens at any time. Both ways avoid a
+// tile of one unit, which would leave the multiprocessor half idle.
 struct Walk {
   const Product& product;
   const Share* shares;
@@ -104,14 +106,13 @@ struct Walk {
       const int cost = cut.unit_cost(), index = u32(at - start) / cost;
       down = u32(index) / units(), tile.unit = index - down * units();
       const int left = min(int(u32(end - start) / cost) - index, units() - tile.unit);
-      // A lone group would leave the multiprocessor half idle.
       tile.units = left == 5 || left == 6 || left == 9 ? 3 : min(left, GROUPS);
       at = start + (index + tile.units) * cost;
     } else {
       const u32 top = u32(at - start) / (BAND * across()) * BAND;
       const u32 within = at - start - top * across(), tall = min(cut.tall - top, BAND);
-      down = top + within % tall, tile.unit = within / tall * GROUPS;
-      tile.units = min(units() - tile.unit, GROUPS);
+      down = top + within % tall, tile.unit = within / tall * units() / across();
+      tile.units = (within / tall + 1) * units() / across() - tile.unit;
       at += gridDim.x;
     }
     tile.first = down * cut.tokens, tile.tokens = min(picks - tile.first, cut.tokens);
