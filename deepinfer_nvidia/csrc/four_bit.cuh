@@ -31,6 +31,7 @@ struct Product {
   int tile_blocks, tiles_across;
   int depth, stages;  // A stage holds `depth` steps.
   int early_stages;   // So many get their weights before the previous kernel has ended.
+  int in_flight;      // For a lone token, the most stages that may be on their way.
   int streams;        // Whether the weights are read only once.
   float alpha, cubic, up_offset, limit;
 

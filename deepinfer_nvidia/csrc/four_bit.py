@@ -16,6 +16,7 @@ from deepinfer_nvidia.csrc.four_bit_tiling import (
     Shape,
     choose_tiling,
     expert_candidates,
+    in_flight,
     takes_runs,
 )
 from deepinfer_nvidia.csrc.four_bit_weights import Layout
@@ -95,10 +96,10 @@ class FourBitProduct:
         alpha, cubic, up_offset, limit = self._gate
         picks_per_row = rows // len(x)
         product = pack(
-            "7P15i4f",
+            "7P16i4f",
             *(*self.tensors, x, picks, counts, factors, out, rows, width, picks_per_row),
             *(x.stride(0), inner, matrices, blocks, steps, segment_steps, tiling.blocks, across),
-            *(tiling.depth, stages, early, streams),
+            *(tiling.depth, stages, early, min(stages, in_flight(tiling, shape)), streams),
             *(alpha, cubic, up_offset, math.inf if limit is None else limit),
         )
         if isinstance(tiling, ExpertTokens):

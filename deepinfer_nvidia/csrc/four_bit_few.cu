@@ -35,7 +35,10 @@ DEVICE void load(const Product& product, const TensorMap& x, Team team, Blocks b
   ROLLED for (int stage = 0, step = team.first; step < early_end; step += depth)
     load_weights(stage++, step);
   if constexpr (!LONE) await_inputs();
+  Ring oldest = ring;
+  int allowed = product.in_flight;
   ROLLED for (int step = team.first; step < team.end; step += depth, ring.advance()) {
+    if (LONE && allowed-- <= 0) oldest.await_filled(), oldest.advance();
     if (step >= early_end) ring.await_emptied(), load_weights(ring.stage, step);
     if constexpr (!LONE)
       load_tile(team.x + ring.stage * product.x_bytes(), ring.filled(ring.stage), x, 0, row,

@@ -17,6 +17,8 @@ SPARE_PICKS = 16
 UNDER_HALF, OVER_HALF = 110 * 1024, 116 * 1024
 # A deeper queue of weights only delays the small kernels that run while it fills.
 LONG_STREAM_BYTES = 150 * 1024
+# Those kernels' loads also wait behind whatever a thread block has asked for.
+IN_FLIGHT_BYTES = 48 * 1024
 # So much of x stays in L2, in whatever order the experts' tiles are done.
 CACHED_BYTES = 24 << 20
 
@@ -187,6 +189,12 @@ def choose_tiling(shape: Shape, processors: int) -> FewTokens | ManyTokens | Exp
     if shape.loose or shape.rows <= FEW_TOKENS * (2 if narrow else 1):
         return _for_few_tokens(shape, processors)
     return min(candidates(shape), key=lambda tiling: estimate(tiling, shape, processors))
+
+
+def in_flight(tiling: FewTokens | ManyTokens | ExpertTokens, shape: Shape) -> int:
+    """Return how many stages of weights each segment may ask for at once."""
+    each = shape.segments * _stage_bytes(shape, 0, tiling.blocks, tiling.depth)
+    return max(IN_FLIGHT_BYTES // each, 2)
 
 
 def takes_runs(shape: Shape, x_bytes: int, processors: int) -> bool:
