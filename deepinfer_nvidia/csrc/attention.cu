@@ -1,7 +1,7 @@
 // Paged causal attention, for prefill, decode and verification. Read attention.cuh first.
 //
-// A block has two or three groups of four warps, each of which attends for 64 lines. GROUPS of them
-// form a *team*, which works on one tile at a time and has a loader of its own.
+// A block has BLOCK_GROUPS groups of four warps, two or three, each of which attends for 64 lines.
+// GROUPS of them form a *team*, which works on one tile at a time and has a loader of its own.
 //
 // Also defined by the caller: HEAD_DIM; KV_HEADS; GROUP, the query heads for each key head; and
 // whether there are SINKS, the scores are CAPPED, and the cache is in FP8.
@@ -10,10 +10,10 @@
 #include "softmax.cuh"
 #include "wgmma.cuh"
 
-constexpr int ATTENDERS = GROUPS > 2 ? WARPS : 8;
+constexpr int ATTENDERS = 4 * BLOCK_GROUPS;
 // A thread's registers. With 232, the loop over a prompt's pages would spill.
-constexpr int REGISTERS = GROUPS > 2 ? 160 : GROUPS > 1 ? 240 : 232;
-constexpr int LOADER_REGISTERS = GROUPS > 2 ? 32 : GROUPS > 1 ? 24 : 40;
+constexpr int REGISTERS = GROUPS > 2 ? 160 : BLOCK_GROUPS > 2 ? 152 : GROUPS > 1 ? 240 : 232;
+constexpr int LOADER_REGISTERS = GROUPS > 2 ? 32 : BLOCK_GROUPS > 2 ? 56 : GROUPS > 1 ? 24 : 40;
 // So many tiles of a wide head's queries wait in 32 KB after the stages. Registers hold the others.
 constexpr int PARKED = WIDE_HEAD ? TILES / GROUPS : 0, HELD = TILES - PARKED;
 

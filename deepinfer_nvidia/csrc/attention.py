@@ -118,7 +118,7 @@ def describe_pages(cache: Tensor) -> Argument:
 
 @cache
 def module(groups: int, spec: DenseAttentionSpec, fp8: bool) -> Module:
-    own = {"GROUPS": groups, "FP8": fp8}
+    own = {"GROUPS": groups, "BLOCK_GROUPS": _block_groups(groups, spec, fp8), "FP8": fp8}
     return Module("attention.cu", constants(spec) | own, [PAGE, spec.head_dim])
 
 
@@ -160,8 +160,7 @@ def attend(queries: Tensor, cache: Tensor, work: Work, sinks: Tensor | None = No
         most, processors = len(queue.items) * kv_heads, multiprocessors(queries.device)
         # With so few items that each has a multiprocessor, one team with a long ring is quicker.
         teams = _most_teams(queue.groups, spec, fp8) if most > processors else 1
-        block_groups = max(queue.groups, 2)
-        stages = RING_BYTES // (teams * block_groups * 2 * PAGE * head_dim)
+        stages = RING_BYTES // (teams * max(queue.groups, 2) * 2 * PAGE * head_dim)
         pointers = *_sequence_fields(batch), *queue[1:], out, batch.positions, sinks
         module(queue.groups, spec, fp8).launch(
             "hopper_attention",
@@ -169,7 +168,7 @@ def attend(queries: Tensor, cache: Tensor, work: Work, sinks: Tensor | None = No
             pages,
             pack("4Pq7P2f3i", *pointers, *scales(spec), page_rows, teams, stages),
             blocks=min(most, processors),
-            threads=128 * (block_groups + 1),
+            threads=128 * (_block_groups(queue.groups, spec, fp8) + 1),
             shared_bytes=teams * 1024 + RING_BYTES + PARKING_BYTES * (head_dim == WIDE_HEAD),
         )
     return out
@@ -199,8 +198,16 @@ def _fill_queue(work: Work, common: Tensor, groups: int, fewest: int, most: int)
 
 
 def _most_teams(groups: int, spec: DenseAttentionSpec, fp8: bool) -> int:
-    """A block has room for only one ring of a wide head's pages, and warps to widen only one."""
-    return 2 if groups == NARROW and spec.head_dim < WIDE_HEAD and not fp8 else 1
+    """A block has room for only one ring of a wide head's pages, and warps to widen only one.
+
+    A narrow head's pages are small, so that its teams spend most time waiting for each item.
+    """
+    is_alone = groups > NARROW or spec.head_dim == WIDE_HEAD or fp8
+    return 1 if is_alone else prompt_groups(spec)
+
+
+def _block_groups(groups: int, spec: DenseAttentionSpec, fp8: bool) -> int:
+    return max(groups * _most_teams(groups, spec, fp8), 2)
 
 
 def _sequence_fields(batch: Batch) -> tuple[Tensor | int, ...]:

@@ -72,6 +72,7 @@ def test_the_widest_products_fit_the_registers_and_overlap(groups, dump):
     ("groups", "spec", "fp8"),
     [
         (1, DenseAttentionSpec(32, 8, 128, 1), True),
+        (1, DenseAttentionSpec(64, 8, 64, 1, window=128, sinks=True), False),
         (2, DenseAttentionSpec(16, 8, 256, 1, window=1024), False),
         (3, DenseAttentionSpec(9, 3, 64, 1, sinks=True, softcap=30), False),
     ],
