@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deepinfer_core.api import Batch, DenseAttentionSpec
-from deepinfer_nvidia.csrc.driver import Argument, Module, pack, tensor_map
+from deepinfer_nvidia.csrc.driver import ROW_BYTES, Argument, Module, pack, tensor_map
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors
 
 PAGE = 64
@@ -113,7 +113,8 @@ def describe_pages(cache: Tensor) -> Argument:
     rows = (len(cache) - 1) * page_rows + 2 * kv_heads * PAGE + 1
     assert not rest and rows < 2**31, "the TMA cannot address the KV cache's rows"
     start = cache.data_ptr() - 2 * PAGE * width
-    return tensor_map(start, (width, PAGE, rows), (width, width), (64, PAGE, 1))
+    sizes, box = (width, PAGE, rows), (64, PAGE, 1)
+    return tensor_map(start, sizes, (width, width), box, fetched_bytes=ROW_BYTES)
 
 
 @cache

@@ -45,11 +45,17 @@ def aligned(x: Tensor) -> Tensor:
 
 @lru_cache(maxsize=8192)
 def tensor_map(
-    address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+    address: int,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    *,
+    fetched_bytes: int = 256,
 ) -> Argument:
     """Describe 16-bit values. Axes come innermost first, and that one has no stride.
 
-    In shared memory the box is swizzled over its whole width.
+    In shared memory the box is swizzled over its whole width. A miss in L2 brings in
+    `fetched_bytes`. More than a box's width slows a stream that reads whole rows at once.
     """
     swizzle = "NONE" if box[0] == 8 else f"{2 * box[0]}B"
     encoded = checked(
@@ -63,7 +69,9 @@ def tensor_map(
             [driver.cuuint32_t(1) for _ in sizes],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            getattr(
+                driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetched_bytes}B"
+            ),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

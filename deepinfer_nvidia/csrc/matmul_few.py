@@ -71,7 +71,7 @@ def multiply(
     sizes, box = (64, columns, inner // 64), (64, tile.columns, tile.depth)
     module(tile, output, gelu).launch(
         "linear_few",
-        tensor_map(weight.data_ptr(), sizes, (inner, 64), box),
+        tensor_map(weight.data_ptr(), sizes, (inner, 64), box, fetched_bytes=ROW_BYTES),
         pack("3P7i", x, bias, out, x.stride(0), rows, columns, inner, steps, stages, in_flight),
         blocks=min(tiles, processors),
         threads=160,
