@@ -1,4 +1,4 @@
-// The product of `matmul.cu`, with the same bits, for up to eight rows of x.
+// The product of `matmul.cu`, with the same bits, for a few rows of x.
 //
 // A block sums its columns over the whole inner dimension, each instruction waiting for the last,
 // so that chain can take as long as the weight's way from memory. It is shortest with the product

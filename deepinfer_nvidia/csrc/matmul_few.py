@@ -11,7 +11,10 @@ from deepinfer_nvidia.csrc.driver import ROW_BYTES, Module, pack, tensor_map
 from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES, Output
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors, power_of_two
 
-MAX_ROWS, MIN_COLUMNS, MAX_COLUMNS = 8, 8, 64
+# With eight rows, `matmul.cu` is as quick. Streaming x, for up to 48 rows, was slower than that.
+MAX_ROWS = 4
+# The tensor cores take so many rows of x, and at most so many of the weight.
+READ_ROWS, MIN_COLUMNS, MAX_COLUMNS = 8, 8, 64
 STAGE_LINES, MAX_STAGES = 192, 64
 # The rest is left to a block of `attention_few.cu`.
 SHARED_BYTES = 177 * 1024
@@ -42,7 +45,7 @@ class Tile(NamedTuple):
     def stages(self, steps: int, waves: int) -> tuple[int, int]:
         """Return how many stages a block has, and the bytes that it then takes."""
         # The tensor cores read on past the last stage, and past x.
-        after = max(steps * self.depth * self.rows + MAX_ROWS, MAX_COLUMNS) * ROW_BYTES
+        after = max(steps * self.depth * self.rows + READ_ROWS, MAX_COLUMNS) * ROW_BYTES
         room = (SHARED_BYTES - BARRIER_BYTES - after) // self.stage_bytes
         stages = min(room, waves * steps, MAX_STAGES)
         return stages, BARRIER_BYTES + stages * self.stage_bytes + after
@@ -56,7 +59,7 @@ def takes(rows: int, inner: int) -> bool:
 def module(tile: Tile, output: Output, gelu: bool) -> Module:
     constants = {name.upper(): size for name, size in tile._asdict().items()}
     constants |= {"GATED": output.gated, "GELU": gelu, "OUT_BYTES": output.itemsize}
-    return Module("matmul_few.cu", constants, [MAX_ROWS], leaves_room=True)
+    return Module("matmul_few.cu", constants, [READ_ROWS], leaves_room=True)
 
 
 def multiply(

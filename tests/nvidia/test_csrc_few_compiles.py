@@ -35,7 +35,7 @@ def test_a_segment_and_a_tokens_heads_fit_the_registers(spec, blocks, gain_bytes
     assert dump(rotary.module(spec, spec.num_heads, gain_bytes))[0] == 0
 
 
-@given(st.integers(1, 8), st.integers(1, 40_000), st.integers(1, 512), st.sampled_from([78, 132]))
+@given(st.integers(1, 4), st.integers(1, 40_000), st.integers(1, 512), st.sampled_from([78, 132]))
 def test_every_shape_has_a_tile_that_leaves_room_for_attention(rows, wide, runs, processors):
     rows = rows if matmul_few.takes(rows, 64 * runs) else 1
     tile = matmul_few.Tile.of(rows, 8 * wide, processors)
