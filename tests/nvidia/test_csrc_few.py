@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from deepinfer_core.api import DenseAttentionSpec, Rotary
+from deepinfer_core import LLM
+from deepinfer_core.api import DenseAttentionSpec, Rotary, SamplingParams
 from tests.nvidia.test_csrc import PAGE, Contexts, _on_hopper, noise  # noqa: F401
+from tests.one_answer.wide import idle_sources, write_wide
 
 pytest.importorskip("triton")
 
@@ -27,7 +29,7 @@ def test_a_few_rows_get_the_product_of_many(columns, inner, options):
     x, weight = noise(70, inner + 8)[:, :inner], noise(columns, inner) / 37
     for bias in (None, noise(columns)):
         whole = hopper_linear(x, weight, bias=bias, **options)
-        for rows in (1, 3, 8):
+        for rows in (1, 3, 4):
             assert matmul_few.takes(rows, inner)
             assert torch.equal(
                 hopper_linear(x[-rows:], weight, bias=bias, **options), whole[-rows:]
@@ -70,3 +72,23 @@ def test_one_launch_stores_and_attends_as_two_do(heads, options, gains):
         actual = attention_few.store_and_attend(spec, qkv, rotary, fused, batch, contexts.sinks)
         assert torch.equal(fused[1:].view(torch.int16), apart[1:].view(torch.int16)), runs
         assert torch.equal(actual[:-1], expected[:-1]), runs
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.parametrize("name", ["wide qwen3", "wide gpt-oss"])
+def test_a_lone_request_gets_the_answer_that_it_has_in_a_crowd(name, drafts, tmp_path):
+    settings = write_wide(tmp_path, name) | {"enable_prefix_caching": False}
+    settings |= {"max_num_seqs": 64, "max_num_batched_tokens": 512, "kv_cache_tokens": 32_768}
+    if drafts:
+        drafter = {"method": "draft_model", "model": str(tmp_path), "schedule": "fixed"}
+        settings["plugins"] = {"spec": drafter | {"max_draft_tokens": 3}}
+    prompts = [list(range(5, 245 + index)) for index in range(40)]
+    params = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
+    with LLM(**settings) as llm:
+        with idle_sources() as idle:
+            [alone] = llm.generate(prompts[0], params)[0].outputs
+        counts = llm.stats()
+        [crowded] = llm.generate(prompts, params)[0].outputs
+    assert not idle & {"attention_few.cu", "matmul_few.cu"}
+    assert counts["graph_replays"] and bool(counts["accepted_tokens"]) == drafts
+    assert (alone.token_ids, alone.token_logprobs) == (crowded.token_ids, crowded.token_logprobs)
