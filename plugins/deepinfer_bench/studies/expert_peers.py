@@ -75,10 +75,9 @@ def _humming(weights: MlpWeights) -> Library:
 
     def call(layer: Any, ids: Tensor, form: str, picks_per_row: int) -> Call:
         kind, total = resolve_name("humming.config:GemmType")(form), ids.numel()
-        tunings = resolve_name("humming.tune:get_heuristics_config")(
-            layer.humming_config, gemm_type=kind
+        tuning = resolve_name("humming.tune:get_heuristics_config")(
+            layer.humming_config, total, gemm_type=kind
         )
-        [tuning] = (each for low, high, each in tunings if low < total <= high)
         tile = tuning["block_shape"][0]
         sort = resolve_name("humming.testing.data:generate_moe_tensors")
         names = "expert_layout", "sorted_ids", "expert_ids", "num_tokens_padded"
