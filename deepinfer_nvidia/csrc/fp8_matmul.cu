@@ -8,7 +8,9 @@
 //
 // Each of the GROUPS groups of four warps multiplies PARTS blocks of weights by TOKENS tokens. Its
 // outputs leave through shared memory, while the next tile is multiplied. Neither clusters that
-// share the weights nor groups that take strict turns made it faster.
+// share the weights nor groups that take strict turns made it faster. Converting FP4 took time
+// from the tensor cores in every order that was tried. Tiles of 256 tokens convert half as much,
+// but gather twice as much of x, and were no faster.
 //
 // With GATHERS, lists name each matrix's rows of x. With UNITS, x is a few rows of bfloat16, which
 // each block rounds itself, to spare a launch.
@@ -41,7 +43,10 @@ struct Scales {
     UNROLL for (int row = 0; row < 2; ++row) {
       const u32 word = row ? pair.y : pair.x;
       factors[row] = __uint_as_float(BITS == 4 ? word & 0x7F800000 : word);
-      if constexpr (BITS == 4) magnitudes[row] = header.magnitudes[word >> lane % 4 * 5 & 31];
+      // An index would have to be shifted again, and this is already in bytes.
+      const u32 distance = rotate_right(word, lane % 4 * 5 - 3) & 31 * sizeof(uint2);
+      const u8* found = reinterpret_cast<const u8*>(header.magnitudes) + distance;
+      if constexpr (BITS == 4) magnitudes[row] = *reinterpret_cast<const uint2*>(found);
     }
   }
 };
@@ -213,6 +218,7 @@ DEVICE void multiply_tile(const Product& product, Ring& ring, Ring& leaving, con
   add_up(sums, product, ring, memory, warp, news);
   await_phase(leaving.emptied(0), leaving.parity);
   hand_over(product, sums, memory.outputs, warp);
+  if constexpr (STORES_BY_TMA) publish_to_tma();
   arrive(leaving.filled(0));
   leaving.advance();
 }

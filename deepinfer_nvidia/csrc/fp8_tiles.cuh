@@ -17,6 +17,8 @@ constexpr int WEIGHT_BYTES = DEPTH * BLOCKS * BLOCK_BYTES;
 // What a slab and a tile give for a token. The spare bytes put eight tokens in different banks.
 constexpr int SLAB_OUT_BYTES = (GATED ? 8 : 16) * OUT_BYTES;
 constexpr int TILE_OUT_BYTES = 4 * BLOCKS * SLAB_OUT_BYTES, OUT_PITCH = TILE_OUT_BYTES + 16;
+// Threads would not store so much in the time of a tile. The TMA ends a microsecond later.
+constexpr bool STORES_BY_TMA = TOKENS * TILE_OUT_BYTES >= 64 * 1024;
 // Thread blocks walk this many tiles of tokens for each of weights, which keeps both in L2.
 constexpr int BAND = 2048 / TOKENS;
 constexpr int MAX_STAGES = 32, MAX_FLOAT_ROWS = 16;

@@ -105,33 +105,47 @@ DEVICE void look_up(const Product& product, const Tile& tile, const Memory& memo
   await_copies();
 }
 
-DEVICE void store_outputs(const Product& product, Ring ring, const Memory& memory) {
+// Each takes the tokens whose destinations it has looked up.
+DEVICE void store_by_tma(const Product& product, const Tile& tile, const Outputs& outputs) {
+  const int column = tile.across * TILE_OUT_BYTES;
+  const int bytes = min(product.out_bytes - column, TILE_OUT_BYTES);
+  ROLLED for (int token = threadIdx.x % STORERS; token < tile.rows && bytes > 0; token += STORERS)
+    store_bytes(product.out + column + u64(outputs.destinations[token]) * u32(product.out_bytes),
+                shared_address(outputs.values[token]), bytes);
+  commit_stores();
+  await_stores<0>();
+}
+
+DEVICE void store_by_threads(const Product& product, const Tile& tile, const Outputs& outputs) {
   constexpr int PIECES = TILE_OUT_BYTES / 16, AT_ONCE = STORERS / PIECES, TOGETHER = 4;
   static_assert(AT_ONCE);
   const int thread = threadIdx.x % STORERS, within = thread % PIECES * 16;
-  const Outputs& outputs = memory.outputs;
+  const int column = tile.across * TILE_OUT_BYTES + within;
+  const int rows = column < product.out_bytes ? tile.rows : 0;
+  ROLLED for (int first = thread / PIECES; first < rows; first += TOGETHER * AT_ONCE) {
+    uint4 values[TOGETHER];
+    u32 destinations[TOGETHER];
+    // The last token may be stored again, which spares a branch.
+    UNROLL for (int i = 0; i < TOGETHER; ++i) {
+      const int token = min(first + i * AT_ONCE, rows - 1);
+      values[i] = *reinterpret_cast<const uint4*>(outputs.values[token] + within);
+      destinations[i] = outputs.destinations[token];
+    }
+    UNROLL for (int i = 0; i < TOGETHER; ++i)
+      __stcg(reinterpret_cast<uint4*>(product.out + column +
+                                      u64(destinations[i]) * u32(product.out_bytes)),
+             values[i]);
+  }
+  sync_threads(3, STORERS);
+}
+
+DEVICE void store_outputs(const Product& product, Ring ring, const Memory& memory) {
   for_each_tile(product, memory, [&](const Tile& tile) {
     look_up(product, tile, memory);
     arrive(ring.emptied(0));
-
-    const int column = tile.across * TILE_OUT_BYTES + within;
-    const int rows = column < product.out_bytes ? tile.rows : 0;
     ring.await_filled();
     ring.advance();
-    ROLLED for (int first = thread / PIECES; first < rows; first += TOGETHER * AT_ONCE) {
-      uint4 values[TOGETHER];
-      u32 destinations[TOGETHER];
-      // The last token may be stored again, which spares a branch.
-      UNROLL for (int i = 0; i < TOGETHER; ++i) {
-        const int token = min(first + i * AT_ONCE, rows - 1);
-        values[i] = *reinterpret_cast<const uint4*>(outputs.values[token] + within);
-        destinations[i] = outputs.destinations[token];
-      }
-      UNROLL for (int i = 0; i < TOGETHER; ++i)
-        __stcg(reinterpret_cast<uint4*>(product.out + column +
-                                        u64(destinations[i]) * u32(product.out_bytes)),
-               values[i]);
-    }
-    sync_threads(3, STORERS);
+    if constexpr (STORES_BY_TMA) store_by_tma(product, tile, memory.outputs);
+    else store_by_threads(product, tile, memory.outputs);
   });
 }
