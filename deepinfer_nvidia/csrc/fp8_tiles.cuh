@@ -143,11 +143,18 @@ struct Schedule {
     if constexpr (UNITS) return {matrix, tile - start * across, 0, 1, ends[matrix].y};
     const int top = (tile - start * across) / (BAND * across) * BAND;
     const int within = tile - (start + top) * across;
-    const int tall = min(ends[matrix].x - start - top, BAND);
-    const int first_row =
-        (top + within % tall) * TOKENS + (index < whole ? 0 : (index - whole) % 2 * HALF);
-    const int rows = min(ends[matrix].y - first_row, index < whole ? TOKENS : HALF);
-    return {matrix, within / tall, first_row, rows};
+    const int down = ends[matrix].x - start, tall = min(down - top, BAND), rows = ends[matrix].y;
+
+    // Tiles of about one width keep the blocks in step, so that they go on sharing through L2.
+    const int own = top + within % tall, portions = ceil_div(rows, PORTION);
+    const int each = portions / down, wider = portions - each * down;
+    int first = (own * each + min(own, wider)) * PORTION;
+    int last = min(first + (each + (own < wider)) * PORTION, rows);
+    if (index >= whole) first += (index - whole) % 2 * HALF, last = min(last, first + HALF);
+    // A box that hangs over the end of x is slow, so the last tile repeats rows of the one before.
+    const int loaded = DEPTH == 2 || last - first > HALF ? TOKENS : HALF;
+    if constexpr (!GATHERS) first = max(min(first, rows - loaded), 0);
+    return {matrix, within / tall, first, last - first};
   }
 };
 
