@@ -16,7 +16,7 @@ from deepinfer_core.api import (
     LayerOps,
     Target,
 )
-from deepinfer_nvidia.csrc import fp8_norm
+from deepinfer_nvidia.csrc import biased_router, fp8_norm
 from deepinfer_nvidia.csrc import hyper_connection as hopper
 from deepinfer_nvidia.csrc.router import fits, hopper_router
 from deepinfer_nvidia.gemm import PlainLinear
@@ -80,6 +80,22 @@ class TritonLayerOps(LayerOps):
         self, logits: Tensor, top_k: int, biases: Tensor, is_media: Tensor | None, *, scale: float
     ) -> tuple[Tensor, Tensor]:
         return route_biased(logits, top_k, biases, is_media, scale)
+
+    def route_tokens_biased(
+        self,
+        x: Tensor,
+        router: Layer,
+        top_k: int,
+        biases: Tensor,
+        is_media: Tensor | None,
+        *,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(router, PlainLinear) and is_hopper(x.device):
+            weight = router.weight
+            if router.bias is None and biased_router.fits(weight, top_k):
+                return biased_router.biased_router(x, weight, top_k, biases, is_media, scale)
+        return super().route_tokens_biased(x, router, top_k, biases, is_media, scale=scale)
 
     def quantize(
         self, x: Tensor, format: Literal["fp8", "fp4", "fp4_e4m3"]

@@ -227,6 +227,7 @@ class SelfCheck:
         k, ranks = min(self._top_k, count), self._target.ranks.size if self._target.ranks else 1
         if "biased_routing" in self._target.features:
             self._add("layer_ops", ResidualSuite.test_route_biased, (ROWS, count, k))
+            self._add("layer_ops", ResidualSuite.test_route_tokens_biased, (ROWS, d, count, k))
         elif "grouped_routing" in self._target.features:
             routing = ROWS, count, k, *self._groups
             self._add("layer_ops", GroupedRoutingSuite.test_route_grouped, routing)

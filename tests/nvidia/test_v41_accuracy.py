@@ -40,7 +40,7 @@ WIDE = BARE | {
 }
 KERNELS = {
     *("fp8_matmul", "fp8_rows", "fp8_norm", "sparse_attention", "index_scores"),
-    *("mix_streams", "finish_connection", "hopper_linear"),
+    *("mix_streams", "finish_connection", "biased_router", "hopper_linear"),
 }
 PROMPTS = torch.randint(512, (32, 512), generator=torch.Generator().manual_seed(0)).tolist()
 

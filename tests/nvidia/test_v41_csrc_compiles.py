@@ -7,6 +7,7 @@ from tests.nvidia.test_csrc_compiles import dump  # noqa: F401
 pytest.importorskip("triton")
 
 from deepinfer_nvidia.csrc import (
+    biased_router,
     fp8_norm,
     hyper_connection,
     index_scores,
@@ -26,6 +27,11 @@ def test_index_scores_wait_once_a_tile(dump):  # noqa: F811
 
 def test_a_hyper_connection_keeps_its_weights_in_registers(dump):  # noqa: F811
     assert dump(hyper_connection.module(5120))[0] == 0
+
+
+def test_the_router_spills_nothing(dump):  # noqa: F811
+    stack, instructions = dump(biased_router.module(3, 10, 128))
+    assert stack == 0 and instructions.startswith("product " * 8 + "wait_all")
 
 
 def test_the_norm_spills_nothing(dump):  # noqa: F811

@@ -27,6 +27,7 @@ from deepinfer_core.api import (
 )
 from deepinfer_core.reference.quantize import round_to
 from deepinfer_core.reference.v41.sparse_attention import rotate
+from deepinfer_nvidia.csrc import biased_router
 from deepinfer_nvidia.csrc import sparse_attention as hopper
 from deepinfer_nvidia.csrc.fp8_norm import fp8_norm
 from deepinfer_nvidia.csrc.fp8_rows import known_rows, to_rows
@@ -213,3 +214,32 @@ def test_a_norm_comes_with_its_rows(width):
     exact = x.double() * x.double().square().mean(1, keepdim=True).rsqrt() * gain
     assert error(ours, exact) < 1.001 * error(exact.bfloat16(), exact)
     assert torch.equal(values_of(known_rows(ours)), values_of(to_rows(ours, by_runs=True)))
+
+
+@pytest.mark.parametrize(("experts", "width", "k"), [(384, 5120, 6), (128, 5120, 3), (200, 712, 9)])
+def test_the_router(experts, width, k):
+    # Small whole numbers, so that the logits are exact, ties common and near-ties absent.
+    x, weight = ((normal(rows, width) * 0.3).round() for rows in (1301, experts))
+    weight, is_media = weight * 0.25, torch.arange(len(x)) % 3 == 1
+    biases = normal(2, experts, dtype=torch.float32).sign() / 4
+    scores = torch.nn.functional.softplus(x.double() @ weight.double().T, threshold=50).sqrt()
+
+    def route(x, flags):
+        return biased_router.biased_router(x, weight, k, biases, flags, 1.5)
+
+    for flags in (None, is_media):
+        ranks = scores + biases[0 if flags is None else flags.long()]
+        best = ranks.float().sort(descending=True, stable=True).indices[:, :k]
+        (ids, weights), chosen = route(x, flags), scores.gather(1, best)
+        assert torch.equal(ids.long(), best)
+        assert error(weights, 1.5 * chosen / chosen.sum(1, keepdim=True)) < 3e-7
+
+    x = normal(len(x), width) / 2
+    whole = route(x, is_media)
+    for tile in biased_router.TILES:
+        with patch.object(biased_router, "choose_tile", return_value=tile):
+            for first in (3, 1290, 1300):
+                part = route(x[first:], is_media[first:])
+                assert all(torch.equal(a, b[first:]) for a, b in zip(part, whole, strict=True))
+    ids, _ = route(torch.full_like(x, torch.nan), None)
+    assert ((ids >= 0) & (ids < experts)).all()

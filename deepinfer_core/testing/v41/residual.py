@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from deepinfer_core.api import EngramSpec, HyperConnectionSpec, Residual
+from deepinfer_core.api import EngramSpec, HyperConnectionSpec, Residual, Rewritable, Weight
 from deepinfer_core.testing.kit import Cache, Kit, Suite, shapes
 
 FLOAT = torch.float32
@@ -131,6 +131,25 @@ class ResidualSuite(Suite):
         kit.assert_rowwise(lambda *given: ours(*given)[1], [logits, is_media], [1, 4])
         ids, _ = ours(torch.full_like(logits, torch.nan), None)
         assert ((ids >= 0) & (ids < experts)).all()
+
+    @shapes(small=[(21, 64, 12, 3)], real=[(3000, 5120, 384, 6), (300, 5120, 128, 3)])
+    def test_route_tokens_biased(self, kit: Kit, shape: tuple[int, int, int, int]) -> None:
+        rows, d, experts, k = shape
+        # With whole numbers the logits are exact in any order.
+        x, weight = (kit.random(count, d, scale=0.3).round() for count in (rows, experts))
+        weight, biases = weight / 4, kit.random(2, experts, dtype=FLOAT).sign() / 4
+        is_media = torch.arange(rows, device=kit.device) % 3 == 1
+        router = kit.backends.gemm.linear(Weight(weight), out_dtype=FLOAT)
+        router = router.run if isinstance(router, Rewritable) else router
+
+        def ours(x: Tensor, is_media: Tensor) -> tuple[Tensor, Tensor]:
+            route = kit.backends.layer_ops.route_tokens_biased
+            return route(x, router, k, biases, is_media, scale=1.5)
+
+        logits = x.float() @ weight.float().T
+        expected = kit.reference.layer_ops.route_biased(logits, k, biases, is_media, scale=1.5)
+        torch.testing.assert_close(ours(x, is_media), expected, rtol=1e-4, atol=0)
+        kit.assert_rowwise(lambda *given: ours(*given)[1], [kit.random(rows, d), is_media], [1, 4])
 
     def test_rms_norm_takes_a_slice_of_wider_rows(self, kit: Kit) -> None:
         ops = kit.backends.layer_ops
