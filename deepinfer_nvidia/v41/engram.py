@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 import triton
@@ -15,6 +16,7 @@ from deepinfer_core.api import Batch, Engram, EngramSpec
 from deepinfer_core.reference import expect_random_reads
 from deepinfer_nvidia.kernels.launch import FUSED, await_inputs, cdiv, launch, power_of_two
 from deepinfer_nvidia.v41.host_memory import HostMemory
+from deepinfer_nvidia.v41.host_rows import cores, gather_on_host
 from deepinfer_nvidia.v41.numerics import as_float, load_row, narrow
 
 logger = logging.getLogger("deepinfer")
@@ -22,6 +24,9 @@ logger = logging.getLogger("deepinfer")
 # The bus is the limit, and programs that wait for it should leave the GPU to the layers.
 MAX_READERS = 64
 ROWS_PER_READ = 32
+# Each read across the bus needs a page looked up, for which all the GPU's other work queues too.
+# So the host gathers the rows of a large step, if it has the cores to do so while one layer runs.
+MIN_GATHERED_TOKENS, MIN_GATHERING_CORES = 4096, 4
 
 
 @triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["positions", "rows"])
@@ -73,7 +78,8 @@ def _read_rows(
     channels = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
         index = (start + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
-        row, mask = tl.load(rows + index, index < count, 0), (index < count) & (channels < WIDTH)
+        row = index if rows is None else tl.load(rows + index, index < count, 0)
+        mask = (index < count) & (channels < WIDTH)
         starts = tl.multiple_of(table + row * table_stride, [ALIGNMENT, ALIGNMENT])
         codes = tl.load(starts + channels, mask, 0).to(tl.uint32)
         powers = tl.load(scales + row * scale_stride + runs, (index < count) & (runs < WIDTH // 32))
@@ -117,7 +123,7 @@ class TritonEngram(Engram):
         self._multipliers = torch.tensor(spec.multipliers, device=device)
         self._primes = torch.tensor(spec.primes, device=device).flatten()
         self._offsets = self._primes.cumsum(0) - self._primes
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _side_stream(device) if device.type == "cuda" else None
         tensors = [spec.table, spec.scales]
         self._locked = memory.lock(*tensors) if self._stream else tensors
         if self._locked is None:
@@ -144,20 +150,19 @@ class TritonEngram(Engram):
 
     def fetch(self, rows: Tensor) -> Callable[[], Tensor]:
         spec, stream = self.spec, self._stream
-        out = rows.new_empty(len(rows), rows.shape[1] * spec.table.shape[1], dtype=spec.dtype)
-        if self._locked is None:
-            wanted = rows.flatten().cpu()  # The host waits for the device here.
-            table, scales = (t[wanted].to(rows.device) for t in (spec.table, spec.scales))
-            _read(torch.arange(len(wanted), device=rows.device), table, scales, out)
-            return lambda: out
-        table, scales = self._locked
+        shape = len(rows), rows.shape[1] * spec.table.shape[1]
+        tables = self._locked or (spec.table, spec.scales)
+        if stream and (self._locked is None or _host_is_faster(len(rows))):
+            gathered = gather_on_host(tables, rows.flatten(), stream)
+            return lambda: _read(None, gathered(), rows.new_empty(shape, dtype=spec.dtype))
+        out = rows.new_empty(shape, dtype=spec.dtype)
         if stream is None:
-            _read(rows, table, scales, out)
+            _read(rows, tables, out)
             return lambda: out
 
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            _read(rows, table, scales, out)
+            _read(rows, tables, out)
         done = stream.record_event()
 
         # Holding `rows` until then keeps the allocator from handing it out while it is read.
@@ -178,13 +183,28 @@ class TritonEngram(Engram):
         return out
 
 
-def _read(rows: Tensor, table: Tensor, scales: Tensor, out: Tensor) -> None:
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """All tables share it, so that the one which is needed first has the bus to itself."""
+    return torch.cuda.Stream(device)
+
+
+def _host_is_faster(tokens: int) -> bool:
+    is_large = tokens >= MIN_GATHERED_TOKENS and not torch.cuda.is_current_stream_capturing()
+    return is_large and cores() >= MIN_GATHERING_CORES
+
+
+def _read(rows: Tensor | None, tables: Sequence[Tensor], out: Tensor) -> Tensor:
+    """Read codes and their scales. Without `rows`, they are on the device and all are read."""
+    table, scales = tables
     # A table lies where its file puts it. Triton takes a pointer that is not a multiple of 16 to
     # be of no alignment at all, and would cross the bus a byte at a time.
     alignment = math.gcd(table.data_ptr(), table.stride(0), 16)
-    if count := rows.numel():
-        _read_rows[(min(cdiv(count, ROWS_PER_READ), MAX_READERS),)](
+    if count := out.numel() // table.shape[1]:
+        programs = cdiv(count, ROWS_PER_READ)
+        _read_rows[(programs if rows is None else min(programs, MAX_READERS),)](
             *(rows, table, scales, out, count, table.stride(0), scales.stride(0)),
             *(table.shape[1], ROWS_PER_READ, alignment),
             **FUSED,
         )
+    return out

@@ -19,20 +19,22 @@ import triton.language as tl
 from deepinfer_bench.studies import v41_kernels as study
 from deepinfer_bench.studies.cuda import batch_of
 from deepinfer_core.api import (
+    EngramSpec,
     GlobalCache,
     HyperConnectionSpec,
     Residual,
     Selection,
     WindowLayer,
 )
-from deepinfer_core.reference.quantize import round_to
+from deepinfer_core.reference.quantize import dequantize, round_to
 from deepinfer_core.reference.v41.sparse_attention import rotate
 from deepinfer_nvidia.csrc import biased_router
 from deepinfer_nvidia.csrc import sparse_attention as hopper
 from deepinfer_nvidia.csrc.fp8_norm import fp8_norm
 from deepinfer_nvidia.csrc.fp8_rows import known_rows, to_rows
 from deepinfer_nvidia.csrc.hyper_connection import HopperHyperConnection
-from deepinfer_nvidia.v41 import entries, selector, sparse_attention
+from deepinfer_nvidia.v41 import engram, entries, selector, sparse_attention
+from deepinfer_nvidia.v41.host_memory import HostMemory
 from deepinfer_nvidia.v41.hyper_connection import TritonHyperConnection
 from deepinfer_nvidia.v41.packing import GROW
 
@@ -243,3 +245,21 @@ def test_the_router(experts, width, k):
                 assert all(torch.equal(a, b[first:]) for a, b in zip(part, whole, strict=True))
     ids, _ = route(torch.full_like(x, torch.nan), None)
     assert ((ids >= 0) & (ids < experts)).all()
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_the_host_gathers_the_engram_rows_that_the_gpu_would_read(locks):
+    table, scales = (torch.randint(100, 126, (5000, n), dtype=torch.uint8).cpu() for n in (256, 8))
+    spec = EngramSpec(
+        torch.arange(9), 0, (1, 3), ((5000,),), table, scales, None, 0, torch.bfloat16
+    )
+    memory = HostMemory() if locks else SimpleNamespace(lock=lambda *_: None)
+    ours, rows = engram.TritonEngram(spec, memory), torch.randint(5000, (4099, 3))
+    with (
+        patch.object(engram, "MIN_GATHERING_CORES", 1),
+        patch.object(engram, "gather_on_host", wraps=engram.gather_on_host) as gather,
+    ):
+        many, few = ours.fetch(rows), ours.fetch(rows[:7])
+    assert gather.call_count == (1 if locks else 2)
+    wanted = dequantize(table.cuda(), scales.cuda(), "fp8").bfloat16()[rows].flatten(1)
+    assert torch.equal(many(), wanted) and torch.equal(few(), wanted[:7])
