@@ -262,7 +262,7 @@ def launch_v41_products():
 
     received = empty(32, 5296, dtype=torch.uint8)
     from_fp8(received[:, :5120], received[:, 5120:5280])
-    dispatch, slots = TritonAllToAll(Mock()), empty(32, 6, dtype=torch.int32)
+    dispatch, slots = TritonAllToAll(Mock(features=())), empty(32, 6, dtype=torch.int32)
     order = empty(192, dtype=torch.int64)
     rows, _ = dispatch.pack_sorted(empty(32, 5120), slots, floats(32, 6), order, lambda _: received)
     dispatch.own_picks(rows, 1, range(48))
