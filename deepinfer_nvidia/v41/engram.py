@@ -16,7 +16,7 @@ from deepinfer_core.api import Batch, Engram, EngramSpec
 from deepinfer_core.reference import expect_random_reads
 from deepinfer_nvidia.kernels.launch import FUSED, await_inputs, cdiv, launch, power_of_two
 from deepinfer_nvidia.v41.host_memory import HostMemory
-from deepinfer_nvidia.v41.host_rows import cores, gather_on_host
+from deepinfer_nvidia.v41.host_rows import gather_on_host
 from deepinfer_nvidia.v41.numerics import as_float, load_row, narrow
 
 logger = logging.getLogger("deepinfer")
@@ -25,8 +25,8 @@ logger = logging.getLogger("deepinfer")
 MAX_READERS = 64
 ROWS_PER_READ = 32
 # Each read across the bus needs a page looked up, for which all the GPU's other work queues too.
-# So the host gathers the rows of a large step, if it has the cores to do so while one layer runs.
-MIN_GATHERED_TOKENS, MIN_GATHERING_CORES = 4096, 4
+# The first layer of a large step is long enough to hide the reads of fewer programs.
+LARGE_STEP_TOKENS, LARGE_STEP_READERS = 4096, 8
 
 
 @triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["positions", "rows"])
@@ -152,7 +152,7 @@ class TritonEngram(Engram):
         spec, stream = self.spec, self._stream
         shape = len(rows), rows.shape[1] * spec.table.shape[1]
         tables = self._locked or (spec.table, spec.scales)
-        if stream and (self._locked is None or _host_is_faster(len(rows))):
+        if stream and self._locked is None:
             gathered = gather_on_host(tables, rows.flatten(), stream)
             return lambda: _read(None, gathered(), rows.new_empty(shape, dtype=spec.dtype))
         out = rows.new_empty(shape, dtype=spec.dtype)
@@ -189,11 +189,6 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _host_is_faster(tokens: int) -> bool:
-    is_large = tokens >= MIN_GATHERED_TOKENS and not torch.cuda.is_current_stream_capturing()
-    return is_large and cores() >= MIN_GATHERING_CORES
-
-
 def _read(rows: Tensor | None, tables: Sequence[Tensor], out: Tensor) -> Tensor:
     """Read codes and their scales. Without `rows`, they are on the device and all are read."""
     table, scales = tables
@@ -202,7 +197,8 @@ def _read(rows: Tensor | None, tables: Sequence[Tensor], out: Tensor) -> Tensor:
     alignment = math.gcd(table.data_ptr(), table.stride(0), 16)
     if count := out.numel() // table.shape[1]:
         programs = cdiv(count, ROWS_PER_READ)
-        _read_rows[(programs if rows is None else min(programs, MAX_READERS),)](
+        readers = MAX_READERS if len(out) < LARGE_STEP_TOKENS else LARGE_STEP_READERS
+        _read_rows[(programs if rows is None else min(programs, readers),)](
             *(rows, table, scales, out, count, table.stride(0), scales.stride(0)),
             *(table.shape[1], ROWS_PER_READ, alignment),
             **FUSED,

@@ -1,4 +1,4 @@
-"""Rows of tables in host memory, gathered by the host's cores and sent by the copy engine."""
+"""Rows of tables that the GPU cannot reach, which threads gather and the copy engine sends."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MAX_CORES, MIN_ROWS_EACH = 8, 1024
 
 
 @cache
-def cores() -> int:
+def _cores() -> int:
     """Return this GPU's share of them, less the one that launches kernels."""
     share = len(os.sched_getaffinity(0)) // torch.cuda.device_count()
     return min(max(share - 1, 1), MAX_CORES)
@@ -31,7 +31,7 @@ def _pools(device: torch.device) -> tuple[ThreadPoolExecutor, ThreadPoolExecutor
     They are not PyTorch's threads, of which `torchrun` leaves one.
     """
     waiter = ThreadPoolExecutor(1, "deepinfer-rows", torch.cuda.set_device, (device,))
-    return waiter, ThreadPoolExecutor(cores(), "deepinfer-gather")
+    return waiter, ThreadPoolExecutor(_cores(), "deepinfer-gather")
 
 
 def gather_on_host(
@@ -49,7 +49,7 @@ def gather_on_host(
     arrived = torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True))
     # The threads call nothing else, or the one that launches kernels would wait for the GIL.
     arrays = [(table.numpy(), out.numpy()) for table, out in zip(tables, staged, strict=True)]
-    each = max(cdiv(count, cores()), MIN_ROWS_EACH)
+    each = max(cdiv(count, _cores()), MIN_ROWS_EACH)
 
     def gather_part(first: int) -> None:
         for table, out in arrays:

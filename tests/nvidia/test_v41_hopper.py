@@ -248,18 +248,15 @@ def test_the_router(experts, width, k):
 
 
 @pytest.mark.parametrize("locks", [True, False])
-def test_the_host_gathers_the_engram_rows_that_the_gpu_would_read(locks):
+def test_the_host_gathers_only_the_engram_rows_that_the_gpu_cannot_read(locks):
     table, scales = (torch.randint(100, 126, (5000, n), dtype=torch.uint8).cpu() for n in (256, 8))
     spec = EngramSpec(
         torch.arange(9), 0, (1, 3), ((5000,),), table, scales, None, 0, torch.bfloat16
     )
     memory = HostMemory() if locks else SimpleNamespace(lock=lambda *_: None)
     ours, rows = engram.TritonEngram(spec, memory), torch.randint(5000, (4099, 3))
-    with (
-        patch.object(engram, "MIN_GATHERING_CORES", 1),
-        patch.object(engram, "gather_on_host", wraps=engram.gather_on_host) as gather,
-    ):
+    with patch.object(engram, "gather_on_host", wraps=engram.gather_on_host) as gather:
         many, few = ours.fetch(rows), ours.fetch(rows[:7])
-    assert gather.call_count == (1 if locks else 2)
+    assert gather.call_count == (0 if locks else 2)
     wanted = dequantize(table.cuda(), scales.cuda(), "fp8").bfloat16()[rows].flatten(1)
     assert torch.equal(many(), wanted) and torch.equal(few(), wanted[:7])
