@@ -15,7 +15,7 @@ from torch import Tensor
 
 from deepinfer_core.api import Memory, Platform, TokenPlaces, frozen_heap
 from deepinfer_nvidia.link import CudaLink
-from deepinfer_nvidia.plugin import triton_version
+from deepinfer_nvidia.plugin import AMPERE, triton_version
 
 T = TypeVar("T")
 
@@ -29,8 +29,9 @@ class CudaPlatform(Platform):
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.description = torch.cuda.get_device_name(self.device)
         self.toolkit = f"CUDA {torch.version.cuda}, Triton {triton_version()}"
-        self._has_triton = bool(find_spec("triton"))
-        self.host_link = CudaLink() if self._has_triton else None
+        has_triton = bool(find_spec("triton"))
+        self.host_link = CudaLink() if has_triton else None
+        self._runs_kernels = has_triton and torch.cuda.get_device_capability()[0] >= AMPERE
         # Graphs never run at the same time, so they can share their scratch memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
         # No object of this engine exists yet, so all of those can still be collected.
@@ -84,7 +85,7 @@ class CudaPlatform(Platform):
         return wait
 
     def place_tokens(self, *args: Any, **options: Any) -> TokenPlaces:
-        if not self._has_triton:
+        if not self._runs_kernels:
             return super().place_tokens(*args, **options)
         from deepinfer_nvidia.kernels.tokens import place_tokens
 

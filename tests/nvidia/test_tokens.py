@@ -1,5 +1,7 @@
 """The kernel that places a step's tokens agrees with the plain platform."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +9,8 @@ from deepinfer_core.reference.platform import CpuPlatform
 
 pytest.importorskip("triton")
 
+from deepinfer_nvidia.cuda import CudaPlatform
+from deepinfer_nvidia.kernels import tokens
 from deepinfer_nvidia.kernels.tokens import place_tokens
 
 
@@ -22,3 +26,14 @@ def test_tokens_have_the_places_of_the_plain_platform(sequences, padding):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     actual = place_tokens(*(each.to(device) if torch.is_tensor(each) else each for each in given))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize(("capability", "launches"), [((7, 5), 0), ((8, 0), 1)])
+def test_a_chip_that_takes_the_reference_backends_runs_no_kernel(capability, launches):
+    rows, tables = torch.tensor([1, 0]), torch.ones(1, 2, 1, dtype=torch.int32)
+    with mock.patch("torch.cuda") as cuda, mock.patch.object(tokens, "place_tokens") as kernel:
+        cuda.current_device.return_value, cuda.get_device_capability.return_value = 0, capability
+        platform = CudaPlatform()
+        platform.place_tokens(rows, rows, 0 * rows, 1, tables, 16, tables[0])
+        platform.close()
+    assert kernel.call_count == launches
