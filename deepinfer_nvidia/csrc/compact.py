@@ -15,7 +15,7 @@ MODULE = Module("compact.cu", {})
 
 class Compact(NamedTuple):
     tiles: Tensor
-    """It has the shape and type of the matrices, though not their layout."""
+    """It has the matrices' shape, but is int16: a copy of floats may change the bits of a NaN."""
     scales: Tensor
     tile_bytes: Tensor
 
@@ -24,8 +24,9 @@ def compact(stack: Tensor) -> Compact:
     """Rewrite [matrices, rows, columns] of bfloat16 in place."""
     count, rows, columns = stack.shape
     scales = stack.new_empty(count, rows, dtype=torch.float32)
-    written = Compact(stack, scales, stack.new_empty(count, rows // ROWS, dtype=torch.int32))
+    tile_bytes = stack.new_empty(count, rows // ROWS, dtype=torch.int32)
+    written = Compact(stack.view(torch.int16), scales, tile_bytes)
     weights = stack.clone()
     arguments = pack("4Pi", weights, *written, columns // COLUMNS)
-    MODULE.launch("compact_weights", arguments, blocks=written.tile_bytes.numel(), threads=128)
+    MODULE.launch("compact_weights", arguments, blocks=tile_bytes.numel(), threads=128)
     return written

@@ -74,6 +74,22 @@ def test_weights_of_any_size_keep_all_their_bits():
     assert all(map(torch.equal, 2 * expected, first + second))
 
 
+def test_experts_change_places_under_deterministic_algorithms():
+    """A trainer may ask for those. Writing floats by index then passes them through float32."""
+    weights = MlpWeights(Weight(noise(3, 256, 128) / 11), Weight(noise(3, 128, 128) / 11))
+    stack = TritonGemm(TARGET).movable_experts(weights)
+    x, factors = noise(40, 128), torch.rand(40, 2, device="cuda")
+    ids = torch.randint(3, (40, 2), device="cuda", dtype=torch.int32)
+    expected, places = stack(x, ids, factors), torch.arange(3, device="cuda")
+    torch.use_deterministic_algorithms(True)
+    try:
+        for tensor in stack.tensors:
+            tensor[(places + 1) % 3] = tensor[places]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(stack(x, (ids + 1) % 3, factors), expected)
+
+
 def awkward_matrices(rows, columns):
     """Usual ones, and then every number, outliers, tiny rows, zeros and what is not finite."""
     stack = noise(8, rows, columns) / 50
