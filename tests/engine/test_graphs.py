@@ -41,11 +41,14 @@ def run(tiny_llama, start, install_plugin):
     return run
 
 
-@pytest.mark.parametrize("drafter", [None, "ngram"])
-def test_one_graph_reads_other_prompts_in_each_replay(run, drafter):
+@pytest.mark.parametrize("drafter", [None, "ngram", "draft_model"])
+def test_one_graph_reads_other_prompts_in_each_replay(run, tiny_llama, drafter):
     prompts = [*PROMPTS, PROMPTS[4][:40]]  # A prefix hit.
     params = [SamplingParams(max_tokens=1 + 3 * (i % 4), seed=i) for i in range(len(prompts))]
-    spec = {"plugins": {"spec": {"method": drafter, "schedule": "fixed"}}} if drafter else {}
+    options = {"method": drafter, "schedule": "fixed"}
+    if drafter == "draft_model":
+        options["model"] = str(tiny_llama)
+    spec = {"plugins": {"spec": options}} if drafter else {}
 
     expected = run(prompts, params, enforce_eager=True)[0]
     results, stats, captured = run(prompts, params, **spec)
@@ -71,6 +74,15 @@ def test_sampling_is_a_graph_whatever_is_reported(run):
         assert tops == (None if count is None else full)
 
 
+def test_penalties_and_truncation_are_in_the_graph(run):
+    fields = {"presence_penalty": 1.5, "repetition_penalty": 1.2, "top_k": 20, "top_p": 0.8}
+    params = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, logprobs=3, **fields)
+    results, _, captured = run(PROMPTS, params)
+    assert results == run(PROMPTS, params, enforce_eager=True)[0]
+    needs = [shape.needs for shape in captured if isinstance(shape, SamplingShape)]
+    assert needs and all(each.penalties and each.truncation for each in needs)
+
+
 def test_logits_in_slices_have_the_same_bits(run, monkeypatch):
     counts = [0, 1, 1, 3, -1, None, 1, 40, 0]
     params = [
@@ -81,7 +93,10 @@ def test_logits_in_slices_have_the_same_bits(run, monkeypatch):
     alone = run(PROMPTS, params, max_num_seqs=1, enforce_eager=True)[0]
     assert run(PROMPTS, params, **limits)[0] == alone
     monkeypatch.setattr(sampling, "logit_rows", lambda *_: 8)
-    assert run(PROMPTS, params, **limits)[0] == alone
+    score = sampling.TokenSampler.score
+    with patch.object(sampling.TokenSampler, "score", autospec=True, side_effect=score) as spy:
+        assert run(PROMPTS, params, **limits)[0] == alone
+    assert max(len(call.args[1]) for call in spy.call_args_list) == 8
     assert [len(top) for top in alone[4].prompt_logprobs[1:]] == [300] * 44
 
 
