@@ -88,8 +88,8 @@ class Settings(Options):
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """fp8 stores the KV cache in one byte a value, which changes outputs. auto follows dtype."""
     batch_invariant: bool | None = None
-    """Give a request the same bits however it is batched, cached or speculated. Default: on where
-    it costs at most 3%."""
+    """Give a request the same bits however it is batched, cached or speculated. Default: on for
+    most models on Hopper."""
     logprobs_mode: LogprobsMode = "raw_logprobs"
     """What outputs report: raw_logprobs, processed_logprobs, raw_logits or processed_logits.
     Processed values follow penalties, constraints, temperature and truncation."""
