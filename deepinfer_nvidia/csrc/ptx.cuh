@@ -272,16 +272,6 @@ DEVICE void begin_copy_if(bool wanted, u32 to, const uint4* from, u32 index) {
       : "memory");
 }
 
-// It reads only so many bytes, and writes zeros for the rest.
-DEVICE void begin_copy_if(bool wanted, u32 to, const uint4* from, u32 index, u32 bytes) {
-  asm volatile(
-      "{ .reg .pred wanted; .reg .b64 from;\n"
-      "setp.ne.u32 wanted, %0, 0; mad.wide.u32 from, %3, 16, %2;\n"
-      "@wanted cp.async.cg.shared.global [%1], [from], 16, %4; }" ::"r"(u32(wanted)),
-      "r"(to), "l"(from), "r"(index), "r"(bytes)
-      : "memory");
-}
-
 // Zeros arrive in place of what is not `wanted`, whose address is never read.
 DEVICE void begin_copy_or_zero(u32 to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
