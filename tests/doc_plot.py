@@ -22,7 +22,7 @@ def draw():
     from matplotlib.figure import Figure
 
     figure, table = Figure(figsize=(7.6, 3.4), layout="constrained"), jobs()
-    figure.suptitle("Speed over vLLM 0.36 on one H200, with random weights", fontsize=11)
+    figure.suptitle("Speed over vLLM 0.36 on an H200, with random weights", fontsize=11)
     axes = figure.subplots()
     for index, (shape, colour) in enumerate(SHAPES.items()):
         timed = {place: row[index][2] for place, row in enumerate(table.values()) if row[index]}
