@@ -269,7 +269,7 @@ def test_an_interrupt_anywhere_in_a_step_loses_no_request_and_corrupts_none(
 
 def test_an_interrupted_call_leaves_no_unwritten_page_to_be_found(llm, tiny_llama, start):
     prompt = "x" * 50
-    interrupting = patch.object(Attention, "store", side_effect=KeyboardInterrupt)
+    interrupting = patch.object(Attention, "store_and_attend", side_effect=KeyboardInterrupt)
     with interrupting, pytest.raises(KeyboardInterrupt):
         llm.generate(prompt, SHORT)
     assert llm.stats()["running"] == llm.stats()["waiting"] == 0

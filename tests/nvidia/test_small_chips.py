@@ -12,8 +12,8 @@ pytest.importorskip("triton")
 
 # The A100 has more, but the other chips of its generation do not.
 MAX_SHARED_BYTES = 99 * 1024
-# The next kernel may read what these copy before it waits.
-NEVER_OVERLAPPED = {"_gather_rows", "_copy_bytes"}
+# The next kernel may read what these write before it waits.
+NEVER_OVERLAPPED = {"_gather_rows", "_copy_bytes", "_lay_out_tokens"}
 
 
 @pytest.mark.parametrize("architecture", [80, 89, 120])
