@@ -54,10 +54,6 @@ struct Header {
 };
 static_assert(sizeof(Header) <= HEADER_BYTES);
 
-DEVICE uint4* in_shared(u32 address) {
-  return static_cast<uint4*>(__cvta_shared_to_generic(address));
-}
-
 // Some pages of one sequence, and the tile's tokens that read them.
 struct Run {
   const int* pages;

@@ -7,12 +7,10 @@
 // Defined by the caller: GROUPS of four warps, one for each 128 experts; RUNS of 64 inner values in
 // an eighth; TOKENS in a tile; STAGES; and SHARED_BYTES.
 
-#include "ptx.cuh"
+#include "keys.cuh"
 #include "wgmma.cuh"
 
 constexpr int BLOCKS = 8, EXPERTS = 128 * GROUPS, PAIRS = TOKENS / BLOCKS / 2;
-// Below the key of every float, NaN too.
-constexpr int TAKEN = -2147483647 - 1;
 
 struct Router {
   const u16* weight;
@@ -38,12 +36,6 @@ struct Memory {
   u64 loaded[STAGES], received;
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES);
-
-// Floats and their keys have the same order.
-DEVICE int key_of(float value) {
-  const int bits = __float_as_int(value);
-  return bits < 0 ? -(bits & 0x7FFFFFFF) : bits;
-}
 
 // Experts n and n + 8 come from one thread, and have neighbouring slots.
 DEVICE int expert_in(u32 slot) { return slot / 16 * 16 + slot % 2 * 8 + slot % 16 / 2; }

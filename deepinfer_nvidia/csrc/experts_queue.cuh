@@ -13,11 +13,6 @@ constexpr int BAND = 8;
 // Return a value that all lanes have. The compiler then keeps it in a register of the whole warp.
 DEVICE int uniform(int value) { return __reduce_or_sync(ALL_LANES, value); }
 
-template <class T>
-DEVICE T* in_shared(u32 address) {
-  return static_cast<T*>(__cvta_shared_to_generic(address));
-}
-
 struct Product {
   const u8* weights;
   const float* scales;

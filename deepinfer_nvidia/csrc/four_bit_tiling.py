@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from deepinfer_nvidia.csrc.driver import MAX_SHARED_BYTES, ROW_BYTES, Module
 from deepinfer_nvidia.csrc.four_bit_weights import BLOCK_ROWS, STEP, Layout
-from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES, Output
+from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES, IN_FLIGHT_BYTES, Output
 from deepinfer_nvidia.kernels.launch import cdiv
 
 MAX_WARPS, FEW_TOKENS, MIN_STAGES, MAX_STAGES = 20, 16, 3, 16
@@ -17,8 +17,6 @@ SPARE_PICKS = 16
 UNDER_HALF, OVER_HALF = 110 * 1024, 116 * 1024
 # A deeper queue of weights only delays the small kernels that run while it fills.
 LONG_STREAM_BYTES = 150 * 1024
-# Those kernels' loads also wait behind whatever a thread block has asked for.
-IN_FLIGHT_BYTES = 48 * 1024
 # So much of x stays in L2, in whatever order the experts' tiles are done.
 CACHED_BYTES = 24 << 20
 

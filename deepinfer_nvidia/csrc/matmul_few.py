@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from deepinfer_nvidia.csrc.driver import ROW_BYTES, Module, pack, tensor_map
-from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES, Output
+from deepinfer_nvidia.csrc.tiling import BARRIER_BYTES, IN_FLIGHT_BYTES, Output
 from deepinfer_nvidia.kernels.launch import cdiv, multiprocessors, power_of_two
 
 # With eight rows, `matmul.cu` is as quick. Streaming x, for up to 48 rows, was slower than that.
@@ -19,8 +19,6 @@ STAGE_LINES, MAX_STAGES = 192, 64
 # The rest is left to a block of `attention_few.cu`.
 SHARED_BYTES = 177 * 1024
 MAX_X_BYTES = 64 * 1024
-# So much keeps the memory busy. The small kernels before this one would queue behind any more.
-IN_FLIGHT_BYTES = 48 * 1024
 
 
 class Tile(NamedTuple):

@@ -35,6 +35,11 @@ DEVICE bool is_elected() {
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+template <class T = uint4>
+DEVICE T* in_shared(u32 address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // A whole group of four warps changes its registers for each thread.
 template <int COUNT>
 DEVICE void take_registers() {

@@ -7,13 +7,11 @@
 // Defined by the caller: GROUPS of four warps, one for each 64 experts; RUNS of 64 inner values in
 // an eighth; and TOKENS in a tile.
 
-#include "ptx.cuh"
+#include "keys.cuh"
 #include "wgmma.cuh"
 
 constexpr int BLOCKS = 8, EXPERTS = 64 * GROUPS;
 constexpr int WEIGHT_BYTES = RUNS * EXPERTS * ROW_BYTES, X_BYTES = RUNS * TOKENS * ROW_BYTES;
-// Below the key of every float, NaN too.
-constexpr int TAKEN = -2147483647 - 1;
 
 struct Router {
   const u16* bias;
@@ -28,14 +26,6 @@ struct Memory {
   float2 sums[TOKENS / BLOCKS / 2][BLOCKS][EXPERTS / 2][2];
   u64 loaded, received;
 };
-
-// Floats and their keys have the same order.
-DEVICE int key_of(float value) {
-  const int bits = __float_as_int(value);
-  return bits < 0 ? -(bits & 0x7FFFFFFF) : bits;
-}
-
-DEVICE float value_of(int key) { return __int_as_float(key < 0 ? -key | TAKEN : key); }
 
 DEVICE float sum_of_lanes(float value) {
   UNROLL for (int distance = 16; distance; distance /= 2)

@@ -16,6 +16,9 @@ WIDTHS = 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 208, 256
 MAX_WIDTH = {1: 256, 2: 256, 3: 192, 4: 128}
 MIN_STAGES, MAX_STAGES = 4, 32
 BARRIER_BYTES = 1024
+# So many of a block's weights keep the memory busy. The small kernels before a product of few rows
+# would queue behind any more.
+IN_FLIGHT_BYTES = 48 * 1024
 
 
 class Output(NamedTuple):
