@@ -98,13 +98,15 @@ def hopper():
         pytest.skip("needs a Hopper GPU")
 
 
-def in_every_tiling(run, candidates=four_bit_tiling.candidates):
+def in_every_tiling(run):
     """Return the result, which must have the same bits with each tiling for many tokens."""
     choose = four_bit_tiling.choose_tiling
     with mock.patch.object(four_bit, "choose_tiling", wraps=choose) as chosen:
         first = run()
-    tilings = candidates(chosen.call_args.args[0])
-    assert len(tilings) > 1
+    shape = chosen.call_args.args[0]
+    candidates = four_bit_tiling.expert_candidates if shape.listed else four_bit_tiling.candidates
+    tilings = candidates(shape)
+    assert len(tilings) >= (2 if shape.listed else 3)
     for tiling in tilings:
         with mock.patch.object(four_bit, "choose_tiling", return_value=tiling):
             assert torch.equal(run(), first), tiling
@@ -175,7 +177,7 @@ def test_every_tiling_gives_experts_the_same_right_product(gate, hopper):
     ours = run()
     for in_runs in (False, True):
         with mock.patch.object(four_bit, "takes_runs", return_value=in_runs):
-            assert torch.equal(in_every_tiling(run, four_bit_tiling.expert_candidates), ours)
+            assert torch.equal(in_every_tiling(run), ours)
     torch.testing.assert_close(ours.float(), expected[ids >= 0], rtol=2**-8, atol=1e-3)
     for rows in (1, 8, 9, 300):
         few = run(rows)
